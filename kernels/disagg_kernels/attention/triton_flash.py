@@ -1,0 +1,142 @@
+"""Prefill attention in bounded memory: every chunk against itself in one ragged launch, then
+against its history a piece at a time, each piece resuming the softmax where the last left it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from disagg_kernels.attention.triton_softmax import FLOOR, accumulate, finish
+from disagg_kernels.batch import Sequences
+from disagg_kernels.triton_common import LOG2_E, dot, dot_width, load_tile, store_tile
+
+PIECE_TOKENS = 8192
+
+
+class Keys(NamedTuple):
+    keys: Tensor  # [S, kv heads, d]
+    values: Tensor  # [S, kv heads, dv]
+    shared: Tensor | None = None  # [S, r]: further key channels that all heads have in common
+
+
+@triton.jit
+def _attend(
+    q, q_shared, k_ptr, shared_ptr, v_ptr, k_stride, shared_stride, v_stride, queries, first, end,
+    scale, peak, mass, total,
+    DIM: tl.constexpr, SHARED: tl.constexpr, V_DIM: tl.constexpr, BLOCK_N: tl.constexpr,
+    EDGE: tl.constexpr,
+):  # fmt: skip
+    """Keys [first, end). Only at the EDGE can a key be past the end, or past its query."""
+    for base in range(first, end, BLOCK_N):
+        keys = base + tl.arange(0, BLOCK_N)
+        valid = keys < end if EDGE else tl.full((BLOCK_N,), True, tl.int1)
+        rows = keys.to(tl.int64)
+        scores = dot(q, tl.trans(load_tile(k_ptr + rows * k_stride, valid, DIM, q.shape[1])))
+        if SHARED > 0:
+            shared = load_tile(shared_ptr + rows * shared_stride, valid, SHARED, q_shared.shape[1])
+            scores = dot(q_shared, tl.trans(shared), scores)
+        if EDGE:
+            visible = valid[None, :] & (keys[None, :] <= queries[:, None])
+            scores = tl.where(visible, scores, float("-inf"))
+        values = load_tile(v_ptr + rows * v_stride, valid, V_DIM, total.shape[1])
+        peak, mass, total = accumulate(scores, scale, values, peak, mass, total)
+    return peak, mass, total
+
+
+@triton.jit(
+    do_not_specialize=["history"], do_not_specialize_on_alignment=["starts_ptr", "lse_ptr"]
+)
+def _flash(
+    q_ptr, k_ptr, shared_ptr, v_ptr, out_ptr, lse_ptr, starts_ptr,
+    q_stride, q_head_stride, k_stride, k_head_stride, shared_stride, v_stride, v_head_stride,
+    history, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SHARED: tl.constexpr,
+    V_DIM: tl.constexpr, RESUME: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_V: tl.constexpr,
+):  # fmt: skip
+    head, sequence = tl.program_id(1), tl.program_id(2)
+    start = tl.load(starts_ptr + sequence)
+    length = tl.load(starts_ptr + sequence + 1) - start
+    top = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK_M  # the longest rows start first
+    if top >= length:
+        return
+    queries = top + tl.arange(0, BLOCK_M)
+    valid, tokens = queries < length, (start + queries).to(tl.int64)
+    q_ptrs = q_ptr + tokens * q_stride + head * q_head_stride
+    q = load_tile(q_ptrs, valid, DIM, BLOCK_D)
+    q_shared = load_tile(q_ptrs + DIM, valid, SHARED, BLOCK_S)
+    out_ptrs, lse_ptrs = out_ptr + (tokens * HEADS + head) * V_DIM, lse_ptr + tokens * HEADS + head
+    k_ptr += head // GROUP * k_head_stride
+    v_ptr += head // GROUP * v_head_stride
+    if RESUME:
+        peak = tl.load(lse_ptrs, valid, other=0.0)
+        mass = tl.full((BLOCK_M,), 1.0, tl.float32)
+        total = load_tile(out_ptrs, valid, V_DIM, BLOCK_V).to(tl.float32)
+        edge, end = history // BLOCK_N * BLOCK_N, history
+        queries += history
+    else:
+        peak = tl.full((BLOCK_M,), FLOOR, tl.float32)
+        mass = tl.zeros((BLOCK_M,), tl.float32)
+        total = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
+        edge, end = top, tl.minimum(top + BLOCK_M, length)
+        k_ptr += start.to(tl.int64) * k_stride
+        v_ptr += start.to(tl.int64) * v_stride
+        shared_ptr += start.to(tl.int64) * shared_stride
+    for EDGE in tl.static_range(2):
+        peak, mass, total = _attend(
+            q, q_shared, k_ptr, shared_ptr, v_ptr, k_stride, shared_stride, v_stride, queries,
+            edge if EDGE else 0, end if EDGE else edge, scale * LOG2_E, peak, mass, total,
+            DIM, SHARED, V_DIM, BLOCK_N, EDGE,
+        )  # fmt: skip
+    output, lse = finish(peak, mass, total)
+    store_tile(out_ptrs, output, valid, V_DIM)
+    tl.store(lse_ptrs, lse, valid)
+
+
+def attend_chunks(
+    q: Tensor,
+    own: Keys,
+    read_history: Callable[[Tensor, int, int], Keys],
+    sequences: Sequences,
+    scale: float,
+    out: Tensor,
+) -> None:
+    """`read_history(pages, start, end)` gives the keys of a range of one sequence's positions."""
+    lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+    _launch(q, own, sequences.starts, max(sequences.lengths), scale, out, lse, resume=False)
+    for n, cached in enumerate(sequences.cached):
+        for start in range(0, cached, PIECE_TOKENS):
+            piece = read_history(sequences.page_table[n], start, min(start + PIECE_TOKENS, cached))
+            starts = sequences.starts[n : n + 2]
+            _launch(q, piece, starts, sequences.lengths[n], scale, out, lse, resume=True)
+
+
+def _launch(
+    q: Tensor,
+    piece: Keys,
+    starts: Tensor,
+    longest: int,
+    scale: float,
+    out: Tensor,
+    lse: Tensor,
+    resume: bool,
+) -> None:
+    keys, values, shared = piece
+    heads, dim, v_dim = q.shape[1], keys.shape[2], values.shape[2]
+    shared_dim = q.shape[2] - dim
+    shared = shared if shared is not None and shared_dim else keys
+    row_bytes = (dot_width(dim) + shared_dim + dot_width(v_dim)) * q.element_size()
+    if q.element_size() > 2:
+        block_m, block_n, warps, stages = 32, 32, 4, 1
+    else:
+        block_m, block_n, warps, stages = 128, 64, 8, 3 if row_bytes <= 640 else 1
+    _flash[(triton.cdiv(longest, block_m), heads, len(starts) - 1)](
+        q, keys, shared, values, out, lse, starts,
+        *q.stride()[:2], *keys.stride()[:2], shared.stride(0), *values.stride()[:2],
+        len(keys), scale, heads, heads // keys.shape[1], dim, shared_dim, v_dim, resume,
+        block_m, block_n, dot_width(dim), dot_width(shared_dim), dot_width(v_dim),
+        num_warps=warps, num_stages=stages,
+    )  # fmt: skip

@@ -1,0 +1,129 @@
+"""The one record of a step's shape. It is built once, on the host, and serves every backend."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Span(NamedTuple):
+    """One request's run of tokens in a step."""
+
+    cached: int  # tokens before this run
+    length: int
+    pages: Sequence[int]
+    slot: int
+    decoding: bool = False
+    kept: int | None = None  # a decoding span may commit only this many tokens to its state
+
+
+# Fills a batch up to a fixed size. It reads and writes no page and no slot.
+PADDING = Span(cached=-1, length=1, pages=(), slot=-1, decoding=True)
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """N spans of one phase, packed into T tokens. Tensors are int32, on the device."""
+
+    tokens: slice  # where the T tokens lie in the step
+    lengths: tuple[int, ...]  # host copies: the GPU decode path never needs them
+    cached: tuple[int, ...]
+    starts: Tensor  # [N + 1] first token of each sequence
+    slots: Tensor  # [N] row in the per-request pools, -1 for padding
+    has_state: Tensor  # [N] 0: start from zero, whatever the slot holds
+    kept: Tensor  # [N] tokens whose effect on the slot is stored
+    page_table: Tensor  # [N, pages]
+    owners: Tensor  # [T] sequence of each token
+    positions: Tensor  # [T] -1 for padding
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def spans(self) -> Iterator[tuple[int, slice]]:
+        """Each sequence's number and its tokens."""
+        for number, end in enumerate(accumulate(self.lengths)):
+            yield number, slice(end - self.lengths[number], end)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step's tokens: the decoding spans first, then the prefilling ones."""
+
+    positions: Tensor  # [tokens]
+    cache_rows: Tensor  # [tokens] page * page_size + offset, -1 for padding
+    decode: Sequences | None
+    prefill: Sequences | None
+
+    @classmethod
+    def build(cls, spans: Sequence[Span], page_size: int, device: torch.device) -> "Batch":
+        decoding = sum(span.decoding for span in spans)
+        if not all(span.decoding for span in spans[:decoding]):
+            raise ValueError("decoding spans must come before prefilling ones")
+        for span in spans:
+            _check(span, page_size)
+        phases = spans[:decoding], spans[decoding:]
+        arrays = [_describe(phase) for phase in phases]
+        positions = np.concatenate([a["positions"] for a in arrays])
+        cache_rows = np.concatenate([_cache_rows(a, page_size) for a in arrays])
+        tensors = iter(
+            upload([positions, cache_rows, *(x for a in arrays for x in a.values())], device)
+        )
+        step = next(tensors), next(tensors)
+
+        groups, first = [], 0
+        for phase, named in zip(phases, arrays, strict=True):
+            lengths, cached = tuple(s.length for s in phase), tuple(s.cached for s in phase)
+            fields = {name: next(tensors) for name in named}
+            tokens = slice(first, first := first + sum(lengths))
+            groups.append(Sequences(tokens, lengths, cached, **fields) if phase else None)
+        return cls(*step, decode=groups[0], prefill=groups[1])
+
+
+def upload(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    """Send int32 arrays in one copy that does not wait for the device."""
+    # 16-byte alignment: Triton compiles a kernel again for a pointer without it.
+    offsets = [0, *accumulate(-(-array.size // 4) * 4 for array in arrays)]
+    packed = torch.empty(offsets[-1], dtype=torch.int32, pin_memory=device.type == "cuda")
+    host = packed.numpy()
+    for array, offset in zip(arrays, offsets, strict=False):
+        host[offset : offset + array.size] = array.ravel()
+    packed = packed.to(device, non_blocking=True)
+    return [packed[o : o + a.size].view(a.shape) for a, o in zip(arrays, offsets, strict=False)]
+
+
+def _check(span: Span, page_size: int) -> None:
+    if span.length < 1:
+        raise ValueError("a span needs at least one token")
+    if span.cached + span.length > len(span.pages) * page_size:
+        raise ValueError(f"{len(span.pages)} pages cannot hold {span.cached + span.length} tokens")
+    if span.kept is not None and not (span.decoding and 0 <= span.kept <= span.length):
+        raise ValueError("kept must lie within a decoding span")
+
+
+def _describe(spans: Sequence[Span]) -> dict[str, np.ndarray]:
+    columns = [(s.cached, s.length, s.slot, s.length if s.kept is None else s.kept) for s in spans]
+    cached, lengths, slots, kept = np.array(columns, np.int32).reshape(-1, 4).T
+    starts = np.concatenate([[0], lengths.cumsum()])
+    owners = np.repeat(np.arange(len(spans)), lengths)
+    page_table = np.zeros((len(spans), max([1, *(len(s.pages) for s in spans)])), np.int32)
+    for row, span in zip(page_table, spans, strict=True):
+        row[: len(span.pages)] = span.pages
+    return {
+        "starts": starts,
+        "slots": slots,
+        "has_state": cached > 0,
+        "kept": kept,
+        "page_table": page_table,
+        "owners": owners,
+        "positions": np.arange(starts[-1]) - starts[owners] + cached[owners],
+    }
+
+
+def _cache_rows(arrays: dict[str, np.ndarray], page_size: int) -> np.ndarray:
+    positions = arrays["positions"]
+    pages = arrays["page_table"][arrays["owners"], positions // page_size]
+    return np.where(positions >= 0, pages * page_size + positions % page_size, -1)

@@ -1,0 +1,47 @@
+"""Hyper-connections: S residual streams, mixed around each sublayer."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from disagg_kernels.operation import Form, operation, require_dense
+
+
+class Connection(NamedTuple):
+    """The 2 S + S^2 mixing logits are [read | write | carry]."""
+
+    projection: Tensor  # [2 S + S^2, S * hidden]
+    base: Tensor  # [2 S + S^2] fp32
+    scale: Tensor  # [3] fp32, one for each kind of logit
+    eps: float
+    sinkhorn_rounds: int
+
+
+class Mixing(NamedTuple):
+    write: Tensor  # [T, S] fp32: the sublayer's share in each stream
+    carry: Tensor  # [T, S, S] fp32: the share of old stream i in new stream j
+
+
+@operation(triton="triton")
+def hyper_read(
+    form: Form, streams: Tensor, connection: Connection, norm_weight: Tensor, norm_eps: float
+) -> tuple[Tensor, Mixing]:
+    """The sublayer's normalised input [T, hidden], from streams [T, S, hidden]."""
+    _, count, hidden = streams.shape
+    require_dense("streams", streams, *streams.shape)
+    require_dense("projection", connection.projection, count * (count + 2), count * hidden)
+    require_dense("base", connection.base, count * (count + 2))
+    require_dense("scale", connection.scale, 3)
+    require_dense("norm_weight", norm_weight, hidden)
+    return form(streams, connection, norm_weight, norm_eps)
+
+
+@operation(triton="triton")
+def hyper_write(form: Form, streams: Tensor, output: Tensor, mixing: Mixing) -> Tensor:
+    """The streams after a sublayer that gave `output` [T, hidden]."""
+    tokens, count, hidden = streams.shape
+    require_dense("streams", streams, *streams.shape)
+    require_dense("output", output, tokens, hidden)
+    require_dense("write", mixing.write, tokens, count)
+    require_dense("carry", mixing.carry, tokens, count, count)
+    return form(streams, output, mixing)

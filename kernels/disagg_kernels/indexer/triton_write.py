@@ -1,0 +1,73 @@
+"""One program a token; those whose token finishes a pool write its key."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from disagg_kernels.batch import Sequences
+from disagg_kernels.indexer import Pooling
+from disagg_kernels.triton_common import load_tile, store_tile
+
+
+@triton.jit
+def _members(new_ptr, stride, pending_ptrs, tokens, start, valid, DIM, BLOCK_D: tl.constexpr):
+    """A pool's inputs [pool, d]: from this step, or from `pending` if they came before it."""
+    new = load_tile(new_ptr + tokens * stride, valid & (tokens >= start), DIM, BLOCK_D)
+    old = load_tile(pending_ptrs, valid & (tokens < start), DIM, BLOCK_D)
+    return tl.where((tokens >= start)[:, None], new, old).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def _write(
+    keys_ptr, logits_ptr, bias_ptr, pending_ptr, cache_ptr, table_ptr, owners_ptr, positions_ptr,
+    starts_ptr, slots_ptr, kept_ptr, keys_stride, logits_stride, table_stride,
+    DIM: tl.constexpr, POOL: tl.constexpr, PER_PAGE: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    sequence, position = tl.load(owners_ptr + token), tl.load(positions_ptr + token)
+    if position < 0:
+        return
+    lanes = tl.arange(0, BLOCK_D)
+    finishes = position % POOL == POOL - 1
+    if logits_ptr is None:
+        key = tl.load(keys_ptr + token * keys_stride + lanes, lanes < DIM)
+    else:
+        start, end = tl.load(starts_ptr + sequence), tl.load(starts_ptr + sequence + 1)
+        members = tl.arange(0, POOL)
+        slot = tl.load(slots_ptr + sequence).to(tl.int64)
+        key_ptrs = pending_ptr + (slot * 2 * POOL + members) * DIM
+        logit_ptrs = key_ptrs + POOL * DIM
+        tokens, valid = token - (POOL - 1) + members, finishes & (members < POOL)
+        keys = _members(keys_ptr, keys_stride, key_ptrs, tokens, start, valid, DIM, BLOCK_D)
+        logits = _members(logits_ptr, logits_stride, logit_ptrs, tokens, start, valid, DIM, BLOCK_D)
+        logits += load_tile(bias_ptr + members * DIM, valid, DIM, BLOCK_D)
+        weights = tl.exp(logits - tl.max(logits, 0)[None, :])
+        key = tl.sum(weights * keys, 0) / tl.sum(weights, 0)
+
+        # Only the last token of the sequence's first pool can have read `pending`: it writes too.
+        if token - position % POOL <= start and (finishes or token == end - 1):
+            kept_end = start + tl.load(kept_ptr + sequence)
+            tokens = kept_end - (position + kept_end - token) % POOL + members
+            valid = (tokens >= start) & (tokens < kept_end)
+            keys_left = load_tile(keys_ptr + tokens * keys_stride, valid, DIM, BLOCK_D)
+            logits_left = load_tile(logits_ptr + tokens * logits_stride, valid, DIM, BLOCK_D)
+            tl.debug_barrier()
+            store_tile(key_ptrs, keys_left, valid, DIM)
+            store_tile(logit_ptrs, logits_left, valid, DIM)
+    entry = position // POOL
+    page = tl.load(table_ptr + sequence * table_stride + entry // PER_PAGE).to(tl.int64)
+    row_ptr = cache_ptr + (page * PER_PAGE + entry % PER_PAGE) * DIM
+    tl.store(row_ptr + lanes, key, finishes & (lanes < DIM))
+
+
+def index_cache_write(
+    keys: Tensor, pooling: Pooling | None, cache: Tensor, sequences: Sequences
+) -> None:
+    logits, bias, pending = pooling or (None, None, None)
+    _write[(len(keys),)](
+        keys, logits, bias, pending, cache, sequences.page_table, sequences.owners,
+        sequences.positions, sequences.starts, sequences.slots, sequences.kept,
+        keys.stride(0), pooling.logits.stride(0) if pooling else 0, sequences.page_table.stride(0),
+        keys.shape[1], len(pooling.bias) if pooling else 1, cache.shape[1],
+        triton.next_power_of_2(keys.shape[1]), num_warps=1,
+    )  # fmt: skip

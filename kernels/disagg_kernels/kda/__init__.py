@@ -1,0 +1,158 @@
+"""Kimi delta attention. For each head, with an fp32 state S[value, key] and unit q and k:
+
+S <- S * exp(g);   S <- S + outer(beta * (v - S k), k);   o = S q / sqrt(d)
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from disagg_kernels.batch import Sequences, upload
+from disagg_kernels.conv import check_conv
+from disagg_kernels.operation import (
+    Form,
+    operation,
+    require,
+    require_dense,
+    require_packed_heads,
+    require_shape,
+)
+
+L2_EPS = 1e-6
+
+
+class Decay(NamedTuple):
+    """Turns a raw gate into the log decay g. With z = raw + bias, g is
+    lower_bound * sigmoid(exp(a_log) * z), or without a bound, -exp(a_log) * softplus(z)."""
+
+    a_log: Tensor  # [H] fp32
+    bias: Tensor  # [H, d] fp32
+    lower_bound: float | None
+
+
+class Checkpoints(NamedTuple):
+    """A checked request to export states, as backends receive it."""
+
+    state: Tensor  # [rows, H, d, d]
+    offsets: Tensor  # [N] int32, 0 for none
+    indices: Tensor  # [N] int32
+
+
+@operation(triton="triton_prefill")
+def kda_prefill(
+    form: Form,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    raw_gate: Tensor,
+    raw_beta: Tensor,
+    decay: Decay,
+    *,
+    cu_seqlens: Tensor,
+    lengths: Sequence[int],
+    state_cache: Tensor,
+    state_indices: Tensor,
+    has_initial_state: Tensor,
+    out: Tensor,
+    checkpoint_state: Tensor | None = None,
+    checkpoint_offsets: Sequence[int] | None = None,
+    checkpoint_state_indices: Sequence[int] | None = None,
+) -> Tensor:
+    """Run N packed sequences into `out`. q, k, v and raw_gate are [T, H, d], raw_beta is [T, H].
+
+    `lengths` is the host's copy of the differences of cu_seqlens [N + 1]. Sequence n reads and
+    writes state_cache[state_indices[n]]. If checkpoint_offsets[n] is not 0, its state after that
+    many tokens also goes to checkpoint_state[checkpoint_state_indices[n]]. checkpoint_state may
+    be state_cache, at rows that this call does not otherwise use.
+    """
+    tokens, heads, dim = q.shape
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        require_packed_heads(name, tensor, tokens, heads, dim)
+    require(q.stride(0) == k.stride(0) == v.stride(0), "q, k and v must have one token stride")
+    require(sum(lengths) == tokens and min(lengths) > 0, "lengths must be positive and sum to T")
+    require_dense("cu_seqlens", cu_seqlens, len(lengths) + 1)
+    require_dense("state_indices", state_indices, len(lengths))
+    require_dense("has_initial_state", has_initial_state, len(lengths))
+    _check_shared(raw_gate, raw_beta, decay, state_cache, out, tokens)
+    checkpoints = _check_checkpoints(
+        checkpoint_state, checkpoint_offsets, checkpoint_state_indices, lengths, state_cache
+    )
+    form(
+        q, k, v, raw_gate, raw_beta, decay, cu_seqlens, lengths,
+        state_cache, state_indices, has_initial_state, out, checkpoints,
+    )  # fmt: skip
+    return out
+
+
+@operation(triton="triton_decode")
+def kda_decode(
+    form: Form,
+    qkv: Tensor,
+    raw_gate: Tensor,
+    raw_beta: Tensor,
+    decay: Decay,
+    sequences: Sequences,
+    *,
+    conv_weight: Tensor,
+    conv_history: Tensor,
+    state_cache: Tensor,
+    output_gate: Tensor,
+    norm_weight: Tensor,
+    norm_eps: float,
+    out: Tensor,
+) -> Tensor:
+    """Convolution, token-by-token recurrence and gated norm of qkv [T, 3 * H * d], into `out`.
+
+    Every token gets its output; history and state advance by `sequences.kept` tokens only.
+    """
+    check_conv(qkv, conv_weight, conv_history, sequences)
+    _check_shared(raw_gate, raw_beta, decay, state_cache, out, len(qkv))
+    require_shape("qkv", qkv, len(qkv), 3 * decay.bias.numel())
+    require_packed_heads("output_gate", output_gate, *out.shape)
+    require_dense("norm_weight", norm_weight, out.shape[-1])
+    form(
+        qkv, raw_gate, raw_beta, decay, sequences, conv_weight, conv_history, state_cache,
+        output_gate, norm_weight, norm_eps, out,
+    )  # fmt: skip
+    return out
+
+
+def _check_shared(
+    raw_gate: Tensor, raw_beta: Tensor, decay: Decay, state_cache: Tensor, out: Tensor, tokens: int
+) -> None:
+    heads, dim = decay.bias.shape
+    require_packed_heads("raw_gate", raw_gate, tokens, heads, dim)
+    require_shape("raw_beta", raw_beta, tokens, heads)
+    require_dense("a_log", decay.a_log, heads)
+    require_dense("bias", decay.bias, heads, dim)
+    require_dense("out", out, tokens, heads, dim)
+    require_dense("state_cache", state_cache, len(state_cache), heads, dim, dim)
+    require(state_cache.dtype == torch.float32, "state_cache must be float32")
+    require(decay.lower_bound is None or decay.lower_bound < 0, "lower_bound must be negative")
+
+
+def _check_checkpoints(
+    state: Tensor | None,
+    offsets: Sequence[int] | None,
+    indices: Sequence[int] | None,
+    lengths: Sequence[int],
+    state_cache: Tensor,
+) -> Checkpoints | None:
+    if state is None and offsets is None and indices is None:
+        return None
+    if state is None or offsets is None or indices is None:
+        raise ValueError(
+            "checkpoint_state, checkpoint_offsets and checkpoint_state_indices go together"
+        )
+    require_dense("checkpoint_state", state, len(state), *state_cache.shape[1:])
+    require(state.dtype == torch.float32, "checkpoint_state must be float32")
+    require(len(offsets) == len(indices) == len(lengths), "checkpoints need one entry a sequence")
+    for offset, index, length in zip(offsets, indices, lengths, strict=True):
+        require(0 <= offset <= length, f"checkpoint offset {offset} is outside {length} tokens")
+        require(offset == 0 or 0 <= index < len(state), f"checkpoint row {index} does not exist")
+    written = [index for offset, index in zip(offsets, indices, strict=True) if offset]
+    require(len(set(written)) == len(written), "two checkpoints have the same row")
+    return Checkpoints(state, *upload([np.array(offsets), np.array(indices)], state.device))

@@ -1,0 +1,93 @@
+"""One program for each (request, head): the state crosses memory once in each direction."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from disagg_kernels.batch import Sequences
+from disagg_kernels.conv.triton import advance_history, conv_at
+from disagg_kernels.kda import Decay
+from disagg_kernels.kda.triton_inputs import log_decay, unit
+from disagg_kernels.triton_common import load_tile, sigmoid, store_tile
+
+
+@triton.jit
+def _decode(
+    qkv_ptr, gate_ptr, beta_ptr, a_log_ptr, bias_ptr, conv_ptr, history_ptr, state_ptr,
+    output_gate_ptr, norm_ptr, out_ptr, starts_ptr, slots_ptr, has_state_ptr, kept_ptr,
+    qkv_stride, gate_stride, beta_stride, output_gate_stride, eps,
+    HEADS: tl.constexpr, DIM: tl.constexpr, TAPS: tl.constexpr, LOWER_BOUND: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    WIDTH: tl.constexpr = HEADS * DIM
+    head, sequence = tl.program_id(0), tl.program_id(1)
+    start = tl.load(starts_ptr + sequence).to(tl.int64)
+    length = tl.load(starts_ptr + sequence + 1) - start
+    slot = tl.load(slots_ptr + sequence).to(tl.int64)
+    has_state = tl.load(has_state_ptr + sequence) != 0
+    kept = tl.load(kept_ptr + sequence)
+
+    lanes = tl.arange(0, BLOCK_D)
+    inside = lanes < DIM
+    live = inside & (slot >= 0)
+    channels = head * DIM + lanes
+    state_ptrs = state_ptr + (slot * WIDTH + channels) * DIM
+    state = load_tile(state_ptrs, live & has_state, DIM, BLOCK_D)  # [value, key]
+    x_ptrs = qkv_ptr + start * qkv_stride + channels
+    history_ptrs = history_ptr + slot * (TAPS - 1) * 3 * WIDTH + channels
+    rate = tl.exp(tl.load(a_log_ptr + head))
+    bias = tl.load(bias_ptr + channels, inside, other=0.0)
+    norm = tl.load(norm_ptr + lanes, inside, other=0.0).to(tl.float32)
+
+    for index in range(length):
+        qkv = ()
+        for part in tl.static_range(3):
+            qkv += (
+                conv_at(
+                    x_ptrs + part * WIDTH, history_ptrs + part * WIDTH,
+                    conv_ptr + channels + part * WIDTH, index, live, has_state, qkv_stride,
+                    3 * WIDTH, TAPS,
+                ),
+            )  # fmt: skip
+        q, k, v = unit(qkv[0]) * DIM**-0.5, unit(qkv[1]), qkv[2]
+        token = start + index
+        z = tl.load(gate_ptr + token * gate_stride + channels, inside, other=0.0) + bias
+        beta = sigmoid(tl.load(beta_ptr + token * beta_stride + head).to(tl.float32))
+        gate = tl.load(output_gate_ptr + token * output_gate_stride + channels, inside, other=0.0)
+
+        state *= tl.exp(log_decay(z, rate, LOWER_BOUND))[None, :]
+        state += (beta * (v - tl.sum(state * k[None, :], 1)))[:, None] * k[None, :]
+        store_tile(state_ptrs, state, live & (index == kept - 1), DIM)
+        o = tl.sum(state * q[None, :], 1)
+        o *= tl.rsqrt(tl.sum(o * o) / DIM + eps) * norm * sigmoid(gate.to(tl.float32))
+        tl.store(out_ptr + token * WIDTH + channels, o, inside)
+
+    for part in tl.static_range(3):
+        advance_history(
+            x_ptrs[None, :] + part * WIDTH, history_ptrs[None, :] + part * WIDTH, live[None, :],
+            kept, has_state, qkv_stride, 3 * WIDTH, TAPS,
+        )  # fmt: skip
+
+
+def kda_decode(
+    qkv: Tensor,
+    raw_gate: Tensor,
+    raw_beta: Tensor,
+    decay: Decay,
+    sequences: Sequences,
+    conv_weight: Tensor,
+    conv_history: Tensor,
+    state_cache: Tensor,
+    output_gate: Tensor,
+    norm_weight: Tensor,
+    norm_eps: float,
+    out: Tensor,
+) -> None:
+    heads, dim = decay.bias.shape
+    _decode[(heads, len(sequences))](
+        qkv, raw_gate, raw_beta, decay.a_log, decay.bias, conv_weight, conv_history, state_cache,
+        output_gate, norm_weight, out, sequences.starts, sequences.slots, sequences.has_state,
+        sequences.kept, qkv.stride(0), raw_gate.stride(0), raw_beta.stride(0),
+        output_gate.stride(0), norm_eps,
+        heads, dim, len(conv_weight), decay.lower_bound, triton.next_power_of_2(dim),
+    )  # fmt: skip

@@ -1,0 +1,74 @@
+"""Multi-head latent attention. The cache is [pages, page, rank + r]: a latent and a shared key.
+
+Dense prefill expands latents into keys and values, which costs least for many queries. The
+others take queries that have absorbed the key weights, and return mixtures of latents.
+Every operation expects the step's own tokens to be in the cache already.
+"""
+
+from torch import Tensor
+
+from disagg_kernels.batch import Sequences
+from disagg_kernels.indexer import Selection
+from disagg_kernels.operation import Form, operation, require_dense, require_shape
+
+
+@operation(triton="triton")
+def dense_mla_prefill(
+    form: Form,
+    q: Tensor,
+    cache: Tensor,
+    expansion: Tensor,
+    sequences: Sequences,
+    scale: float,
+    out: Tensor,
+) -> Tensor:
+    """q is [T, H, nope + r], expansion [H, nope + v, rank] and out [T, H, v]."""
+    tokens, (heads, expanded, rank) = len(sequences.owners), expansion.shape
+    nope = expanded - out.shape[2]
+    require_shape("q", q, tokens, heads, nope + cache.shape[2] - rank)
+    require_dense("cache", cache, *cache.shape)
+    require_dense("expansion", expansion, heads, expanded, rank)
+    require_dense("out", out, tokens, heads, out.shape[2])
+    form(q, cache, expansion, sequences, scale, out)
+    return out
+
+
+@operation(triton="triton")
+def dense_mla_decode(
+    form: Form,
+    q_latent: Tensor,
+    q_shared: Tensor,
+    cache: Tensor,
+    sequences: Sequences,
+    scale: float,
+) -> Tensor:
+    """q_latent [T, H, rank] and q_shared [T, H, r] against each token's whole past."""
+    out = _check_absorbed(q_latent, q_shared, cache, len(sequences.owners))
+    form(q_latent, q_shared, cache, sequences, scale, out)
+    return out
+
+
+@operation(triton="triton")
+def sparse_mla(
+    form: Form,
+    q_latent: Tensor,
+    q_shared: Tensor,
+    cache: Tensor,
+    selection: Selection,
+    scale: float,
+) -> Tensor:
+    """As dense_mla_decode, but only the selected rows are read. It serves prefill too.
+    A token with no valid row gives zeros."""
+    out = _check_absorbed(q_latent, q_shared, cache, len(selection.rows))
+    require_shape("rows", selection.rows, *selection.rows.shape)
+    require_dense("counts", selection.counts, len(out))
+    form(q_latent, q_shared, cache, selection, scale, out)
+    return out
+
+
+def _check_absorbed(q_latent: Tensor, q_shared: Tensor, cache: Tensor, tokens: int) -> Tensor:
+    _, heads, rank = q_latent.shape
+    require_shape("q_latent", q_latent, tokens, heads, rank)
+    require_shape("q_shared", q_shared, tokens, heads, cache.shape[2] - rank)
+    require_dense("cache", cache, *cache.shape)
+    return q_latent.new_empty(tokens, heads, rank)

@@ -1,0 +1,59 @@
+"""Gated MLPs and mixtures of them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from disagg_kernels.operation import Form, operation, require, require_dense
+
+
+class Routing(NamedTuple):
+    active: int  # experts a token
+    groups: int
+    kept_groups: int
+    normalise: bool
+    scale: float
+
+
+@operation(triton="triton_experts")
+def swiglu(form: Form, gate_up: Tensor, limit: float | None) -> Tensor:
+    """SiLU(min(gate, limit)) * clamp(up, -limit, limit) for gate_up [T, 2 * width]."""
+    require_dense("gate_up", gate_up, len(gate_up), gate_up.shape[1] // 2 * 2)
+    return form(gate_up, limit)
+
+
+@operation(triton="triton_route")
+def moe_route(form: Form, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Experts (int32) and mixing weights (fp32), each [T, active], from logits [T, E].
+
+    Experts compete on sigmoid(logit) + bias, within the groups whose best two sum highest.
+    The weights leave the bias out.
+    """
+    experts = len(bias)
+    require_dense("logits", logits, len(logits), experts)
+    require(logits.dtype == bias.dtype == torch.float32, "logits and bias must be float32")
+    require(experts % routing.groups == 0, "groups must divide the experts")
+    candidates = experts // routing.groups * routing.kept_groups
+    require(routing.active <= candidates <= experts, "the kept groups hold too few experts")
+    return form(logits, bias, routing)
+
+
+@operation(triton="triton_experts")
+def moe_experts(
+    form: Form,
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    limit: float | None,
+) -> Tensor:
+    """Mix the chosen experts' MLPs; gate_up is [E, 2 * width, hidden], down [E, hidden, width]."""
+    count, hidden, width = down.shape
+    require_dense("x", x, len(x), hidden)
+    require_dense("experts", experts, len(x), experts.shape[1])
+    require_dense("weights", weights, *experts.shape)
+    require_dense("gate_up", gate_up, count, 2 * width, hidden)
+    require_dense("down", down, count, hidden, width)
+    return form(x, experts, weights, gate_up, down, limit)

@@ -1,0 +1,128 @@
+"""Experts as two grouped matrix products over (token, choice) pairs sorted by expert.
+
+The grid is sized for the worst spread of pairs, and each program finds its own expert, so the
+host never learns the counts.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from disagg_kernels.triton_common import dot, load_tile, sigmoid
+
+
+@triton.jit
+def _activate(gate, up, LIMIT: tl.constexpr):
+    if LIMIT is not None:
+        gate = tl.minimum(gate, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+    return gate * sigmoid(gate) * up
+
+
+@triton.jit
+def _swiglu(gate_up_ptr, out_ptr, WIDTH: tl.constexpr, LIMIT: tl.constexpr, BLOCK: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    lanes = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.load(gate_up_ptr + token * 2 * WIDTH + lanes, lanes < WIDTH).to(tl.float32)
+    up = tl.load(gate_up_ptr + (token * 2 + 1) * WIDTH + lanes, lanes < WIDTH).to(tl.float32)
+    tl.store(out_ptr + token * WIDTH + lanes, _activate(gate, up, LIMIT), lanes < WIDTH)
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _group(experts_ptr, order_ptr, bounds_ptr, pairs, BLOCK: tl.constexpr):
+    """A counting sort, one program an expert: its pairs go to order[bounds[e] : bounds[e + 1]]."""
+    expert = tl.program_id(0)
+    earlier = tl.zeros((BLOCK,), tl.int32)
+    for base in range(0, pairs, BLOCK):
+        at = base + tl.arange(0, BLOCK)
+        earlier += (tl.load(experts_ptr + at, at < pairs, other=expert) < expert).to(tl.int32)
+    place = tl.sum(earlier)
+    tl.store(bounds_ptr + expert, place)
+    for base in range(0, pairs, BLOCK):
+        at = base + tl.arange(0, BLOCK)
+        mine = (tl.load(experts_ptr + at, at < pairs, other=-1) == expert).to(tl.int32)
+        tl.store(order_ptr + place + tl.cumsum(mine, 0) - 1, at, mine != 0)
+        place += tl.sum(mine)
+
+
+@triton.jit
+def _find_tile(bounds_ptr, tile, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr):
+    """The tile's expert (EXPERTS or more if there is none), and its range of sorted pairs."""
+    numbers = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    firsts = tl.load(bounds_ptr + numbers, numbers < EXPERTS, other=0)
+    ends = tl.load(bounds_ptr + numbers + 1, numbers < EXPERTS, other=0)
+    tiles = tl.cdiv(ends - firsts, BLOCK_M)
+    tile_ends = tl.cumsum(tiles, 0)
+    expert = tl.sum((tile_ends <= tile).to(tl.int32))
+    first = tl.sum(tl.where(numbers == expert, firsts + (tile - tile_ends + tiles) * BLOCK_M, 0))
+    return expert.to(tl.int64), first, tl.sum(tl.where(numbers == expert, ends, 0))
+
+
+@triton.jit
+def _grouped_matmul(
+    x_ptr, matrix_ptr, out_ptr, order_ptr, bounds_ptr, weights_ptr,
+    EXPERTS: tl.constexpr, ACTIVE: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    LIMIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """Without weights: tokens -> activations, in sorted order. With: activations -> each pair's
+    weighted output, in the pairs' own order."""
+    UP: tl.constexpr = weights_ptr is None
+    column_tiles = tl.cdiv(N, BLOCK_N)
+    expert, first, end = _find_tile(bounds_ptr, tl.program_id(0) // column_tiles, EXPERTS, BLOCK_M)
+    if expert >= EXPERTS:
+        return
+    places = first + tl.arange(0, BLOCK_M)
+    live = places < end
+    pairs = tl.load(order_ptr + places, live, other=0)
+    columns = tl.program_id(0) % column_tiles * BLOCK_N + tl.arange(0, BLOCK_N)
+    x_ptrs = x_ptr + (pairs // ACTIVE if UP else places).to(tl.int64) * K
+    matrix_ptrs = matrix_ptr + (expert * (2 * N if UP else N) + columns) * K
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for base in range(0, K, BLOCK_K):
+        left = BLOCK_K if K % BLOCK_K == 0 else K - base
+        x = load_tile(x_ptrs + base, live, left, BLOCK_K)
+        total = dot(x, tl.trans(load_tile(matrix_ptrs + base, columns < N, left, BLOCK_K)), total)
+        if UP:
+            up_ptrs = matrix_ptrs + N * K + base
+            up = dot(x, tl.trans(load_tile(up_ptrs, columns < N, left, BLOCK_K)), up)
+    if UP:
+        total, rows = _activate(total, up, LIMIT), places
+    else:
+        total, rows = total * tl.load(weights_ptr + pairs)[:, None], pairs
+    out_ptrs = out_ptr + rows[:, None].to(tl.int64) * N + columns[None, :]
+    tl.store(out_ptrs, total, live[:, None] & (columns < N)[None, :])
+
+
+def swiglu(gate_up: Tensor, limit: float | None) -> Tensor:
+    tokens, width = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(tokens, width)
+    _swiglu[(tokens, triton.cdiv(width, 1024))](gate_up, out, width, limit, 1024)
+    return out
+
+
+def moe_experts(
+    x: Tensor, experts: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, limit: float | None
+) -> Tensor:
+    count, hidden, width = down.shape
+    pairs, active = experts.numel(), experts.shape[1]
+    order, bounds = experts.new_empty(pairs), experts.new_empty(count + 1)
+    _group[(count + 1,)](experts, order, bounds, pairs, 4096, num_warps=8)
+
+    if x.element_size() > 2:
+        block_m, block_n, block_k, warps, stages = 16, 32, 32, 4, 1
+    elif pairs <= 16 * count:  # bound by reading the weights
+        block_m, block_n, block_k, warps, stages = 16, 32, 128, 4, 4
+    else:
+        block_m, block_n, block_k, warps, stages = 128, 128, 64, 8, 4
+    tiles = min(pairs, pairs // block_m + count)
+    activations, outputs = x.new_empty(pairs, width), x.new_empty(pairs, hidden)
+    for source, matrix, target, scale, columns in (
+        (x, gate_up, activations, None, block_n),
+        (activations, down, outputs, weights, 2 * block_n),  # one accumulator, so twice as wide
+    ):
+        _grouped_matmul[(tiles * triton.cdiv(target.shape[1], columns),)](
+            source, matrix, target, order, bounds, scale, count, active, target.shape[1],
+            source.shape[1], limit, block_m, columns, block_k, num_warps=warps, num_stages=stages,
+        )  # fmt: skip
+    return outputs.view(len(x), active, hidden).sum(1)

@@ -1,0 +1,56 @@
+"""One program a token, which holds its scores as [groups, experts in a group]."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from disagg_kernels.moe import Routing
+
+
+@triton.jit
+def _route(
+    logits_ptr, bias_ptr, experts_ptr, weights_ptr, scale,
+    GROUPS: tl.constexpr, SIZE: tl.constexpr, KEPT: tl.constexpr, ACTIVE: tl.constexpr,
+    NORMALISE: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    groups = tl.arange(0, triton.next_power_of_2(GROUPS))
+    members = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
+    ids = groups[:, None] * SIZE + members
+    real = (groups[:, None] < GROUPS) & (members < SIZE)
+    scores = tl.sigmoid(tl.load(logits_ptr + token * GROUPS * SIZE + ids, real, other=0.0))
+    standing = scores + tl.load(bias_ptr + ids, real, other=0.0)
+    # A NaN must still choose experts that exist; it lives on in the weights.
+    standing = tl.where(real, tl.where(standing == standing, standing, 0.0), float("-inf"))
+    if KEPT < GROUPS:
+        best, place = tl.max(standing, 1, return_indices=True)
+        totals = best + tl.max(tl.where(members == place[:, None], float("-inf"), standing), 1)
+        mine, other = totals[:, None], totals[None, :]
+        beaten_by = (other > mine) | ((other == mine) & (groups[None, :] < groups[:, None]))
+        kept = tl.sum(beaten_by.to(tl.int32), 1) < KEPT
+        standing = tl.where(kept[:, None], standing, float("-inf"))
+
+    choices = tl.arange(0, triton.next_power_of_2(ACTIVE))
+    experts = tl.zeros(choices.shape, tl.int32)
+    weights = tl.zeros(choices.shape, tl.float32)
+    for choice in range(ACTIVE):
+        expert = tl.min(tl.where(standing == tl.max(standing), ids, GROUPS * SIZE - 1))
+        taken = real & (ids == expert)
+        experts = tl.where(choices == choice, expert, experts)
+        weights = tl.where(choices == choice, tl.sum(tl.where(taken, scores, 0.0)), weights)
+        standing = tl.where(taken, float("-inf"), standing)
+    if NORMALISE:
+        weights /= tl.sum(weights) + 1e-20
+    tl.store(experts_ptr + token * ACTIVE + choices, experts, choices < ACTIVE)
+    tl.store(weights_ptr + token * ACTIVE + choices, weights * scale, choices < ACTIVE)
+
+
+def moe_route(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    weights = logits.new_empty(len(logits), routing.active)
+    experts = torch.empty_like(weights, dtype=torch.int32)
+    _route[(len(logits),)](
+        logits, bias, experts, weights, routing.scale, routing.groups, len(bias) // routing.groups,
+        routing.kept_groups, routing.active, routing.normalise, num_warps=1,
+    )  # fmt: skip
+    return experts, weights

@@ -1,0 +1,59 @@
+"""An operation is one checked entry point in front of interchangeable backends."""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+from torch import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# A backend's form of an operation, as the entry point receives it.
+Form = Callable[..., Any]
+
+
+class Operation(Generic[P, R]):
+    def __init__(self, entry: Callable[Concatenate[Form, P], R], modules: dict[str, str]) -> None:
+        self.name = entry.__name__
+        self.backends = tuple(modules)
+        self._entry = entry
+        self._modules = modules
+
+    def on(self, backend: str) -> Callable[P, R]:
+        """Only now is the backend's module imported, so none loads where it cannot run."""
+        module = importlib.import_module(f"{self._entry.__module__}.{self._modules[backend]}")
+        return partial(self._entry, getattr(module, self.name))
+
+
+def operation(**modules: str) -> Callable[[Callable[Concatenate[Form, P], R]], Operation[P, R]]:
+    """Declare an entry point. `modules` names, fastest first, the sibling module in which each
+    backend keeps a function of the same name; `reference` is always there, and last."""
+    return lambda entry: Operation(entry, {**modules, "reference": "reference"})
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+def require_shape(name: str, tensor: Tensor, *shape: int) -> None:
+    """Kernels take strides for the leading axes only, so the last must also be dense."""
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, expected {shape}")
+    if shape[-1] > 1 and tensor.numel() and tensor.stride(-1) != 1:
+        raise ValueError(f"the last axis of {name} must be contiguous")
+
+
+def require_dense(name: str, tensor: Tensor, *shape: int) -> None:
+    require_shape(name, tensor, *shape)
+    if not tensor.is_contiguous():
+        raise ValueError(f"{name} must be contiguous")
+
+
+def require_packed_heads(name: str, tensor: Tensor, tokens: int, heads: int, width: int) -> None:
+    """A slice of a merged projection: any stride between tokens, heads side by side."""
+    require_shape(name, tensor, tokens, heads, width)
+    if heads > 1 and tensor.stride(1) != width:
+        raise ValueError(f"the heads of {name} must be adjacent")

@@ -1,0 +1,127 @@
+"""One program a token."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from disagg_kernels.rope import Rotation
+from disagg_kernels.triton_common import load_tile, store_tile
+
+
+@triton.jit
+def _rotate(
+    source_ptr, target_ptr, head_stride, cos_ptr, sin_ptr, token, write,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, PAIRS: tl.constexpr,
+):  # fmt: skip
+    """Rotate WIDTH channels of each head. The target may be the source."""
+    HALF: tl.constexpr = WIDTH // 2
+    BLOCK_H: tl.constexpr = triton.next_power_of_2(HEADS)
+    BLOCK: tl.constexpr = triton.next_power_of_2(HALF)
+    heads, lanes = tl.arange(0, BLOCK_H), tl.arange(0, BLOCK)[None, :]
+    valid, offsets = (heads < HEADS) & write, heads * head_stride
+    cos = tl.load(cos_ptr + token * HALF + lanes, lanes < HALF)
+    sin = tl.load(sin_ptr + token * HALF + lanes, lanes < HALF)
+    if PAIRS:
+        both = load_tile(source_ptr + offsets, valid, WIDTH, 2 * BLOCK)
+        first, second = tl.split(tl.reshape(both, (BLOCK_H, BLOCK, 2)))
+    else:
+        first = load_tile(source_ptr + offsets, valid, HALF, BLOCK)
+        second = load_tile(source_ptr + offsets + HALF, valid, HALF, BLOCK)
+    first, second = first * cos - second * sin, second * cos + first * sin
+    tl.debug_barrier()  # small tiles are loaded by several warps: none may see a rotated value
+    if PAIRS:
+        both_rotated = tl.reshape(tl.join(first, second), (BLOCK_H, 2 * BLOCK))
+        store_tile(target_ptr + offsets, both_rotated, valid, WIDTH)
+    else:
+        store_tile(target_ptr + offsets, first, valid, HALF)
+        store_tile(target_ptr + offsets + HALF, second, valid, HALF)
+
+
+@triton.jit
+def _copy(source_ptr, target_ptr, write, WIDTH: tl.constexpr):
+    lanes = tl.arange(0, triton.next_power_of_2(WIDTH))
+    tl.store(target_ptr + lanes, tl.load(source_ptr + lanes, lanes < WIDTH), write & (lanes < WIDTH))
+
+
+@triton.jit
+def _rope(
+    x_ptr, cos_ptr, sin_ptr, token_stride, head_stride,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, PAIRS: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    x_ptr += token * token_stride
+    _rotate(x_ptr, x_ptr, head_stride, cos_ptr, sin_ptr, token, True, HEADS, WIDTH, PAIRS)
+
+
+@triton.jit
+def _mla_write(
+    q_ptr, latent_ptr, key_ptr, cos_ptr, sin_ptr, cache_ptr, rows_ptr,
+    q_stride, head_stride, latent_stride, key_stride,
+    HEADS: tl.constexpr, DIM: tl.constexpr, RANK: tl.constexpr, SHARED: tl.constexpr,
+    PAIRS: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    row = tl.load(rows_ptr + token).to(tl.int64)
+    record_ptr = cache_ptr + row * (RANK + SHARED)
+    key_ptr += token * key_stride
+    if cos_ptr is not None:
+        q_ptr += token * q_stride + DIM - SHARED
+        _rotate(q_ptr, q_ptr, head_stride, cos_ptr, sin_ptr, token, True, HEADS, SHARED, PAIRS)
+        _rotate(key_ptr, record_ptr + RANK, 0, cos_ptr, sin_ptr, token, row >= 0, 1, SHARED, PAIRS)
+    elif SHARED > 0:
+        _copy(key_ptr, record_ptr + RANK, row >= 0, SHARED)
+    _copy(latent_ptr + token * latent_stride, record_ptr, row >= 0, RANK)
+
+
+@triton.jit
+def _gqa_write(
+    q_ptr, k_ptr, v_ptr, cos_ptr, sin_ptr, key_cache_ptr, value_cache_ptr, rows_ptr,
+    q_stride, k_stride, v_stride,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    row = tl.load(rows_ptr + token).to(tl.int64)
+    q_ptr += token * q_stride
+    k_ptr += token * k_stride
+    _rotate(q_ptr, q_ptr, DIM, cos_ptr, sin_ptr, token, True, HEADS, DIM, PAIRS)
+    _rotate(k_ptr, k_ptr, DIM, cos_ptr, sin_ptr, token, True, KV_HEADS, DIM, PAIRS)
+    tl.debug_barrier()  # k is read back by other threads
+    WIDTH: tl.constexpr = KV_HEADS * DIM
+    _copy(k_ptr, key_cache_ptr + row * WIDTH, row >= 0, WIDTH)
+    _copy(v_ptr + token * v_stride, value_cache_ptr + row * WIDTH, row >= 0, WIDTH)
+
+
+def rope(x: Tensor, rotation: Rotation) -> None:
+    cos, sin, pairs = rotation
+    _rope[(len(x),)](x, cos, sin, x.stride(0), x.stride(1), x.shape[1], rotation.width, pairs)
+
+
+def rope_cache_write(
+    q: Tensor,
+    latent: Tensor,
+    shared_key: Tensor,
+    rotation: Rotation | None,
+    cache: Tensor,
+    cache_rows: Tensor,
+) -> None:
+    cos, sin, pairs = rotation or (None, None, False)
+    _mla_write[(len(q),)](
+        q, latent, shared_key, cos, sin, cache, cache_rows,
+        q.stride(0), q.stride(1), latent.stride(0), shared_key.stride(0),
+        q.shape[1], q.shape[2], latent.shape[1], shared_key.shape[1], pairs,
+    )  # fmt: skip
+
+
+def gqa_cache_write(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rotation: Rotation,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    cache_rows: Tensor,
+) -> None:
+    _gqa_write[(len(q),)](
+        q, k, v, rotation.cos, rotation.sin, key_cache, value_cache, cache_rows,
+        q.stride(0), k.stride(0), v.stride(0), q.shape[1], k.shape[1], k.shape[2], rotation.pairs,
+    )  # fmt: skip

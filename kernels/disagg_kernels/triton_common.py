@@ -1,0 +1,42 @@
+"""Pieces that several Triton kernels share."""
+
+import torch
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+def dot_width(width: int) -> int:
+    """The smallest tile side that `tl.dot` accepts for this width."""
+    return max(16, triton.next_power_of_2(width))
+
+
+def multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 32  # the interpreter: enough for small tests to take the split paths
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+@triton.jit
+def dot(a, b, acc=None):
+    """fp32 operands stay fp32; Triton would round them to tf32."""
+    return tl.dot(a, b, acc, input_precision="ieee")
+
+
+@triton.jit
+def sigmoid(x):
+    return tl.fdiv(1.0, 1.0 + tl.exp2(-LOG2_E * x))
+
+
+@triton.jit
+def load_tile(row_ptrs, valid, width, BLOCK: tl.constexpr):
+    """[rows, BLOCK] from one pointer a row; zero past `width` and in rows that are not valid."""
+    columns = tl.arange(0, BLOCK)[None, :]
+    return tl.load(row_ptrs[:, None] + columns, valid[:, None] & (columns < width), other=0.0)
+
+
+@triton.jit
+def store_tile(row_ptrs, tile, valid, WIDTH: tl.constexpr):
+    columns = tl.arange(0, tile.shape[1])[None, :]
+    tl.store(row_ptrs[:, None] + columns, tile, valid[:, None] & (columns < WIDTH))

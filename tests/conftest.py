@@ -1,0 +1,49 @@
+import os
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the GPU tests, and only those")
+
+
+def pytest_configure(config):
+    # Triton reads this as it is imported, so one process either interprets or compiles.
+    if not config.getoption("--gpu"):
+        os.environ["TRITON_INTERPRET"] = "1"
+        from tests.support.interpreter import mend_interpreter
+
+        mend_interpreter()
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted, others = [], []
+    for item in items:
+        on_gpu = item.get_closest_marker("gpu") is not None
+        (wanted if on_gpu == config.getoption("--gpu") else others).append(item)
+    config.hook.pytest_deselected(items=others)
+    items[:] = wanted
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    import torch
+
+    torch.manual_seed(0)
+    return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """checkpoint(family, seed, **config) gives the folder of a tiny model. Do not change it."""
+    from tests.oracle import tiny_models
+
+    made = {}
+
+    def make(family, seed=0, **overrides):
+        key = repr((family, seed, overrides))
+        if key not in made:
+            made[key] = tiny_models.make(family, tmp_path_factory.mktemp(family), seed, **overrides)
+        return made[key]
+
+    return make

@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+from disagg_kernels.backends import BackendError, Kernels
+from disagg_kernels.batch import PADDING, Batch, Span
+
+CPU = torch.device("cpu")
+DECODE = [Span(17, 1, [5, 2], 3, decoding=True), PADDING]
+PREFILL = [Span(0, 2, [7], 0), Span(15, 3, [1, 9], 1)]
+
+
+def test_a_mixed_batch():
+    batch = Batch.build(DECODE + PREFILL, 16, CPU)
+    assert batch.positions.tolist() == [17, -1, 0, 1, 15, 16, 17]
+    assert batch.cache_rows.tolist() == [33, -1, 112, 113, 31, 144, 145]
+    assert (batch.decode.tokens, batch.prefill.tokens) == (slice(0, 2), slice(2, 7))
+    assert batch.decode.slots.tolist() == [3, -1]
+    assert batch.prefill.starts.tolist() == [0, 2, 5]
+    assert batch.prefill.owners.tolist() == [0, 0, 1, 1, 1]
+    assert batch.prefill.has_state.tolist() == [0, 1]
+
+
+def test_batches_of_one_phase():
+    decode, prefill = Batch.build(DECODE, 16, CPU), Batch.build(PREFILL, 16, CPU)
+    assert (len(decode.decode), decode.prefill) == (2, None)
+    assert (prefill.decode, prefill.prefill.tokens) == (None, slice(0, 5))
+
+
+@pytest.mark.parametrize(
+    ("spans", "complaint"),
+    [
+        (PREFILL + DECODE, "must come before"),
+        ([Span(15, 2, [1], 0)], "1 pages cannot hold 17 tokens"),
+        ([Span(0, 2, [1], 0, kept=1)], "kept"),
+    ],
+)
+def test_impossible_batches(spans, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        Batch.build(spans, 16, CPU)
+
+
+def test_one_operation_can_have_its_own_backend():
+    choices = Kernels(CPU, "auto", {"kda_prefill": "triton"}).choices
+    assert [name for name, choice in choices.items() if choice.backend == "triton"] == [
+        "kda_prefill"
+    ]
+
+
+def test_a_backend_that_cannot_serve_is_an_error(monkeypatch):
+    with pytest.raises(BackendError, match="unknown kernel operation 'kda'"):
+        Kernels(CPU, "auto", {"kda": "triton"})
+    with pytest.raises(BackendError, match="conv has no backend 'magic'"):
+        Kernels(CPU, "magic")
+    monkeypatch.delenv("TRITON_INTERPRET")
+    with pytest.raises(BackendError, match="triton cannot serve conv on cpu: it needs a GPU"):
+        Kernels(CPU, "triton")

@@ -1,0 +1,212 @@
+"""Both backends against the token-by-token definition in fp64."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from disagg_kernels.batch import PADDING
+from disagg_kernels.kda import Decay
+from tests.support.tensors import assert_near, make_spans, same_bits, sequences_of
+
+BOUNDS = pytest.mark.parametrize("bound", [-5.0, None], ids=["bounded", "softplus"])
+
+
+def recurrence(state, q, k, v, raw_gate, raw_beta, decay):
+    device = q.device
+    state, q, k, v, raw_gate, raw_beta, a_log, bias = (
+        x.double().cpu() for x in (state, q, k, v, raw_gate, raw_beta, decay.a_log, decay.bias)
+    )
+    q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+    z, rate = raw_gate + bias, a_log.exp()[:, None]
+    bound = decay.lower_bound
+    g = -rate * F.softplus(z) if bound is None else bound * (rate * z).sigmoid()
+    out = torch.empty_like(v)
+    for t in range(len(q)):
+        state = state * g[t, :, None].exp()
+        error = v[t] - (state * k[t, :, None]).sum(-1)
+        state = state + (raw_beta[t, :, None].sigmoid() * error)[..., None] * k[t, :, None]
+        out[t] = (state * q[t, :, None]).sum(-1) * q.shape[-1] ** -0.5
+    return out.to(device), state.to(device)
+
+
+class Problem:
+    """Sequence n lives in slot n + 1, and has a state if n is even."""
+
+    def __init__(self, randn, lengths, heads, dim, bound, bias_range=(-10, 0)):
+        tokens = sum(lengths)
+        qkv = randn(tokens, 3, heads, dim)
+        self.inputs = [*qkv.unbind(1), randn(tokens, heads, dim), randn(tokens, heads + 3)[:, 3:]]
+        device = qkv.device
+        bias = torch.empty(heads, dim, device=device).uniform_(*bias_range)
+        self.decay = Decay(torch.randn(heads, device=device) * 0.25, bias, bound)
+        self.lengths, self.starts = lengths, [0, *accumulate(lengths)]
+        self.states = torch.full((2 * len(lengths) + 1, heads, dim, dim), torch.nan, device=device)
+        self.initial = torch.randn(len(lengths), heads, dim, dim, device=device)
+        self.initial[1::2] = 0
+        self.states[1 : len(lengths) + 1 : 2] = self.initial[::2]
+
+    def run(self, kernels, **checkpoints):
+        def ints(values):
+            return torch.tensor(values, dtype=torch.int32, device=self.states.device)
+
+        numbers = range(len(self.lengths))
+        return kernels.kda_prefill(
+            *self.inputs,
+            self.decay,
+            cu_seqlens=ints(self.starts),
+            lengths=self.lengths,
+            state_cache=self.states,
+            state_indices=ints([n + 1 for n in numbers]),
+            has_initial_state=ints([n % 2 == 0 for n in numbers]),
+            out=torch.full_like(self.inputs[3], torch.nan),
+            **checkpoints,
+        )
+
+    def expected(self, n, length):
+        inputs = (x[self.starts[n] :][:length] for x in self.inputs)
+        return recurrence(self.initial[n], *inputs, self.decay)
+
+    def check(self, kernels, **checkpoints):
+        out = self.run(kernels, **checkpoints)
+        for n, length in enumerate(self.lengths):
+            expected, state = self.expected(n, length)
+            assert_near(out[self.starts[n] :][:length], expected, out.dtype)
+            assert_near(self.states[n + 1], state, out.dtype)
+        assert self.states[0].isnan().all()
+
+
+@BOUNDS
+@pytest.mark.parametrize("bias_range", [(-10, 0), (-3, 40)], ids=["slow", "abrupt"])
+def test_ragged_prefill(kernels, randn, bound, bias_range):
+    Problem(randn, [1, 64, 65, 130, 7], 2, 24, bound, bias_range).check(kernels)
+
+
+@BOUNDS
+def test_prefill_at_the_real_width(kernels, randn, bound):
+    Problem(randn, [150, 33], 2, 128, bound).check(kernels)
+
+
+@BOUNDS
+def test_a_long_sequence_keeps_all_its_history(kernels, randn, device, bound):
+    """Long and narrow enough to be split into groups, beside a sequence that is not."""
+    dim = 128 if device.type == "cuda" else 16
+    Problem(randn, [1400, 70, 300], 1, dim, bound, (-14, -6)).check(kernels)
+
+
+def test_repeated_keys_stay_finite_and_accurate(kernels, randn, device):
+    tokens, dim = (16384, 128) if device.type == "cuda" else (1024, 32)
+    problem = Problem(randn, [tokens], 1, dim, -5.0, (0, 0))
+    q, k, _, raw_gate, raw_beta = problem.inputs
+    q[:] = k[:] = randn(dim)
+    raw_gate.fill_(-12)
+    raw_beta.fill_(8)
+    problem.decay.a_log.zero_()
+    problem.check(kernels)
+
+
+@pytest.mark.parametrize("dim", [16, 128])
+def test_checkpoints_at_any_offset(kernels, randn, dim):
+    problem = Problem(randn, [150, 40, 128, 70], 1, dim, -5.0)
+    offsets, rows = [80, 0, 64, 70], [7, -1, 5, 8]
+    problem.check(
+        kernels,
+        checkpoint_state=problem.states,
+        checkpoint_offsets=offsets,
+        checkpoint_state_indices=rows,
+    )
+    for n in (0, 2, 3):
+        expected = problem.expected(n, offsets[n])[1]
+        assert_near(problem.states[rows[n]], expected, problem.inputs[0].dtype)
+    assert problem.states[6].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("offsets", "rows", "complaint"),
+    [
+        (None, [3, 4], "go together"),
+        ([8, 8], None, "go together"),
+        ([8, 21], [3, 4], "offset 21 is outside 20 tokens"),
+        ([8, -1], [3, 4], "offset -1"),
+        ([8, 8], [3, -1], "row -1 does not exist"),
+        ([8, 8], [3, 3], "same row"),
+        ([8], [3], "one entry a sequence"),
+    ],
+)
+def test_a_checkpoint_is_never_dropped_silently(kernels, randn, offsets, rows, complaint):
+    problem = Problem(randn, [10, 20], 1, 16, -5.0)
+    with pytest.raises(ValueError, match=complaint):
+        problem.run(
+            kernels,
+            checkpoint_state=problem.states,
+            checkpoint_offsets=offsets,
+            checkpoint_state_indices=rows,
+        )
+
+
+def convolve(past, x, weight):
+    inputs = torch.cat([past, x]).double()
+    return F.silu(sum(inputs[tap : tap + len(x)] * w for tap, w in enumerate(weight)))
+
+
+def test_conv_carries_its_history(kernels, randn, dtype, device):
+    spans, _ = make_spans([(0, 1), (5, 2), (0, 40), (9, 19), (1, 3)], decoding=False)
+    sequences, channels = sequences_of(spans, device), 264
+    x, weight = randn(65, channels + 8)[:, 8:], randn(4, channels).float()
+    history = randn(6, 3, channels)
+    pasts = [history[s.slot] * (s.cached > 0) for s in spans]
+    history[[0, *(s.slot for s in spans if not s.cached)]] = torch.nan
+    out = kernels.conv(x, weight, history, sequences)
+    for n, tokens in sequences.spans():
+        assert_near(out[tokens], convolve(pasts[n], x[tokens], weight), dtype)
+        assert torch.equal(history[spans[n].slot], torch.cat([pasts[n], x[tokens]])[-3:])
+    assert history[0].isnan().all()
+
+
+def normed(x, gate, weight):
+    x = x.double()
+    return x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * weight * gate.double().sigmoid()
+
+
+def test_gated_norm(kernels, randn, dtype):
+    x, gate, weight = randn(13, 3, 24), randn(13, 5, 24)[:, 2:], randn(24)
+    expected = normed(x, gate, weight)
+    assert_near(kernels.gated_norm(x, gate, weight, 1e-5), expected, dtype)
+
+
+@BOUNDS
+@pytest.mark.parametrize("dim", [24, 128])
+def test_decode_commits_only_the_kept_tokens(kernels, randn, dtype, device, bound, dim):
+    spans, _ = make_spans([(7, 1), (0, 1), (9, 4), (3, 3), (2, 2)], decoding=True)
+    kept = [1, 1, 2, 3, 0]
+    spans = [span._replace(kept=count) for span, count in zip(spans, kept, strict=True)]
+    sequences, heads = sequences_of([*spans, PADDING], device), 2
+    qkv, weight = randn(12, 3 * heads * dim), randn(4, 3 * heads * dim).float()
+    raw_gate, output_gate, raw_beta = randn(12, heads, dim), randn(12, heads, dim), randn(12, heads)
+    decay = Decay(randn(heads).float(), randn(heads, dim).float() - 3, bound)
+    norm_weight = randn(dim)
+    history, states = randn(7, 3, 3 * heads * dim), randn(7, heads, dim, dim).float()
+    old_history, old_states = history.clone(), states.clone()
+    history[spans[1].slot] = states[spans[1].slot] = torch.nan
+    old_history[spans[1].slot] = old_states[spans[1].slot] = 0
+
+    out = kernels.kda_decode(
+        qkv, raw_gate, raw_beta, decay, sequences,
+        conv_weight=weight, conv_history=history, state_cache=states, output_gate=output_gate,
+        norm_weight=norm_weight, norm_eps=1e-5, out=torch.full_like(raw_gate, torch.nan),
+    )  # fmt: skip
+
+    for span, (_, tokens) in zip(spans, sequences.spans(), strict=False):
+        past, state = old_history[span.slot], old_states[span.slot]
+        mixed = convolve(past, qkv[tokens], weight).view(-1, 3, heads, dim)
+        inputs = *mixed.unbind(1), raw_gate[tokens], raw_beta[tokens]
+        expected = normed(recurrence(state, *inputs, decay)[0], output_gate[tokens], norm_weight)
+        assert_near(out[tokens], expected, dtype)
+        committed = recurrence(state, *(x[: span.kept] for x in inputs), decay)[1]
+        assert_near(states[span.slot], committed, dtype)
+        assert torch.equal(history[span.slot], torch.cat([past, qkv[tokens][: span.kept]])[-3:])
+    assert out[-1].isfinite().all()
+    for unused in (0, -1):
+        assert same_bits(states[unused], old_states[unused])
+        assert same_bits(history[unused], old_history[unused])

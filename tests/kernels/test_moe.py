@@ -1,0 +1,52 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from disagg_kernels.backends import Kernels
+from disagg_kernels.moe import Routing
+from tests.support.tensors import assert_near
+
+
+def activate(gate_up, limit):
+    gate, up = gate_up.double().chunk(2, -1)
+    limit = limit or torch.inf
+    return F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+
+
+@pytest.mark.parametrize("limit", [None, 0.8])
+def test_swiglu(kernels, randn, dtype, limit):
+    gate_up = randn(5, 2 * 1100)
+    assert_near(kernels.swiglu(gate_up, limit), activate(gate_up, limit), dtype)
+
+
+@pytest.mark.parametrize(
+    ("count", "routing"),
+    [(288, Routing(8, 1, 1, True, 2.5)), (256, Routing(8, 8, 4, True, 2.5)),
+     (15, Routing(3, 3, 2, False, 1.0))],
+)  # fmt: skip
+def test_triton_routes_as_the_reference(device, count, routing):
+    logits, bias = torch.randn(9, count, device=device), torch.randn(count, device=device) * 0.3
+    logits[-1] = torch.nan
+    dense = []
+    for backend in ("reference", "triton"):
+        experts, weights = Kernels(device, backend).moe_route(logits, bias, routing)
+        assert all(len(set(row)) == routing.active for row in experts.tolist())
+        assert experts.min() >= 0 and experts.max() < count and weights[-1].isnan().all()
+        dense.append(torch.zeros_like(logits).scatter_(1, experts.long(), weights)[:-1])
+    assert_near(dense[1], dense[0], torch.float32)
+
+
+@pytest.mark.parametrize(("tokens", "limit"), [(1, None), (11, 0.8), (200, None)])
+@pytest.mark.parametrize(("hidden", "width"), [(72, 40), (256, 128)])
+def test_experts(kernels, randn, dtype, device, tokens, limit, hidden, width):
+    if device.type == "cpu" and hidden * tokens > 20000:
+        pytest.skip("slow in the interpreter; the GPU runs it")
+    x, weights = randn(tokens, hidden), randn(tokens, 2).float()
+    gate_up, down = randn(5, 2 * width, hidden) * hidden**-0.5, randn(5, hidden, width)
+    gate_up[2] = down[2] = torch.nan
+    odds = torch.tensor([9.0, 1, 0, 1, 2], device=device).expand(tokens, -1)
+    experts = odds.multinomial(2)
+    activations = activate((gate_up[experts].double() * x[:, None, None]).sum(-1), limit)
+    expected = ((down[experts] * activations[:, :, None]).sum(-1) * weights[..., None]).sum(1)
+    out = kernels.moe_experts(x, experts.int(), weights, gate_up, down, limit)
+    assert_near(out, expected, dtype)
