@@ -1,0 +1,1 @@
+"""Disaggregated inference for models built on KDA and sparse MLA."""

@@ -1,0 +1,1 @@
+"""What a model caches, declared once, and the memory that holds it."""

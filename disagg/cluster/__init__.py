@@ -1,0 +1,1 @@
+"""Places and restarts workers. No token and no page passes through Ray."""

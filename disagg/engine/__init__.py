@@ -1,0 +1,1 @@
+"""One engine serves both roles: it schedules, runs the model and samples."""

@@ -1,0 +1,33 @@
+"""A step as plain numbers. It is all that a runner is told, so any rank can follow it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from disagg.engine.request import SamplingParams
+
+
+class Draw(NamedTuple):
+    """One token to sample."""
+
+    sampling: SamplingParams
+    number: int  # output tokens before this one
+    logprobs: int | None = None
+    # Prompt and output so far: sent once, and only if penalties need it.
+    history: Sequence[int] | None = None
+    # Bit i % 8 of byte i // 8 allows token i.
+    mask: bytes | None = None
+
+
+class Work(NamedTuple):
+    """One request's share of a step."""
+
+    tokens: Sequence[int]
+    cached: int
+    pages: Sequence[int]
+    slot: int
+    decoding: bool
+    draw: Draw | None  # None for a chunk that does not reach the end of its prompt
+
+
+# Decoding requests come first.
+StepPlan = Sequence[Work]

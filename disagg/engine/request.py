@@ -1,0 +1,86 @@
+"""What the engine is asked for, and what it answers. Integers and floats only."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+
+class SamplingParams(NamedTuple):
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+
+class Route(Enum):
+    LOCAL = auto()  # prefilled and decoded here
+    EXPORT = auto()  # prefilled here; its cache is held until the request is removed
+    IMPORT = auto()  # its cache is reserved, and filled from outside before it runs
+
+
+@dataclass(eq=False)
+class Request:
+    tokens: list[int]  # the prompt, then the output so far
+    prompt_length: int
+    max_tokens: int  # of output, counting what `tokens` already holds
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    stop_tokens: frozenset[int] = frozenset()
+    logprobs: int | None = None
+    route: Route = Route.LOCAL
+
+    # The scheduler's.
+    computed: int = 0  # tokens whose cache exists
+    pages: list[int] = field(default_factory=list)
+    slot: int = -1
+    runnable: bool = False
+    sampler_primed: bool = False
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def finish_after(self, token: int, output_length: int) -> Literal["stop", "length"] | None:
+        """Why the request ends, if `token` is the last of `output_length` tokens."""
+        if token in self.stop_tokens:
+            return "stop"
+        return "length" if output_length >= self.max_tokens else None
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float | None = None
+    top_ids: tuple[int, ...] = ()
+    top_logprobs: tuple[float, ...] = ()
+
+
+class Admitted(NamedTuple):
+    """The request now holds this cache."""
+
+    pages: tuple[int, ...]
+    slot: int
+
+
+class Computed(NamedTuple):
+    """An exported request's first `tokens` tokens are in the cache, and may be read."""
+
+    tokens: int
+
+
+class Sampled(NamedTuple):
+    token: Token
+    finish: Literal["stop", "length"] | None
+
+
+class Failed(NamedTuple):
+    reason: str
+
+
+Event = Admitted | Computed | Sampled | Failed

@@ -1,0 +1,109 @@
+"""Decides what runs. It holds integers and no tensors, so all of it is tested without a model.
+
+A request owns its slot and pages from admission until it is removed or preempted. One that is
+not runnable is being copied into or out of, and is never preempted.
+"""
+
+from collections import deque
+
+from disagg.cache.allocator import Allocator
+from disagg.engine.plan import Draw, Work
+from disagg.engine.request import Request, Route
+
+
+class Scheduler:
+    def __init__(self, pages: int, slots: int, page_size: int, chunk_size: int) -> None:
+        self.pages, self.slots = Allocator(pages), Allocator(slots)
+        self._page_size, self._chunk_size = page_size, chunk_size
+        self.waiting: deque[Request] = deque()
+        self.admitted: dict[Request, None] = {}  # oldest first
+        self.preemptions = 0
+
+    def add(self, request: Request) -> None:
+        self.waiting.append(request)
+
+    def remove(self, request: Request) -> None:
+        if request in self.admitted:
+            self._evict(request)
+        elif request in self.waiting:
+            self.waiting.remove(request)
+
+    def resume(self, request: Request, computed: int, token: int | None) -> None:
+        """Run an imported request, whose first `computed` tokens now have their cache."""
+        if token is not None:
+            request.tokens.append(token)
+        request.route, request.computed, request.runnable = Route.LOCAL, computed, True
+
+    def schedule(self) -> tuple[list[Request], dict[Request, Work]]:
+        """The requests newly admitted, and the next step."""
+        self._grow()
+        admitted = self._admit()
+        decodes, prefills, budget = {}, {}, self._chunk_size
+        for request in self.admitted:
+            if not request.runnable or self._pages_short(request):
+                continue
+            pending = len(request.tokens) - request.computed
+            if pending == 1 and request.output_length:
+                decodes[request] = self._work(request, 1, decoding=True)
+            elif budget:
+                prefills[request] = self._work(request, min(pending, budget), decoding=False)
+                budget -= min(pending, budget)
+        return admitted, decodes | prefills
+
+    def advance(self, request: Request, work: Work, token: int | None) -> None:
+        """Record a step's work, and the token that it drew."""
+        request.computed += len(work.tokens)
+        if token is not None:
+            request.tokens.append(token)
+            request.sampler_primed = True
+        if work.draw and request.route is Route.EXPORT:
+            request.runnable = False
+
+    def _grow(self) -> None:
+        """The oldest requests take the pages they need from the youngest, so one always ends."""
+        running = deque(request for request in self.admitted if request.runnable)
+        while running:
+            request = running.popleft()
+            short = self._pages_short(request)
+            while short > self.pages.free and running:
+                self._preempt(running.pop())
+            if 0 < short <= self.pages.free:
+                request.pages += self.pages.take(short)
+
+    def _admit(self) -> list[Request]:
+        admitted = []
+        while self.waiting and self.slots.free:
+            request = self.waiting[0]
+            if self._pages_short(request) > self.pages.free:
+                break
+            request.pages = self.pages.take(self._pages_short(request))
+            (request.slot,) = self.slots.take(1)
+            request.runnable = request.route is not Route.IMPORT
+            self.admitted[self.waiting.popleft()] = None
+            admitted.append(request)
+        return admitted
+
+    def _work(self, request: Request, count: int, decoding: bool) -> Work:
+        end, draw = request.computed + count, None
+        if end == len(request.tokens):
+            prime = request.sampling.penalised and not request.sampler_primed
+            history = request.tokens if prime else None
+            draw = Draw(request.sampling, request.output_length, request.logprobs, history)
+        tokens = request.tokens[request.computed : end]
+        return Work(tokens, request.computed, request.pages, request.slot, decoding, draw)
+
+    def _pages_short(self, request: Request) -> int:
+        return -(-len(request.tokens) // self._page_size) - len(request.pages)
+
+    def _preempt(self, request: Request) -> None:
+        """Its cache is computed again, here, when it returns."""
+        self._evict(request)
+        self.waiting.appendleft(request)
+        self.preemptions += 1
+
+    def _evict(self, request: Request) -> None:
+        del self.admitted[request]
+        self.pages.release(request.pages)
+        self.slots.release([request.slot])
+        request.pages, request.slot, request.computed = [], -1, 0
+        request.runnable = request.sampler_primed = False

@@ -1,0 +1,98 @@
+"""Builds an engine from its configuration: device, kernels, weights, then the cache."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from disagg import hub
+from disagg.cache.parts import CacheLayout
+from disagg.cache.pools import CachePools
+from disagg.config import EngineConfig
+from disagg.engine.engine import Engine
+from disagg.engine.runner import Runner
+from disagg.engine.sizing import MOST_SEQS, size_cache
+from disagg.engine.warmup import warm_up
+from disagg.errors import ConfigError
+from disagg.models.loader import LoadedModel, load_model
+from disagg.models.model import Model
+from disagg_kernels.backends import BackendError, Kernels
+
+log = logging.getLogger(__name__)
+
+CHUNK_SIZES = {"cuda": 8192, "cpu": 512}
+CPU_CACHE_BYTES = 3 << 29
+GPU_USABLE = 0.92
+GPU_UNSEEN_BYTES = 3 << 29  # the CUDA context, transfer buffers, scratch at long contexts
+
+
+def start_engine(
+    config: EngineConfig,
+    folder: Path,
+    gpu_share: float = 1.0,
+    on_progress: Callable[[float], None] | None = None,
+) -> tuple[Engine, LoadedModel]:
+    """`gpu_share` is this worker's part of a GPU that several share."""
+    device = _device(config.device)
+    try:
+        kernels = Kernels(device, config.kernels, config.kernel)
+    except BackendError as error:
+        raise ConfigError(str(error)) from None
+    try:
+        loaded = load_model(folder, device, _dtype(config.dtype, device, folder), kernels, on_progress)
+        engine = _around(loaded.model, config, gpu_share)
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(
+            "the model, one step and the cache (--chunk-size, --cache-tokens, --max-seqs) do not "
+            f"fit in GPU memory: {str(error).partition(' is free')[0]} is free"
+        ) from None
+    for line in kernels.describe():
+        log.info("kernels: %s", line)
+    return engine, loaded
+
+
+def _around(model: Model, config: EngineConfig, gpu_share: float) -> Engine:
+    layout = model.cache_layout(config.page_size)
+    chunk_size = config.chunk_size or CHUNK_SIZES[model.device.type]
+    budget = CPU_CACHE_BYTES
+    if model.device.type == "cuda":
+        budget = _gpu_budget(model, layout, chunk_size, config.max_seqs or MOST_SEQS, gpu_share)
+    pages, slots, max_model_len = size_cache(config, layout, model.max_positions, budget)
+    cache = CachePools(layout, pages, slots, model.device)
+    log.info(
+        "%s on %s; cache for %d tokens and %d requests, %d MiB",
+        str(model.dtype).removeprefix("torch."),
+        model.device.type,
+        pages * layout.page_size,
+        slots,
+        sum(tensor.nbytes for tensor in cache.tensors) >> 20,
+    )
+    return Engine(Runner(model, cache), chunk_size, max_model_len)
+
+
+def _gpu_budget(model: Model, layout: CacheLayout, chunk: int, seqs: int, share: float) -> int:
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    warm_up(model, layout, chunk, seqs)
+    peak = torch.cuda.max_memory_reserved()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    available = min(total * GPU_USABLE * share, free + torch.cuda.memory_reserved())
+    sampler_bytes = seqs * model.vocab_size * 4
+    return int(available) - peak - sampler_bytes - GPU_UNSEEN_BYTES
+
+
+def _device(name: str) -> torch.device:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise ConfigError(f"--device cuda: PyTorch {torch.__version__} finds no GPU")
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _dtype(name: str, device: torch.device, folder: Path) -> torch.dtype:
+    """Most CPUs multiply bf16 far more slowly than fp32."""
+    if name == "auto":
+        config = hub.read_json(folder / "config.json")
+        stored = config.get("dtype") or config.get("torch_dtype")
+        name = "float32" if device.type == "cpu" or stored == "float32" else "bfloat16"
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]

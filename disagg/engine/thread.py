@@ -1,0 +1,76 @@
+"""Runs an engine on a thread of its own, for callers on an event loop.
+
+Only that thread changes the scheduler. Commands reach it between steps, so a request's cache is
+never freed under a step that uses it.
+"""
+
+import asyncio
+import queue
+import threading
+from collections.abc import Callable
+
+import torch
+
+from disagg.engine.engine import Engine, Events
+from disagg.engine.request import Event, Request
+
+
+class EngineThread:
+    def __init__(self, engine: Engine, cpu_threads: int | None = None) -> None:
+        self.engine = engine
+        self._loop = asyncio.get_running_loop()
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._inboxes: dict[Request, asyncio.Queue[Event]] = {}
+        # Gives None after `stop`, or the error that ended the engine.
+        self.ended: asyncio.Future[Exception | None] = self._loop.create_future()
+        threading.Thread(target=self._run, args=(cpu_threads,), name="engine", daemon=True).start()
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._inboxes)
+
+    def add(self, request: Request) -> asyncio.Queue[Event]:
+        """The queue that the request's events arrive on. The caller must `remove` it in the end."""
+        self._inboxes[request] = asyncio.Queue()
+        self._commands.put(lambda: self.engine.scheduler.add(request))
+        return self._inboxes[request]
+
+    def resume(self, request: Request, computed: int, token: int | None) -> None:
+        self._commands.put(lambda: self.engine.scheduler.resume(request, computed, token))
+
+    def remove(self, request: Request) -> None:
+        del self._inboxes[request]
+        self._commands.put(lambda: self.engine.scheduler.remove(request))
+
+    async def stop(self) -> None:
+        self._commands.put(None)
+        await self.ended
+
+    def _run(self, cpu_threads: int | None) -> None:
+        failure = None
+        try:
+            if cpu_threads:
+                torch.set_num_threads(cpu_threads)
+            idle = True
+            while self._obey(wait=idle):
+                idle = True
+                for events in self.engine.step():
+                    idle = False
+                    self._loop.call_soon_threadsafe(self._deliver, events)
+        except Exception as error:
+            failure = error
+        self._loop.call_soon_threadsafe(self.ended.set_result, failure)
+
+    def _obey(self, wait: bool) -> bool:
+        """Carry out the waiting commands; False means stop."""
+        while wait or not self._commands.empty():
+            if (command := self._commands.get()) is None:
+                return False
+            command()
+            wait = False
+        return True
+
+    def _deliver(self, events: Events) -> None:
+        for request, event in events:
+            if inbox := self._inboxes.get(request):
+                inbox.put_nowait(event)

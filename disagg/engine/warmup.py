@@ -1,0 +1,31 @@
+"""Runs the largest steps once on a scratch cache: kernels compile, and their memory is seen."""
+
+from disagg.cache.parts import CacheLayout
+from disagg.cache.pools import CachePools
+from disagg.engine.plan import Draw, Work
+from disagg.engine.request import SamplingParams
+from disagg.engine.runner import Runner
+from disagg.models.model import Model
+
+_HISTORY_TOKENS = 8192
+_COSTLIEST = SamplingParams(temperature=1.0, top_p=0.9, min_p=0.01, repetition_penalty=1.1)
+
+
+def warm_up(model: Model, layout: CacheLayout, chunk_size: int, max_seqs: int) -> None:
+    """Every request here has page 0 and slot 0; only the shapes matter."""
+    cache = CachePools(layout, pages=1, slots=1, device=model.device)
+    for tensor in cache.tensors:
+        tensor.zero_()
+    runner = Runner(model, cache)
+
+    def work(cached: int, count: int, decoding: bool) -> Work:
+        tokens = [n % model.vocab_size for n in range(count)]
+        pages = [0] * layout.pages_for(cached + count)
+        draw = Draw(_COSTLIEST, number=0, logprobs=1, history=[0])
+        return Work(tokens, cached, pages, slot=0, decoding=decoding, draw=draw)
+
+    decode = work(_HISTORY_TOKENS, 1, decoding=True)
+    runner.run([decode] * (max_seqs - 1) + [work(_HISTORY_TOKENS, chunk_size, decoding=False)])
+    runner.run([work(0, chunk_size, decoding=False)])
+    runner.run([work(0, min(chunk_size, 2), decoding=False)])
+    runner.run([decode])

@@ -1,0 +1,1 @@
+"""The front: text, validation, routing. It imports neither torch nor Ray."""

@@ -1,0 +1,77 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from disagg.errors import ModelError
+
+_INDEX = "model.safetensors.index.json"
+_WANTED = ["*.json", "*.jinja", "*.safetensors"]
+_OTHER_FORMATS = ["*/*", "consolidated*"]
+
+
+def locate(model: str, revision: str | None = None) -> Path:
+    """The model's folder. The network is used only if no whole copy is on disk."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        if folder.exists() or model.startswith(("/", ".", "~")):
+            raise ModelError(f"model {model} not found: there is no such folder")
+        folder = _from_hub(model, revision)
+    read_json(folder / "config.json")
+    weight_files(folder)
+    return folder.absolute()
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / _INDEX).exists():
+        names = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
+    else:
+        names = ["model.safetensors"]
+    for name in names:
+        if not (folder / name).is_file():
+            raise ModelError(f"{folder} has no {name}; weights must be in safetensors files")
+    return [folder / name for name in names]
+
+
+def read_json(file: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not file.exists():
+        return {}
+    try:
+        document = json.loads(file.read_bytes())
+    except OSError as error:
+        raise ModelError(f"cannot read {file}: {error.strerror}") from None
+    except ValueError as error:
+        raise ModelError(f"{file} is not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise ModelError(f"{file} must hold a JSON object")
+    return document
+
+
+def _from_hub(name: str, revision: str | None) -> Path:
+    def snapshot(offline: bool) -> Path:
+        return Path(
+            snapshot_download(
+                name,
+                revision=revision,
+                allow_patterns=_WANTED,
+                ignore_patterns=_OTHER_FORMATS,
+                local_files_only=offline,
+            )
+        )
+
+    try:
+        folder = snapshot(offline=True)
+        weight_files(folder)
+        # Another program may have fetched the weights alone.
+        if (folder / "config.json").exists() and (folder / "tokenizer_config.json").exists():
+            return folder
+    except (OSError, ValueError, ModelError):
+        pass
+    try:
+        return snapshot(offline=False)
+    except Exception as error:  # the hub client raises its own, httpx's and the system's
+        reason = str(error).strip().split("\n")[0]
+        raise ModelError(f"model {name} not found, as a folder or on the hub: {reason}") from None

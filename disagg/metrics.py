@@ -1,0 +1,79 @@
+"""Every metric. Each process has a registry of its own; the gateway serves them together."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+STAGES = ("tokenize", "queue", "prefill", "transfer", "decode")
+OUTCOMES = ("stop", "length", "cancelled", "invalid", "refused", "error")
+TRANSFER_FAILURES = ("corrupt", "mismatch", "refused", "stalled", "unreachable")
+
+_SECONDS = tuple(m * 10.0**e for e in range(-3, 3) for m in (1, 2.5, 5))
+
+
+class GatewayMetrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+
+        def seconds(name: str, about: str, *labels: str) -> Histogram:
+            return Histogram(name, about, labels, registry=registry, buckets=_SECONDS)
+
+        def counter(name: str, about: str, *labels: str) -> Counter:
+            return Counter(name, about, labels, registry=registry)
+
+        self.stages = seconds("disagg_stage_seconds", "Time of a request in each stage.", "stage")
+        self.first_token = seconds(
+            "disagg_time_to_first_token_seconds", "Time from arrival to the first token."
+        )
+        self.inter_token = seconds("disagg_inter_token_seconds", "Time between two tokens.")
+        self.request = seconds("disagg_request_seconds", "Time from arrival to the last token.")
+        self.requests = counter("disagg_requests_total", "Requests that ended.", "outcome")
+        self.generated_tokens = counter("disagg_generated_tokens_total", "Tokens sent to clients.")
+        self.prompt_tokens = counter(
+            "disagg_prompt_tokens_total", "Prompt tokens, by where they were computed.", "source"
+        )
+        self.migrations = counter("disagg_migrations_total", "Requests moved after a failure.")
+        self.worker_restarts = counter("disagg_worker_restarts_total", "Workers restarted.")
+        _start_at_zero(self.stages, STAGES)
+        _start_at_zero(self.requests, OUTCOMES)
+        _start_at_zero(self.prompt_tokens, ("transferred", "local"))
+
+
+class WorkerMetrics:
+    """The gateway adds the labels `role` and `worker`."""
+
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.transfer_bytes = Counter(
+            "disagg_kv_transfer_bytes_total",
+            "Cache bytes received; senders do not count them.",
+            ["transport"],
+            registry=registry,
+        )
+        self.transfer_failures = Counter(
+            "disagg_kv_transfer_failures_total",
+            "Hand-overs that failed.",
+            ["reason"],
+            registry=registry,
+        )
+        self.preemptions = Counter(
+            "disagg_preemptions_total", "Requests that gave up their cache.", registry=registry
+        )
+        self.waiting = Gauge("disagg_requests_waiting", "Requests in the queue.", registry=registry)
+        self.running = Gauge("disagg_requests_running", "Requests with cache.", registry=registry)
+        self.cache_usage = Gauge(
+            "disagg_cache_usage_ratio", "Share held by requests.", ["pool"], registry=registry
+        )
+        self.step = Histogram(
+            "disagg_step_seconds",
+            "Time of an engine step; one with any prompt tokens counts as prefill.",
+            ["phase"],
+            registry=registry,
+            buckets=_SECONDS,
+        )
+        _start_at_zero(self.transfer_bytes, ("grpc",))
+        _start_at_zero(self.transfer_failures, TRANSFER_FAILURES)
+
+
+def _start_at_zero(metric: Counter | Histogram, labels: tuple[str, ...]) -> None:
+    """A series that first appears at 1 is missed by rate()."""
+    for label in labels:
+        metric.labels(label)

@@ -1,0 +1,1 @@
+"""Config, then layers, then weights."""

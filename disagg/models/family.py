@@ -1,0 +1,14 @@
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from disagg.models.fields import Fields
+from disagg.models.model import Model
+from disagg.models.scope import Scope
+
+
+class Family(NamedTuple):
+    build: Callable[[Scope, Fields], Model]
+    # transformers' values for keys that a config may leave out. Widths have none: a wrong guess
+    # would only come back as a puzzling tensor shape.
+    defaults: Mapping[str, Any]
+    aliases: Mapping[str, str] | None = None

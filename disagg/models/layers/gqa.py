@@ -1,0 +1,54 @@
+"""Grouped-query attention."""
+
+from torch import Tensor
+
+from disagg.cache.parts import CachePart
+from disagg.models.fields import Fields
+from disagg.models.layers.norm import RmsNorm
+from disagg.models.scope import Scope
+from disagg.models.step import Step
+
+
+def head_width(config: Fields) -> int:
+    hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    return config.count("head_dim", hidden // heads)
+
+
+class Gqa:
+    def __init__(self, scope: Scope, config: Fields, *, head_norms: bool) -> None:
+        hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+        kv_heads, dim = config.count("num_key_value_heads", heads), head_width(config)
+        if heads % kv_heads:
+            raise config.error("num_key_value_heads", f"must divide the {heads} query heads")
+        bias = config.flag("attention_bias", False)
+        self._kernels, self._layer = scope.kernels, scope.layer
+        self._heads, self._dim = [heads, kv_heads, kv_heads], dim
+        self._qkv = scope.linear(
+            hidden, bias=bias, q_proj=heads * dim, k_proj=kv_heads * dim, v_proj=kv_heads * dim
+        )
+        self._output = scope.linear(heads * dim, bias=bias, o_proj=hidden)
+        self._norms = [
+            RmsNorm(scope.at(name), dim, config.number("rms_norm_eps"))
+            for name in (("q_norm", "k_norm") if head_norms else ())
+        ]
+        self.parts = [
+            CachePart(name, (kv_heads, dim), scope.dtype, tokens_per_entry=1, split_axis=0)
+            for name in ("keys", "values")
+        ]
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        kernels, batch, scale = self._kernels, step.batch, self._dim**-0.5
+        keys, values = (step.cache.of(part, self._layer) for part in self.parts)
+        q, k, v = self._qkv(x).view(len(x), -1, self._dim).split(self._heads, 1)
+        if self._norms:
+            q, k = self._norms[0](q), self._norms[1](k)
+        assert step.rotation
+        q = kernels.gqa_cache_write(q, k, v, step.rotation, keys, values, batch.cache_rows)
+        out = q.new_empty(q.shape)
+        if batch.decode:
+            t = batch.decode.tokens
+            kernels.gqa_decode(q[t], keys, values, batch.decode, scale, out[t])
+        if batch.prefill:
+            t = batch.prefill.tokens
+            kernels.gqa_prefill(q[t], k[t], v[t], keys, values, batch.prefill, scale, out[t])
+        return self._output(out.flatten(1))

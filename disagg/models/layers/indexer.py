@@ -1,0 +1,74 @@
+"""The indexer of sparse MLA, with optional pooling of its keys."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from disagg.cache.parts import CachePart
+from disagg.errors import ModelError
+from disagg.models.fields import Fields
+from disagg.models.layers.linear import Linear
+from disagg.models.scope import Scope
+from disagg.models.step import Step
+from disagg_kernels.indexer import Pooling, Selection
+
+
+def own_indexers(config: Fields, sparse: list[bool]) -> list[bool]:
+    """For each layer, whether it runs an indexer rather than reusing the previous layer's."""
+    meanings = {"full": True, "shared": False, "F": True, "S": False}
+    listed = config.per_layer("indexer_types", meanings)
+    pattern = config.per_layer("index_topk_pattern", meanings)
+    every = max(config.count("index_topk_freq", 1, least=0), 1)
+    offset = config.count("index_skip_topk_offset", 2, least=0)
+    own = listed or pattern or [max(i - offset + 1, 0) % every == 0 for i in range(len(sparse))]
+    for layer in range(len(sparse)):
+        if sparse[layer] and not own[layer] and not (layer and sparse[layer - 1]):
+            raise ModelError(f"config.json: indexer_types: layer {layer} has no indexer to share")
+    return own
+
+
+class Indexer:
+    def __init__(self, scope: Scope, config: Fields, *, pairs: bool, pooled: bool = False) -> None:
+        hidden, heads = config.count("hidden_size"), config.count("index_n_heads")
+        dim = config.count("index_head_dim")
+        self._top_k = config.count("index_topk")
+        self._pool = config.count("index_kpool") if pooled else 1
+        if self._top_k % self._pool:
+            raise config.error("index_topk", f"must be a multiple of index_kpool, {self._pool}")
+        self._kernels, self._layer, self._pairs = scope.kernels, scope.layer, pairs
+        self._query = scope.linear(config.count("q_lora_rank"), wq_b=heads * dim)
+        self._key = scope.linear(hidden, wk=dim)
+        self._key_norm = scope.tensor("k_norm.weight", dim), scope.tensor("k_norm.bias", dim)
+        self._head_weights = scope.linear(hidden, weights_proj=heads)
+        self.parts = [CachePart("index_keys", (dim,), scope.dtype, tokens_per_entry=self._pool)]
+        if pooled:
+            self._pool_gate = Linear(scope.tensor("index_kpool_compress_gate", dim, hidden))
+            self._pool_bias = scope.tensor(
+                "index_kpool_compress_ape", self._pool, dim, dtype=torch.float32
+            )
+        if self._pool > 1:
+            self.parts.append(CachePart("index_pending", (2, self._pool, dim), scope.dtype, None))
+
+    def __call__(self, x: Tensor, query_latent: Tensor, step: Step) -> Selection:
+        kernels = self._kernels
+        cache, *pending = (step.cache.of(part, self._layer) for part in self.parts)
+        keys = F.layer_norm(self._key(x), cache.shape[2:], *self._key_norm, eps=1e-6)
+        q = self._query(query_latent).view(len(x), -1, keys.shape[1])
+        if step.rotation:
+            rotation = step.rotation._replace(pairs=self._pairs)
+            kernels.rope(q, rotation)
+            kernels.rope(keys[:, None], rotation)
+        # The published scores also carry two positive constants, which change no ranking.
+        weights = self._head_weights.to_float32(x)
+
+        selections = []
+        for sequences in filter(None, (step.batch.decode, step.batch.prefill)):
+            t = sequences.tokens
+            pooling = Pooling(self._pool_gate(x[t]), self._pool_bias, *pending) if pending else None
+            kernels.index_cache_write(keys[t], pooling, cache, sequences)
+            selections.append(
+                kernels.index_select(q[t], weights[t], cache, sequences, self._top_k, self._pool)
+            )
+        if len(selections) == 1:
+            return selections[0]
+        return Selection(*map(torch.cat, zip(*selections, strict=True)))

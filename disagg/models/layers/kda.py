@@ -1,0 +1,85 @@
+"""Kimi delta attention: a convolution, a gated recurrence and a gated norm."""
+
+import torch
+from torch import Tensor
+
+from disagg.cache.parts import CachePart
+from disagg.models.fields import Fields
+from disagg.models.layers.norm import RmsNorm
+from disagg.models.scope import Scope
+from disagg.models.step import Step
+from disagg_kernels.kda import Decay
+
+
+class Kda:
+    def __init__(self, scope: Scope, config: Fields, *, lower_bound: float | None) -> None:
+        kda, hidden = config.section("linear_attn_config"), config.count("hidden_size")
+        heads = kda.count("num_heads", config.get("linear_num_heads"))
+        dim = kda.count("head_dim", config.get("linear_head_dim"))
+        taps = kda.count("short_conv_kernel_size", config.get("linear_conv_kernel_dim", 4), least=2)
+        width = heads * dim
+        self._kernels, self._layer = scope.kernels, scope.layer
+        self._splits = [3 * width, dim, dim, heads]
+        self._input = scope.linear(
+            hidden, q_proj=width, k_proj=width, v_proj=width, f_a_proj=dim, g_a_proj=dim, b_proj=heads
+        )
+        self._decay_gate = scope.linear(dim, f_b_proj=width)
+        self._output_gate = scope.linear(dim, g_b_proj=width)
+        convs = [scope.tensor(f"{x}_conv1d.weight", width, taps, dtype=torch.float32) for x in "qkv"]
+        self._conv = torch.cat(convs).T.contiguous()
+        self._decay = Decay(
+            scope.tensor("A_log", heads, dtype=torch.float32),
+            scope.tensor("dt_bias", width, dtype=torch.float32).view(heads, dim),
+            lower_bound,
+        )
+        self._norm = RmsNorm(scope.at("o_norm"), dim, config.number("rms_norm_eps"))
+        self._output = scope.linear(width, o_proj=hidden)
+        self.parts = [
+            CachePart("kda_state", (heads, dim, dim), torch.float32, None, split_axis=0),
+            CachePart("conv_history", (taps - 1, 3, heads, dim), scope.dtype, None, split_axis=2),
+        ]
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        kernels, head_shape = self._kernels, self._decay.bias.shape
+        states, history = (step.cache.of(part, self._layer) for part in self.parts)
+        history = history.flatten(2)
+        qkv, decay_input, gate_input, beta = self._input(x).split(self._splits, 1)
+        raw_decay = self._decay_gate(decay_input).unflatten(1, head_shape)
+        gate = self._output_gate(gate_input).unflatten(1, head_shape)
+        out = torch.empty_like(gate)
+        if decode := step.batch.decode:
+            t = decode.tokens
+            kernels.kda_decode(
+                qkv[t],
+                raw_decay[t],
+                beta[t],
+                self._decay,
+                decode,
+                conv_weight=self._conv,
+                conv_history=history,
+                state_cache=states,
+                output_gate=gate[t],
+                norm_weight=self._norm.weight,
+                norm_eps=self._norm.eps,
+                out=out[t],
+            )
+        if prefill := step.batch.prefill:
+            t = prefill.tokens
+            mixed = kernels.conv(qkv[t], self._conv, history, prefill)
+            q, k, v = mixed.view(-1, 3, *head_shape).unbind(1)
+            kernels.kda_prefill(
+                q,
+                k,
+                v,
+                raw_decay[t],
+                beta[t],
+                self._decay,
+                cu_seqlens=prefill.starts,
+                lengths=prefill.lengths,
+                state_cache=states,
+                state_indices=prefill.slots,
+                has_initial_state=prefill.has_state,
+                out=out[t],
+            )
+            kernels.gated_norm(out[t], gate[t], self._norm.weight, self._norm.eps)
+        return self._output(out.flatten(1))

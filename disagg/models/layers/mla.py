@@ -1,0 +1,92 @@
+"""Multi-head latent attention, dense or sparse. Only the latent and the shared key are cached."""
+
+import torch
+from torch import Tensor
+
+from disagg.cache.parts import CachePart
+from disagg.models.fields import Fields
+from disagg.models.layers.indexer import Indexer
+from disagg.models.layers.norm import RmsNorm
+from disagg.models.scope import Scope
+from disagg.models.step import Step
+
+
+class Mla:
+    """A sparse layer without an indexer attends where the previous one did. Most families fix
+    the eps of the two latent norms at 1e-6, whatever rms_norm_eps says."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        config: Fields,
+        *,
+        sparse: bool = False,
+        indexer: Indexer | None = None,
+        gain: float = 1.0,
+        latent_eps: float = 1e-6,
+    ) -> None:
+        hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+        rank, value = config.count("kv_lora_rank"), config.count("v_head_dim")
+        nope, shared = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim", least=0)
+        config.only("num_key_value_heads", heads)
+        self._kernels, self._layer = scope.kernels, scope.layer
+        self._sparse, self._indexer, self._nope = sparse, indexer, nope
+        self._scale = (nope + shared) ** -0.5 * gain
+
+        queries, self._query = heads * (nope + shared), None
+        if config.get("q_lora_rank") is None:
+            self._input = scope.linear(hidden, q_proj=queries, kv_a_proj_with_mqa=rank + shared)
+            self._splits = [queries, rank, shared]
+        else:
+            q_rank = config.count("q_lora_rank")
+            self._input = scope.linear(hidden, q_a_proj=q_rank, kv_a_proj_with_mqa=rank + shared)
+            self._splits = [q_rank, rank, shared]
+            self._query_norm = RmsNorm(scope.at("q_a_layernorm"), q_rank, latent_eps)
+            self._query = scope.linear(q_rank, q_b_proj=queries)
+        self._latent_norm = RmsNorm(scope.at("kv_a_layernorm"), rank, latent_eps)
+        expansion = scope.tensor("kv_b_proj.weight", heads * (nope + value), rank)
+        self._expansion = expansion.view(heads, nope + value, rank)
+        self._to_key, self._to_value = self._expansion.split([nope, value], 1)
+        self._output = scope.linear(heads * value, o_proj=hidden)
+        self._latents = CachePart("mla_latents", (rank + shared,), scope.dtype, tokens_per_entry=1)
+        self.parts = [self._latents, *(indexer.parts if indexer else ())]
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        kernels, batch, scale = self._kernels, step.batch, self._scale
+        cache, (heads, value, _) = step.cache.of(self._latents, self._layer), self._to_value.shape
+        q, latent, shared_key = self._input(x).split(self._splits, 1)
+        if self._query:
+            query_latent = self._query_norm(q)
+            q = self._query(query_latent)
+            if self._indexer:
+                step.selection = self._indexer(x, query_latent, step)
+        q = kernels.rope_cache_write(
+            q.unflatten(1, (heads, -1)),
+            self._latent_norm(latent),
+            shared_key,
+            step.rotation,
+            cache,
+            batch.cache_rows,
+        )
+
+        out = q.new_empty(len(x), heads, value)
+        if self._sparse:
+            assert step.selection
+            self._expand(kernels.sparse_mla(*self._absorb(q), cache, step.selection, scale), out)
+            return self._output(out.flatten(1))
+        if batch.decode:
+            t = batch.decode.tokens
+            mixed = kernels.dense_mla_decode(*self._absorb(q[t]), cache, batch.decode, scale)
+            self._expand(mixed, out[t])
+        if batch.prefill:
+            t = batch.prefill.tokens
+            kernels.dense_mla_prefill(q[t], cache, self._expansion, batch.prefill, scale, out[t])
+        return self._output(out.flatten(1))
+
+    def _absorb(self, q: Tensor) -> tuple[Tensor, Tensor]:
+        """Queries [T, H, rank] that meet latents directly, and their part for the shared key."""
+        absorbed = torch.bmm(q[..., : self._nope].transpose(0, 1), self._to_key)
+        return absorbed.transpose(0, 1), q[..., self._nope :]
+
+    def _expand(self, latents: Tensor, out: Tensor) -> None:
+        torch.bmm(latents.transpose(0, 1), self._to_value.mT, out=out.transpose(0, 1))

@@ -1,0 +1,75 @@
+"""Feed-forward layers: a gated MLP, or a mixture of them beside a shared one."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from disagg.models.fields import Fields
+from disagg.models.scope import Scope
+from disagg_kernels.moe import Routing
+
+
+class Mlp:
+    def __init__(
+        self, scope: Scope, hidden: int, width: int, limit: float | None = None, bias: bool = False
+    ) -> None:
+        self._kernels, self._limit = scope.kernels, limit
+        self._gate_up = scope.linear(hidden, bias=bias, gate_proj=width, up_proj=width)
+        self._down = scope.linear(width, bias=bias, down_proj=hidden)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(self._kernels.swiglu(self._gate_up(x), self._limit))
+
+
+class Moe:
+    def __init__(self, scope: Scope, config: Fields, limit: float | None) -> None:
+        hidden, width = config.count("hidden_size"), config.count("moe_intermediate_size")
+        count = config.count("n_routed_experts")
+        self._kernels, self._limit = scope.kernels, limit
+        self._routing = _routing(config, count)
+        self._router = scope.tensor("gate.weight", count, hidden, dtype=torch.float32)
+        self._bias = scope.tensor("gate.e_score_correction_bias", count, dtype=torch.float32)
+
+        self._gate_up = scope.empty(count, 2 * width, hidden)
+        self._down = scope.empty(count, hidden, width)
+        numbered = scope.has("experts.0.w1")
+        names = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
+        for e in range(count):
+            targets = *self._gate_up[e].chunk(2), self._down[e]
+            for name, target in zip(names, targets, strict=True):
+                target.copy_(scope.view(f"experts.{e}.{name}.weight", *target.shape))
+        shared = width * config.count("n_shared_experts", 1, least=0)
+        self._shared = Mlp(scope.at("shared_experts"), hidden, shared, limit) if shared else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        logits = F.linear(x.float(), self._router)
+        experts, weights = self._kernels.moe_route(logits, self._bias, self._routing)
+        out = self._kernels.moe_experts(x, experts, weights, self._gate_up, self._down, self._limit)
+        return out.add_(self._shared(x)) if self._shared else out
+
+
+def feed_forward(layer: Scope, config: Fields, limit: float | None = None) -> Mlp | Moe:
+    """This layer's MLP or mixture, in a family that has both."""
+    listed = config.per_layer("mlp_layer_types", {"dense": False, "sparse": True})
+    leading_dense = config.count("first_k_dense_replace", least=0)
+    scope = layer.at("mlp", "block_sparse_moe")
+    if listed[layer.layer] if listed else layer.layer >= leading_dense:
+        return Moe(scope, config, limit)
+    return Mlp(scope, config.count("hidden_size"), config.count("intermediate_size"), limit)
+
+
+def _routing(config: Fields, experts: int) -> Routing:
+    routing = Routing(
+        active=config.count("num_experts_per_tok"),
+        groups=config.count("n_group"),
+        kept_groups=config.count("topk_group"),
+        normalise=config.flag("norm_topk_prob", True),
+        scale=config.number("routed_scaling_factor"),
+    )
+    if experts % routing.groups or experts < 2 * routing.groups:
+        raise config.error("n_group", f"must divide the {experts} experts into two or more each")
+    if routing.kept_groups > routing.groups:
+        raise config.error("topk_group", f"is more than the {routing.groups} groups")
+    if routing.active > experts // routing.groups * routing.kept_groups:
+        raise config.error("num_experts_per_tok", "is more than the kept groups hold")
+    return routing

@@ -1,0 +1,55 @@
+"""From a folder to a model on a device."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+
+from disagg import hub
+from disagg.errors import ModelError
+from disagg.models import unimplemented
+from disagg.models.checkpoint import Checkpoint
+from disagg.models.families import FAMILIES
+from disagg.models.family import Family
+from disagg.models.fields import Fields
+from disagg.models.model import Model
+from disagg.models.scope import Scope
+from disagg_kernels.backends import Kernels
+
+
+class LoadedModel(NamedTuple):
+    model: Model
+    weights_digest: str
+    config_digest: str
+
+
+def load_model(
+    folder: Path,
+    device: torch.device,
+    dtype: torch.dtype,
+    kernels: Kernels,
+    on_progress: Callable[[float], None] | None = None,
+) -> LoadedModel:
+    family, config = read_family(hub.read_json(folder / "config.json"))
+    unimplemented.check_before_loading(config)
+    checkpoint = Checkpoint(folder, on_progress)
+    model = family.build(Scope(checkpoint, kernels, device, dtype), config)
+    unimplemented.check_unread_keys(config)
+    unimplemented.check_unread_tensors(checkpoint.unread(), len(model.blocks))
+    settings = json.dumps(config.read(), sort_keys=True).encode()
+    return LoadedModel(model, checkpoint.digest(), xxhash.xxh3_128_hexdigest(settings))
+
+
+def read_family(document: Mapping[str, Any]) -> tuple[Family, Fields]:
+    name = document.get("model_type")
+    family = FAMILIES.get(str(name).removesuffix("_text"))
+    if family is None:
+        raise ModelError(f"model_type {name!r} is not implemented; these are: {', '.join(FAMILIES)}")
+    values = dict(document)
+    if text := document.get("text_config"):
+        outer = ("quantization_config", "tie_word_embeddings")
+        values = text | {key: document[key] for key in outer if document.get(key)}
+    return family, Fields(values, family.defaults, family.aliases)

@@ -1,0 +1,60 @@
+"""A causal language model: an embedding, blocks, a norm and a head."""
+
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from disagg.cache.parts import CacheLayout
+from disagg.cache.pools import CachePools
+from disagg.models.fields import Fields
+from disagg.models.layers.block import Block
+from disagg.models.layers.linear import Linear
+from disagg.models.layers.norm import RmsNorm
+from disagg.models.layers.rope import Rope
+from disagg.models.scope import Scope
+from disagg.models.step import Step
+from disagg_kernels.batch import Batch
+
+
+class Model:
+    def __init__(
+        self,
+        root: Scope,
+        config: Fields,
+        make_block: Callable[[Scope], Block],
+        rope: Rope | None = None,
+        streams: int | None = None,
+    ) -> None:
+        hidden = config.count("hidden_size")
+        self.vocab_size = config.count("vocab_size")
+        self.max_positions = config.count("max_position_embeddings")
+        self.device, self.dtype, self.kernels = root.device, root.dtype, root.kernels
+        self._rope, self._streams = rope, streams
+        body = root.at("model.language_model" if root.has("model.language_model") else "model")
+        self._embedding = body.tensor("embed_tokens.weight", self.vocab_size, hidden)
+        self.blocks = [
+            make_block(body.at_layer(layer)) for layer in range(config.count("num_hidden_layers"))
+        ]
+        self._norm = RmsNorm(body.at("norm"), hidden, config.number("rms_norm_eps"))
+        if config.flag("tie_word_embeddings", False) and not root.has("lm_head.weight"):
+            self._head = Linear(self._embedding)
+        else:
+            self._head = root.linear(hidden, lm_head=self.vocab_size)
+
+    def cache_layout(self, page_size: int) -> CacheLayout:
+        declared = ((n, part) for n, b in enumerate(self.blocks) for part in b.attention.parts)
+        return CacheLayout(declared, page_size)
+
+    def forward(self, token_ids: Tensor, batch: Batch, cache: CachePools) -> Tensor:
+        """Every token's last hidden state; `logits` finishes the few that are wanted."""
+        step = Step(batch, cache, self._rope(batch.positions) if self._rope else None)
+        x = F.embedding(token_ids, self._embedding)
+        if self._streams:
+            x = x[:, None].repeat(1, self._streams, 1)
+        for block in self.blocks:
+            x = block(x, step)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head.to_float32(self._norm(hidden.mean(1) if self._streams else hidden))

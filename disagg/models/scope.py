@@ -1,0 +1,56 @@
+"""What a layer is built from: its place in the checkpoint, the device and the kernels."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from disagg.models.layers.linear import Linear
+from disagg_kernels.backends import Kernels
+
+
+class TensorSource(Protocol):
+    def has(self, prefix: str) -> bool: ...
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Scope:
+    source: TensorSource
+    kernels: Kernels
+    device: torch.device
+    dtype: torch.dtype
+    prefix: str = ""
+    layer: int = -1
+
+    def at(self, *spellings: str) -> "Scope":
+        """A submodule, under the first of its spellings that the checkpoint uses."""
+        name = spellings[0]
+        if len(spellings) > 1:
+            name = next(filter(self.has, spellings), name)
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def at_layer(self, layer: int) -> "Scope":
+        return replace(self.at(f"layers.{layer}"), layer=layer)
+
+    def has(self, name: str) -> bool:
+        return self.source.has(self.prefix + name)
+
+    def view(self, name: str, *shape: int) -> Tensor:
+        """The tensor as stored, for a caller that copies it into place."""
+        return self.source.read(self.prefix + name, shape)
+
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.view(name, *shape).to(self.device, dtype or self.dtype, copy=True)
+
+    def empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def linear(self, inputs: int, *, bias: bool = False, **outputs: int) -> Linear:
+        """The named projections of one input, merged into one product."""
+        weight = torch.cat([self.tensor(f"{name}.weight", n, inputs) for name, n in outputs.items()])
+        if not bias:
+            return Linear(weight)
+        return Linear(weight, torch.cat([self.tensor(f"{x}.bias", n) for x, n in outputs.items()]))

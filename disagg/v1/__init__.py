@@ -1,0 +1,1 @@
+"""Generated from protos/disagg/v1 by `make protos`."""

@@ -1,0 +1,43 @@
+"""Engines in the test's own process, with NaN wherever they have not written."""
+
+import torch
+
+from disagg.config import EngineConfig
+from disagg.engine.request import Failed, Request, Sampled
+from disagg.engine.startup import start_engine
+
+SMALL = dict(device="cpu", page_size=16, cache_tokens=2048, max_seqs=16)
+
+
+def poison(cache):
+    for tensor in cache.tensors:
+        tensor.fill_(torch.nan)
+
+
+def make_engine(folder, **settings):
+    engine, _ = start_engine(EngineConfig(str(folder), **SMALL | settings), folder)
+    poison(engine.runner.cache)
+    return engine
+
+
+def request(prompt, max_tokens=6, **fields):
+    return Request(list(prompt), len(prompt), max_tokens, **{"logprobs": 5} | fields)
+
+
+def run(engine, requests, stagger=0):
+    """Each request's tokens (or its failure). One more arrives every `stagger` steps."""
+    outputs, arriving, steps = {r: [] for r in requests}, list(requests), 0
+    while arriving or engine.scheduler.admitted or engine.scheduler.waiting:
+        while arriving and steps >= stagger * (len(requests) - len(arriving)):
+            engine.scheduler.add(arriving.pop(0))
+        for events in engine.step():
+            for owner, event in events:
+                if isinstance(event, Sampled | Failed):
+                    outputs[owner].append(event.token if isinstance(event, Sampled) else event)
+        steps += 1
+    assert engine.scheduler.pages.in_use == engine.scheduler.slots.in_use == 0
+    return list(outputs.values())
+
+
+def ids(tokens):
+    return [token.id for token in tokens]
