@@ -1,5 +1,8 @@
 """gRPC servers and channels that notice a dead or frozen peer within seconds."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
 import grpc
 
 MAX_MESSAGE_BYTES = 64 << 20
@@ -69,3 +72,12 @@ class Channels:
     async def close(self) -> None:
         while self._channels:
             await self._channels.popitem()[1].close()
+
+
+@asynccontextmanager
+async def aborting(context: grpc.aio.ServicerContext) -> AsyncIterator[None]:
+    """Turns a CallError into the call's status."""
+    try:
+        yield
+    except CallError as error:
+        await context.abort(error.code, str(error))

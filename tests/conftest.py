@@ -8,6 +8,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side by side
     # Triton reads this as it is imported, so one process either interprets or compiles.
     if not config.getoption("--gpu"):
         os.environ["TRITON_INTERPRET"] = "1"

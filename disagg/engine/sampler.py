@@ -1,4 +1,4 @@
-"""Batched sampling on the device: penalties, mask, temperature, top-k, top-p, min-p, then a draw."""
+"""Batched sampling on the device: penalties, mask, temperature, top-k, top-p, min-p, a draw."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,7 +24,9 @@ class Samples(NamedTuple):
     def read(self, draws: Sequence[Draw]) -> list[Token | None]:
         """Waits for the device. None stands for a row whose logits were not finite."""
         ids = torch.where(self.finite, self.ids, -1).tolist()
-        chosen, values, top_ids = (x.tolist() for x in self.logprobs) if self.logprobs else ([],) * 3
+        chosen, values, top_ids = (
+            (x.tolist() for x in self.logprobs) if self.logprobs else ([],) * 3
+        )
         tokens: list[Token | None] = []
         for row, draw in enumerate(draws):
             if ids[row] < 0:
@@ -40,7 +42,7 @@ class Samples(NamedTuple):
 class Sampler:
     def __init__(self, slots: int, vocab_size: int, device: torch.device) -> None:
         self._device = device
-        # For penalised requests: twice a token's count in the output, plus 1 if it is in the prompt.
+        # For penalties: twice a token's count in the output, plus 1 if it is in the prompt.
         self._seen = torch.empty(slots, vocab_size, dtype=torch.int32, device=device)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw], slots: Sequence[int]) -> Samples:
@@ -99,7 +101,9 @@ class Sampler:
             within &= (shares.cumsum(1) - shares < top_p) | (top_p >= 1)
             last = (within.sum(1, keepdim=True) - 1).clamp_min(0)
             floor = torch.maximum(floor, ranked.gather(1, last))
-        keys = self._upload(np.array([(d.sampling.seed, d.number) for d in draws], np.uint64).view("i8"))
+        keys = self._upload(
+            np.array([(d.sampling.seed, d.number) for d in draws], np.uint64).view("i8")
+        )
         noisy = scores + gumbel_noise(keys[:, :1], keys[:, 1:], scores.shape[1])
         return noisy.masked_fill_(scores < floor, -torch.inf).argmax(1)
 

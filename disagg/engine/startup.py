@@ -40,7 +40,9 @@ def start_engine(
     except BackendError as error:
         raise ConfigError(str(error)) from None
     try:
-        loaded = load_model(folder, device, _dtype(config.dtype, device, folder), kernels, on_progress)
+        loaded = load_model(
+            folder, device, _dtype(config.dtype, device, folder), kernels, on_progress
+        )
         engine = _around(loaded.model, config, gpu_share)
     except torch.OutOfMemoryError as error:
         raise ConfigError(

@@ -47,7 +47,9 @@ def read_family(document: Mapping[str, Any]) -> tuple[Family, Fields]:
     name = document.get("model_type")
     family = FAMILIES.get(str(name).removesuffix("_text"))
     if family is None:
-        raise ModelError(f"model_type {name!r} is not implemented; these are: {', '.join(FAMILIES)}")
+        raise ModelError(
+            f"model_type {name!r} is not implemented; these are: {', '.join(FAMILIES)}"
+        )
     values = dict(document)
     if text := document.get("text_config"):
         outer = ("quantization_config", "tie_word_embeddings")

@@ -50,7 +50,9 @@ class Scope:
 
     def linear(self, inputs: int, *, bias: bool = False, **outputs: int) -> Linear:
         """The named projections of one input, merged into one product."""
-        weight = torch.cat([self.tensor(f"{name}.weight", n, inputs) for name, n in outputs.items()])
+        weight = torch.cat(
+            [self.tensor(f"{name}.weight", n, inputs) for name, n in outputs.items()]
+        )
         if not bias:
             return Linear(weight)
         return Linear(weight, torch.cat([self.tensor(f"{x}.bias", n) for x, n in outputs.items()]))

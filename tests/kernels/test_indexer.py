@@ -48,7 +48,9 @@ def check_selection(kernels, device, dtype, shapes, decoding, pool, top_k=TOP_K,
     q, weights = integers(len(sequences.owners), heads, dim), integers(len(sequences.owners), heads)
     weights[sum(s.length for s in spans) - 1] = 0
     cache = paged(spans, pages, keys, PAGE // pool)
-    rows, counts = (x.tolist() for x in kernels.index_select(q, weights, cache, sequences, top_k, pool))
+    rows, counts = (
+        x.tolist() for x in kernels.index_select(q, weights, cache, sequences, top_k, pool)
+    )
 
     for span, own, (_, tokens) in zip(spans, keys, sequences.spans(), strict=False):
         products = (q[tokens].double() @ own.double().T).relu()

@@ -34,7 +34,9 @@ def _build_sparse(root: Scope, config: Fields, *, indexer_pairs: bool) -> Model:
 
     def block(scope: Scope) -> Block:
         mla = scope.at("self_attn")
-        indexer = Indexer(mla.at("indexer"), config, pairs=indexer_pairs) if own[scope.layer] else None
+        indexer = (
+            Indexer(mla.at("indexer"), config, pairs=indexer_pairs) if own[scope.layer] else None
+        )
         attention = Mla(mla, config, sparse=True, indexer=indexer, gain=rope.mla_gain)
         return Block(scope, config, attention, feed_forward(scope, config))
 

@@ -28,7 +28,9 @@ def _build(root: Scope, config: Fields) -> Model:
 def _kda_layers(config: Fields) -> list[bool]:
     section, layers = config.section("linear_attn_config"), config.count("num_hidden_layers")
     kda, mla = section.get("kda_layers"), section.get("full_attn_layers")
-    if listed := config.per_layer("layer_types", {"linear_attention": True, "full_attention": False}):
+    if listed := config.per_layer(
+        "layer_types", {"linear_attention": True, "full_attention": False}
+    ):
         return listed
     if kda is None or mla is None:
         return [layer == 0 or layer % 4 != 0 for layer in range(layers)]

@@ -21,11 +21,19 @@ class Kda:
         self._kernels, self._layer = scope.kernels, scope.layer
         self._splits = [3 * width, dim, dim, heads]
         self._input = scope.linear(
-            hidden, q_proj=width, k_proj=width, v_proj=width, f_a_proj=dim, g_a_proj=dim, b_proj=heads
+            hidden,
+            q_proj=width,
+            k_proj=width,
+            v_proj=width,
+            f_a_proj=dim,
+            g_a_proj=dim,
+            b_proj=heads,
         )
         self._decay_gate = scope.linear(dim, f_b_proj=width)
         self._output_gate = scope.linear(dim, g_b_proj=width)
-        convs = [scope.tensor(f"{x}_conv1d.weight", width, taps, dtype=torch.float32) for x in "qkv"]
+        convs = [
+            scope.tensor(f"{x}_conv1d.weight", width, taps, dtype=torch.float32) for x in "qkv"
+        ]
         self._conv = torch.cat(convs).T.contiguous()
         self._decay = Decay(
             scope.tensor("A_log", heads, dtype=torch.float32),

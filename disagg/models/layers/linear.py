@@ -15,7 +15,9 @@ class Linear:
             and weight.numel() >= _PACK_FROM_VALUES
             and torch.backends.mkldnn.is_available()
         )
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 16) if self._packed else weight
+        self._weight = (
+            torch.ops.mkldnn._reorder_linear_weight(weight, 16) if self._packed else weight
+        )
         self._bias = bias
 
     def __call__(self, x: Tensor) -> Tensor:

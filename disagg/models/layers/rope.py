@@ -49,7 +49,9 @@ def _llama3_kept(frequencies: Tensor, rope: Fields) -> Tensor:
 
 
 def _yarn_kept(width: int, theta: float, rope: Fields, config: Fields) -> Tensor:
-    trained = rope.count("original_max_position_embeddings", config.count("max_position_embeddings"))
+    trained = rope.count(
+        "original_max_position_embeddings", config.count("max_position_embeddings")
+    )
 
     def channel_making(turns: float) -> float:
         return width * math.log(trained / (turns * 2 * math.pi)) / (2 * math.log(theta))

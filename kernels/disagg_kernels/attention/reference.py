@@ -49,7 +49,9 @@ def causal_attention(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> T
     tiles, end = [], keys.shape[2] - len(q)
     for tile in q.split(QUERY_TILE):
         end += len(tile)
-        visible = torch.ones(len(tile), end, dtype=torch.bool, device=q.device).tril(end - len(tile))
+        visible = torch.ones(len(tile), end, dtype=torch.bool, device=q.device).tril(
+            end - len(tile)
+        )
         attended = F.scaled_dot_product_attention(
             tile.transpose(0, 1)[None],
             keys[:, :, :end],

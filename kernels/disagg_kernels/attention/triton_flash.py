@@ -46,9 +46,7 @@ def _attend(
     return peak, mass, total
 
 
-@triton.jit(
-    do_not_specialize=["history"], do_not_specialize_on_alignment=["starts_ptr", "lse_ptr"]
-)
+@triton.jit(do_not_specialize=["history"], do_not_specialize_on_alignment=["starts_ptr", "lse_ptr"])
 def _flash(
     q_ptr, k_ptr, shared_ptr, v_ptr, out_ptr, lse_ptr, starts_ptr,
     q_stride, q_head_stride, k_stride, k_head_stride, shared_stride, v_stride, v_head_stride,

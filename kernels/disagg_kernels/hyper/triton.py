@@ -35,7 +35,9 @@ def _read(
     tl.store(write_ptr + token * COUNT + numbers, 2 * sigmoid(write), real)
 
     cells, square = numbers[:, None] * COUNT + numbers[None, :], real[:, None] & real[None, :]
-    carry = _logits(logits_ptr, base_ptr, 2 * COUNT + cells, square, shrink * tl.load(scale_ptr + 2))
+    carry = _logits(
+        logits_ptr, base_ptr, 2 * COUNT + cells, square, shrink * tl.load(scale_ptr + 2)
+    )
     carry = tl.where(real[None, :], carry, float("-inf"))
     carry = tl.exp(carry - tl.max(carry, 1, keep_dims=True))
     carry = tl.where(square, carry / tl.sum(carry, 1, keep_dims=True) + eps, 0.0)

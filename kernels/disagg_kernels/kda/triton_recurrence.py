@@ -86,12 +86,18 @@ def walk(
         return
     rows = top + tl.arange(0, BLOCK_V)
     inside, in_head = rows < DIM, (head * DIM + rows) * DIM
-    state_ptrs = state_ptr + tl.load(slots_ptr + sequence).to(tl.int64) * HEADS * DIM * DIM + in_head
+    state_ptrs = (
+        state_ptr + tl.load(slots_ptr + sequence).to(tl.int64) * HEADS * DIM * DIM + in_head
+    )
     if chunks <= group_chunks:
-        state = load_tile(state_ptrs, inside & (tl.load(has_state_ptr + sequence) != 0), DIM, BLOCK_D)
+        state = load_tile(
+            state_ptrs, inside & (tl.load(has_state_ptr + sequence) != 0), DIM, BLOCK_D
+        )
     else:
         map_ptr = maps_ptr + (sequence * groups * HEADS + head).to(tl.int64) * 2 * BLOCK_D * BLOCK_D
-        state = _load(map_ptr + (top + tl.where(group == 0, BLOCK_D, 0)) * BLOCK_D, BLOCK_V, BLOCK_D)
+        state = _load(
+            map_ptr + (top + tl.where(group == 0, BLOCK_D, 0)) * BLOCK_D, BLOCK_V, BLOCK_D
+        )
         for _ in tl.range(1, group, num_stages=1):
             map_ptr += HEADS * 2 * BLOCK_D * BLOCK_D
             matrix = _load(map_ptr + BLOCK_D * BLOCK_D, BLOCK_D, BLOCK_D)

@@ -40,7 +40,9 @@ def _rotate(
 @triton.jit
 def _copy(source_ptr, target_ptr, write, WIDTH: tl.constexpr):
     lanes = tl.arange(0, triton.next_power_of_2(WIDTH))
-    tl.store(target_ptr + lanes, tl.load(source_ptr + lanes, lanes < WIDTH), write & (lanes < WIDTH))
+    tl.store(
+        target_ptr + lanes, tl.load(source_ptr + lanes, lanes < WIDTH), write & (lanes < WIDTH)
+    )
 
 
 @triton.jit

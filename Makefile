@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Extra arguments for pip, such as a pin of torch.
+PIP_ARGS ?=
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos protos/disagg/v1/*.proto \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
+
+.PHONY: demo test test-slow test-gpu lint protos check-protos
+
+demo: $(INSTALLED)
+	$(BIN)/disagg demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest --gpu
+
+lint: $(INSTALLED) check-protos
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+protos: $(INSTALLED)
+	$(call PROTOC,.)
+
+check-protos: $(INSTALLED)
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call PROTOC,$$fresh) && \
+	diff -r -x __init__.py -x __pycache__ disagg/v1 $$fresh/disagg/v1 || \
+	{ echo "The generated stubs are out of date: run make protos"; exit 1; }
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[dev]" $(PIP_ARGS)
+	touch $@

@@ -1,0 +1,55 @@
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from disagg.cli.generate import summary
+from disagg.client import AsyncClient
+from disagg.config import ServeConfig
+
+if TYPE_CHECKING:
+    from disagg.gateway.server import Gateway
+
+QUESTIONS = ("What is the capital of France?", "Name one thing to see there, in a sentence.")
+
+
+def demo(
+    model: Annotated[str, Option(help="A chat model.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+) -> None:
+    """Chat with a small model through both workers, then verify a tiny KDA + sparse-MLA one."""
+    from disagg.cli.service import run_service
+
+    print(f"== Serving {model} with a prefill worker and a decode worker", flush=True)
+    run_service(ServeConfig(model, grpc_port=0, http_port=0), _chat)
+
+    from disagg.cli.verification import run_verification
+    from disagg.models.toy import write_toy_model
+
+    print("\n== Verifying a tiny random KDA + sparse-MLA model (glm5_next)", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        write_toy_model(Path(folder))
+        if not run_verification(ServeConfig(folder, grpc_port=0, http_port=0)):
+            raise Exit(1)
+
+
+async def _chat(gateway: "Gateway") -> None:
+    from prometheus_client.parser import text_string_to_metric_families
+
+    from disagg.gateway.reports import metrics_text
+
+    messages = []
+    async with AsyncClient(gateway.grpc_address) as client:
+        for question in QUESTIONS:
+            messages.append({"role": "user", "content": question})
+            print(f"\n> {question}", flush=True)
+            reply = ""
+            async for response in client.stream(messages, temperature=0, max_tokens=80):
+                reply += response.text
+                print(response.text, end="", flush=True)
+            messages.append({"role": "assistant", "content": reply})
+            print(f"\n  [{summary(response.finish)}]")
+    families = text_string_to_metric_families((await metrics_text(gateway.core)).decode())
+    samples = (sample for family in families for sample in family.samples)
+    moved = sum(s.value for s in samples if s.name == "disagg_kv_transfer_bytes_total")
+    print(f"\n{moved:,.0f} bytes of cache moved from the prefill worker to the decode worker")

@@ -1,0 +1,29 @@
+"""Flags that several commands share. None means "not given", so that a file's value can stand."""
+
+from typing import Annotated
+
+from typer import Option
+
+from disagg.config import CHOICES
+
+
+def _one_of(name: str, default: object) -> str:
+    return f"One of {', '.join(map(str, CHOICES[name]))}. Default: {default}."
+
+
+Device = Annotated[str | None, Option(help=_one_of("device", "auto"))]
+Dtype = Annotated[str | None, Option(help=_one_of("dtype", "auto"))]
+Kernels = Annotated[str | None, Option(help=_one_of("kernels", "auto"))]
+Kernel = Annotated[
+    list[str] | None, Option(metavar="OP=BACKEND", help="The backend of one operation. Repeatable.")
+]
+PageSize = Annotated[int | None, Option(help="Tokens in a page. " + _one_of("page_size", 64))]
+ChunkSize = Annotated[
+    int | None, Option(help="Most prompt tokens in a step. Default: 8192 on a GPU, 512 on a CPU.")
+]
+CacheTokens = Annotated[
+    int | None, Option(help="Each worker's paged cache. Default: the memory that is left.")
+]
+RayAddress = Annotated[
+    str | None, Option(help="Join this Ray cluster. Default: start a private one.")
+]

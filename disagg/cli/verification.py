@@ -1,0 +1,159 @@
+"""Runs prompts through a real fleet in both ways, and holds the results against each other."""
+
+import importlib.util
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import grpc
+import numpy as np
+
+from disagg import hub
+from disagg.cli.service import run_service
+from disagg.config import ServeConfig
+from disagg.errors import ConfigError, DisaggError
+from disagg.gateway.server import Gateway
+from disagg.gateway.validation import make_job
+from disagg.v1.controller_pb2 import Endpoint
+from disagg.v1.inference_pb2 import GenerateRequest, Sampling, Stopping, TokenIds
+from disagg.v1.worker_pb2 import DecodeRequest
+from disagg.v1.worker_pb2_grpc import DecodeStub
+
+NEW_TOKENS, ALTERNATIVES = 32, 8
+TOLERANCE = 1e-3
+# In bf16, the mean error may be this many times that of transformers in bf16.
+BF16_FACTOR = 1.5
+# A model with a context this short gets a smaller chunk, so that a prompt can span two.
+SHORT_CONTEXT = 8192
+
+
+class Run(NamedTuple):
+    prompt: Sequence[int]
+    tokens: list[int]
+    top_ids: np.ndarray  # [tokens, alternatives]
+    top_logprobs: np.ndarray
+    transferred_tokens: int
+
+
+class Check(NamedTuple):
+    name: str
+    error: float
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit  # false for NaN
+
+    def __str__(self) -> str:
+        verdict = "ok" if self.passed else "MISMATCH"
+        return f"{verdict:9}{self.name}: {self.error:.3g} (limit {self.limit:.3g})"
+
+
+def run_verification(config: ServeConfig) -> bool:
+    folder = hub.locate(config.model)
+    document = hub.read_json(folder / "config.json")
+    text = document.get("text_config") or document
+    top_k = text.get("index_topk") or 0
+    if config.chunk_size is None and text.get("max_position_embeddings", math.inf) <= SHORT_CONTEXT:
+        config = replace(config, chunk_size=max(1, text["max_position_embeddings"] // 16))
+    worker, split, colocated = run_service(config, lambda gateway: _collect(gateway, top_k))
+    lengths = ", ".join(str(len(run.prompt)) for run in split)
+    print(f"{worker.dtype} on {worker.device}; prompts of {lengths} tokens, {NEW_TOKENS} new each")
+
+    untransferred = sum(len(run.prompt) - run.transferred_tokens for run in split)
+    checks = [
+        Check("prompt tokens that were not transferred", untransferred, 0),
+        Check(
+            "against the colocated run, largest error",
+            largest_gap(split, colocated),
+            TOLERANCE,
+        ),
+    ]
+    if importlib.util.find_spec("transformers"):
+        checks += against_transformers(folder, [split], worker.device, worker.dtype)
+    else:
+        print("transformers is not installed (the `verify` extra), so it was not compared")
+    for check in checks:
+        print(check)
+    return all(check.passed for check in checks)
+
+
+def largest_gap(ours: list[Run], theirs: list[Run]) -> float:
+    """Up to and including the first step at which a tie sent the two different ways."""
+    gaps = []
+    for a, b in zip(ours, theirs, strict=True):
+        parted = np.flatnonzero(np.not_equal(a.tokens, b.tokens))
+        steps = parted[0] + 1 if len(parted) else len(a.tokens)
+        for step in range(steps):
+            other = dict(zip(b.top_ids[step], b.top_logprobs[step], strict=True))
+            # A token that the other run did not list is at most as likely as its last one.
+            listed = [other.get(token, b.top_logprobs[step, -1]) for token in a.top_ids[step]]
+            gaps.append(np.abs(a.top_logprobs[step] - listed).max())
+    return float(np.max(gaps))
+
+
+def against_transformers(
+    folder: Path, groups: list[list[Run]], device: str, dtype: str
+) -> list[Check]:
+    """A check for each group of runs; transformers is given the tokens that they chose."""
+    from disagg.cli.oracle import oracle_logprobs
+
+    runs = [run for group in groups for run in group]
+    scored = [([*run.prompt, *run.tokens[:-1]], run.top_ids) for run in runs]
+    ends = np.cumsum([sum(len(run.tokens) for run in group) for group in groups])[:-1]
+    exact = oracle_logprobs(folder, scored, device, "float32")
+    ours = np.split(np.abs(np.concatenate([run.top_logprobs for run in runs]) - exact), ends)
+    if dtype == "float32":
+        return [Check("against transformers, largest error", e.max(), TOLERANCE) for e in ours]
+    theirs = np.split(np.abs(oracle_logprobs(folder, scored, device, dtype) - exact), ends)
+    name = "against fp32 transformers, mean error (transformers in {}: {:.3g})"
+    return [
+        Check(name.format(dtype, their.mean()), our.mean(), BF16_FACTOR * their.mean())
+        for our, their in zip(ours, theirs, strict=True)
+    ]
+
+
+async def _collect(gateway: Gateway, top_k: int) -> tuple[Endpoint, list[Run], list[Run]]:
+    """One request at a time, so that both ways run the same batches and round alike."""
+    fleet = gateway.core.fleet
+    prefill, decode = (member.endpoint for member in fleet.members)
+    longest = min(prefill.max_model_len, decode.max_model_len) - NEW_TOKENS
+    # Odd, so that it ends inside a page and inside a pool of the indexer.
+    past_both = max(top_k, prefill.chunk_size) + 70 | 1
+    if past_both > longest:
+        raise ConfigError(
+            f"a prompt longer than top-k and a chunk needs {past_both + NEW_TOKENS} tokens, but "
+            f"{longest + NEW_TOKENS} fit: lower --chunk-size or raise --cache-tokens"
+        )
+    rng = random.Random(0)
+    lengths = sorted({past_both, top_k + 3, 67, 1}, reverse=True)
+    prompts = [[rng.randrange(decode.vocab_size) for _ in range(n)] for n in lengths]
+    split = [await run_prompt(gateway, decode, prefill.address, prompt) for prompt in prompts]
+    return decode, split, [await run_prompt(gateway, decode, "", prompt) for prompt in prompts]
+
+
+async def run_prompt(gateway: Gateway, decode: Endpoint, prefill: str, prompt: list[int]) -> Run:
+    core = gateway.core
+    request = GenerateRequest(
+        tokens=TokenIds(ids=prompt),
+        sampling=Sampling(temperature=0, repetition_penalty=1),
+        stopping=Stopping(max_tokens=NEW_TOKENS, ignore_eos=True),
+        logprobs=ALTERNATIVES,
+    )
+    job = make_job(request, core.card, await core.fleet.wait_until_ready())
+    stub = DecodeStub(core.fleet.channels.to(decode.address))
+    try:
+        events = [e async for e in stub.Generate(DecodeRequest(job=job, prefill_address=prefill))]
+    except grpc.aio.AioRpcError as error:
+        raise DisaggError(f"a prompt of {len(prompt)} tokens failed: {error.details()}") from None
+    steps = [step for event in events for step in event.logprobs]
+    return Run(
+        prompt,
+        [token for event in events for token in event.token_ids],
+        np.array([step.top_ids for step in steps]),
+        np.array([step.top_logprobs for step in steps]),
+        sum(event.transferred_tokens for event in events),
+    )

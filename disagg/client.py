@@ -1,0 +1,172 @@
+"""A typed client for the gRPC API: `Client`, and `AsyncClient` with the same methods."""
+
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self, TypedDict, Unpack
+
+import grpc
+
+from disagg.v1 import inference_pb2 as pb
+from disagg.v1.inference_pb2_grpc import InferenceStub
+
+__all__ = ["AsyncClient", "Client", "Completion", "Options", "Prompt", "RequestError"]
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+_CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
+
+# Text, token ids, or chat messages with a role and a content.
+Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+
+
+class Options(TypedDict, total=False):
+    """The fields of GenerateRequest, Sampling and Stopping. None leaves one unset."""
+
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logprobs: int | None
+    request_id: str | None
+    cache_salt: str | None
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]
+    logprobs: list[pb.TokenLogprobs]
+    finish_reason: str  # "stop" or "length"
+    usage: pb.Usage
+    stage_seconds: dict[str, float]
+
+
+class RequestError(Exception):
+    """The call ended with a status other than OK."""
+
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(f"{code.name}: {message}")
+        self.code, self.message = code, message
+
+
+class Client:
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._stub = InferenceStub(self._channel)
+
+    def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Generator[pb.GenerateResponse, None, None]:
+        """Closing the generator cancels the request."""
+        call = self._stub.Generate(_request(prompt, options), timeout=timeout)
+        try:
+            yield from call
+        except grpc.RpcError as error:
+            raise _request_error(error) from None
+        finally:
+            call.cancel()
+
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Completion:
+        return _join(self.stream(prompt, timeout=timeout, **options))
+
+    def model_info(self, timeout: float | None = None) -> pb.GetModelInfoResponse:
+        try:
+            return self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=timeout)
+        except grpc.RpcError as error:
+            raise _request_error(error) from None
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """Create it on the event loop that will use it."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._stub = InferenceStub(self._channel)
+
+    async def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[pb.GenerateResponse, None]:
+        """Closing the generator, or cancelling its task, cancels the request."""
+        call = self._stub.Generate(_request(prompt, options), timeout=timeout)
+        try:
+            async for response in call:
+                yield response
+        except grpc.RpcError as error:
+            raise _request_error(error) from None
+        finally:
+            call.cancel()
+
+    async def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Completion:
+        return _join([r async for r in self.stream(prompt, timeout=timeout, **options)])
+
+    async def model_info(self, timeout: float | None = None) -> pb.GetModelInfoResponse:
+        try:
+            return await self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=timeout)
+        except grpc.RpcError as error:
+            raise _request_error(error) from None
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
+    request = pb.GenerateRequest()
+    if isinstance(prompt, str):
+        request.text = prompt
+    else:
+        for item in prompt:
+            if isinstance(item, Mapping):
+                request.chat.messages.add(**item)
+            else:
+                request.tokens.ids.append(item)
+    for name, value in options.items():
+        if name not in Options.__annotations__:
+            raise TypeError(f"unknown option {name!r}")
+        owners = request.sampling, request.stopping, request
+        owner = next(m for m in owners if name in m.DESCRIPTOR.fields_by_name)
+        value = [value] if name == "stop" and isinstance(value, str) else value
+        owner.MergeFrom(type(owner)(**{name: value}))
+    return request
+
+
+def _join(stream: Iterable[pb.GenerateResponse]) -> Completion:
+    responses = list(stream)
+    finish = responses[-1].finish
+    return Completion(
+        text="".join(response.text for response in responses),
+        token_ids=[token for response in responses for token in response.token_ids],
+        logprobs=[entry for response in responses for entry in response.logprobs],
+        finish_reason="stop" if finish.reason == pb.FINISH_REASON_STOP else "length",
+        usage=finish.usage,
+        stage_seconds=dict(finish.stage_seconds),
+    )
+
+
+def _request_error(error: grpc.RpcError) -> RequestError:
+    return RequestError(error.code(), error.details() or "")

@@ -1,0 +1,98 @@
+"""One request's output so far: its tokens, its text and where its time went."""
+
+import time
+
+from disagg.gateway.text import Detokenizer, StopFilter, Vocabulary
+from disagg.metrics import GatewayMetrics
+from disagg.v1.inference_pb2 import (
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_STOP,
+    Finish,
+    FinishReason,
+    GenerateRequest,
+    GenerateResponse,
+    Usage,
+)
+from disagg.v1.worker_pb2 import DecodeEvent, Job
+
+
+class Completion:
+    """Appends each token to `job`, which can then go on from there on any worker."""
+
+    def __init__(
+        self,
+        request: GenerateRequest,
+        job: Job,
+        vocabulary: Vocabulary | None,
+        metrics: GatewayMetrics,
+        arrived: float,
+        tokenize_seconds: float,
+    ) -> None:
+        self.job, self.usage = job, Usage(prompt_tokens=job.prompt_length)
+        self._metrics, self._arrived = metrics, arrived
+        self._detokenizer = Detokenizer(vocabulary, job.tokens) if vocabulary else None
+        self._stops, self._stop_tokens = StopFilter(request.stopping.stop), set(job.stop_tokens)
+        self._seconds = {"tokenize": tokenize_seconds, "prefill": 0.0, "transfer": 0.0}
+        self._first_token_at = self._last_token_at = 0.0
+
+    def accept(self, event: DecodeEvent) -> GenerateResponse:
+        if not self.usage.completion_tokens:
+            self._seconds["prefill"] = event.prefill_seconds
+        self._seconds["transfer"] += event.transfer_seconds
+        if event.transferred_tokens:
+            self.usage.transferred_tokens = self.job.prompt_length
+
+        response, finish = GenerateResponse(), event.finish
+        for token in event.token_ids:
+            response.token_ids.append(token)
+            if self._detokenizer and token not in self._stop_tokens:
+                response.text += self._stops.push(self._detokenizer.push(token))
+            if self._stops.stopped:
+                break
+        response.logprobs.extend(event.logprobs[: len(response.token_ids)])
+        self._count(response)
+        if finish and self._detokenizer and not self._stops.stopped:
+            response.text += self._stops.push(self._detokenizer.flush()) + self._stops.flush()
+        if finish or self._stops.stopped:
+            response.finish.CopyFrom(
+                self._finish(FINISH_REASON_STOP if self._stops.stopped else finish)
+            )
+        return response
+
+    def due_finish(self) -> FinishReason | None:
+        """Why the request is over, if its last token has come; a worker may die before saying."""
+        if self.usage.completion_tokens and self.job.tokens[-1] in self._stop_tokens:
+            return FINISH_REASON_STOP
+        return FINISH_REASON_LENGTH if self.usage.completion_tokens == self.job.max_tokens else None
+
+    def _count(self, response: GenerateResponse) -> None:
+        count, now = len(response.token_ids), time.perf_counter()
+        if not count:
+            return
+        gaps = count
+        if not self.usage.completion_tokens:
+            self._metrics.first_token.observe(now - self._arrived)
+            self._first_token_at = self._last_token_at = now
+            gaps -= 1
+        for _ in range(gaps):
+            self._metrics.inter_token.observe((now - self._last_token_at) / gaps)
+        self._last_token_at = now
+        self.job.tokens.extend(response.token_ids)
+        self.usage.completion_tokens += count
+        self._metrics.generated_tokens.inc(count)
+
+    def _finish(self, reason: FinishReason) -> Finish:
+        """Workers time prefill and transfer. Queue is the rest of the time before the first token,
+        and decode the rest of the time after it, so the stages add up."""
+        now, seconds, metrics = time.perf_counter(), self._seconds, self._metrics
+        before = self._first_token_at - self._arrived - seconds["tokenize"]
+        after = now - self._first_token_at
+        seconds["prefill"] = min(seconds["prefill"], before)
+        seconds["transfer"] = min(seconds["transfer"], after)
+        seconds |= {"queue": before - seconds["prefill"], "decode": after - seconds["transfer"]}
+        for stage, value in seconds.items():
+            metrics.stages.labels(stage).observe(value)
+        metrics.request.observe(now - self._arrived)
+        source = "transferred" if self.usage.transferred_tokens else "local"
+        metrics.prompt_tokens.labels(source).inc(self.usage.prompt_tokens)
+        return Finish(reason=reason, usage=self.usage, stage_seconds=seconds)

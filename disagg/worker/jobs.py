@@ -1,0 +1,67 @@
+"""Between the wire's messages and the engine's requests."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import grpc
+
+from disagg.engine.request import Event, Request, Route, SamplingParams, Token
+from disagg.engine.thread import EngineThread
+from disagg.rpc import CallError
+from disagg.transfer.copier import Copier
+from disagg.v1.inference_pb2 import TokenLogprobs
+from disagg.v1.worker_pb2 import Job
+
+
+@dataclass(frozen=True)
+class Jobs:
+    """Admits jobs to one engine. A job's cache lives exactly as long as its `open` block."""
+
+    thread: EngineThread
+    copier: Copier
+    max_queue: int
+
+    @contextmanager
+    def open(self, job: Job, route: Route) -> Iterator[tuple[Request, asyncio.Queue[Event]]]:
+        self._check(job, route)
+        request = Request(
+            tokens=list(job.tokens),
+            prompt_length=job.prompt_length,
+            max_tokens=job.max_tokens,
+            sampling=SamplingParams(*(getattr(job.sampling, f) for f in SamplingParams._fields)),
+            stop_tokens=frozenset(job.stop_tokens),
+            logprobs=job.logprobs if job.HasField("logprobs") else None,
+            route=route,
+        )
+        inbox = self.thread.add(request)
+        try:
+            yield request, inbox
+        finally:
+            self.copier.after_copies(lambda: self.thread.remove(request))
+
+    def _check(self, job: Job, route: Route) -> None:
+        engine, scheduler = self.thread.engine, self.thread.engine.scheduler
+        total = job.prompt_length + job.max_tokens
+        if not 0 < job.prompt_length <= len(job.tokens) < total:
+            raise CallError(grpc.StatusCode.INVALID_ARGUMENT, "the job has nothing to generate")
+        if max(job.tokens) >= engine.runner.model.vocab_size:
+            raise CallError(grpc.StatusCode.INVALID_ARGUMENT, "a token is outside the vocabulary")
+        needed = len(job.tokens) if route is Route.EXPORT else total
+        if needed > engine.max_model_len:
+            message = f"{needed} tokens do not fit this worker's {engine.max_model_len}"
+            raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+        # The scheduler's queue lags by a step, so the count of open calls bounds a burst.
+        crowded = self.thread.open_requests >= scheduler.slots.capacity + self.max_queue
+        if crowded or len(scheduler.waiting) >= max(self.max_queue, 1):
+            message = f"the queue is full (--max-queue {self.max_queue})"
+            raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+
+
+def logprobs_of(token: Token) -> TokenLogprobs | None:
+    if token.logprob is None:
+        return None
+    return TokenLogprobs(
+        logprob=token.logprob, top_ids=token.top_ids, top_logprobs=token.top_logprobs
+    )
