@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack
 
 import grpc
 
@@ -149,7 +149,7 @@ def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
         if name not in Options.__annotations__:
             raise TypeError(f"unknown option {name!r}")
         owners = request.sampling, request.stopping, request
-        owner = next(m for m in owners if name in m.DESCRIPTOR.fields_by_name)
+        owner: Any = next(m for m in owners if name in m.DESCRIPTOR.fields_by_name)
         value = [value] if name == "stop" and isinstance(value, str) else value
         owner.MergeFrom(type(owner)(**{name: value}))
     return request

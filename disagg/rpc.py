@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager
 import grpc
 
 MAX_MESSAGE_BYTES = 64 << 20
+# A worker's initial metadata once it has taken a request; a call that fails without it never ran.
+ACCEPTED = "disagg-accepted"
 
 _SHARED = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,

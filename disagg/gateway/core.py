@@ -9,10 +9,10 @@ import grpc
 
 from disagg.gateway.card import ModelCard
 from disagg.gateway.completion import Completion
-from disagg.gateway.fleet_view import FleetView
+from disagg.gateway.fleet_view import WORKER_WAIT_SECONDS, FleetView
 from disagg.gateway.validation import make_job
 from disagg.metrics import GatewayMetrics
-from disagg.rpc import CallError
+from disagg.rpc import ACCEPTED, CallError
 from disagg.v1.controller_pb2 import Member
 from disagg.v1.inference_pb2 import FINISH_REASON_STOP, Finish, GenerateRequest, GenerateResponse
 from disagg.v1.worker_pb2 import DecodeEvent, DecodeRequest
@@ -59,13 +59,23 @@ class Core:
         completion = Completion(
             request, job, self.card.vocabulary, self.metrics, arrived, time.perf_counter() - began
         )
+        placed_at = time.monotonic()
         while (reason := completion.due_finish()) is None:
             while (decoder := self.fleet.pick("decode")) is None:
                 await self.fleet.wait_until_ready()
             try:
                 return await self._relay(decoder, completion, send)
             except grpc.aio.AioRpcError as error:
-                self._recover(error, decoder, completion)
+                if error.code() not in _WORKER_LOST:
+                    raise CallError(error.code(), error.details() or error.code().name) from None
+                self.fleet.suspect(decoder)
+                if ACCEPTED in (error.initial_metadata() or ()):
+                    self._migrate(completion, decoder)
+                    placed_at = time.monotonic()
+                elif time.monotonic() - placed_at > WORKER_WAIT_SECONDS:
+                    raise CallError(
+                        grpc.StatusCode.UNAVAILABLE, "no decode worker answers"
+                    ) from None
         response = completion.accept(DecodeEvent(finish=reason))
         await send(response)
         return response.finish
@@ -96,16 +106,11 @@ class Core:
             call.cancel()
             load.subtract({decoder.id: 1, **prompt_load})
 
-    def _recover(
-        self, error: grpc.aio.AioRpcError, decoder: Member, completion: Completion
-    ) -> None:
-        """Prepare to go on elsewhere if the worker was lost; any other error is the client's."""
-        if error.code() not in _WORKER_LOST:
-            raise CallError(error.code(), error.details() or error.code().name) from None
-        self.fleet.suspect(decoder)
+    def _migrate(self, completion: Completion, decoder: Member) -> None:
+        """A request that keeps losing its worker may be what kills them."""
         if completion.usage.migrations == MOST_MIGRATIONS:
             message = f"the request lost {MOST_MIGRATIONS + 1} workers"
-            raise CallError(grpc.StatusCode.UNAVAILABLE, message) from None
+            raise CallError(grpc.StatusCode.UNAVAILABLE, message)
         log.warning("request %r: lost %s; moving it", completion.job.request_id, decoder.id)
         completion.usage.migrations += 1
         self.metrics.migrations.inc()

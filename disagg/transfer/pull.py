@@ -29,6 +29,7 @@ async def pull(
     received_bytes: Counter,
 ) -> None:
     """Returns once the first token and the whole cache have arrived."""
+    run: grpc.aio.UnaryStreamMultiCallable[PrefillRequest, bytes]
     run = channel.unary_stream("/disagg.v1.Prefill/Run", PrefillRequest.SerializeToString)
     call, first_token_seen = run(request), False
     try:

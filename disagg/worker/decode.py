@@ -7,7 +7,7 @@ import time
 import grpc
 
 from disagg.engine.request import Admitted, Event, Failed, Request, Route, Sampled
-from disagg.rpc import CallError, Channels, aborting
+from disagg.rpc import ACCEPTED, CallError, Channels, aborting
 from disagg.transfer.errors import TransferError
 from disagg.transfer.manifest import rows_of
 from disagg.transfer.pull import pull
@@ -38,6 +38,7 @@ class DecodeService:
         route = Route.IMPORT if message.prefill_address else Route.LOCAL
         async with aborting(context):
             with self._jobs.open(message.job, route) as (request, inbox):
+                await context.send_initial_metadata([(ACCEPTED, "1")])
                 admitted = await inbox.get()
                 assert isinstance(admitted, Admitted)
                 first_token = None

@@ -22,6 +22,7 @@ class PrefillService:
 
     def add_to(self, server: grpc.aio.Server) -> None:
         # No response serializer: frames are already bytes.
+        run: grpc.RpcMethodHandler[PrefillRequest, bytes]
         run = grpc.unary_stream_rpc_method_handler(self._run, PrefillRequest.FromString)
         handler = grpc.method_handlers_generic_handler("disagg.v1.Prefill", {"Run": run})
         server.add_generic_rpc_handlers([handler])

@@ -5,6 +5,9 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+# Triton's default rounds fp32 operands to tf32, and "ieee" takes minutes to compile for a large
+# tile. Six bf16 products are as exact as fp32; only the interpreter lacks them.
+FP32_PRODUCTS = tl.constexpr("ieee" if triton.knobs.runtime.interpret else "bf16x6")
 
 
 def dot_width(width: int) -> int:
@@ -20,8 +23,7 @@ def multiprocessors(device: torch.device) -> int:
 
 @triton.jit
 def dot(a, b, acc=None):
-    """fp32 operands stay fp32; Triton would round them to tf32."""
-    return tl.dot(a, b, acc, input_precision="ieee")
+    return tl.dot(a, b, acc, input_precision=FP32_PRODUCTS)
 
 
 @triton.jit

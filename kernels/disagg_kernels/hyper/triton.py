@@ -64,7 +64,8 @@ def _write(
     output = tl.load(output_ptr + token * HIDDEN + lanes, inside).to(tl.float32)
     old = ()
     for i in tl.static_range(COUNT):
-        old += (tl.load(streams_ptr + (token * COUNT + i) * HIDDEN + lanes, inside),)
+        stream = tl.load(streams_ptr + (token * COUNT + i) * HIDDEN + lanes, inside)
+        old += (stream,)  # type: ignore[assignment]
     for j in tl.static_range(COUNT):
         new = output * tl.load(write_ptr + token * COUNT + j)
         for i in tl.static_range(COUNT):

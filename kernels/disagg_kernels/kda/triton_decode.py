@@ -12,6 +12,17 @@ from disagg_kernels.triton_common import load_tile, sigmoid, store_tile
 
 
 @triton.jit
+def _convolved(at, PART: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr):
+    """One token's q, k or v."""
+    x_ptrs, history_ptrs, weight_ptrs, index, live, has_state, x_stride = at
+    shift = PART * WIDTH
+    return conv_at(
+        x_ptrs + shift, history_ptrs + shift, weight_ptrs + shift, index, live, has_state, x_stride,
+        3 * WIDTH, TAPS,
+    )  # fmt: skip
+
+
+@triton.jit
 def _decode(
     qkv_ptr, gate_ptr, beta_ptr, a_log_ptr, bias_ptr, conv_ptr, history_ptr, state_ptr,
     output_gate_ptr, norm_ptr, out_ptr, starts_ptr, slots_ptr, has_state_ptr, kept_ptr,
@@ -40,16 +51,10 @@ def _decode(
     norm = tl.load(norm_ptr + lanes, inside, other=0.0).to(tl.float32)
 
     for index in range(length):
-        qkv = ()
-        for part in tl.static_range(3):
-            qkv += (
-                conv_at(
-                    x_ptrs + part * WIDTH, history_ptrs + part * WIDTH,
-                    conv_ptr + channels + part * WIDTH, index, live, has_state, qkv_stride,
-                    3 * WIDTH, TAPS,
-                ),
-            )  # fmt: skip
-        q, k, v = unit(qkv[0]) * DIM**-0.5, unit(qkv[1]), qkv[2]
+        at = x_ptrs, history_ptrs, conv_ptr + channels, index, live, has_state, qkv_stride
+        q = unit(_convolved(at, 0, WIDTH, TAPS)) * DIM**-0.5
+        k = unit(_convolved(at, 1, WIDTH, TAPS))
+        v = _convolved(at, 2, WIDTH, TAPS)
         token = start + index
         z = tl.load(gate_ptr + token * gate_stride + channels, inside, other=0.0) + bias
         beta = sigmoid(tl.load(beta_ptr + token * beta_stride + head).to(tl.float32))

@@ -1,0 +1,71 @@
+import copy
+
+import pytest
+import torch
+
+from disagg.config import EngineConfig
+from disagg.engine.request import Failed, SamplingParams
+from disagg.engine.sizing import size_cache
+from disagg.engine.startup import CPU_CACHE_BYTES
+from disagg.errors import ConfigError
+from tests.oracle.tiny_models import prompt
+from tests.support.engines import ids, make_engine, request, run
+from tests.support.tensors import same_bits
+
+RANDOM = SamplingParams(temperature=0.9, seed=3, repetition_penalty=1.3, frequency_penalty=0.5)
+
+
+def test_preempted_requests_end_as_they_would_have(checkpoint):
+    def outputs(engine):
+        requests = [request(prompt(n), 30, sampling=RANDOM) for n in (20, 9, 30)]
+        return [ids(tokens) for tokens in run(engine, requests)]
+
+    cramped = make_engine(checkpoint("glm5_next"), cache_tokens=80)
+    assert outputs(cramped) == outputs(make_engine(checkpoint("glm5_next")))
+    assert cramped.metrics.registry.get_sample_value("disagg_preemptions_total") > 0
+
+
+def test_non_finite_logits_fail_one_request_and_leave_nothing(checkpoint):
+    engine = make_engine(checkpoint("glm5_next"), max_seqs=2)
+    good = [token for token in prompt(40) if token != 7]
+    (expected,) = run(engine, [request(good)])
+    assert 7 not in ids(expected)
+    engine.runner.model._embedding[7] = torch.nan
+    bad, beside, after = run(engine, [request([*good, 7, 1]), request(good), request(good)])
+    assert bad == [Failed("the model produced non-finite logits")]
+    assert ids(beside) == ids(after) == ids(expected)
+
+
+def test_the_plans_alone_drive_another_rank_to_the_same_cache(checkpoint):
+    leader, follower = (make_engine(checkpoint("kimi_linear"), chunk_size=16) for _ in range(2))
+    lead = leader.runner.run
+
+    def both(plan):
+        tokens = follower.runner.run(copy.deepcopy(plan))
+        assert lead(plan) == tokens
+        return tokens
+
+    leader.runner.run = both
+    run(leader, [request(prompt(n), sampling=RANDOM) for n in (20, 35)], stagger=1)
+    pools = leader.runner.cache.tensors, follower.runner.cache.tensors
+    assert all(same_bits(a, b) for a, b in zip(*pools, strict=True))
+
+
+def test_sizes(checkpoint):
+    layout = make_engine(checkpoint("glm5_next")).runner.cache.layout
+
+    def sized(budget=CPU_CACHE_BYTES, positions=10**9, **settings):
+        return size_cache(EngineConfig("model", **settings), layout, positions, budget)
+
+    pages, slots, context = sized()
+    assert pages * layout.page_bytes + slots * layout.slot_bytes < 2 << 30
+    assert (slots, context) == (256, pages * 16)
+    assert sized(budget=100 * layout.slot_bytes).slots in (29, 30)
+    assert sized(positions=64, max_seqs=3) == (12, 3, 64)
+    assert sized(cache_tokens=17).pages == 2
+    with pytest.raises(ConfigError, match="past the model's 64 positions"):
+        sized(positions=64, max_model_len=65)
+    with pytest.raises(ConfigError, match="does not fit a cache of 32 tokens"):
+        sized(cache_tokens=32, max_model_len=33)
+    with pytest.raises(ConfigError, match="lower --max-seqs"):
+        sized(budget=layout.slot_bytes, max_seqs=2)

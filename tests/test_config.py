@@ -1,0 +1,64 @@
+import inspect
+from dataclasses import fields
+
+import pytest
+
+from disagg.cli.serve import serve
+from disagg.cluster.placement import Share, share_of
+from disagg.config import ServeConfig
+from disagg.errors import ConfigError
+
+
+@pytest.fixture
+def load(tmp_path):
+    def from_text(text, **flags):
+        (tmp_path / "serve.yaml").write_text(text)
+        return ServeConfig.load(tmp_path / "serve.yaml", flags)
+
+    return from_text
+
+
+def test_every_flag_is_a_key():
+    flags = set(inspect.signature(serve).parameters) - {"context", "config"}
+    assert flags == {field.name for field in fields(ServeConfig)}
+
+
+def test_a_flag_overrides_the_file(load):
+    text = "model: m\nprefill: 3\ndecode: 2\nkernel: {conv: triton, rope: triton}\n"
+    config = load(text, prefill=0, decode=None, kernel=("rope=reference",))
+    assert (config.model, config.prefill, config.decode) == ("m", 0, 2)
+    assert config.kernel == {"conv": "triton", "rope": "reference"}
+
+
+def test_a_file_as_an_editor_may_save_it(load):
+    assert load('\ufeffmodel: m\r\nchunk-size: "12"\r\nmax_seqs:\r\n') == ServeConfig(
+        "m", chunk_size=12
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("pagesize: 16", "unknown key 'pagesize'; did you mean 'page_size'"),
+        ("page_size: 48", "--page-size must be one of 16, 32, 64, 128"),
+        ("chunk_size: 0", "--chunk-size must be at least 1"),
+        ("decode: 1.5", "--decode must be a whole number"),
+        ("prefill: yes", "--prefill must be a whole number"),
+        ("http_port: 70000", "--http-port must be at most 65535"),
+        ("kernel: [triton]", "OP=BACKEND"),
+        ("- a list", "key: value"),
+        ("a: [", "not valid YAML"),
+    ],
+)
+def test_mistakes_are_named(load, text, named):
+    with pytest.raises(ConfigError, match=named):
+        load(text, model="m")
+
+
+def test_workers_share_gpus_only_when_they_must():
+    assert share_of(ServeConfig("m"), gpus=2, cores=8).gpus == 1
+    assert share_of(ServeConfig("m"), gpus=1, cores=8).gpus == 0.5
+    assert share_of(ServeConfig("m", decode=2), gpus=1, cores=8).gpus == 0.3333
+    assert share_of(ServeConfig("m", device="cpu", decode=2), gpus=1, cores=8) == Share(0, 4)
+    with pytest.raises(ConfigError, match="no GPU"):
+        share_of(ServeConfig("m", device="cuda"), gpus=0, cores=8)
