@@ -21,6 +21,8 @@ _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_enable_metrics_collection": "0",
+    # After a SIGKILL of this process, Ray's agents look for their cluster this long before leaving.
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "10",
 }
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's least; nothing of ours passes through it
 _LONGEST_TEMP_ROOT = 24  # Ray's sockets lie below it, and their paths may have 107 bytes

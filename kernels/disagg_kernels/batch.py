@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from disagg_kernels.paging import Pasts, group_pasts
 
 
 class Span(NamedTuple):
@@ -32,6 +35,7 @@ class Sequences:
     tokens: slice  # where the T tokens lie in the step
     lengths: tuple[int, ...]  # host copies: the GPU decode path never needs them
     cached: tuple[int, ...]
+    page_size: int
     starts: Tensor  # [N + 1] first token of each sequence
     slots: Tensor  # [N] row in the per-request pools, -1 for padding
     has_state: Tensor  # [N] 0: start from zero, whatever the slot holds
@@ -47,6 +51,11 @@ class Sequences:
         """Each sequence's number and its tokens."""
         for number, end in enumerate(accumulate(self.lengths)):
             yield number, slice(end - self.lengths[number], end)
+
+    @cached_property
+    def pasts(self) -> list[Pasts]:
+        """For reference decoding, which would otherwise work this out again in every layer."""
+        return group_pasts(self.page_table[self.owners], self.positions, self.page_size)
 
 
 @dataclass(frozen=True)
@@ -79,7 +88,7 @@ class Batch:
             lengths, cached = tuple(s.length for s in phase), tuple(s.cached for s in phase)
             fields = {name: next(tensors) for name in named}
             tokens = slice(first, first := first + sum(lengths))
-            groups.append(Sequences(tokens, lengths, cached, **fields) if phase else None)
+            groups.append(Sequences(tokens, lengths, cached, page_size, **fields) if phase else None)
         return cls(*step, decode=groups[0], prefill=groups[1])
 
 

@@ -40,7 +40,6 @@ def test_on_triton_in_mixed_batches(checkpoint, device, family):
     [
         ("llama", dict(attention_bias=True, mlp_bias=True, rope_parameters=None)),
         ("llama", dict(rope_parameters=dict(rope_type="linear", rope_theta=1e4, factor=3.0))),
-        ("llama", dict(hidden_size=256, intermediate_size=512, num_hidden_layers=1)),
         ("qwen3", dict(rope_parameters=YARN, tie_word_embeddings=False)),
         ("deepseek_v3", dict(rope_interleave=False, q_lora_rank=None, norm_topk_prob=False)),
         ("deepseek_v3", dict(rope_parameters=dict(YARN, mscale=0.7, mscale_all_dim=1.3))),

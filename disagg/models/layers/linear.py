@@ -2,27 +2,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Smaller weights stay in the processor's cache, where repacking gains nothing.
-_PACK_FROM_VALUES = 1 << 16
-
 
 class Linear:
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        # On a CPU, oneDNN's blocked layout multiplies a few rows about twice as fast.
-        self._packed = (
-            weight.is_cpu
-            and weight.dtype == torch.float32
-            and weight.numel() >= _PACK_FROM_VALUES
-            and torch.backends.mkldnn.is_available()
-        )
-        self._weight = (
-            torch.ops.mkldnn._reorder_linear_weight(weight, 16) if self._packed else weight
-        )
+        # A CPU decodes as fast as it reads weights. FBGEMM holds them in fp16 and computes in fp32.
+        self._packed = _packs_without_loss(weight)
+        self._weight = torch.ops.quantized.linear_prepack_fp16(weight, bias) if self._packed else weight
         self._bias = bias
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._packed:
-            return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
+            return torch.ops.quantized.linear_dynamic_fp16(x, self._weight)
         return F.linear(x, self._weight, self._bias)
 
     def to_float32(self, x: Tensor) -> Tensor:
@@ -30,3 +20,14 @@ class Linear:
         if x.is_cuda and x.dtype != torch.float32 and self._bias is None:
             return torch.mm(x, self._weight.T, out_dtype=torch.float32)
         return self(x).float()
+
+
+def _packs_without_loss(weight: Tensor) -> bool:
+    """True of weights stored in 16 bits: fp16 then costs less than one rounding to fp32."""
+    return (
+        weight.is_cpu
+        and weight.dtype == torch.float32
+        and torch.backends.quantized.engine in ("x86", "fbgemm")
+        and hasattr(torch.ops.quantized, "linear_dynamic_fp16")
+        and bool((weight - weight.half()).norm() <= weight.norm() * 2**-24)
+    )

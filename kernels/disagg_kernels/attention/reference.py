@@ -33,19 +33,24 @@ def gqa_decode(
     scale: float,
     out: Tensor,
 ) -> None:
-    for n, tokens in sequences.spans():
-        pages, end = sequences.page_table[n], sequences.cached[n] + sequences.lengths[n]
-        keys, values = read_range(key_cache, pages, 0, end), read_range(value_cache, pages, 0, end)
-        out[tokens] = causal_attention(q[tokens], keys, values, scale) if end else 0
+    heads = key_cache.shape[2]
+    out.zero_()
+    for tokens, rows, visible in sequences.pasts:
+        keys, values = (
+            cache.flatten(0, 1).index_select(0, rows).view(len(tokens), -1, *cache.shape[2:])
+            for cache in (key_cache, value_cache)
+        )
+        # The heads of a group serve as the queries of its one key head.
+        grouped = q.index_select(0, tokens).unflatten(1, (heads, -1))
+        attended = F.scaled_dot_product_attention(
+            grouped, keys.transpose(1, 2), values.transpose(1, 2), visible, scale=scale
+        )
+        out.index_copy_(0, tokens, attended.flatten(1, 2))
 
 
 def causal_attention(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     """q [T, H, d] are the last T positions of keys and values [S, kv heads, .]."""
     keys, values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
-    if len(q) == 1:  # no mask, and the heads of a group serve as its queries
-        grouped = q.view(1, keys.shape[1], -1, q.shape[2])
-        attended = F.scaled_dot_product_attention(grouped, keys, values, scale=scale)
-        return attended.reshape(1, q.shape[1], -1)
     tiles, end = [], keys.shape[2] - len(q)
     for tile in q.split(QUERY_TILE):
         end += len(tile)

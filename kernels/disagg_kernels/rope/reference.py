@@ -11,8 +11,8 @@ def rope(x: Tensor, rotation: Rotation) -> None:
     else:
         first, second = x[..., : width // 2], x[..., width // 2 : width]
     cos, sin = rotation.cos[:, None], rotation.sin[:, None]
-    rotated_first = first * cos - second * sin
-    second.copy_(second * cos + first * sin)
+    rotated_first = (first * cos).addcmul_(second, sin, value=-1)
+    torch.addcmul(second * cos, first, sin, out=second)
     first.copy_(rotated_first)
 
 
