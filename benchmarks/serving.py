@@ -125,9 +125,10 @@ def main() -> None:
     parser.add_argument("--concurrency", type=int, default=32)
     parser.add_argument("--accuracy", action="store_true", help="score against transformers")
     parser.add_argument("--peer", action="store_true", help="time transformers' generate on a CPU")
+    parser.add_argument("--kernels", default="auto")
     args = parser.parse_args()
 
-    config = ServeConfig(args.model, grpc_port=0, http_port=0)
+    config = ServeConfig(args.model, kernels=args.kernels, grpc_port=0, http_port=0)
     figures, scored = run_service(config, lambda gateway: measure(gateway, args))
     print(json.dumps(figures, indent=1), flush=True)
     folder = hub.locate(args.model)

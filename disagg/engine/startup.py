@@ -37,13 +37,11 @@ def start_engine(
     device = _device(config.device)
     try:
         kernels = Kernels(device, config.kernels, config.kernel)
+        dtype = _dtype(config.dtype, device, folder)
+        loaded = load_model(folder, device, dtype, kernels, on_progress)
+        engine = _around(loaded.model, config, gpu_share)
     except BackendError as error:
         raise ConfigError(str(error)) from None
-    try:
-        loaded = load_model(
-            folder, device, _dtype(config.dtype, device, folder), kernels, on_progress
-        )
-        engine = _around(loaded.model, config, gpu_share)
     except torch.OutOfMemoryError as error:
         raise ConfigError(
             "the model, one step and the cache (--chunk-size, --cache-tokens, --max-seqs) do not "

@@ -1,12 +1,15 @@
 """Chooses a backend for every operation, once, and remembers why."""
 
+import importlib.util
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from disagg_kernels import attention, conv, hyper, indexer, kda, mla, moe, norm, rope
 from disagg_kernels.operation import Operation, P, R
+
+_BOUND_BY_LAYERS = kda.kda_prefill, attention.gqa_prefill, mla.dense_mla_prefill
 
 
 class BackendError(ValueError):
@@ -28,11 +31,20 @@ def obstacle(backend: str, device: torch.device) -> str | None:
         return "Triton is not installed"
     if device.type != "cuda" and not triton.knobs.runtime.interpret:
         return "it needs a GPU"
+    if backend in ("hopper", "cudnn"):  # cuDNN's attention has been measured nowhere else
+        nvidia = device.type == "cuda" and torch.version.cuda
+        if not nvidia or torch.cuda.get_device_capability(device) != (9, 0):
+            return "it needs an H100 or H200"
+    if backend == "hopper" and not all(map(importlib.util.find_spec, ("cuda", "cuda.bindings"))):
+        return "cuda-bindings is not installed"
     return None
 
 
 class Kernels:
-    """Every operation, bound to its backend. `overrides` maps an operation's name to one."""
+    """Every operation, bound to its backend. `overrides` maps an operation's name to one.
+
+    Where a backend's ability depends on the layer, the layer calls `bind` as it is built.
+    """
 
     def __init__(
         self,
@@ -41,22 +53,15 @@ class Kernels:
         overrides: Mapping[str, str] | None = None,
     ) -> None:
         self.choices: dict[str, Choice] = {}
-        asked = dict(overrides or {})
-
-        def bind(op: Operation[P, R]) -> Callable[P, R]:
-            self.choices[op.name] = _choose(op, asked.pop(op.name, backend), device)
-            return op.on(self.choices[op.name].backend)
-
+        self._device, self._backend, self._overrides = device, backend, overrides or {}
+        bind = self.bind
         self.conv = bind(conv.conv)
-        self.kda_prefill = bind(kda.kda_prefill)
         self.kda_decode = bind(kda.kda_decode)
         self.gated_norm = bind(norm.gated_norm)
         self.rope = bind(rope.rope)
         self.rope_cache_write = bind(rope.rope_cache_write)
         self.gqa_cache_write = bind(rope.gqa_cache_write)
-        self.gqa_prefill = bind(attention.gqa_prefill)
         self.gqa_decode = bind(attention.gqa_decode)
-        self.dense_mla_prefill = bind(mla.dense_mla_prefill)
         self.dense_mla_decode = bind(mla.dense_mla_decode)
         self.sparse_mla = bind(mla.sparse_mla)
         self.index_cache_write = bind(indexer.index_cache_write)
@@ -66,10 +71,15 @@ class Kernels:
         self.moe_experts = bind(moe.moe_experts)
         self.hyper_read = bind(hyper.hyper_read)
         self.hyper_write = bind(hyper.hyper_write)
-        if asked:
-            raise BackendError(
-                f"unknown kernel operation {min(asked)!r}; there are: {', '.join(self.choices)}"
-            )
+        names = sorted([*self.choices, *(op.name for op in _BOUND_BY_LAYERS)])
+        if unknown := self._overrides.keys() - names:
+            message = f"unknown kernel operation {min(unknown)!r}; there are: {', '.join(names)}"
+            raise BackendError(message)
+
+    def bind(self, op: Operation[P, R], **traits: Any) -> Callable[P, R]:
+        asked = self._overrides.get(op.name, self._backend)
+        self.choices[op.name] = _choose(op, asked, self._device, traits)
+        return op.on(self.choices[op.name].backend)
 
     def describe(self) -> list[str]:
         """One line for each distinct choice, for the start-up log."""
@@ -79,16 +89,23 @@ class Kernels:
         return [f"{c.backend} ({c.reason}): {', '.join(ops)}" for c, ops in names.items()]
 
 
-def _choose(op: Operation[P, R], asked: str, device: torch.device) -> Choice:
+def _choose(
+    op: Operation[P, R], asked: str, device: torch.device, traits: dict[str, Any]
+) -> Choice:
+    def why_not(backend: str) -> str | None:
+        return obstacle(backend, device) or op.obstacle(backend, traits)
+
     if asked != "auto":
         if asked not in op.backends:
             raise BackendError(f"{op.name} has no backend {asked!r}: {', '.join(op.backends)}")
-        if reason := obstacle(asked, device):
+        if reason := why_not(asked):
             raise BackendError(f"backend {asked} cannot serve {op.name} on {device.type}: {reason}")
         return Choice(asked, "asked for")
     if device.type == "cpu":
         return Choice("reference", "the device is a CPU")
-    obstacles = {backend: obstacle(backend, device) for backend in op.backends}
-    best = next(backend for backend in op.backends if obstacles[backend] is None)
-    passed_over = [f"not {backend}: {why}" for backend, why in obstacles.items() if why]
-    return Choice(best, "; ".join(passed_over) or "the fastest here")
+    passed_over = []
+    for backend in op.backends:
+        if not (reason := why_not(backend)):
+            break
+        passed_over.append(f"not {backend}: {reason}")
+    return Choice(backend, "; ".join(passed_over) or "the fastest here")

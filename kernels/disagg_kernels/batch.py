@@ -43,6 +43,7 @@ class Sequences:
     page_table: Tensor  # [N, pages]
     owners: Tensor  # [T] sequence of each token
     positions: Tensor  # [T] -1 for padding
+    cache_rows: Tensor  # [T] page * page_size + offset, -1 for padding
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -63,7 +64,7 @@ class Batch:
     """A step's tokens: the decoding spans first, then the prefilling ones."""
 
     positions: Tensor  # [tokens]
-    cache_rows: Tensor  # [tokens] page * page_size + offset, -1 for padding
+    cache_rows: Tensor  # [tokens]
     decode: Sequences | None
     prefill: Sequences | None
 
@@ -75,9 +76,9 @@ class Batch:
         for span in spans:
             _check(span, page_size)
         phases = spans[:decoding], spans[decoding:]
-        arrays = [_describe(phase) for phase in phases]
+        arrays = [_describe(phase, page_size) for phase in phases]
         positions = np.concatenate([a["positions"] for a in arrays])
-        cache_rows = np.concatenate([_cache_rows(a, page_size) for a in arrays])
+        cache_rows = np.concatenate([a["cache_rows"] for a in arrays])
         tensors = iter(
             upload([positions, cache_rows, *(x for a in arrays for x in a.values())], device)
         )
@@ -88,7 +89,9 @@ class Batch:
             lengths, cached = tuple(s.length for s in phase), tuple(s.cached for s in phase)
             fields = {name: next(tensors) for name in named}
             tokens = slice(first, first := first + sum(lengths))
-            groups.append(Sequences(tokens, lengths, cached, page_size, **fields) if phase else None)
+            groups.append(
+                Sequences(tokens, lengths, cached, page_size, **fields) if phase else None
+            )
         return cls(*step, decode=groups[0], prefill=groups[1])
 
 
@@ -113,7 +116,7 @@ def _check(span: Span, page_size: int) -> None:
         raise ValueError("kept must lie within a decoding span")
 
 
-def _describe(spans: Sequence[Span]) -> dict[str, np.ndarray]:
+def _describe(spans: Sequence[Span], page_size: int) -> dict[str, np.ndarray]:
     columns = [(s.cached, s.length, s.slot, s.length if s.kept is None else s.kept) for s in spans]
     cached, lengths, slots, kept = np.array(columns, np.int32).reshape(-1, 4).T
     starts = np.concatenate([[0], lengths.cumsum()])
@@ -121,6 +124,8 @@ def _describe(spans: Sequence[Span]) -> dict[str, np.ndarray]:
     page_table = np.zeros((len(spans), max([1, *(len(s.pages) for s in spans)])), np.int32)
     for row, span in zip(page_table, spans, strict=True):
         row[: len(span.pages)] = span.pages
+    positions = np.arange(starts[-1]) - starts[owners] + cached[owners]
+    rows = page_table[owners, positions // page_size] * page_size + positions % page_size
     return {
         "starts": starts,
         "slots": slots,
@@ -128,11 +133,6 @@ def _describe(spans: Sequence[Span]) -> dict[str, np.ndarray]:
         "kept": kept,
         "page_table": page_table,
         "owners": owners,
-        "positions": np.arange(starts[-1]) - starts[owners] + cached[owners],
+        "positions": positions,
+        "cache_rows": np.where(positions >= 0, rows, -1),
     }
-
-
-def _cache_rows(arrays: dict[str, np.ndarray], page_size: int) -> np.ndarray:
-    positions = arrays["positions"]
-    pages = arrays["page_table"][arrays["owners"], positions // page_size]
-    return np.where(positions >= 0, pages * page_size + positions % page_size, -1)

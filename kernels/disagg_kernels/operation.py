@@ -1,8 +1,9 @@
 """An operation is one checked entry point in front of interchangeable backends."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from types import ModuleType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from torch import Tensor
@@ -22,9 +23,17 @@ class Operation(Generic[P, R]):
         self._modules = modules
 
     def on(self, backend: str) -> Callable[P, R]:
-        """Only now is the backend's module imported, so none loads where it cannot run."""
-        module = importlib.import_module(f"{self._entry.__module__}.{self._modules[backend]}")
-        return partial(self._entry, getattr(module, self.name))
+        return partial(self._entry, getattr(self._module(backend), self.name))
+
+    def obstacle(self, backend: str, traits: Mapping[str, Any]) -> str | None:
+        """Why the backend cannot serve a layer with these traits. A backend with limits declares
+        them as a function `obstacle(**traits)` in its module."""
+        declared = getattr(self._module(backend), "obstacle", None)
+        return declared(**traits) if declared else None
+
+    def _module(self, backend: str) -> ModuleType:
+        """Imported only when asked for, so that none loads where it cannot run."""
+        return importlib.import_module(f"{self._entry.__module__}.{self._modules[backend]}")
 
 
 def operation(**modules: str) -> Callable[[Callable[Concatenate[Form, P], R]], Operation[P, R]]:

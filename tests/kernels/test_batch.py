@@ -40,9 +40,9 @@ def test_impossible_batches(spans, complaint):
 
 
 def test_one_operation_can_have_its_own_backend():
-    choices = Kernels(CPU, "auto", {"kda_prefill": "triton"}).choices
+    choices = Kernels(CPU, "auto", {"kda_decode": "triton"}).choices
     assert [name for name, choice in choices.items() if choice.backend == "triton"] == [
-        "kda_prefill"
+        "kda_decode"
     ]
 
 

@@ -38,5 +38,13 @@ def mend_interpreter():
         rounded = torch.tensor(source.data.astype(np.float32)).bfloat16()
         return handle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
+    def narrow_to_nearest(self, source, target, rounding):
+        # Its conversion to e4m3 drops the carry when it rounds up to a power of two.
+        if target.scalar != tl.float8e4nv:
+            return narrow(self, source, target, rounding)
+        rounded = torch.tensor(source.data).to(torch.float8_e4m3fn)
+        return handle(rounded.view(torch.uint8).numpy(), tl.float8e4nv)
+
+    narrow, builder.create_fp_to_fp = builder.create_fp_to_fp, narrow_to_nearest
     interpreter._patch_lang_tensor = patch_with_loop_bounds
     builder.create_dot, builder.cast_impl = dot_on_values, cast_to_nearest

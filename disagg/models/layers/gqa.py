@@ -6,7 +6,8 @@ from disagg.cache.parts import CachePart
 from disagg.models.fields import Fields
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
-from disagg.models.step import Step
+from disagg.models.step import Step, join_phases
+from disagg_kernels.attention import GqaCache, gqa_prefill
 
 
 def head_width(config: Fields) -> int:
@@ -22,6 +23,9 @@ class Gqa:
             raise config.error("num_key_value_heads", f"must divide the {heads} query heads")
         bias = config.flag("attention_bias", False)
         self._kernels, self._layer = scope.kernels, scope.layer
+        self._prefill = scope.kernels.bind(
+            gqa_prefill, dtype=scope.dtype, key_dim=dim, value_dim=dim
+        )
         self._heads, self._dim = [heads, kv_heads, kv_heads], dim
         self._qkv = scope.linear(
             hidden, bias=bias, q_proj=heads * dim, k_proj=kv_heads * dim, v_proj=kv_heads * dim
@@ -39,16 +43,16 @@ class Gqa:
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         kernels, batch, scale = self._kernels, step.batch, self._dim**-0.5
         keys, values = (step.cache.of(part, self._layer) for part in self.parts)
+        cache = GqaCache(keys, values)
         q, k, v = self._qkv(x).view(len(x), -1, self._dim).split(self._heads, 1)
         if self._norms:
             q, k = self._norms[0](q), self._norms[1](k)
         assert step.rotation
-        q = kernels.gqa_cache_write(q, k, v, step.rotation, keys, values, batch.cache_rows)
-        out = q.new_empty(q.shape)
+        q = kernels.gqa_cache_write(q, k, v, step.rotation, cache, batch.cache_rows)
+        outputs = []
         if batch.decode:
-            t = batch.decode.tokens
-            kernels.gqa_decode(q[t], keys, values, batch.decode, scale, out[t])
+            outputs.append(kernels.gqa_decode(q[batch.decode.tokens], cache, batch.decode, scale))
         if batch.prefill:
             t = batch.prefill.tokens
-            kernels.gqa_prefill(q[t], k[t], v[t], keys, values, batch.prefill, scale, out[t])
-        return self._output(out.flatten(1))
+            outputs.append(self._prefill(q[t], k[t], v[t], cache, batch.prefill, scale))
+        return self._output(join_phases(outputs).flatten(1))

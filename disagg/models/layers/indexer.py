@@ -9,7 +9,7 @@ from disagg.errors import ModelError
 from disagg.models.fields import Fields
 from disagg.models.layers.linear import Linear
 from disagg.models.scope import Scope
-from disagg.models.step import Step
+from disagg.models.step import Step, join_phases
 from disagg_kernels.indexer import Pooling, Selection
 
 
@@ -69,6 +69,4 @@ class Indexer:
             selections.append(
                 kernels.index_select(q[t], weights[t], cache, sequences, self._top_k, self._pool)
             )
-        if len(selections) == 1:
-            return selections[0]
-        return Selection(*map(torch.cat, zip(*selections, strict=True)))
+        return Selection(*map(join_phases, zip(*selections, strict=True)))

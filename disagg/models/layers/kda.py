@@ -8,7 +8,7 @@ from disagg.models.fields import Fields
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
 from disagg.models.step import Step
-from disagg_kernels.kda import Decay
+from disagg_kernels.kda import Decay, kda_prefill
 
 
 class Kda:
@@ -19,6 +19,9 @@ class Kda:
         taps = kda.count("short_conv_kernel_size", config.get("linear_conv_kernel_dim", 4), least=2)
         width = heads * dim
         self._kernels, self._layer = scope.kernels, scope.layer
+        self._prefill = scope.kernels.bind(
+            kda_prefill, dtype=scope.dtype, head_dim=dim, lower_bound=lower_bound
+        )
         self._splits = [3 * width, dim, dim, heads]
         self._input = scope.linear(
             hidden,
@@ -75,7 +78,7 @@ class Kda:
             t = prefill.tokens
             mixed = kernels.conv(qkv[t], self._conv, history, prefill)
             q, k, v = mixed.view(-1, 3, *head_shape).unbind(1)
-            kernels.kda_prefill(
+            self._prefill(
                 q,
                 k,
                 v,

@@ -7,7 +7,9 @@ class Linear:
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         # A CPU decodes as fast as it reads weights. FBGEMM holds them in fp16 and computes in fp32.
         self._packed = _packs_without_loss(weight)
-        self._weight = torch.ops.quantized.linear_prepack_fp16(weight, bias) if self._packed else weight
+        self._weight = (
+            torch.ops.quantized.linear_prepack_fp16(weight, bias) if self._packed else weight
+        )
         self._bias = bias
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from disagg.models.fields import Fields
 from disagg.models.layers.indexer import Indexer
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
-from disagg.models.step import Step
+from disagg.models.step import Step, join_phases
+from disagg_kernels.mla import dense_mla_prefill
 
 
 class Mla:
@@ -32,6 +33,10 @@ class Mla:
         self._kernels, self._layer = scope.kernels, scope.layer
         self._sparse, self._indexer, self._nope = sparse, indexer, nope
         self._scale = (nope + shared) ** -0.5 * gain
+        if not sparse:
+            self._prefill = scope.kernels.bind(
+                dense_mla_prefill, dtype=scope.dtype, key_dim=nope + shared, value_dim=value
+            )
 
         queries, self._query = heads * (nope + shared), None
         if config.get("q_lora_rank") is None:
@@ -53,7 +58,7 @@ class Mla:
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         kernels, batch, scale = self._kernels, step.batch, self._scale
-        cache, (heads, value, _) = step.cache.of(self._latents, self._layer), self._to_value.shape
+        cache, heads = step.cache.of(self._latents, self._layer), len(self._expansion)
         q, latent, shared_key = self._input(x).split(self._splits, 1)
         if self._query:
             query_latent = self._query_norm(q)
@@ -69,24 +74,26 @@ class Mla:
             batch.cache_rows,
         )
 
-        out = q.new_empty(len(x), heads, value)
         if self._sparse:
             assert step.selection
-            self._expand(kernels.sparse_mla(*self._absorb(q), cache, step.selection, scale), out)
-            return self._output(out.flatten(1))
+            mixed = kernels.sparse_mla(*self._absorb(q), cache, step.selection, scale)
+            return self._output(self._expand(mixed).flatten(1))
+        outputs = []
         if batch.decode:
-            t = batch.decode.tokens
-            mixed = kernels.dense_mla_decode(*self._absorb(q[t]), cache, batch.decode, scale)
-            self._expand(mixed, out[t])
+            absorbed = self._absorb(q[batch.decode.tokens])
+            mixed = kernels.dense_mla_decode(*absorbed, cache, batch.decode, scale)
+            outputs.append(self._expand(mixed))
         if batch.prefill:
             t = batch.prefill.tokens
-            kernels.dense_mla_prefill(q[t], cache, self._expansion, batch.prefill, scale, out[t])
-        return self._output(out.flatten(1))
+            outputs.append(self._prefill(q[t], cache, self._expansion, batch.prefill, scale))
+        return self._output(join_phases(outputs).flatten(1))
 
     def _absorb(self, q: Tensor) -> tuple[Tensor, Tensor]:
         """Queries [T, H, rank] that meet latents directly, and their part for the shared key."""
         absorbed = torch.bmm(q[..., : self._nope].transpose(0, 1), self._to_key)
         return absorbed.transpose(0, 1), q[..., self._nope :]
 
-    def _expand(self, latents: Tensor, out: Tensor) -> None:
+    def _expand(self, latents: Tensor) -> Tensor:
+        out = latents.new_empty(len(latents), *self._to_value.shape[:2])
         torch.bmm(latents.transpose(0, 1), self._to_value.mT, out=out.transpose(0, 1))
+        return out

@@ -1,54 +1,36 @@
-"""Causal grouped-query attention over paged caches [pages, page, kv heads, d]."""
+"""Causal grouped-query attention over a paged cache."""
 
 from torch import Tensor
 
+from disagg_kernels.attention.keys import GqaCache
 from disagg_kernels.batch import Sequences
 from disagg_kernels.operation import Form, operation, require, require_dense, require_shape
 
 
-@operation(triton="triton")
+@operation(cudnn="cudnn", triton="triton")
 def gqa_prefill(
-    form: Form,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    sequences: Sequences,
-    scale: float,
-    out: Tensor,
+    form: Form, q: Tensor, k: Tensor, v: Tensor, cache: GqaCache, sequences: Sequences, scale: float
 ) -> Tensor:
     """q [T, H, d] against each sequence's cached history and this chunk's own k and v."""
-    _check(q, key_cache, value_cache, sequences, out)
-    require_shape("k", k, len(q), *key_cache.shape[2:])
-    require_shape("v", v, len(q), *value_cache.shape[2:])
-    form(q, k, v, key_cache, value_cache, sequences, scale, out)
-    return out
+    _check(q, cache, sequences)
+    require_shape("k", k, len(q), *cache.keys.shape[2:])
+    require_shape("v", v, *k.shape)
+    return form(q, k, v, cache, sequences, scale)
 
 
 @operation(triton="triton")
 def gqa_decode(
-    form: Form,
-    q: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    sequences: Sequences,
-    scale: float,
-    out: Tensor,
+    form: Form, q: Tensor, cache: GqaCache, sequences: Sequences, scale: float
 ) -> Tensor:
     """q [T, H, d] against the cache, which already holds these tokens."""
-    _check(q, key_cache, value_cache, sequences, out)
-    require_dense("value_cache", value_cache, *key_cache.shape)
-    form(q, key_cache, value_cache, sequences, scale, out)
-    return out
+    _check(q, cache, sequences)
+    require(cache.keys.dtype == q.dtype, "decoding from an 8-bit cache is not implemented")
+    return form(q, cache, sequences, scale)
 
 
-def _check(
-    q: Tensor, key_cache: Tensor, value_cache: Tensor, sequences: Sequences, out: Tensor
-) -> None:
-    tokens, heads, dim = len(sequences.owners), q.shape[1], key_cache.shape[3]
-    require_shape("q", q, tokens, heads, dim)
-    require_dense("key_cache", key_cache, *key_cache.shape)
-    require_dense("value_cache", value_cache, *key_cache.shape[:3], value_cache.shape[3])
-    require_dense("out", out, tokens, heads, value_cache.shape[3])
-    require(heads % key_cache.shape[2] == 0, "query heads must be a multiple of key heads")
+def _check(q: Tensor, cache: GqaCache, sequences: Sequences) -> None:
+    shape = cache.keys.shape
+    require_shape("q", q, len(sequences.owners), q.shape[1], shape[3])
+    require_dense("the key cache", cache.keys, *shape)
+    require_dense("the value cache", cache.values, *shape)
+    require(q.shape[1] % shape[2] == 0, "query heads must be a multiple of key heads")

@@ -2,43 +2,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from disagg_kernels.attention.keys import GqaCache
 from disagg_kernels.batch import Sequences
-from disagg_kernels.paging import read_range
 
 QUERY_TILE = 512  # bounds the mask
 
 
 def gqa_prefill(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    sequences: Sequences,
-    scale: float,
-    out: Tensor,
-) -> None:
+    q: Tensor, k: Tensor, v: Tensor, cache: GqaCache, sequences: Sequences, scale: float
+) -> Tensor:
+    out, read_history = q.new_empty(q.shape), cache.reader(q.dtype)
     for n, tokens in sequences.spans():
-        pages, cached = sequences.page_table[n], sequences.cached[n]
-        keys = torch.cat([read_range(key_cache, pages, 0, cached), k[tokens]])
-        values = torch.cat([read_range(value_cache, pages, 0, cached), v[tokens]])
+        past = read_history(sequences.page_table[n], 0, sequences.cached[n])
+        keys, values = torch.cat([past.keys, k[tokens]]), torch.cat([past.values, v[tokens]])
         out[tokens] = causal_attention(q[tokens], keys, values, scale)
+    return out
 
 
-def gqa_decode(
-    q: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    sequences: Sequences,
-    scale: float,
-    out: Tensor,
-) -> None:
-    heads = key_cache.shape[2]
-    out.zero_()
+def gqa_decode(q: Tensor, cache: GqaCache, sequences: Sequences, scale: float) -> Tensor:
+    heads = cache.keys.shape[2]
+    out = q.new_zeros(*q.shape[:2], cache.values.shape[3])
     for tokens, rows, visible in sequences.pasts:
         keys, values = (
-            cache.flatten(0, 1).index_select(0, rows).view(len(tokens), -1, *cache.shape[2:])
-            for cache in (key_cache, value_cache)
+            pool.flatten(0, 1).index_select(0, rows).view(len(tokens), -1, *pool.shape[2:])
+            for pool in (cache.keys, cache.values)
         )
         # The heads of a group serve as the queries of its one key head.
         grouped = q.index_select(0, tokens).unflatten(1, (heads, -1))
@@ -46,6 +33,7 @@ def gqa_decode(
             grouped, keys.transpose(1, 2), values.transpose(1, 2), visible, scale=scale
         )
         out.index_copy_(0, tokens, attended.flatten(1, 2))
+    return out
 
 
 def causal_attention(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:

@@ -1,25 +1,20 @@
 """Prefill attention in bounded memory: every chunk against itself in one ragged launch, then
 against its history a piece at a time, each piece resuming the softmax where the last left it."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from disagg_kernels.attention.keys import Keys, ReadHistory
 from disagg_kernels.attention.triton_softmax import FLOOR, accumulate, finish
 from disagg_kernels.batch import Sequences
 from disagg_kernels.triton_common import LOG2_E, dot, dot_width, load_tile, store_tile
 
 PIECE_TOKENS = 8192
-
-
-class Keys(NamedTuple):
-    keys: Tensor  # [S, kv heads, d]
-    values: Tensor  # [S, kv heads, dv]
-    shared: Tensor | None = None  # [S, r]: further key channels that all heads have in common
+FOLD_ROWS = 16
 
 
 @triton.jit
@@ -46,11 +41,14 @@ def _attend(
     return peak, mass, total
 
 
-@triton.jit(do_not_specialize=["history"], do_not_specialize_on_alignment=["starts_ptr", "lse_ptr"])
+@triton.jit(
+    do_not_specialize=["history", "skip_block"],
+    do_not_specialize_on_alignment=["starts_ptr", "lse_ptr"],
+)
 def _flash(
     q_ptr, k_ptr, shared_ptr, v_ptr, out_ptr, lse_ptr, starts_ptr,
     q_stride, q_head_stride, k_stride, k_head_stride, shared_stride, v_stride, v_head_stride,
-    history, scale,
+    history, skip_block, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SHARED: tl.constexpr,
     V_DIM: tl.constexpr, RESUME: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_V: tl.constexpr,
@@ -59,7 +57,7 @@ def _flash(
     start = tl.load(starts_ptr + sequence)
     length = tl.load(starts_ptr + sequence + 1) - start
     top = (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK_M  # the longest rows start first
-    if top >= length:
+    if top >= length or (skip_block > 0 and top < length - length % tl.maximum(skip_block, 1)):
         return
     queries = top + tl.arange(0, BLOCK_M)
     valid, tokens = queries < length, (start + queries).to(tl.int64)
@@ -94,47 +92,87 @@ def _flash(
     tl.store(lse_ptrs, lse, valid)
 
 
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["lse_ptr"])
+def _fold(
+    out_ptr, lse_ptr, new_ptr, new_lse_ptr, tokens,
+    HEADS: tl.constexpr, V_DIM: tl.constexpr, FIRST: tl.constexpr, BLOCK_R: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)  # token * HEADS + head
+    valid, offsets = rows < tokens * HEADS, rows.to(tl.int64) * V_DIM
+    output = load_tile(new_ptr + offsets, valid, V_DIM, BLOCK_V).to(tl.float32)
+    lse = tl.load(new_lse_ptr + rows % HEADS * tokens + rows // HEADS, valid, other=0.0) * LOG2_E
+    if not FIRST:
+        old_lse = tl.load(lse_ptr + rows, valid, other=0.0)
+        old = load_tile(out_ptr + offsets, valid, V_DIM, BLOCK_V)
+        peak = tl.maximum(lse, old_lse)
+        weight, old_weight = tl.exp2(lse - peak), tl.exp2(old_lse - peak)
+        total = output * weight[:, None] + old * old_weight[:, None]
+        output, lse = finish(peak, weight + old_weight, total)
+        tl.debug_barrier()  # every warp has read the old sums
+    store_tile(out_ptr + offsets, output, valid, V_DIM)
+    tl.store(lse_ptr + rows, lse, valid)
+
+
+class Partial:
+    """The attention of q [T, H, d] over the keys that it has been shown so far.
+
+    With `skip_block`, each sequence's leading whole blocks of queries are left to `fold`.
+    """
+
+    def __init__(self, q: Tensor, value_dim: int, scale: float) -> None:
+        self._q, self._scale = q, scale
+        self.out = q.new_empty(*q.shape[:2], value_dim)
+        self._lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+
+    def begin(self, own: Keys, sequences: Sequences, skip_block: int = 0) -> None:
+        self._launch(own, sequences.starts, max(sequences.lengths), skip_block, resume=False)
+
+    def resume(self, piece: Keys, sequences: Sequences, n: int, skip_block: int = 0) -> None:
+        starts = sequences.starts[n : n + 2]
+        self._launch(piece, starts, sequences.lengths[n], skip_block, resume=True)
+
+    def fold(self, tokens: slice, out: Tensor, lse: Tensor, first: bool) -> None:
+        """Take in a result computed elsewhere, with its natural log-sum-exp [H, tokens]."""
+        count, heads, dim = out.shape
+        _fold[(triton.cdiv(count * heads, FOLD_ROWS),)](
+            self.out[tokens], self._lse[tokens], out, lse, count, heads, dim, first, FOLD_ROWS,
+            dot_width(dim),
+        )  # fmt: skip
+
+    def _launch(
+        self, piece: Keys, starts: Tensor, longest: int, skip_block: int, resume: bool
+    ) -> None:
+        q, (keys, values, shared) = self._q, piece
+        shared_dim = 0 if shared is None else shared.shape[1]
+        shared = shared if shared is not None and shared_dim else keys
+        heads, dim, v_dim = q.shape[1], q.shape[2] - shared_dim, values.shape[2]
+        row_bytes = (dot_width(dim) + shared_dim + dot_width(v_dim)) * q.element_size()
+        if q.element_size() > 2:
+            block_m, block_n, warps, stages = 32, 32, 4, 1
+        else:
+            block_m, block_n, warps, stages = 128, 64, 8, 3 if row_bytes <= 640 else 1
+        _flash[(triton.cdiv(longest, block_m), heads, len(starts) - 1)](
+            q, keys, shared, values, self.out, self._lse, starts,
+            *q.stride()[:2], *keys.stride()[:2], shared.stride(0), *values.stride()[:2],
+            len(keys), skip_block, self._scale, heads, heads // keys.shape[1], dim, shared_dim,
+            v_dim, resume, block_m, block_n, dot_width(dim), dot_width(shared_dim),
+            dot_width(v_dim), num_warps=warps, num_stages=stages,
+        )  # fmt: skip
+
+
+def history_pieces(read_history: ReadHistory, sequences: Sequences, n: int) -> Iterator[Keys]:
+    cached = sequences.cached[n]
+    for start in range(0, cached, PIECE_TOKENS):
+        yield read_history(sequences.page_table[n], start, min(start + PIECE_TOKENS, cached))
+
+
 def attend_chunks(
-    q: Tensor,
-    own: Keys,
-    read_history: Callable[[Tensor, int, int], Keys],
-    sequences: Sequences,
-    scale: float,
-    out: Tensor,
-) -> None:
-    """`read_history(pages, start, end)` gives the keys of a range of one sequence's positions."""
-    lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-    _launch(q, own, sequences.starts, max(sequences.lengths), scale, out, lse, resume=False)
-    for n, cached in enumerate(sequences.cached):
-        for start in range(0, cached, PIECE_TOKENS):
-            piece = read_history(sequences.page_table[n], start, min(start + PIECE_TOKENS, cached))
-            starts = sequences.starts[n : n + 2]
-            _launch(q, piece, starts, sequences.lengths[n], scale, out, lse, resume=True)
-
-
-def _launch(
-    q: Tensor,
-    piece: Keys,
-    starts: Tensor,
-    longest: int,
-    scale: float,
-    out: Tensor,
-    lse: Tensor,
-    resume: bool,
-) -> None:
-    keys, values, shared = piece
-    heads, dim, v_dim = q.shape[1], keys.shape[2], values.shape[2]
-    shared_dim = q.shape[2] - dim
-    shared = shared if shared is not None and shared_dim else keys
-    row_bytes = (dot_width(dim) + shared_dim + dot_width(v_dim)) * q.element_size()
-    if q.element_size() > 2:
-        block_m, block_n, warps, stages = 32, 32, 4, 1
-    else:
-        block_m, block_n, warps, stages = 128, 64, 8, 3 if row_bytes <= 640 else 1
-    _flash[(triton.cdiv(longest, block_m), heads, len(starts) - 1)](
-        q, keys, shared, values, out, lse, starts,
-        *q.stride()[:2], *keys.stride()[:2], shared.stride(0), *values.stride()[:2],
-        len(keys), scale, heads, heads // keys.shape[1], dim, shared_dim, v_dim, resume,
-        block_m, block_n, dot_width(dim), dot_width(shared_dim), dot_width(v_dim),
-        num_warps=warps, num_stages=stages,
-    )  # fmt: skip
+    q: Tensor, own: Keys, read_history: ReadHistory, sequences: Sequences, scale: float
+) -> Tensor:
+    partial = Partial(q, own.values.shape[2], scale)
+    partial.begin(own, sequences)
+    for n in range(len(sequences)):
+        for piece in history_pieces(read_history, sequences, n):
+            partial.resume(piece, sequences, n)
+    return partial.out

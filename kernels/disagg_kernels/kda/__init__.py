@@ -41,7 +41,7 @@ class Checkpoints(NamedTuple):
     indices: Tensor  # [N] int32
 
 
-@operation(triton="triton_prefill")
+@operation(hopper="hopper", triton="triton_prefill")
 def kda_prefill(
     form: Form,
     q: Tensor,
@@ -77,6 +77,9 @@ def kda_prefill(
     require_dense("state_indices", state_indices, len(lengths))
     require_dense("has_initial_state", has_initial_state, len(lengths))
     _check_shared(raw_gate, raw_beta, decay, state_cache, out, tokens)
+    require({x.dtype for x in (k, v, raw_gate, raw_beta, out)} == {q.dtype}, "dtypes must agree")
+    integers = cu_seqlens, state_indices, has_initial_state
+    require(all(x.dtype == torch.int32 for x in integers), "indices and flags must be int32")
     checkpoints = _check_checkpoints(
         checkpoint_state, checkpoint_offsets, checkpoint_state_indices, lengths, state_cache
     )
@@ -130,7 +133,8 @@ def _check_shared(
     require_dense("bias", decay.bias, heads, dim)
     require_dense("out", out, tokens, heads, dim)
     require_dense("state_cache", state_cache, len(state_cache), heads, dim, dim)
-    require(state_cache.dtype == torch.float32, "state_cache must be float32")
+    exact = state_cache, decay.a_log, decay.bias
+    require(all(x.dtype == torch.float32 for x in exact), "state and decay must be float32")
     require(decay.lower_bound is None or decay.lower_bound < 0, "lower_bound must be negative")
 
 

@@ -99,4 +99,5 @@ def _chunk(
     residual = beta * (v - (k * since_entry) @ state.mT)
     update = torch.linalg.solve_triangular(beta * kk, residual, upper=False, unitriangular=True)
     output = (q * since_entry) @ state.mT + qk @ update
-    return output, state * since_entry[:, -1:] + update.mT @ decayed_k[:, -1]
+    # A decay just under 1 would round the same way in every chunk; its distance from 1 does not.
+    return output, state.addcmul(state, total[:, -1:].expm1()) + update.mT @ decayed_k[:, -1]

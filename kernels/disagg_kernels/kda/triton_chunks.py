@@ -21,14 +21,14 @@ def first_chunk(start, sequence):
 
 
 @triton.jit
-def sequence_bounds(starts_ptr, offsets_ptr, sequence):
+def sequence_bounds(starts_ptr, offsets_ptr, sequence, SIZE: tl.constexpr = CHUNK):
     """First token, length, checkpoint offset and number of chunks."""
     start = tl.load(starts_ptr + sequence)
     length = tl.load(starts_ptr + sequence + 1) - start
     offset = 0
     if offsets_ptr is not None:
         offset = tl.load(offsets_ptr + sequence)
-    return start, length, offset, tl.cdiv(offset, CHUNK) + tl.cdiv(length - offset, CHUNK)
+    return start, length, offset, tl.cdiv(offset, SIZE) + tl.cdiv(length - offset, SIZE)
 
 
 @triton.jit

@@ -10,10 +10,14 @@ from disagg_kernels.kda import Checkpoints, Decay
 from disagg_kernels.kda.triton_chunks import CHUNK, workspace_chunks
 from disagg_kernels.kda.triton_prologue import prologue
 from disagg_kernels.kda.triton_recurrence import summarise, walk
+from disagg_kernels.kda.triton_scan import new_maps, scan
 from disagg_kernels.triton_common import dot_width, multiprocessors
 
 MIN_GROUPS = 4  # two passes do three times the work, so fewer groups gain nothing
 MIN_GROUP_CHUNKS = 4
+# Narrower heads are padded. With tiles 16 or 32 wide, Triton 3.6's code for an H100 gave wrong
+# results or faulted, where its interpreter was right.
+LEAST_WIDTH = 128
 
 
 def kda_prefill(
@@ -32,7 +36,7 @@ def kda_prefill(
     checkpoints: Checkpoints | None,
 ) -> None:
     tokens, heads, dim = q.shape
-    count, chunk, block_d = len(lengths), CHUNK.value, dot_width(dim)
+    count, chunk, block_d = len(lengths), CHUNK.value, max(LEAST_WIDTH, dot_width(dim))
     checkpoint_state, offsets, checkpoint_rows = checkpoints or (None, None, None)
     places = workspace_chunks(tokens, count) * heads
     # fp16, not bf16: when keys repeat, a chunk's 64 updates cancel and need the three extra bits.
@@ -46,21 +50,23 @@ def kda_prefill(
         heads, dim, decay.lower_bound, block_d,
     )  # fmt: skip
 
-    block_v = min(block_d, 16 if wide else 64)
+    block_v = 16 if wide and q.is_cuda else 64  # the interpreter pays for each program
     programs = heads * block_d // block_v
     longest = triton.cdiv(max(lengths), chunk) + (checkpoints is not None)
     # A group should be one multiprocessor's share of all the work.
     share = triton.cdiv(tokens * programs, chunk * multiprocessors(q.device))
     groups = longest // max(share, MIN_GROUP_CHUNKS)
     groups = groups if groups >= MIN_GROUPS else 1
-    maps = chunk_decay.new_empty(count * groups * heads if groups > 1 else 1, 2 * block_d, block_d)
+    maps = new_maps(state_cache, count, groups, block_d)
     state = state_cache, state_indices, has_initial_state
-    shape = triton.cdiv(longest, groups), groups, heads, dim, block_v, block_d
+    group_chunks = triton.cdiv(longest, groups)
+    shape = group_chunks, groups, heads, dim, block_v, block_d
     stages = 1 if wide else 3
     if groups > 1:
         summarise[(2 * programs, groups - 1, count)](
             w, kg, ut, chunk_decay, cu_seqlens, offsets, *state, maps, *shape, num_stages=stages
         )
+        scan(maps, cu_seqlens, offsets, chunk, group_chunks, exact=wide)
     walk[(programs, groups, count)](
         qg, w, kg, ut, qk, chunk_decay, cu_seqlens, offsets, *state, maps,
         checkpoint_state, checkpoint_rows, out, *shape, num_stages=stages,

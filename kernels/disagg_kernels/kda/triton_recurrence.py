@@ -2,9 +2,7 @@
 
     update = u^T - S w^T      o^T = S qg^T + update qk^T      S <- S * decay + update kg
 
-A run of chunks is an affine map S -> S M + B. To spread one long sequence over the GPU,
-`summarise` finds each group's B (a walk from zero) and M (from the identity, with u = 0), and
-`walk` folds the earlier groups' maps into its entry state. No history is dropped.
+`summarise` and `walk` are the two passes of triton_scan.py; `walk` alone is the single pass.
 """
 
 import triton
@@ -30,25 +28,12 @@ def _advance(state, ut, w_ptr, kg_ptr, decay_ptr, here):
     return dot(update, kg, state * decay[None, :]), update
 
 
-@triton.jit
-def _apply(state, matrix, offset, OPERAND: tl.constexpr):
-    """state @ matrix + offset at nearly fp32 precision, from 16-bit products."""
-    high_state, high_matrix = state.to(OPERAND), matrix.to(OPERAND)
-    if not OPERAND.is_fp32():
-        offset = dot((state - high_state).to(OPERAND), high_matrix, offset)
-        offset = dot(high_state, (matrix - high_matrix).to(OPERAND), offset)
-    return dot(high_state, high_matrix, offset)
-
-
 @triton.jit(do_not_specialize=["group_chunks", "groups"])
 def summarise(
     w_ptr, kg_ptr, ut_ptr, decay_ptr, starts_ptr, offsets_ptr, state_ptr, slots_ptr,
     has_state_ptr, maps_ptr, group_chunks, groups,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    """Writes [B; M] for every group but a sequence's last. The first group starts from the
-    stored state, so its B is the true state after it. In place of its M goes a copy of the
-    stored state, which the last group's `walk` may overwrite before the first has read it."""
     TILES: tl.constexpr = 2 * BLOCK_D // BLOCK_V
     head, group, sequence = tl.program_id(0) // TILES, tl.program_id(1), tl.program_id(2)
     top = tl.program_id(0) % TILES * BLOCK_V
@@ -95,13 +80,8 @@ def walk(
         )
     else:
         map_ptr = maps_ptr + (sequence * groups * HEADS + head).to(tl.int64) * 2 * BLOCK_D * BLOCK_D
-        state = _load(
-            map_ptr + (top + tl.where(group == 0, BLOCK_D, 0)) * BLOCK_D, BLOCK_V, BLOCK_D
-        )
-        for _ in tl.range(1, group, num_stages=1):
-            map_ptr += HEADS * 2 * BLOCK_D * BLOCK_D
-            matrix = _load(map_ptr + BLOCK_D * BLOCK_D, BLOCK_D, BLOCK_D)
-            state = _apply(state, matrix, _load(map_ptr + top * BLOCK_D, BLOCK_V, BLOCK_D), OPERAND)
+        entry = tl.where(group == 0, BLOCK_D, (group - 1) * HEADS * 2 * BLOCK_D)
+        state = _load(map_ptr + (entry + top) * BLOCK_D, BLOCK_V, BLOCK_D)
 
     base = first_chunk(start, sequence).to(tl.int64)
     for chunk in range(group * group_chunks, tl.minimum((group + 1) * group_chunks, chunks)):

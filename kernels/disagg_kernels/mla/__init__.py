@@ -9,28 +9,23 @@ from torch import Tensor
 
 from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
-from disagg_kernels.operation import Form, operation, require_dense, require_shape
+from disagg_kernels.operation import Form, operation, require, require_dense, require_shape
+
+_UNPACKED_ONLY = "reading a packed cache is not implemented"
 
 
-@operation(triton="triton")
+@operation(cudnn="cudnn", triton="triton")
 def dense_mla_prefill(
-    form: Form,
-    q: Tensor,
-    cache: Tensor,
-    expansion: Tensor,
-    sequences: Sequences,
-    scale: float,
-    out: Tensor,
+    form: Form, q: Tensor, cache: Tensor, expansion: Tensor, sequences: Sequences, scale: float
 ) -> Tensor:
-    """q is [T, H, nope + r], expansion [H, nope + v, rank] and out [T, H, v]."""
-    tokens, (heads, expanded, rank) = len(sequences.owners), expansion.shape
-    nope = expanded - out.shape[2]
-    require_shape("q", q, tokens, heads, nope + cache.shape[2] - rank)
+    """[T, H, v] for q [T, H, nope + r] and expansion [H, nope + v, rank]."""
+    heads, expanded, rank = expansion.shape
+    require_shape("q", q, len(sequences.owners), heads, q.shape[2])
     require_dense("cache", cache, *cache.shape)
     require_dense("expansion", expansion, heads, expanded, rank)
-    require_dense("out", out, tokens, heads, out.shape[2])
-    form(q, cache, expansion, sequences, scale, out)
-    return out
+    require(0 < q.shape[2] - (cache.shape[2] - rank) < expanded, "q does not fit the expansion")
+    require(cache.dtype == q.dtype, _UNPACKED_ONLY)
+    return form(q, cache, expansion, sequences, scale)
 
 
 @operation(triton="triton")
@@ -68,6 +63,7 @@ def sparse_mla(
 
 def _check_absorbed(q_latent: Tensor, q_shared: Tensor, cache: Tensor, tokens: int) -> Tensor:
     _, heads, rank = q_latent.shape
+    require(cache.dtype == q_latent.dtype, _UNPACKED_ONLY)
     require_shape("q_latent", q_latent, tokens, heads, rank)
     require_shape("q_shared", q_shared, tokens, heads, cache.shape[2] - rank)
     require_dense("cache", cache, *cache.shape)

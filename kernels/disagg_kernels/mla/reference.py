@@ -1,6 +1,7 @@
 import torch
 from torch import Tensor
 
+from disagg_kernels.attention.keys import GqaCache
 from disagg_kernels.attention.reference import causal_attention, gqa_decode
 from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
@@ -10,10 +11,11 @@ GATHERED_VALUES = 1 << 24  # bounds the rows that sparse attention holds at once
 
 
 def dense_mla_prefill(
-    q: Tensor, cache: Tensor, expansion: Tensor, sequences: Sequences, scale: float, out: Tensor
-) -> None:
+    q: Tensor, cache: Tensor, expansion: Tensor, sequences: Sequences, scale: float
+) -> Tensor:
     heads, expanded, rank = expansion.shape
-    nope = expanded - out.shape[2]
+    nope = q.shape[2] - (cache.shape[2] - rank)
+    out = q.new_empty(len(q), heads, expanded - nope)
     for n, tokens in sequences.spans():
         end = sequences.cached[n] + sequences.lengths[n]
         records = read_range(cache, sequences.page_table[n], 0, end)
@@ -21,6 +23,7 @@ def dense_mla_prefill(
         shared = records[:, None, rank:].expand(-1, heads, -1)
         keys = torch.cat([keys_values[..., :nope], shared], -1)
         out[tokens] = causal_attention(q[tokens], keys, keys_values[..., nope:], scale)
+    return out
 
 
 def dense_mla_decode(
@@ -32,7 +35,7 @@ def dense_mla_decode(
     out: Tensor,
 ) -> None:
     records, q = cache[:, :, None], torch.cat([q_latent, q_shared], -1)
-    gqa_decode(q, records, records[..., : out.shape[2]], sequences, scale, out)
+    out.copy_(gqa_decode(q, GqaCache(records, records[..., : out.shape[2]]), sequences, scale))
 
 
 def sparse_mla(

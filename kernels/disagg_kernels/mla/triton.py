@@ -1,7 +1,10 @@
+from collections.abc import Callable
+
 import torch.nn.functional as F
 from torch import Tensor
 
-from disagg_kernels.attention.triton_flash import Keys, attend_chunks
+from disagg_kernels.attention.keys import Keys, ReadHistory
+from disagg_kernels.attention.triton_flash import attend_chunks
 from disagg_kernels.attention.triton_rows import attend_rows
 from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
@@ -9,21 +12,24 @@ from disagg_kernels.paging import read_range
 
 
 def dense_mla_prefill(
-    q: Tensor, cache: Tensor, expansion: Tensor, sequences: Sequences, scale: float, out: Tensor
-) -> None:
+    q: Tensor, cache: Tensor, expansion: Tensor, sequences: Sequences, scale: float
+) -> Tensor:
     heads, expanded, rank = expansion.shape
-    nope, page = expanded - out.shape[2], cache.shape[1]
+    nope = q.shape[2] - (cache.shape[2] - rank)
 
     def expand(records: Tensor) -> Keys:
         both = F.linear(records[:, :rank], expansion.flatten(0, 1)).view(-1, heads, expanded)
         return Keys(both[..., :nope], both[..., nope:], records[:, rank:])
 
-    def read_history(pages: Tensor, start: int, end: int) -> Keys:
-        return expand(read_range(cache, pages, start, end))
+    return attend_chunks(q, *expanded_keys(cache, sequences, expand), sequences, scale)
 
-    own_pages = sequences.page_table[sequences.owners, sequences.positions // page]
-    own = expand(cache[own_pages, sequences.positions % page])
-    attend_chunks(q, own, read_history, sequences, scale, out)
+
+def expanded_keys(
+    cache: Tensor, sequences: Sequences, expand: Callable[[Tensor], Keys]
+) -> tuple[Keys, ReadHistory]:
+    """The step's own keys, and the way to its history's."""
+    own = expand(cache.flatten(0, 1).index_select(0, sequences.cache_rows))
+    return own, lambda pages, start, end: expand(read_range(cache, pages, start, end))
 
 
 def dense_mla_decode(

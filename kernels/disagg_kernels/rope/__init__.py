@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from disagg_kernels.attention.keys import GqaCache
 from disagg_kernels.operation import (
     Form,
     operation,
@@ -12,6 +14,7 @@ from disagg_kernels.operation import (
     require_packed_heads,
     require_shape,
 )
+from disagg_kernels.rope.packing import LEAST_SCALE, TILE, ScaleFormat, record_bytes
 
 
 class Rotation(NamedTuple):
@@ -45,18 +48,29 @@ def rope_cache_write(
     rotation: Rotation | None,
     cache: Tensor,
     cache_rows: Tensor,
+    scale_format: ScaleFormat | None = None,
 ) -> Tensor:
     """MLA: store [latent | rotated shared_key] at `cache_rows` of cache [pages, page, rank + r],
-    skipping row -1. Returns q [T, H, d] with its last r channels rotated in place."""
+    skipping row -1. Returns q [T, H, d] with its last r channels rotated in place.
+
+    With a scale format, the cache holds the uint8 records of packing.py instead.
+    """
     tokens, rank, shared = len(q), latent.shape[1], shared_key.shape[1]
     require_shape("q", q, *q.shape)
     require_shape("latent", latent, tokens, rank)
     require_shape("shared_key", shared_key, tokens, shared)
-    require_dense("cache", cache, *cache.shape[:2], rank + shared)
     require_dense("cache_rows", cache_rows, tokens)
+    if scale_format is None:
+        require(cache.dtype == latent.dtype, "a packed cache needs its scale_format")
+        require_dense("cache", cache, *cache.shape[:2], rank + shared)
+    else:
+        require(scale_format in LEAST_SCALE, f"unknown scale format {scale_format!r}")
+        require(cache.dtype == torch.uint8, "a packed cache must be uint8")
+        require(rank % TILE == 0, f"a packed latent must be a multiple of {TILE} wide")
+        require_dense("cache", cache, *cache.shape[:2], record_bytes(rank, shared))
     if rotation:
         _check_rotation(rotation, tokens, shared)
-    form(q, latent, shared_key, rotation, cache, cache_rows)
+    form(q, latent, shared_key, rotation, cache, cache_rows, scale_format)
     return q
 
 
@@ -67,19 +81,18 @@ def gqa_cache_write(
     k: Tensor,
     v: Tensor,
     rotation: Rotation,
-    key_cache: Tensor,
-    value_cache: Tensor,
+    cache: GqaCache,
     cache_rows: Tensor,
 ) -> Tensor:
-    """GQA: rotate q and k in place, and store k and v [T, kv heads, d] at `cache_rows` of the
-    caches [pages, page, kv heads, d], skipping row -1. Returns q."""
+    """GQA: rotate q and k in place, and store k and v [T, kv heads, d] at `cache_rows`, skipping
+    row -1. An 8-bit cache saturates. Returns q."""
     require_packed_heads("q", q, len(k), q.shape[1], k.shape[2])
-    for name, new, cache in (("k", k, key_cache), ("v", v, value_cache)):
+    for name, new, pool in (("k", k, cache.keys), ("v", v, cache.values)):
         require_packed_heads(name, new, *k.shape)
-        require_dense(f"the cache of {name}", cache, *key_cache.shape[:2], *k.shape[1:])
+        require_dense(f"the cache of {name}", pool, *cache.keys.shape[:2], *k.shape[1:])
     require_dense("cache_rows", cache_rows, len(k))
     _check_rotation(rotation, len(k), k.shape[2])
-    form(q, k, v, rotation, key_cache, value_cache, cache_rows)
+    form(q, k, v, rotation, cache, cache_rows)
     return q
 
 

@@ -4,8 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg_kernels.rope import Rotation
+from disagg_kernels.attention.keys import GqaCache
+from disagg_kernels.rope import Rotation, packing
 from disagg_kernels.triton_common import load_tile, store_tile
+
+TILE, E4M3_MAX = tl.constexpr(packing.TILE), tl.constexpr(packing.E4M3_MAX)
 
 
 @triton.jit
@@ -38,11 +41,34 @@ def _rotate(
 
 
 @triton.jit
-def _copy(source_ptr, target_ptr, write, WIDTH: tl.constexpr):
+def _e4m3(x, scale):
+    limited = tl.clamp(tl.div_rn(x, scale), -E4M3_MAX, E4M3_MAX, propagate_nan=tl.PropagateNan.ALL)
+    return limited.to(tl.float8e4nv)
+
+
+@triton.jit
+def _copy(source_ptr, target_ptr, write, WIDTH: tl.constexpr, scale=None):
     lanes = tl.arange(0, triton.next_power_of_2(WIDTH))
-    tl.store(
-        target_ptr + lanes, tl.load(source_ptr + lanes, lanes < WIDTH), write & (lanes < WIDTH)
-    )
+    x = tl.load(source_ptr + lanes, lanes < WIDTH)
+    if scale is not None:
+        x = _e4m3(x.to(tl.float32), scale)
+    tl.store(target_ptr + lanes, x, write & (lanes < WIDTH))
+
+
+@triton.jit
+def _pack(
+    latent_ptr, values_ptr, scales_ptr, write,
+    RANK: tl.constexpr, LEAST_SCALE: tl.constexpr, POW2: tl.constexpr,
+):  # fmt: skip
+    tiles = tl.arange(0, triton.next_power_of_2(RANK // TILE))
+    real = tiles < RANK // TILE
+    x = load_tile(latent_ptr + tiles * TILE, real, TILE, TILE).to(tl.float32)
+    scales = tl.maximum(tl.div_rn(tl.max(tl.abs(x), 1), E4M3_MAX), LEAST_SCALE)
+    if POW2:
+        bits = (scales.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+        scales = bits.to(tl.float32, bitcast=True)
+    store_tile(values_ptr + tiles * TILE, _e4m3(x, scales[:, None]), real & write, TILE)
+    tl.store(scales_ptr + tiles, scales, real & write)
 
 
 @triton.jit
@@ -57,28 +83,34 @@ def _rope(
 
 @triton.jit
 def _mla_write(
-    q_ptr, latent_ptr, key_ptr, cos_ptr, sin_ptr, cache_ptr, rows_ptr,
+    q_ptr, latent_ptr, key_ptr, cos_ptr, sin_ptr, latents_ptr, scales_ptr, keys_ptr, rows_ptr,
     q_stride, head_stride, latent_stride, key_stride,
     HEADS: tl.constexpr, DIM: tl.constexpr, RANK: tl.constexpr, SHARED: tl.constexpr,
-    PAIRS: tl.constexpr,
+    PAIRS: tl.constexpr, RECORD: tl.constexpr, LEAST_SCALE: tl.constexpr, POW2: tl.constexpr,
 ):  # fmt: skip
+    """The plural pointers are the fields of the cache's first record, which is RECORD long."""
     token = tl.program_id(0).to(tl.int64)
     row = tl.load(rows_ptr + token).to(tl.int64)
-    record_ptr = cache_ptr + row * (RANK + SHARED)
     key_ptr += token * key_stride
+    latent_ptr += token * latent_stride
+    keys_ptr += row * (RECORD if scales_ptr is None else RECORD // 2)
     if cos_ptr is not None:
         q_ptr += token * q_stride + DIM - SHARED
         _rotate(q_ptr, q_ptr, head_stride, cos_ptr, sin_ptr, token, True, HEADS, SHARED, PAIRS)
-        _rotate(key_ptr, record_ptr + RANK, 0, cos_ptr, sin_ptr, token, row >= 0, 1, SHARED, PAIRS)
+        _rotate(key_ptr, keys_ptr, 0, cos_ptr, sin_ptr, token, row >= 0, 1, SHARED, PAIRS)
     elif SHARED > 0:
-        _copy(key_ptr, record_ptr + RANK, row >= 0, SHARED)
-    _copy(latent_ptr + token * latent_stride, record_ptr, row >= 0, RANK)
+        _copy(key_ptr, keys_ptr, row >= 0, SHARED)
+    if scales_ptr is None:
+        _copy(latent_ptr, latents_ptr + row * RECORD, row >= 0, RANK)
+    else:
+        scales_ptr += row * (RECORD // 4)
+        _pack(latent_ptr, latents_ptr + row * RECORD, scales_ptr, row >= 0, RANK, LEAST_SCALE, POW2)
 
 
 @triton.jit
 def _gqa_write(
     q_ptr, k_ptr, v_ptr, cos_ptr, sin_ptr, key_cache_ptr, value_cache_ptr, rows_ptr,
-    q_stride, k_stride, v_stride,
+    q_stride, k_stride, v_stride, key_scale, value_scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -89,8 +121,8 @@ def _gqa_write(
     _rotate(k_ptr, k_ptr, DIM, cos_ptr, sin_ptr, token, True, KV_HEADS, DIM, PAIRS)
     tl.debug_barrier()  # k is read back by other threads
     WIDTH: tl.constexpr = KV_HEADS * DIM
-    _copy(k_ptr, key_cache_ptr + row * WIDTH, row >= 0, WIDTH)
-    _copy(v_ptr + token * v_stride, value_cache_ptr + row * WIDTH, row >= 0, WIDTH)
+    _copy(k_ptr, key_cache_ptr + row * WIDTH, row >= 0, WIDTH, key_scale)
+    _copy(v_ptr + token * v_stride, value_cache_ptr + row * WIDTH, row >= 0, WIDTH, value_scale)
 
 
 def rope(x: Tensor, rotation: Rotation) -> None:
@@ -105,25 +137,27 @@ def rope_cache_write(
     rotation: Rotation | None,
     cache: Tensor,
     cache_rows: Tensor,
+    scale_format: packing.ScaleFormat | None,
 ) -> None:
     cos, sin, pairs = rotation or (None, None, False)
+    rank = latent.shape[1]
+    fields = (
+        packing.record_fields(cache, rank) if scale_format else (cache, None, cache[..., rank:])
+    )
     _mla_write[(len(q),)](
-        q, latent, shared_key, cos, sin, cache, cache_rows,
+        q, latent, shared_key, cos, sin, *fields, cache_rows,
         q.stride(0), q.stride(1), latent.stride(0), shared_key.stride(0),
-        q.shape[1], q.shape[2], latent.shape[1], shared_key.shape[1], pairs,
+        q.shape[1], q.shape[2], rank, shared_key.shape[1], pairs, cache.shape[2],
+        packing.LEAST_SCALE[scale_format] if scale_format else None, scale_format == "pow2_fp32",
     )  # fmt: skip
 
 
 def gqa_cache_write(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    rotation: Rotation,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    cache_rows: Tensor,
+    q: Tensor, k: Tensor, v: Tensor, rotation: Rotation, cache: GqaCache, cache_rows: Tensor
 ) -> None:
+    scales = (cache.key_scale, cache.value_scale) if cache.quantised else (None, None)
     _gqa_write[(len(q),)](
-        q, k, v, rotation.cos, rotation.sin, key_cache, value_cache, cache_rows,
-        q.stride(0), k.stride(0), v.stride(0), q.shape[1], k.shape[1], k.shape[2], rotation.pairs,
+        q, k, v, rotation.cos, rotation.sin, cache.keys, cache.values, cache_rows,
+        q.stride(0), k.stride(0), v.stride(0), *scales,
+        q.shape[1], k.shape[1], k.shape[2], rotation.pairs,
     )  # fmt: skip

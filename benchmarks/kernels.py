@@ -1,0 +1,47 @@
+"""Times our kernels beside their peers on one GPU, after checking them against the reference.
+
+python benchmarks/kernels.py [--peers DIR] [--json FILE] [--ops OP ...]
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from statistics import geometric_mean
+
+import torch
+
+sys.path[0] = str(Path(__file__).parents[1])  # as a script, it would not find its own package
+
+from benchmarks.prefill_cases import CUDA, cases
+from benchmarks.timing import Row
+from disagg_kernels.backends import Kernels
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", type=Path, help="a folder with vLLM's _flashkda_C.abi3.so")
+    parser.add_argument("--json", type=Path, help="write the rows here")
+    parser.add_argument("--ops", nargs="+", help="only these operations")
+    parser.add_argument("--kernels", default="auto", help="our backend")
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; microseconds")
+    print(f"{'op':25}{'case':21}{'ours':>8}{'peer':>8}{'floor':>8}{'error':>9}")
+
+    rows: list[Row] = []
+    for op, case in cases(Kernels(CUDA, args.kernels), args.peers):
+        if args.ops is None or op in args.ops:
+            rows.append(row := case())
+            peer = f"{row.peer_us:.0f}" if row.peer_us else "-"
+            times = f"{row.ours_us:8.0f}{peer:>8}{row.floor_us:8.0f}"
+            print(f"{op:25}{row.case:21}{times}{row.error:9.1e}", flush=True)
+    for op in dict.fromkeys(row.op for row in rows):
+        if ratios := [row.peer_us / row.ours_us for row in rows if row.op == op and row.peer_us]:
+            print(f"{op}: peer / ours, mean {geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
+    if args.json:
+        args.json.write_text(json.dumps([row._asdict() for row in rows], indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""Where prefill attention finds its keys."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from disagg_kernels.paging import read_range
+
+
+class Keys(NamedTuple):
+    keys: Tensor  # [S, kv heads, d]
+    values: Tensor  # [S, kv heads, dv]
+    # [S, r]: the last r key channels, if all heads have them in common. `keys` may then lack them.
+    shared: Tensor | None = None
+
+
+# (a sequence's pages, start, end) -> the keys of those positions
+ReadHistory = Callable[[Tensor, int, int], Keys]
+
+
+class GqaCache(NamedTuple):
+    """Pools [pages, page, kv heads, d]. In 8 bits (e4m3), a value is its entry times the scale."""
+
+    keys: Tensor
+    values: Tensor
+    key_scale: float = 1.0
+    value_scale: float = 1.0
+
+    @property
+    def quantised(self) -> bool:
+        return self.keys.dtype == torch.float8_e4m3fn
+
+    def reader(self, dtype: torch.dtype) -> ReadHistory:
+        def read(pool: Tensor, scale: float, pages: Tensor, start: int, end: int) -> Tensor:
+            if not self.quantised:
+                return read_range(pool, pages, start, end)
+            entries = read_range(pool.view(torch.uint8), pages, start, end)
+            return entries.view(pool.dtype).to(dtype).mul_(scale)
+
+        return lambda *where: Keys(
+            read(self.keys, self.key_scale, *where), read(self.values, self.value_scale, *where)
+        )

@@ -1,0 +1,153 @@
+// Hopper's instructions, one thin function each. It includes nothing, so NVRTC needs no headers.
+//
+// A *tile* is an 8 x 8 matrix of 16-bit values. In registers it is one word a lane: lane 4g + t
+// holds row g, columns 2t and 2t + 1. In shared memory it is 128 contiguous bytes, row by row.
+
+#define DEVICE __device__ __forceinline__
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+DEVICE unsigned char* shared_memory() {
+  extern __shared__ __align__(128) unsigned char memory[];
+  return memory;
+}
+DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
+
+// Arithmetic.
+
+DEVICE float exp2_fast(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float log2_fast(float x) { asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float rsqrt_fast(float x) { asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float max_keeping_nan(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+DEVICE u32 pack_f16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+DEVICE u32 pack_bf16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+DEVICE u32 mul_f16(u32 a, u32 b) { asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }
+DEVICE u32 add_f16(u32 a, u32 b) { asm("add.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }
+
+// Tiles in a warp's registers.
+
+DEVICE u32 transposed(u32 tile) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(tile));
+  return tile;
+}
+
+// a b^T + c, in fp16.
+DEVICE u32 tile_product(u32 a, u32 b, u32 c) {
+  u32 unused = 0;
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %2}, {%3}, {%0, %1};"
+               : "+r"(c), "+r"(unused) : "r"(a), "r"(b));
+  return c;
+}
+
+// sums[0, 1] += top b^T and sums[2, 3] += bottom b^T, where each operand is two tiles wide.
+#define DEFINE_MMA(name, type)                                                                   \
+  DEVICE void name(float (&sums)[4], const u32* top, const u32* bottom, const u32* b) {          \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                  \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"               \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                    \
+                 : "r"(top[0]), "r"(bottom[0]), "r"(top[1]), "r"(bottom[1]), "r"(b[0]), "r"(b[1])); \
+  }
+DEFINE_MMA(mma_f16, "f16")
+DEFINE_MMA(mma_bf16, "bf16")
+
+// Four tiles to consecutive places.
+DEVICE void store_tiles(void* first, const u32 (&tiles)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(shared_address(first) + threadIdx.x % 32 * 16),
+                  "r"(tiles[0]), "r"(tiles[1]), "r"(tiles[2]), "r"(tiles[3]) : "memory");
+}
+
+// Warpgroup products: sums[64, N] (+)= a[64, 16] b[16, N], with a in registers as four tiles
+// (top left, bottom left, top right, bottom right) and b as tiles in shared memory. A tile of b has
+// a row for each n, or with ROW_PER_K, a row for each k.
+
+DEVICE u64 tiles_at(const void* first, u32 k_stride_bytes, u32 n_stride_bytes) {
+  return shared_address(first) >> 4 | k_stride_bytes >> 4 << 16 | (u64)(n_stride_bytes >> 4) << 32;
+}
+
+#define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
+#define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((int)add), "n"((int)ROW_PER_K)
+#define PLACES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define PLACES_32 PLACES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define PLACES_64 PLACES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+                            ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+
+#define IF_ADDING(place) "{ .reg .pred add; setp.ne.b32 add, " place ", 0;\n"
+
+template <int N, bool ROW_PER_K>
+DEVICE void wgmma(float* sums, bool add, const u32* a, u64 b) {
+  if constexpr (N == 32) {
+    asm volatile(IF_ADDING("%21") "wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {" PLACES_16 "}, "
+                 "{%16, %17, %18, %19}, %20, add, 1, 1, %22; }" : SUMS_16(0) : OPERANDS);
+  } else {
+    static_assert(N == 128);
+    asm volatile(IF_ADDING("%69") "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" PLACES_64 "}, "
+                 "{%64, %65, %66, %67}, %68, add, 1, 1, %70; }"
+                 : SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48) : OPERANDS);
+  }
+}
+
+DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// Keeps the compiler from moving a use of these registers across a begin or a wait.
+template <int N>
+DEVICE void pin(float (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; i++) asm volatile("" : "+f"(values[i]) :: "memory");
+}
+template <int N>
+DEVICE void pin(u32 (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; i++) asm volatile("" : "+r"(values[i]) :: "memory");
+}
+
+// Memory.
+
+// 16 bytes, or zeros if not valid; they arrive by the next wait_for_copies.
+DEVICE void copy_async(void* shared, const void* global, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+               :: "r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0) : "memory");
+}
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" :: "l"(global)); }
+// Makes this thread's stores to shared memory visible to wgmma.
+DEVICE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Synchronisation.
+
+DEVICE void sync_warpgroup(int barrier) { asm volatile("bar.sync %0, 128;" :: "r"(barrier) : "memory"); }
+DEVICE void barrier_init(u64* barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
+               :: "r"(shared_address(barrier)), "r"(arrivals) : "memory");
+}
+DEVICE void barrier_arrive(u64* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(barrier)) : "memory");
+}
+// Until phase number `phase`, counted from 0, is complete. Phase -1 is complete from the start.
+DEVICE void barrier_wait(u64* barrier, int phase) {
+  asm volatile("{ .reg .pred done;\n"
+               "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+               "@!done bra AGAIN; }" :: "r"(shared_address(barrier)), "r"(phase & 1) : "memory");
+}
+template <int COUNT>
+DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+template <int COUNT>
+DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }

@@ -1,0 +1,111 @@
+"""Launches the fused KDA prefill kernel of hopper_kernel.cuh."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.resources import files
+
+import torch
+from torch import Tensor
+
+from disagg_kernels.kda import Checkpoints, Decay
+from disagg_kernels.kda.triton_scan import new_maps, scan
+from disagg_kernels.operation import require
+from disagg_kernels.triton_common import multiprocessors
+
+DIM, CHUNK, THREADS, SHARED_BYTES = 128, 32, 512, 214 << 10
+LOWEST_BOUND = -10.0  # the kernel's floor on one token's log decay
+# In chunks' time: starting a block, and the scan's step from one group to the next.
+BLOCK_COST, SCAN_COST = 4, 3
+
+_TENSORS = (
+    "q k v gate beta a_log bias starts slots has_state checkpoint_offsets checkpoint_rows "
+    "states maps checkpoints out"
+)
+
+
+class Arguments(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in _TENSORS.split()),
+        *((f"{name}_stride", ctypes.c_int64) for name in ("qkv", "gate", "beta")),
+        *((name, ctypes.c_int) for name in ("heads", "groups", "group_chunks")),
+        ("lower_bound", ctypes.c_float),
+    )
+
+
+def obstacle(dtype: torch.dtype, head_dim: int, lower_bound: float | None) -> str | None:
+    if dtype != torch.bfloat16 or head_dim != DIM:
+        return f"it needs bfloat16 and heads of {DIM}"
+    if lower_bound is not None and lower_bound < LOWEST_BOUND:
+        return f"it needs a gate bound of at least {LOWEST_BOUND:g}"
+    return None
+
+
+def kda_prefill(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    raw_gate: Tensor,
+    raw_beta: Tensor,
+    decay: Decay,
+    cu_seqlens: Tensor,
+    lengths: Sequence[int],
+    state_cache: Tensor,
+    state_indices: Tensor,
+    has_initial_state: Tensor,
+    out: Tensor,
+    checkpoints: Checkpoints | None,
+) -> None:
+    tokens, heads, dim = q.shape
+    reason = obstacle(q.dtype, dim, decay.lower_bound)
+    require(reason is None, f"the hopper backend cannot serve this call: {reason}")
+    for x in (q, k, v, raw_gate, out):
+        require(x.data_ptr() % 16 == x.stride(0) % 8 == 0, "every token must start on 16 bytes")
+    checkpoint_state, offsets, checkpoint_rows = checkpoints or (None, None, None)
+    longest = -(-max(lengths) // CHUNK) + (checkpoints is not None)
+    groups = _groups(longest, -(-heads * tokens // max(lengths)), multiprocessors(q.device))
+    group_chunks = -(-longest // groups)
+    maps = new_maps(state_cache, len(lengths), groups, DIM)
+    tensors = (
+        q, k, v, raw_gate, raw_beta, decay.a_log, decay.bias, cu_seqlens, state_indices,
+        has_initial_state, offsets, checkpoint_rows, state_cache, maps, checkpoint_state, None,
+    )  # fmt: skip
+    arguments = Arguments(
+        *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
+        q.stride(0), raw_gate.stride(0), raw_beta.stride(0), heads, groups, group_chunks,
+        decay.lower_bound or 0,
+    )  # fmt: skip
+    launch = _kernel(decay.lower_bound is not None, q.device)
+    if groups > 1:
+        launch((2 * heads, groups - 1, len(lengths)), arguments)
+        scan(maps, cu_seqlens, offsets, CHUNK, group_chunks)
+    arguments.out = out.data_ptr()
+    launch((heads, groups, len(lengths)), arguments)
+
+
+def source(bounded: bool) -> str:
+    """The kernel, less the instructions of hopper.cuh."""
+    parts = "layout", "prologue", "recurrence", "kernel"
+    settings = f"#define BOUNDED_GATE {int(bounded)}\n#define SHARED_BYTES {SHARED_BYTES}\n"
+    return settings + "".join((files(__package__) / f"hopper_{p}.cuh").read_text() for p in parts)
+
+
+@cache
+def _kernel(
+    bounded: bool, device: torch.device
+) -> Callable[[tuple[int, int, int], Arguments], None]:
+    from disagg_kernels.nvrtc import CudaKernel  # a CPU build of PyTorch lacks its bindings
+
+    instructions = (files("disagg_kernels") / "hopper.cuh").read_text()
+    return CudaKernel(instructions + source(bounded), "kda_prefill", THREADS, SHARED_BYTES)
+
+
+def _groups(chunks: int, walks: int, processors: int) -> int:
+    """The number of groups that ends soonest, for this many walks of this many chunks."""
+
+    def cost(groups: int) -> float:
+        summaries = max(2 * groups - 3, 0)  # none for the last group, and no M for the first
+        waves = -(-summaries * walks // processors) + -(-groups * walks // processors)
+        return waves * (chunks / groups + BLOCK_COST) + SCAN_COST * (groups - 1)
+
+    return min(range(1, 17), key=cost) if 2 * walks < processors else 1

@@ -1,0 +1,63 @@
+// KDA prefill in one kernel: a block takes one head of one group of a sequence's chunks. Two
+// warpgroups prepare chunks while two run the recurrence, so no intermediate reaches memory.
+// Groups and their maps are as in triton_scan.py.
+
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// Blocks start in order, so with few sequences the longest goes first.
+DEVICE int sequence_of_block(const int* starts) {
+  int count = gridDim.z, lane = threadIdx.x % 32;
+  if (count == 1 || count > 32) return blockIdx.z;
+  int length = lane < count ? starts[lane + 1] - starts[lane] : 0, longer = 0;
+  for (int other = 0; other < count; other++) {
+    int its = __shfl_sync(ALL_LANES, length, other);
+    longer += its > length || (its == length && other < lane);
+  }
+  return __ffs(__ballot_sync(ALL_LANES, longer == blockIdx.z)) - 1;
+}
+
+extern "C" __global__ void __launch_bounds__(512, 1) kda_prefill(const __grid_constant__ Arguments a) {
+  // Summarising, each head has two blocks: one for B and one for M.
+  bool summarising = !a.out, second = blockIdx.x >= a.heads;
+  int group = blockIdx.y;
+  Run run;
+  run.head = blockIdx.x - second * a.heads;
+  run.sequence = sequence_of_block(a.starts);
+  run.start = a.starts[run.sequence];
+  run.length = a.starts[run.sequence + 1] - run.start;
+  run.offset = a.checkpoint_offsets ? a.checkpoint_offsets[run.sequence] : 0;
+  run.first_chunk = group * a.group_chunks;
+  int all_chunks = (run.offset + CHUNK - 1) / CHUNK + (run.length - run.offset + CHUNK - 1) / CHUNK;
+  bool last = run.first_chunk + a.group_chunks >= all_chunks;
+  if (run.first_chunk >= all_chunks || (summarising && last)) return;
+  run.chunks = second && group == 0 ? 0 : min(a.group_chunks, all_chunks - run.first_chunk);
+
+  Shared& shared = *(Shared*)shared_memory();
+  if (threadIdx.x < STAGES) {
+    barrier_init(&shared.filled[threadIdx.x], 128);
+    barrier_init(&shared.emptied[threadIdx.x], 256);
+  }
+  __syncthreads();
+
+  int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
+  if (warpgroup >= 2) {
+    shrink_registers<96>();
+    prepare<BOUNDED_GATE>(a, run, shared, warpgroup - 2);
+  } else {
+    grow_registers<160>();
+    auto map = [&](int of_group, int part) {
+      return a.maps + ((((i64)run.sequence * a.groups + of_group) * a.heads + run.head) * 2 + part) * DIM * DIM;
+    };
+    auto stored = [&] { return a.states + ((i64)a.slots[run.sequence] * a.heads + run.head) * DIM * DIM; };
+    const float* entry = nullptr;
+    if (group == 0 && (summarising || last)) {
+      entry = a.has_state[run.sequence] ? stored() : nullptr;
+    } else if (!summarising) {
+      entry = group == 0 ? map(0, 1) : map(group - 1, 0);
+    }
+    State state;
+    load_state(state, entry, second && group > 0);
+    walk(a, run, shared, state, !second);
+    if (summarising || last) store_state(state, summarising ? map(group, second) : stored());
+  }
+}

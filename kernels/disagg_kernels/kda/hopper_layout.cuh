@@ -1,0 +1,62 @@
+// What the two halves of the KDA prefill kernel share: arguments, chunks and shared memory.
+
+constexpr int DIM = 128, CHUNK = 32, STAGES = 4;
+constexpr int BANDS = CHUNK / 8;  // a band is 8 tokens: the rows of a tile
+constexpr int TILE_BYTES = 128;
+
+// Mirrors hopper.Arguments.
+struct Arguments {
+  const u16 *q, *k, *v, *gate, *beta;
+  const float *a_log, *bias;
+  const int *starts, *slots, *has_state, *checkpoint_offsets, *checkpoint_rows;
+  float *states, *maps, *checkpoints;
+  u16* out;  // null in the pass that summarises groups
+  i64 qkv_stride, gate_stride, beta_stride;
+  int heads, groups, group_chunks;
+  float lower_bound;
+};
+
+// One block's run of chunks. A sequence is cut afresh at its checkpoint offset.
+struct Run {
+  int head, sequence, start, length, offset, first_chunk, chunks;
+
+  DEVICE int first_token(int step) const {
+    int chunk = first_chunk + step, before = (offset + CHUNK - 1) / CHUNK;
+    return chunk < before ? chunk * CHUNK : offset + (chunk - before) * CHUNK;
+  }
+  DEVICE int tokens_from(int first) const {
+    return min(CHUNK, (first < offset ? offset : length) - first);
+  }
+};
+
+using Tile = u32[32];
+
+// A chunk's operands in fp16. With G the running log decay, and T and qk as in triton_prologue.py.
+//
+// Tile p of each run of four holds channels 8t + 2p and 8t + 2p + 1 in its columns 2t and 2t + 1,
+// so that a lane's four words are eight adjacent channels. The state's columns follow that order.
+struct alignas(128) Stage {
+  Tile from_entry[2][BANDS][DIM / 8];  // k exp(G), then q exp(G)
+  Tile to_exit[BANDS][DIM / 8];        // k exp(G[last] - G)
+  Tile transform[BANDS][BANDS];        // T transposed
+  Tile qk[BANDS][BANDS];
+  float decay[DIM];                    // exp(G[last])
+};
+
+enum { Q, K, GATE };
+
+// A preparing warpgroup's own memory.
+struct Workbench {
+  // Each thread's 8 channels of one token a band. Once used, Q and K hold its partial products.
+  uint4 raw[2][3][BANDS][128];
+  float4 squares[2][CHUNK];  // each warp's share of |q|^2 and |k|^2
+};
+
+struct Shared {
+  Stage stages[STAGES];
+  Workbench benches[2];
+  u64 filled[STAGES], emptied[STAGES];
+};
+
+DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
+DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000); }

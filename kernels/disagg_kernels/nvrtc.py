@@ -1,0 +1,50 @@
+"""CUDA C++ compiled when it is first needed. PyTorch's CUDA builds bring NVRTC and its bindings,
+so installing needs no compiler."""
+
+import ctypes
+from typing import Any
+
+import torch
+from cuda.bindings import driver, nvrtc
+
+
+def compile_cubin(source: str, architecture: str) -> bytes:
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    try:
+        options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17"]
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+            log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            _checked(nvrtc.nvrtcGetProgramLog(program, log))
+            raise RuntimeError(f"NVRTC failed:\n{log.decode()}")
+        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return bytes(cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+class CudaKernel:
+    """A kernel whose one parameter is a struct, loaded on the current device."""
+
+    def __init__(self, source: str, name: str, threads: int, shared_bytes: int) -> None:
+        self._threads, self._shared_bytes = threads, shared_bytes
+        module = _checked(driver.cuModuleLoadData(compile_cubin(source, "sm_90a")))
+        self._function = _checked(driver.cuModuleGetFunction(module, name.encode()))
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
+
+    def __call__(self, grid: tuple[int, int, int], arguments: ctypes.Structure) -> None:
+        parameters = ctypes.c_void_p(ctypes.addressof(arguments))
+        stream = torch.cuda.current_stream().cuda_stream
+        _checked(
+            driver.cuLaunchKernel(
+                self._function, *grid, self._threads, 1, 1, self._shared_bytes, stream,
+                ctypes.addressof(parameters), 0,
+            )
+        )  # fmt: skip
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise RuntimeError(f"CUDA call failed: {result[0]!r}")
+    return result[-1]

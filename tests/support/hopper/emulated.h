@@ -1,0 +1,191 @@
+// hopper.cuh on a CPU: each thread of a block is a fibre, and each instruction does what the PTX
+// manual says. It checks a kernel's arithmetic, layouts and barriers, not its memory ordering.
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <vector>
+
+#define DEVICE inline
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+using std::min;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+struct alignas(8) uint2 { u32 x, y; };
+struct alignas(16) uint4 { u32 x, y, z, w; };
+struct alignas(16) float4 { float x, y, z, w; };
+
+static struct { u32 x, y, z; } threadIdx, blockIdx, gridDim;
+alignas(128) static unsigned char memory[228 << 10];
+static ucontext_t scheduler, fibres[1024];
+static int block_threads;
+static bool progressed;
+
+inline void yield() { swapcontext(&fibres[threadIdx.x], &scheduler); }
+
+struct Barrier { u16 expected, arrived; int phase; };
+inline void barrier_init(u64* b, u32 arrivals) { *(Barrier*)b = {(u16)arrivals, 0, 0}; }
+inline void barrier_arrive(u64* at) {
+  Barrier& b = *(Barrier*)at;
+  progressed = true;
+  if (++b.arrived == b.expected) b.arrived = 0, b.phase++;
+}
+inline void barrier_wait(u64* b, int phase) { while ((((Barrier*)b)->phase & 1) == (phase & 1)) yield(); }
+inline void meet(Barrier& b, int threads) {
+  int phase = b.phase;
+  b.expected = threads;
+  barrier_arrive((u64*)&b);
+  barrier_wait((u64*)&b, phase);
+}
+static Barrier named[16], warps[32];
+inline void __syncthreads() { meet(named[0], block_threads); }
+inline void sync_warpgroup(int barrier) { meet(named[barrier], 128); }
+
+// Every lane's words, once the whole warp has offered them: lanes[lane][word].
+using Words = u32[6];
+inline const Words* exchange(std::initializer_list<u32> words) {
+  static Words offered[32][2][32];
+  int warp = threadIdx.x / 32;
+  Words* lanes = offered[warp][warps[warp].phase & 1];
+  std::copy(words.begin(), words.end(), lanes[threadIdx.x % 32]);
+  meet(warps[warp], 32);
+  return lanes;
+}
+
+template <typename To, typename From>
+To bits(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
+inline float __uint_as_float(u32 x) { return bits<float>(x); }
+inline int __ffs(u32 x) { return __builtin_ffs(x); }
+template <typename T>
+T __shfl_sync(u32, T x, int lane) { return bits<T>(exchange({bits<u32>(x)})[lane][0]); }
+template <typename T>
+T __shfl_up_sync(u32 mask, T x, int by) {
+  int lane = threadIdx.x % 32;
+  return __shfl_sync(mask, x, lane >= by ? lane - by : lane);
+}
+inline u32 __ballot_sync(u32, bool vote) {
+  u32 votes = 0;
+  auto lanes = exchange({vote});
+  for (int lane = 0; lane < 32; lane++) votes |= lanes[lane][0] << lane;
+  return votes;
+}
+
+inline float flushed(float x) { return std::fabs(x) < 1.17549435e-38f ? 0 : x; }
+inline float exp2_fast(float x) { return flushed(std::exp2(x)); }
+inline float log2_fast(float x) { return std::log2(x); }
+inline float reciprocal(float x) { return flushed(1 / flushed(x)); }
+inline float rsqrt_fast(float x) { return 1 / std::sqrt(x); }
+inline float max_keeping_nan(float x, float y) { return x < y ? y : x; }
+inline float f16(u32 pair, int half) { return bits<_Float16>((u16)(pair >> 16 * half)); }
+inline float bf16(u32 pair, int half) { return bits<float>(pair >> 16 * half << 16); }
+inline u32 pack_f16(float low, float high) { return bits<u16>((_Float16)low) | bits<u16>((_Float16)high) << 16; }
+inline u32 pack_bf16(float low, float high) {
+  auto round = [](float x) { u32 b = bits<u32>(x); return x != x ? 0x7fff : (b + 0x7fff + (b >> 16 & 1)) >> 16; };
+  return round(low) | round(high) << 16;
+}
+inline u32 mul_f16(u32 a, u32 b) { return pack_f16(f16(a, 0) * f16(b, 0), f16(a, 1) * f16(b, 1)); }
+inline u32 add_f16(u32 a, u32 b) { return pack_f16(f16(a, 0) + f16(b, 0), f16(a, 1) + f16(b, 1)); }
+
+inline int my_row() { return threadIdx.x % 32 / 4; }
+inline int my_column(int half) { return threadIdx.x % 4 * 2 + half; }
+// This lane's entry of tile `a` times tile `b` transposed, both given as offered words.
+inline float entry(const Words* lanes, int a, int b, int half, float (*value)(u32, int)) {
+  float sum = 0;
+  for (int k = 0; k < 8; k++) {
+    sum += value(lanes[4 * my_row() + k / 2][a], k % 2) * value(lanes[4 * my_column(half) + k / 2][b], k % 2);
+  }
+  return sum;
+}
+inline u32 transposed(u32 tile) {
+  auto lanes = exchange({tile});
+  auto at = [&](int half) { return lanes[4 * my_column(half) + my_row() / 2][0] >> my_row() % 2 * 16 & 0xffff; };
+  return at(0) | at(1) << 16;
+}
+inline u32 tile_product(u32 a, u32 b, u32 c) {
+  auto lanes = exchange({a, b});
+  return pack_f16(entry(lanes, 0, 1, 0, f16) + f16(c, 0), entry(lanes, 0, 1, 1, f16) + f16(c, 1));
+}
+template <float (*VALUE)(u32, int)>
+void mma(float (&sums)[4], const u32* top, const u32* bottom, const u32* b) {
+  auto lanes = exchange({top[0], top[1], bottom[0], bottom[1], b[0], b[1]});
+  for (int i = 0; i < 4; i++) {
+    sums[i] += entry(lanes, i / 2 * 2, 4, i % 2, VALUE) + entry(lanes, i / 2 * 2 + 1, 5, i % 2, VALUE);
+  }
+}
+constexpr auto mma_f16 = mma<f16>;
+constexpr auto mma_bf16 = mma<bf16>;
+inline void store_tiles(void* first, const u32 (&tiles)[4]) {
+  for (int i = 0; i < 4; i++) ((u32*)first)[32 * i + threadIdx.x % 32] = tiles[i];
+}
+
+inline unsigned char* shared_memory() { return memory; }
+inline u64 tiles_at(const void* first, u32 k_stride_bytes, u32 n_stride_bytes) {
+  return ((unsigned char*)first - memory) >> 4 | k_stride_bytes >> 4 << 16 | (u64)(n_stride_bytes >> 4) << 32;
+}
+template <int N, bool ROW_PER_K>
+void wgmma(float* sums, bool add, const u32* a, u64 b) {
+  auto lanes = exchange({a[0], a[1], a[2], a[3]});
+  for (int i = 0; i < N / 2; i++) {
+    int n = my_column(i % 2);
+    if (!add) sums[i] = 0;
+    for (int k = 0; k < 16; k++) {
+      auto tile = (u16*)(memory + 16 * ((b & 0x3fff) + k / 8 * (b >> 16 & 0x3fff) + i / 4 * (b >> 32)));
+      float left = f16(lanes[4 * my_row() + k % 8 / 2][k / 8 * 2 + i / 2 % 2], k % 2);
+      sums[i] += left * f16(ROW_PER_K ? tile[k % 8 * 8 + n] : tile[n * 8 + k % 8], 0);
+    }
+  }
+}
+
+inline void copy_async(void* shared, const void* global, bool valid) {
+  valid ? memcpy(shared, global, 16) : memset(shared, 0, 16);
+}
+inline void wait_for_copies() {}
+inline void prefetch(const void*) {}
+inline void publish_to_wgmma() {}
+inline void wgmma_begin() {}
+inline void wgmma_commit() {}
+inline void wgmma_wait() {}
+template <typename T> void pin(T&) {}
+template <int> void grow_registers() {}
+template <int> void shrink_registers() {}
+
+// Runs every block, the last first. Returns false if one deadlocks.
+inline bool run_grid(u32 x, u32 y, u32 z, int threads, std::function<void()> kernel) {
+  static std::function<void()> body;
+  static std::vector<bool> done;
+  std::vector<char> stacks(threads << 15);
+  body = kernel, gridDim = {x, y, z}, block_threads = threads;
+  for (int block = x * y * z - 1; block >= 0; block--) {
+    blockIdx = {block % x, block / x % y, block / x / y};
+    memset(memory, 0xff, sizeof memory);  // NaN in every format
+    done.assign(threads, false);
+    for (int t = 0; t < threads; t++) {
+      getcontext(&fibres[t]);
+      fibres[t].uc_stack = {&stacks[t << 15], 0, 1 << 15};
+      fibres[t].uc_link = &scheduler;
+      makecontext(&fibres[t], [] { body(), done[threadIdx.x] = progressed = true; }, 0);
+    }
+    // Each warp runs as far as it can, which is the order most likely to expose a missing barrier.
+    while (std::count(done.begin(), done.end(), false)) {
+      bool any = false;
+      for (int warp = 0; warp < threads; warp += 32) {
+        do {
+          progressed = false;
+          for (int t = warp; t < warp + 32; t++) {
+            if (!done[t]) threadIdx.x = t, swapcontext(&scheduler, &fibres[t]);
+          }
+          any |= progressed;
+        } while (progressed);
+      }
+      if (!any) return false;
+    }
+  }
+  return true;
+}
