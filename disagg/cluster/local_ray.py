@@ -7,12 +7,15 @@ import contextlib
 import logging
 import os
 import secrets
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from unittest import mock
 
 import psutil
 
+from disagg.cluster import janitor
 from disagg.errors import ConfigError
 
 _QUIET = {
@@ -21,8 +24,6 @@ _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_enable_metrics_collection": "0",
-    # After a SIGKILL of this process, Ray's agents look for their cluster this long before leaving.
-    "RAY_gcs_rpc_server_reconnect_timeout_s": "10",
 }
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's least; nothing of ours passes through it
 _LONGEST_TEMP_ROOT = 24  # Ray's sockets lie below it, and their paths may have 107 bytes
@@ -60,7 +61,11 @@ def _private() -> Iterator[None]:
     from ray._private.node import Node
 
     root = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_ROOT else "/tmp"
-    before = set(psutil.Process().children(recursive=True))
+    earlier = set(psutil.Process().children(recursive=True))
+
+    def started() -> set[psutil.Process]:
+        return set(psutil.Process().children(recursive=True)) - earlier
+
     with tempfile.TemporaryDirectory(prefix="disagg", dir=root, ignore_cleanup_errors=True) as home:
         try:
             # Even with no dashboard, this server asks cloud metadata addresses where it runs.
@@ -73,21 +78,21 @@ def _private() -> Iterator[None]:
                     logging_level=logging.ERROR,
                     _temp_dir=home,
                 )
+            command = [
+                sys.executable,
+                "-m",
+                janitor.__name__,
+                home,
+                *(str(p.pid) for p in started()),
+            ]
+            _janitor = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
             yield
         finally:
-            started = set(psutil.Process().children(recursive=True)) - before
+            processes = started()
             ray.shutdown()
-            _end(started)
+            janitor.end(processes)  # Ray's agents and workers outlive its shutdown by seconds
 
 
 def _namespace() -> str:
     """Its own, so that two services on one cluster do not take each other's workers."""
     return f"disagg-{secrets.token_hex(4)}"
-
-
-def _end(processes: set[psutil.Process]) -> None:
-    """Ray's agents and workers outlive its shutdown by a few seconds."""
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(list(processes), timeout=2)
