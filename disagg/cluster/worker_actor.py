@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # Idle OpenMP threads spin for milliseconds by default, on cores that the other role needs.
-_OPENMP_SPINS = "20000"
+_OPENMP_SPINS = "500"
 
 
 class WorkerSpec(NamedTuple):
