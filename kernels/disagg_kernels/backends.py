@@ -10,6 +10,8 @@ from disagg_kernels import attention, conv, hyper, indexer, kda, mla, moe, norm,
 from disagg_kernels.operation import Operation, P, R
 
 _BOUND_BY_LAYERS = kda.kda_prefill, attention.gqa_prefill, mla.dense_mla_prefill
+# `auto` takes these only once they have passed `make test-gpu` and been timed.
+_ON_REQUEST = "hopper", "cudnn"
 
 
 class BackendError(ValueError):
@@ -104,8 +106,8 @@ def _choose(
     if device.type == "cpu":
         return Choice("reference", "the device is a CPU")
     passed_over = []
-    for backend in op.backends:
+    for backend in (name for name in op.backends if name not in _ON_REQUEST):
         if not (reason := why_not(backend)):
             break
         passed_over.append(f"not {backend}: {reason}")
-    return Choice(backend, "; ".join(passed_over) or "the fastest here")
+    return Choice(backend, "; ".join(passed_over) or "the default on a GPU")

@@ -1,8 +1,11 @@
 import pytest
 import torch
 
+from disagg_kernels import backends
+from disagg_kernels.attention import gqa_prefill
 from disagg_kernels.backends import BackendError, Kernels
 from disagg_kernels.batch import PADDING, Batch, Span
+from disagg_kernels.kda import kda_prefill
 
 CPU = torch.device("cpu")
 DECODE = [Span(17, 1, [5, 2], 3, decoding=True), PADDING]
@@ -44,6 +47,19 @@ def test_one_operation_can_have_its_own_backend():
     assert [name for name, choice in choices.items() if choice.backend == "triton"] == [
         "kda_decode"
     ]
+
+
+def test_unproven_backends_serve_only_when_asked_for(monkeypatch):
+    monkeypatch.setattr(backends, "obstacle", lambda backend, device: None)
+
+    def chosen(**overrides):
+        kernels = Kernels(torch.device("cuda"), "auto", overrides)
+        kernels.bind(kda_prefill, dtype=torch.bfloat16, head_dim=128, lower_bound=-5.0)
+        kernels.bind(gqa_prefill, dtype=torch.bfloat16, key_dim=128, value_dim=128)
+        return {choice.backend for choice in kernels.choices.values()}
+
+    assert chosen() == {"triton"}
+    assert chosen(kda_prefill="hopper", gqa_prefill="cudnn") == {"triton", "hopper", "cudnn"}
 
 
 def test_a_backend_that_cannot_serve_is_an_error(monkeypatch):
