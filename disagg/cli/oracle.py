@@ -22,10 +22,12 @@ def oracle_logprobs(
     """For each (tokens, ids [n, k]): the log-probabilities of `ids` after the last n tokens."""
     model, results = _load(folder, device, dtype), []
     for tokens, ids in scored:
-        cache, kept = None, []
+        cache: dict[str, object] = {}
+        kept = []
         for piece in torch.tensor([tokens], device=device).split(PIECE_TOKENS, 1):
-            output = model(piece, past_key_values=cache, use_cache=True, logits_to_keep=len(ids))
-            cache = output.past_key_values
+            output = model(piece, use_cache=True, logits_to_keep=len(ids), **cache)
+            name = "cache" if "cache" in output else "past_key_values"  # its name in 5.17
+            cache = {name: output[name]}
             kept.append(output.logits[0].float())
         logprobs = torch.cat(kept)[-len(ids) :].log_softmax(-1).cpu().numpy()
         results.append(np.take_along_axis(logprobs, ids, 1))
