@@ -1,0 +1,104 @@
+"""Compiles for an H100, without one, every Triton kernel that a slice's steps would launch.
+
+    python -m tests.support.compile_steps glm-slice
+
+Prints a JSON list of {kernel, shared_bytes, after_warm_up}, one for each compiled variant. Tensors
+are on the meta device, so they have real shapes, strides and alignments, and no data.
+"""
+
+import json
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from disagg.cache.pools import CachePools
+from disagg.engine import warmup
+from disagg.engine.plan import Work
+from disagg.engine.runner import Runner
+from disagg.models.loader import read_family
+from disagg.models.scope import Scope
+from disagg_kernels import triton_common
+from disagg_kernels.backends import Kernels
+from tests.oracle import make_slice
+
+META = torch.device("meta")
+MULTIPROCESSORS = 132
+PREFILLS = [(0, 1), (0, 17), (0, 300), (0, 1024), (0, 3001), (0, 8192), (100, 70), (20000, 8192)]
+DECODES = [(count, cached) for count in (1, 2, 3, 7, 16, 33, 100, 256) for cached in (5, 40000)]
+
+
+class Driver:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+
+class Shapes:
+    def __init__(self, names):
+        self._names = names
+
+    def has(self, prefix):
+        return any(f"{name}.".startswith(f"{prefix}.") for name in self._names)
+
+    def read(self, name, shape):
+        return torch.empty(shape, device=META)
+
+
+class Launcher(Runner):
+    def run(self, plan):
+        self.launch([work._replace(draw=None) for work in plan])
+
+
+def build(name):
+    fields = make_slice.FIELDS[name]
+    family, config = read_family(make_slice.build_config(name, fields))
+    source, kernels = Shapes(make_slice.tensor_shapes(name, fields)), Kernels(torch.device("cuda"))
+    return family.build(Scope(source, kernels, META, torch.bfloat16), config)
+
+
+def serve(model, layout):
+    runner = Launcher(model, CachePools(layout, 5000, 256, META))
+
+    def work(cached, count, decoding=False):
+        return Work([0] * count, cached, [0] * layout.pages_for(cached + count), 0, decoding, None)
+
+    for shape in PREFILLS:
+        runner.run([work(*shape)])
+        runner.run([work(9, 1, decoding=True)] * 3 + [work(*shape), work(0, 5)])
+    for count, cached in DECODES:
+        runner.run([work(cached, 1, decoding=True)] * count)
+
+
+def main(name):
+    variants, warm = {}, False
+
+    def compile_only(function, *args, grid, warmup, **kwargs):
+        kernel = run(function, *args, grid=grid, warmup=True, **kwargs)
+        row = dict(kernel=kernel.name, shared_bytes=kernel.metadata.shared, after_warm_up=warm)
+        variants.setdefault(kernel.hash, row)
+
+    run, JITFunction.run = JITFunction.run, compile_only
+    triton.runtime.driver.set_active(Driver())
+    with (
+        mock.patch.object(triton_common, "multiprocessors", lambda device: MULTIPROCESSORS),
+        mock.patch.object(warmup, "Runner", Launcher),
+    ):
+        model = build(name)
+        layout = model.cache_layout(64)
+        warmup.warm_up(model, layout, chunk_size=8192, max_seqs=256)
+        warm = True
+        serve(model, layout)
+    print(json.dumps(list(variants.values())))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
