@@ -28,7 +28,8 @@ def dot(a, b, acc=None):
 
 @triton.jit
 def sigmoid(x):
-    return tl.fdiv(1.0, 1.0 + tl.exp2(-LOG2_E * x))
+    # The tensor goes first: Triton 3.8's interpreter fails on constant * tensor.
+    return tl.fdiv(1.0, 1.0 + tl.exp2(x * -LOG2_E))
 
 
 @triton.jit
