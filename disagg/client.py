@@ -1,6 +1,7 @@
 """A typed client for the gRPC API: `Client`, and `AsyncClient` with the same methods."""
 
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self, TypedDict, Unpack
 
@@ -136,23 +137,42 @@ class AsyncClient:
 
 
 def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
-    request = pb.GenerateRequest()
-    if isinstance(prompt, str):
-        request.text = prompt
-    else:
-        for item in prompt:
-            if isinstance(item, Mapping):
-                request.chat.messages.add(**item)
-            else:
-                request.tokens.ids.append(item)
+    with _naming("prompt"):
+        request = _prompted(prompt)
     for name, value in options.items():
         if name not in Options.__annotations__:
             raise TypeError(f"unknown option {name!r}")
         owners = request.sampling, request.stopping, request
         owner: Any = next(m for m in owners if name in m.DESCRIPTOR.fields_by_name)
         value = [value] if name == "stop" and isinstance(value, str) else value
-        owner.MergeFrom(type(owner)(**{name: value}))
+        with _naming(name):
+            owner.MergeFrom(type(owner)(**{name: value}))
     return request
+
+
+def _prompted(prompt: Prompt) -> pb.GenerateRequest:
+    if isinstance(prompt, str):
+        return pb.GenerateRequest(text=prompt)
+    # Bytes would pass for token ids, and a lone message for a list of its keys.
+    if isinstance(prompt, bytes | bytearray | Mapping) or not isinstance(prompt, Iterable):
+        raise TypeError(f"give text, token ids or a list of messages, not {type(prompt).__name__}")
+    items: list[Any] = list(prompt)
+    if not any(isinstance(item, Mapping) for item in items):
+        return pb.GenerateRequest(tokens=pb.TokenIds(ids=items))
+    if not all(isinstance(item, Mapping) for item in items):
+        raise TypeError("messages cannot be mixed with anything else")
+    return pb.GenerateRequest(chat=pb.Chat(messages=[pb.ChatMessage(**item) for item in items]))
+
+
+@contextmanager
+def _naming(field: str) -> Iterator[None]:
+    """Protobuf's complaints do not say which field they are about."""
+    try:
+        yield
+    except TypeError as error:
+        raise TypeError(f"{field}: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{field}: {error}") from None
 
 
 def _join(stream: Iterable[pb.GenerateResponse]) -> Completion:
