@@ -33,6 +33,7 @@ _LONGEST_TEMP_ROOT = 24  # Ray's sockets lie below it, and their paths may have 
 def ray_session(address: str | None) -> Iterator[None]:
     """Call it on the main thread: Ray's processes die with the thread that started them."""
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+    os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")  # our lines name their process
     with _joined(address) if address else _private():
         yield
 
