@@ -108,6 +108,11 @@ def misplace(event):
     return [event]
 
 
+def invent_a_token(event):
+    event.first_token.id = 1 << 20
+    return [event]
+
+
 def lose_a_part(event):
     del event.manifest.parts[-1]
     return [event]
@@ -126,6 +131,7 @@ def lose_a_part(event):
         ("manifest", 0, lose_a_part),
         ("manifest", 0, lambda event: []),
         ("first_token", 0, lambda event: []),
+        ("first_token", 0, invent_a_token),
     ],
 )
 @on_a_loop
@@ -147,6 +153,25 @@ async def test_one_damaged_transfer_is_never_used_and_bans_nothing(
         await fleet.intercept(tamper)
         await check(fleet, transferred=False)
         await check(fleet)
+        assert fleet.failures("corrupt") == 1
+
+
+@on_a_loop
+async def test_a_repeated_frame_cannot_stand_in_for_a_missing_one(folder, check, monkeypatch):
+    """Every checksum is right, and so is the number of rows."""
+    for module in (manifest, sender, receiver):
+        monkeypatch.setattr(module, "FRAME_BYTES", 700)
+
+    async def tamper(call):
+        events = [event async for event in call]
+        first, second, *_ = (e for e in events if e.HasField("frame") and e.frame.part == 0)
+        assert len(first.payload) == len(second.payload)
+        for event in events:
+            yield first if event is second else event
+
+    async with local_fleet(folder) as fleet:
+        await fleet.intercept(tamper)
+        await check(fleet, transferred=False)
         assert fleet.failures("corrupt") == 1
 
 
