@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import json
 import random
+import sys
 import time
 from pathlib import Path
 from statistics import median
@@ -14,6 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
+
+# Not the script's folder: transformers would take kernels.py for Hugging Face's package.
+sys.path[0] = str(Path(__file__).parents[1])
 
 from disagg import hub
 from disagg.cli.service import run_service
