@@ -15,6 +15,7 @@ sys.path[0] = str(Path(__file__).parents[1])  # as a script, it would not find i
 
 from benchmarks.prefill_cases import CUDA, cases
 from benchmarks.timing import Row
+from disagg.config import parse_kernels
 from disagg_kernels.backends import Kernels
 
 
@@ -24,13 +25,14 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write the rows here")
     parser.add_argument("--ops", nargs="+", help="only these operations")
     parser.add_argument("--kernels", default="auto", help="our backend")
+    parser.add_argument("--kernel", action="append", metavar="OP=BACKEND", help="one operation's")
     args = parser.parse_args()
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; microseconds")
     print(f"{'op':25}{'case':21}{'ours':>8}{'peer':>8}{'floor':>8}{'error':>9}")
 
     rows: list[Row] = []
-    for op, case in cases(Kernels(CUDA, args.kernels), args.peers):
+    for op, case in cases(Kernels(CUDA, args.kernels, parse_kernels(args.kernel)), args.peers):
         if args.ops is None or op in args.ops:
             rows.append(row := case())
             peer = f"{row.peer_us:.0f}" if row.peer_us else "-"

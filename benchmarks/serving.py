@@ -23,7 +23,7 @@ from disagg import hub
 from disagg.cli.service import run_service
 from disagg.cli.verification import Run, against_transformers
 from disagg.client import AsyncClient
-from disagg.config import ServeConfig
+from disagg.config import ServeConfig, parse_kernels
 from disagg.gateway.server import Gateway
 
 REPEATS = 5
@@ -130,9 +130,11 @@ def main() -> None:
     parser.add_argument("--accuracy", action="store_true", help="score against transformers")
     parser.add_argument("--peer", action="store_true", help="time transformers' generate on a CPU")
     parser.add_argument("--kernels", default="auto")
+    parser.add_argument("--kernel", action="append", metavar="OP=BACKEND")
     args = parser.parse_args()
 
-    config = ServeConfig(args.model, kernels=args.kernels, grpc_port=0, http_port=0)
+    kernel = parse_kernels(args.kernel)
+    config = ServeConfig(args.model, kernels=args.kernels, kernel=kernel, grpc_port=0, http_port=0)
     figures, scored = run_service(config, lambda gateway: measure(gateway, args))
     print(json.dumps(figures, indent=1), flush=True)
     folder = hub.locate(args.model)

@@ -58,7 +58,7 @@ class ServeConfig(EngineConfig):
         """The file's keys, overridden by the flags that are not None."""
         values = _read_file(file) if file else {}
         given = {name: value for name, value in flags.items() if value is not None}
-        kernel = _parse_kernels(values.get("kernel")) | _parse_kernels(given.get("kernel"))
+        kernel = parse_kernels(values.get("kernel")) | parse_kernels(given.get("kernel"))
         values |= given | {"kernel": kernel}
         if "model" not in values:
             raise ConfigError("name a model: disagg serve MODEL")
@@ -105,7 +105,7 @@ def _read_file(file: Path) -> dict[str, Any]:
     return values
 
 
-def _parse_kernels(value: Any) -> dict[str, str]:
+def parse_kernels(value: Any) -> dict[str, str]:
     """A mapping, or one or more OP=BACKEND."""
     if isinstance(value, dict):
         return {str(op): str(backend) for op, backend in value.items()}
