@@ -52,7 +52,9 @@ class Sampler:
         random = [row for row, d in enumerate(draws) if d.sampling.temperature >= _GREEDY_BELOW]
         scores = logits.clone() if penalised or masked else logits
         if penalised:
-            rows, own_slots = self._upload(penalised), [slots[row] for row in penalised]
+            for row in penalised:
+                self._prime(slots[row], draws[row])
+            rows, own_slots = self._upload(penalised), self._upload([slots[r] for r in penalised])
             scores[rows] = self._penalise(scores[rows], [draws[r] for r in penalised], own_slots)
         for row in masked:
             bits = np.frombuffer(draws[row].mask or b"", np.uint8)
@@ -63,7 +65,7 @@ class Sampler:
             chosen = self._upload(random)
             ids[chosen] = self._draw(scores[chosen], [draws[row] for row in random])
         if penalised:
-            self._seen[self._upload(own_slots), ids[rows]] += 2
+            self._seen[own_slots, ids[rows]] += 2
 
         logprobs = None
         if wanted := [d.logprobs for d in draws if d.logprobs is not None]:
@@ -72,14 +74,15 @@ class Sampler:
             logprobs = everything.gather(1, ids[:, None])[:, 0], top.values, top.indices
         return Samples(ids, logits.sum(1).isfinite(), logprobs)
 
-    def _penalise(self, scores: Tensor, draws: list[Draw], slots: list[int]) -> Tensor:
-        for draw, slot in zip(draws, slots, strict=True):
-            if draw.history is not None:
-                prompt, output = np.split(np.array(draw.history), [len(draw.history) - draw.number])
-                marks = 2 * np.bincount(output, minlength=scores.shape[1])
-                marks[prompt] |= 1
-                self._seen[slot] = self._upload(marks)
-        seen = self._seen[self._upload(slots)]
+    def _prime(self, slot: int, draw: Draw) -> None:
+        if draw.history is not None:
+            prompt, output = np.split(np.array(draw.history), [len(draw.history) - draw.number])
+            marks = 2 * np.bincount(output, minlength=self._seen.shape[1])
+            marks[prompt] |= 1
+            self._seen[slot] = self._upload(marks)
+
+    def _penalise(self, scores: Tensor, draws: list[Draw], slots: Tensor) -> Tensor:
+        seen = self._seen[slots]
         repetition, presence, frequency = self._columns(
             draws, "repetition_penalty", "presence_penalty", "frequency_penalty"
         )
