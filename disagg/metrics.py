@@ -1,10 +1,12 @@
 """Every metric. Each process has a registry of its own; the gateway serves them together."""
 
+from typing import Literal, get_args
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 STAGES = ("tokenize", "queue", "prefill", "transfer", "decode")
 OUTCOMES = ("stop", "length", "cancelled", "invalid", "refused", "error")
-TRANSFER_FAILURES = ("corrupt", "mismatch", "refused", "stalled", "unreachable")
+TransferFailure = Literal["corrupt", "mismatch", "refused", "stalled", "unreachable"]
 
 _SECONDS = tuple(m * 10.0**e for e in range(-3, 3) for m in (1, 2.5, 5))
 
@@ -70,7 +72,7 @@ class WorkerMetrics:
             buckets=_SECONDS,
         )
         _start_at_zero(self.transfer_bytes, ("grpc",))
-        _start_at_zero(self.transfer_failures, TRANSFER_FAILURES)
+        _start_at_zero(self.transfer_failures, get_args(TransferFailure))
 
 
 def _start_at_zero(metric: Counter | Histogram, labels: tuple[str, ...]) -> None:

@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable
 import grpc
 from prometheus_client import Counter
 
+from disagg.metrics import TransferFailure
 from disagg.rpc import CallError
-from disagg.transfer.errors import Reason, TransferError
+from disagg.transfer.errors import TransferError
 from disagg.transfer.frames import decode_event
 from disagg.transfer.receiver import Receiver
 from disagg.v1.worker_pb2 import FirstToken, PrefillRequest
@@ -15,7 +16,7 @@ from disagg.v1.worker_pb2 import FirstToken, PrefillRequest
 # Either end gives up on a peer that has moved nothing for this long.
 STALL_SECONDS = 30.0
 
-_REASONS: dict[grpc.StatusCode, Reason] = {
+_REASONS: dict[grpc.StatusCode, TransferFailure] = {
     grpc.StatusCode.FAILED_PRECONDITION: "mismatch",
     grpc.StatusCode.RESOURCE_EXHAUSTED: "refused",
 }
