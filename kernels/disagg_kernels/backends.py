@@ -10,8 +10,6 @@ from disagg_kernels import attention, conv, hyper, indexer, kda, mla, moe, norm,
 from disagg_kernels.operation import Operation, P, R
 
 _BOUND_BY_LAYERS = kda.kda_prefill, attention.gqa_prefill, mla.dense_mla_prefill
-# `auto` takes these only once they have passed `make test-gpu` and been timed.
-_ON_REQUEST = "hopper", "cudnn"
 
 
 class BackendError(ValueError):
@@ -106,7 +104,7 @@ def _choose(
     if device.type == "cpu":
         return Choice("reference", "the device is a CPU")
     passed_over = []
-    for backend in (name for name in op.backends if name not in _ON_REQUEST):
+    for backend in op.backends:
         if not (reason := why_not(backend)):
             break
         passed_over.append(f"not {backend}: {reason}")
