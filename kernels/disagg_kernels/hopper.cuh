@@ -15,6 +15,12 @@ DEVICE unsigned char* shared_memory() {
   return memory;
 }
 DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
+// threadIdx.x, unknown to the optimiser: what follows from it is not kept in registers over a loop.
+DEVICE int fresh_thread_index() {
+  int thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
 
 // Arithmetic.
 

@@ -49,7 +49,9 @@ enum { Q, K, GATE };
 struct Workbench {
   // Each thread's 8 channels of one token a band. Once used, Q and K hold its partial products.
   uint4 raw[2][3][BANDS][128];
-  float4 squares[2][CHUNK];  // each warp's share of |q|^2 and |k|^2
+  float intercepts[DIM];   // of the gate
+  float scales[2][CHUNK];  // of q and k
+  float betas[2][CHUNK];   // one row for each side of `raw`
 };
 
 struct Shared {

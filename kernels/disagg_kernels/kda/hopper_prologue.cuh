@@ -11,19 +11,18 @@ constexpr u32 ALL_LANES = 0xffffffff;
 // exp(g) = decay(x) with x = raw * slope + intercept, which folds in the bias and the base.
 template <bool BOUNDED>
 struct Gate {
-  float slope, intercepts[8], strength;
+  float slope, strength;
 
-  DEVICE Gate(const Arguments& a, int head, int channel) {
+  DEVICE Gate(const Arguments& a, int head, float (&intercepts)[DIM]) {
     float rate = exp2_fast(a.a_log[head] * LOG2_E);
     slope = BOUNDED ? -rate * LOG2_E : LOG2_E;
     strength = BOUNDED ? a.lower_bound * LOG2_E : -rate;
-#pragma unroll
-    for (int c = 0; c < 8; c++) intercepts[c] = a.bias[head * DIM + channel + c] * slope;
+    intercepts[threadIdx.x % DIM] = a.bias[head * DIM + threadIdx.x % DIM] * slope;
   }
 
   // `scale` is `strength`, or 0 past the end of the chunk.
-  DEVICE float decay(float raw, int c, float scale) const {
-    float x = fmaf(raw, slope, intercepts[c]);
+  DEVICE float decay(float raw, float intercept, float scale) const {
+    float x = fmaf(raw, slope, intercept);
     if (BOUNDED) return exp2_fast(scale * reciprocal(1 + exp2_fast(x)));
     // log2(1 + small) would round away exactly the channels that forget slowly.
     float small = exp2_fast(-fabsf(x));
@@ -34,8 +33,8 @@ struct Gate {
 
 // The bits of this lane's word in a tile whose (row, column) pass the test.
 template <typename Test>
-DEVICE u32 tile_mask(Test test) {
-  int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+DEVICE u32 tile_mask(u32 lane, Test test) {
+  u32 row = lane / 4, column = lane % 4 * 2;
   return (test(row, column) ? 0xffff : 0) | (test(row, column + 1) ? 0xffff0000 : 0);
 }
 
@@ -44,52 +43,62 @@ DEVICE void unpack_words(u32 (&words)[4], uint4 packed) {
 }
 
 DEVICE void fetch(const Arguments& a, const Run& run, int step, uint4 (&raw)[3][BANDS][128]) {
-  int thread = threadIdx.x % 128, g = thread % 32 / 4;
-  int channel = run.head * DIM + thread / 32 * 32 + thread % 4 * 8;
+  if (step >= run.chunks) return;
+  int thread = fresh_thread_index() & 127, g = thread % 32 / 4;
   int first = run.first_token(step), tokens = run.tokens_from(first);
+  i64 token = run.start + first + g, channel = run.head * DIM + thread / 32 * 32 + thread % 4 * 8;
+  const u16 *q = a.q + token * a.qkv_stride + channel, *k = q + (a.k - a.q);
+  const u16* gate = a.gate + token * a.gate_stride + channel;
 #pragma unroll
   for (int band = 0; band < BANDS; band++) {
     bool valid = band * 8 + g < tokens;
-    i64 token = run.start + first + (valid ? band * 8 + g : 0);
-    i64 at = token * a.qkv_stride + channel;
-    copy_async(&raw[Q][band][thread], a.q + at, valid);
-    copy_async(&raw[K][band][thread], a.k + at, valid);
-    copy_async(&raw[GATE][band][thread], a.gate + token * a.gate_stride + channel, valid);
+    copy_async(&raw[Q][band][thread], q, valid);
+    copy_async(&raw[K][band][thread], k, valid);
+    copy_async(&raw[GATE][band][thread], gate, valid);
+    q += 8 * a.qkv_stride, k += 8 * a.qkv_stride, gate += 8 * a.gate_stride;
   }
-  if (thread / 2 < tokens) {  // the recurrence reads v itself
-    prefetch(a.v + (run.start + first + thread / 2) * a.qkv_stride + run.head * DIM + thread % 2 * 64);
+  if (thread / 4 < tokens && thread % 4 < 3) {  // v and beta are read later, straight from memory
+    token += thread / 32 * 8;
+    prefetch(thread % 4 == 2 ? a.beta + token * a.beta_stride + run.head
+                             : a.v + token * a.qkv_stride + run.head * DIM + thread % 4 * 64);
   }
 }
 
-// Squared norms are the diagonals of each band's product with itself.
-DEVICE void measure(const uint4 (&raw)[3][BANDS][128], float4 (&squares)[2][CHUNK]) {
-  int thread = threadIdx.x % 128, g = thread % 32 / 4;
+// One warp finds what makes each token's q or k of unit length, over `width`. Squared norms are
+// the diagonals of each band's product with itself.
+DEVICE void measure(u32 lane, const uint4 (&raw)[BANDS][128], float width, float (&scales)[CHUNK]) {
+  u32 g = lane / 4;
+  float sums[BANDS][4] = {};
+#pragma unroll
+  for (int warp = 0; warp < 4; warp++) {
+#pragma unroll
+    for (int band = 0; band < BANDS; band++) {
+      u32 x[4];
+      unpack_words(x, raw[band][32 * warp + lane]);
+      mma_bf16(sums[band], x, x, x);
+      mma_bf16(sums[band], x + 2, x + 2, x + 2);
+    }
+  }
 #pragma unroll
   for (int band = 0; band < BANDS; band++) {
-#pragma unroll
-    for (int which = Q; which <= K; which++) {
-      u32 x[4];
-      unpack_words(x, raw[which][band][thread]);
-      float sums[4] = {};
-      mma_bf16(sums, x, x, x);
-      mma_bf16(sums, x + 2, x + 2, x + 2);
-      if (g / 2 == thread % 4) (&squares[which][band * 8 + g].x)[thread / 32] = g % 2 ? sums[1] : sums[0];
-    }
+    float scale = rsqrt_fast(((g % 2 ? sums[band][1] : sums[band][0]) + L2_EPS) * width);
+    if (g / 2 == lane % 4) scales[band * 8 + g] = scale;
   }
 }
 
 // Fills the stage's wide operands, and leaves this warp's share of q k^T and k k^T in `raw`.
 template <bool BOUNDED>
 DEVICE void decay_and_multiply(const Gate<BOUNDED>& gate, int tokens, uint4 (&raw)[3][BANDS][128],
-                               const float4 (&squares)[2][CHUNK], Stage& stage) {
+                               const Workbench& bench, Stage& stage) {
   int thread = threadIdx.x % 128, warp = thread / 32, g = thread % 32 / 4;
   float since_entry[8];
   u32 earlier[BANDS][4];  // each earlier band's keys, decayed to the start of this one
 #pragma unroll
   for (int band = 0; band < BANDS; band++) {
-    float4 qs = squares[Q][band * 8 + g], ks = squares[K][band * 8 + g];
-    float q_scale = rsqrt_fast((qs.x + qs.y + qs.z + qs.w + L2_EPS) * DIM);
-    float k_scale = rsqrt_fast(ks.x + ks.y + ks.z + ks.w + L2_EPS);
+    float q_scale = bench.scales[Q][band * 8 + g], k_scale = bench.scales[K][band * 8 + g];
+    alignas(16) float intercepts[8];  // read again for each band, for want of registers
+#pragma unroll
+    for (int i = 0; i < 2; i++) ((float4*)intercepts)[i] = ((const float4*)bench.intercepts)[8 * warp + thread % 4 * 2 + i];
     float strength = band * 8 + g < tokens ? gate.strength : 0;
     u32 raw_q[4], raw_k[4], raw_gate[4];
     unpack_words(raw_q, raw[Q][band][thread]);
@@ -103,7 +112,7 @@ DEVICE void decay_and_multiply(const Gate<BOUNDED>& gate, int tokens, uint4 (&ra
 #pragma unroll
       for (int e = 0; e < 2; e++) {
         auto half = [e](u32 pair) { return e ? high_bf16(pair) : low_bf16(pair); };
-        float so_far = gate.decay(half(raw_gate[p]), 2 * p + e, strength);
+        float so_far = gate.decay(half(raw_gate[p]), intercepts[2 * p + e], strength);
 #pragma unroll
         for (int back = 1; back < 8; back *= 2) {
           float before = __shfl_up_sync(ALL_LANES, so_far, 4 * back);
@@ -160,96 +169,119 @@ DEVICE void decay_and_multiply(const Gate<BOUNDED>& gate, int tokens, uint4 (&ra
 }
 
 // A band's row of tiles, summed over the four warps. Above the diagonal it may hold inf or NaN.
-DEVICE void add_shares(u32 (&row)[BANDS], const uint4 (&shares)[128]) {
-  unpack_words(row, shares[threadIdx.x % 32]);
+DEVICE void add_shares(u32 lane, u32 (&row)[BANDS], const uint4 (&shares)[128]) {
+  unpack_words(row, shares[lane]);
 #pragma unroll
   for (int warp = 1; warp < 4; warp++) {
     u32 share[4];
-    unpack_words(share, shares[32 * warp + threadIdx.x % 32]);
+    unpack_words(share, shares[32 * warp + lane]);
 #pragma unroll
     for (int i = 0; i < BANDS; i++) row[i] = add_f16(row[i], share[i]);
   }
 }
 
-DEVICE void finish_qk(const uint4 (&shares)[BANDS][128], Stage& stage) {
-  u32 causal = tile_mask([](int row, int column) { return column <= row; });
+DEVICE void finish_qk(u32 lane, const uint4 (&shares)[BANDS][128], Stage& stage) {
+  u32 causal = tile_mask(lane, [](int row, int column) { return column <= row; });
+  u32 rows[BANDS][BANDS];
+#pragma unroll
+  for (int i = 0; i < BANDS; i++) add_shares(lane, rows[i], shares[i]);
 #pragma unroll
   for (int i = 0; i < BANDS; i++) {
-    u32 row[BANDS];
-    add_shares(row, shares[i]);
-    row[i] &= causal;
 #pragma unroll
-    for (int j = 0; j < BANDS; j++) stage.qk[i][j][threadIdx.x % 32] = j <= i ? row[j] : 0;
+    for (int j = i; j < BANDS; j++) rows[i][j] &= j == i ? causal : 0;
+    store_tiles(stage.qk[i], rows[i]);
   }
 }
 
 // T = (I + L)^-1 beta by forward substitution over blocks, which stays accurate when keys repeat.
-// Lane n holds token n's beta.
-DEVICE void finish_transform(const uint4 (&shares)[BANDS][128], float beta, Stage& stage) {
+// The other warps wait for this one, so each round's independent products are issued together.
+DEVICE void finish_transform(u32 lane, const uint4 (&shares)[BANDS][128], const float (&beta)[CHUNK],
+                             Stage& stage) {
   constexpr u32 ONES = 0x3c003c00, SIGNS = 0x80008000;
-  auto across = [](int half) {  // between the two halves of each block of 2 * half
-    return tile_mask([half](int row, int column) { return column < row && (row ^ column) / half == 1; });
+  auto across = [lane](int half) {  // between the two halves of each block of 2 * half
+    return tile_mask(lane, [half](int row, int column) { return column < row && (row ^ column) / half == 1; });
   };
-  u32 betas[BANDS], flipped[BANDS][BANDS];  // flipped[j][i] is the inverse's tile (i, j), transposed
+  u32 identity = ONES & tile_mask(lane, [](int row, int column) { return row == column; });
+  u32 betas[BANDS], minus_l[BANDS][BANDS], diagonal[BANDS];
+  u32 flipped[BANDS][BANDS] = {};  // flipped[j][i] is the inverse's tile (i, j), transposed
 #pragma unroll
   for (int i = 0; i < BANDS; i++) {
-    float own = __shfl_sync(ALL_LANES, beta, 8 * i + threadIdx.x % 32 / 4);
+    float own = beta[8 * i + lane / 4];
     betas[i] = pack_f16(own, own);
-    u32 minus_l[BANDS];
-    add_shares(minus_l, shares[i]);
+    add_shares(lane, minus_l[i], shares[i]);
 #pragma unroll
-    for (int j = 0; j <= i; j++) minus_l[j] = mul_f16(minus_l[j], betas[i] ^ SIGNS);
-
-    u32 diagonal = ONES & tile_mask([](int row, int column) { return row == column; });
-    diagonal |= minus_l[i] & across(1);
+    for (int j = 0; j <= i; j++) minus_l[i][j] = mul_f16(minus_l[i][j], betas[i] ^ SIGNS);
+    diagonal[i] = identity | (minus_l[i][i] & across(1));
+    flipped[i][i] = transposed(diagonal[i]);
+  }
 #pragma unroll
-    for (int half = 2; half < 8; half *= 2) {
-      u32 step = tile_product(transposed(diagonal), minus_l[i] & across(half), 0);
-      diagonal = tile_product(diagonal, step, diagonal);
+  for (int half = 2; half < 8; half *= 2) {
+    u32 steps[BANDS];
+#pragma unroll
+    for (int i = 0; i < BANDS; i++) steps[i] = tile_product(flipped[i][i], minus_l[i][i] & across(half), 0);
+#pragma unroll
+    for (int i = 0; i < BANDS; i++) {
+      flipped[i][i] = tile_product(steps[i], diagonal[i], flipped[i][i]);
+      diagonal[i] = tile_product(diagonal[i], steps[i], diagonal[i]);
     }
-    flipped[i][i] = transposed(diagonal);
+  }
 #pragma unroll
-    for (int j = 0; j < BANDS; j++) {
-      if (j < i) {
-        u32 sum = 0;
+  for (int distance = 1; distance < BANDS; distance++) {
+    u32 sums[BANDS] = {};
 #pragma unroll
-        for (int m = j; m < i; m++) sum = tile_product(flipped[j][m], minus_l[m], sum);
-        flipped[j][i] = tile_product(sum, diagonal, 0);
+    for (int m = 0; m < distance; m++) {
+#pragma unroll
+      for (int j = 0; j + distance < BANDS; j++) {
+        sums[j] = tile_product(flipped[j][j + m], minus_l[j + distance][j + m], sums[j]);
       }
-      stage.transform[j][i][threadIdx.x % 32] = j <= i ? mul_f16(flipped[j][i], betas[j]) : 0;
     }
+#pragma unroll
+    for (int j = 0; j + distance < BANDS; j++) {
+      flipped[j][j + distance] = tile_product(sums[j], diagonal[j + distance], 0);
+    }
+  }
+#pragma unroll
+  for (int j = 0; j < BANDS; j++) {
+#pragma unroll
+    for (int i = j; i < BANDS; i++) flipped[j][i] = mul_f16(flipped[j][i], betas[j]);
+    store_tiles(stage.transform[j], flipped[j]);
   }
 }
 
-// The two preparing warpgroups take alternate chunks.
+// The two preparing warpgroups take alternate chunks. Between two chunks each warp has its own
+// duty: two finish the last chunk, and two measure the next.
 template <bool BOUNDED>
 DEVICE void prepare(const Arguments& a, const Run& run, Shared& shared, int turn) {
-  int warp = threadIdx.x % 128 / 32, lane = threadIdx.x % 32;
+  enum { FINISH_QK = 2, INVERT };  // duties Q and K measure those
+  // The two warps that invert are on different schedulers.
+  int duty = __shfl_sync(ALL_LANES, (threadIdx.x / 32 + 2 * turn) % 4, 0);
   Workbench& bench = shared.benches[turn];
-  Gate<BOUNDED> gate(a, run.head, 32 * warp + lane % 4 * 8);
-  if (turn < run.chunks) fetch(a, run, turn, bench.raw[0]);
-  for (int step = turn; step < run.chunks; step += 2) {
-    auto& raw = bench.raw[step / 2 % 2];
-    Stage& stage = shared.stages[step % STAGES];
-    int first = run.first_token(step), tokens = run.tokens_from(first);
-    // Warps on different schedulers finish the two warpgroups' chunks.
-    bool inverts = warp == 2 * turn;
-    u32 raw_beta = 0;
-    if (inverts && lane < tokens) raw_beta = a.beta[(run.start + first + lane) * a.beta_stride + run.head];
-
+  Gate<BOUNDED> gate(a, run.head, bench.intercepts);
+  fetch(a, run, turn, bench.raw[0]);
+  for (int step = turn;; step += 2) {
+    int side = step / 2 % 2, first = run.first_token(step);
+    int tokens = step < run.chunks ? run.tokens_from(first) : 0;
+    bool finishing = step >= 2;
+    Stage& last = shared.stages[(step + STAGES - 2) % STAGES];
+    int lane = fresh_thread_index() & 31;
     wait_for_copies();
-    measure(raw, bench.squares);
-    sync_warpgroup(1 + turn);  // which also ends all reading of the other buffer
-    if (step + 2 < run.chunks) fetch(a, run, step + 2, bench.raw[1 - step / 2 % 2]);
-    barrier_wait(&shared.emptied[step % STAGES], step / STAGES - 1);
-    decay_and_multiply(gate, tokens, raw, bench.squares, stage);
     sync_warpgroup(1 + turn);
-    if (inverts) {
-      finish_transform(raw[K], reciprocal(1 + exp2_fast(-LOG2_E * low_bf16(raw_beta))), stage);
-    } else if (warp == 2 * turn + 1) {
-      finish_qk(raw[Q], stage);
+    if (duty == INVERT) {
+      if (finishing) finish_transform(lane, bench.raw[1 - side][K], bench.betas[1 - side], last);
+    } else if (duty == FINISH_QK) {
+      u32 raw_beta = lane < tokens ? a.beta[(run.start + first + lane) * a.beta_stride + run.head] : 0;
+      if (finishing) finish_qk(lane, bench.raw[1 - side][Q], last);
+      bench.betas[side][lane] = reciprocal(1 + exp2_fast(-LOG2_E * low_bf16(raw_beta)));
+    } else {
+      measure(lane, bench.raw[side][duty], duty == Q ? DIM : 1, bench.scales[duty]);
     }
     publish_to_wgmma();
-    barrier_arrive(&shared.filled[step % STAGES]);
+    if (finishing) barrier_arrive(&shared.filled[(step - 2) % STAGES]);
+    if (!tokens) return;
+
+    sync_warpgroup(1 + turn);
+    fetch(a, run, step + 2, bench.raw[1 - side]);
+    barrier_wait(&shared.emptied[step % STAGES], step / STAGES - 1);
+    decay_and_multiply(gate, tokens, bench.raw[side], bench, shared.stages[step % STAGES]);
   }
 }

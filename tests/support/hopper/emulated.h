@@ -28,6 +28,7 @@ static ucontext_t scheduler, fibres[1024];
 static int block_threads;
 static bool progressed;
 
+inline int fresh_thread_index() { return threadIdx.x; }
 inline void yield() { swapcontext(&fibres[threadIdx.x], &scheduler); }
 
 struct Barrier { u16 expected, arrived; int phase; };
