@@ -13,7 +13,9 @@ import torch
 
 sys.path[0] = str(Path(__file__).parents[1])  # as a script, it would not find its own package
 
-from benchmarks.prefill_cases import CUDA, cases
+from benchmarks import decode_cases, indexer_cases, prefill_cases
+from benchmarks.inputs import CUDA
+from benchmarks.peers import Peers
 from benchmarks.timing import Row
 from disagg.config import parse_kernels
 from disagg_kernels.backends import Kernels
@@ -21,7 +23,7 @@ from disagg_kernels.backends import Kernels
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", type=Path, help="a folder with vLLM's _flashkda_C.abi3.so")
+    parser.add_argument("--peers", type=Path, help="a folder with the peers' kernels")
     parser.add_argument("--json", type=Path, help="write the rows here")
     parser.add_argument("--ops", nargs="+", help="only these operations")
     parser.add_argument("--kernels", default="auto", help="our backend")
@@ -32,7 +34,12 @@ def main() -> None:
     print(f"{'op':25}{'case':21}{'ours':>8}{'peer':>8}{'floor':>8}{'error':>9}")
 
     rows: list[Row] = []
-    for op, case in cases(Kernels(CUDA, args.kernels, parse_kernels(args.kernel)), args.peers):
+    ours, peers = (
+        Kernels(CUDA, args.kernels, parse_kernels(args.kernel)),
+        args.peers and Peers(args.peers),
+    )
+    groups = prefill_cases, decode_cases, indexer_cases
+    for op, case in (named for group in groups for named in group.cases(ours, peers)):
         if args.ops is None or op in args.ops:
             rows.append(row := case())
             peer = f"{row.peer_us:.0f}" if row.peer_us else "-"

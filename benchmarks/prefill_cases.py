@@ -2,21 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.timing import Row, checked_error, floor_us, microseconds, randn
+from benchmarks.inputs import CUDA, PAGE, paged, randn, sequences_of
+from benchmarks.peers import Peers
+from benchmarks.timing import Case, Row, checked_error, floor_us, microseconds
 from disagg_kernels import attention, kda, mla
 from disagg_kernels.backends import Kernels
-from disagg_kernels.batch import Batch, Sequences, Span
+from disagg_kernels.batch import Sequences
 from disagg_kernels.rope import Rotation
 
-CUDA = torch.device("cuda")
-TOKENS, HISTORY, PAGE, DIM = 8192, 24576, 64, 128
+TOKENS, HISTORY, DIM = 8192, 24576, 128
 KDA_CASES = {
     "1x8192-h12": ([8192], 12),
     "1x8192-h32": ([8192], 32),
@@ -27,15 +27,11 @@ KDA_CASES = {
     "1x32768-h12": ([32768], 12),
 }
 
-Case = Callable[[], Row]
 
-
-def cases(ours: Kernels, peers: Path | None) -> Iterator[tuple[str, Case]]:
-    if peers:
-        torch.ops.load_library(peers / "_flashkda_C.abi3.so")
+def cases(ours: Kernels, peers: Peers | None) -> Iterator[tuple[str, Case]]:
     for name, shape in KDA_CASES.items():
-        yield "kda_prefill", partial(_kda, ours, name, *shape, -5.0, peers is not None)
-    yield "kda_prefill", partial(_kda, ours, "1x8192-h32-softplus", [8192], 32, None, False)
+        yield "kda_prefill", partial(_kda, ours, name, *shape, -5.0, peers)
+    yield "kda_prefill", partial(_kda, ours, "1x8192-h32-softplus", [8192], 32, None, None)
     for cached in (0, HISTORY):
         yield "paged_prefill_attention", partial(_gqa, ours, cached)
         yield "paged_prefill_attention", partial(_mla, ours, cached)
@@ -44,27 +40,20 @@ def cases(ours: Kernels, peers: Path | None) -> Iterator[tuple[str, Case]]:
     yield "gated_norm", partial(_gated_norm, ours)
 
 
-def _prefill(lengths: list[int], cached: int = 0) -> tuple[Batch, Sequences]:
-    """On shuffled pages. Sequence n has slot n."""
-    counts = [-(-(cached + length) // PAGE) for length in lengths]
-    pages = [run.tolist() for run in torch.randperm(sum(counts)).split(counts)]
-    spans = [Span(cached, length, pages[n], n) for n, length in enumerate(lengths)]
-    batch = Batch.build(spans, PAGE, CUDA)
-    assert batch.prefill
-    return batch, batch.prefill
-
-
-def _paged(entries: Tensor, sequences: Sequences) -> Tensor:
-    cache = torch.empty_like(entries).unflatten(0, (-1, PAGE))
-    cache[sequences.page_table[0]] = entries.view(cache.shape)
-    return cache
+def _prefill(lengths: list[int], cached: int = 0) -> Sequences:
+    return sequences_of([(cached, length) for length in lengths], decoding=False)
 
 
 def _kda(
-    ours: Kernels, name: str, lengths: list[int], heads: int, bound: float | None, peer: bool
+    ours: Kernels,
+    name: str,
+    lengths: list[int],
+    heads: int,
+    bound: float | None,
+    peer: Peers | None,
 ) -> Row:
     """Channels remember from one token to thousands, so history matters."""
-    (_, sequences), tokens = _prefill(lengths, cached=1), sum(lengths)
+    sequences, tokens = _prefill(lengths, cached=1), sum(lengths)
     q, k, v, gate = (randn(tokens, heads, DIM) for _ in range(4))
     beta, initial = randn(tokens, heads), randn(len(lengths), heads, DIM, DIM).float()
     decay = kda.Decay(initial.new_zeros(heads), -10 * torch.rand(heads, DIM, device=CUDA), bound)
@@ -84,7 +73,7 @@ def _kda(
     error = checked_error((call(), expected), (states, expected_states))
     peer_us = None
     if peer:
-        flash, out, final = torch.ops._flashkda_C, torch.empty_like(v), torch.empty_like(initial)
+        flash, out, final = peer.flash_kda(), torch.empty_like(v), torch.empty_like(initial)
         scratch = v.new_empty(
             flash.get_workspace_size(tokens, heads, len(lengths)), dtype=torch.uint8
         )
@@ -101,9 +90,9 @@ def _kda(
 
 
 def _gqa(ours: Kernels, cached: int) -> Row:
-    _, sequences = _prefill([TOKENS], cached)
+    sequences = _prefill([TOKENS], cached)
     q, (k, v) = randn(TOKENS, 32, DIM), randn(2, cached + TOKENS, 32, DIM)
-    cache = attention.GqaCache(_paged(k, sequences), _paged(v, sequences))
+    cache = attention.GqaCache(paged(k, sequences), paged(v, sequences))
 
     def run(kernels: Kernels) -> Tensor:
         op = kernels.bind(attention.gqa_prefill, dtype=q.dtype, key_dim=DIM, value_dim=DIM)
@@ -114,9 +103,9 @@ def _gqa(ours: Kernels, cached: int) -> Row:
 
 def _mla(ours: Kernels, cached: int) -> Row:
     """Our time includes expanding the latents; the peer is given keys and values."""
-    _, sequences = _prefill([TOKENS], cached)
+    sequences = _prefill([TOKENS], cached)
     q, records = randn(TOKENS, 32, 192), randn(cached + TOKENS, 576)
-    expansion, cache = randn(32, 256, 512) * 512**-0.5, _paged(records, sequences)
+    expansion, cache = randn(32, 256, 512) * 512**-0.5, paged(records, sequences)
     k, v = torch.einsum("sr,hdr->shd", records[:, :512], expansion).split(DIM, 2)
     k = torch.cat([k, records[:, None, 512:].expand(-1, 32, -1)], 2)
 
@@ -160,13 +149,13 @@ def _bound_by_memory(
 
 
 def _rope_cache_write(ours: Kernels) -> Row:
-    batch, _ = _prefill([TOKENS])
+    rows = _prefill([TOKENS]).cache_rows
     q, record, angles = randn(TOKENS, 64, 192), randn(TOKENS, 576), randn(TOKENS, 32).float()
     rotation = Rotation(angles.cos(), angles.sin(), pairs=True)
 
     def run(kernels: Kernels, q: Tensor, cache: Tensor) -> Tensor:
         latent, key = record.split([512, 64], 1)
-        return kernels.rope_cache_write(q, latent, key, rotation, cache, batch.cache_rows)
+        return kernels.rope_cache_write(q, latent, key, rotation, cache, rows)
 
     moved = 2 * (q.nbytes // 3 + record.nbytes + angles.nbytes)  # only q's rotated third moves
     return _bound_by_memory(
@@ -175,7 +164,7 @@ def _rope_cache_write(ours: Kernels) -> Row:
 
 
 def _conv(ours: Kernels) -> Row:
-    _, sequences = _prefill([TOKENS], cached=1)
+    sequences = _prefill([TOKENS], cached=1)
     x, weight = randn(TOKENS, 3 * 64 * DIM), randn(4, 3 * 64 * DIM).float()
 
     def run(kernels: Kernels, history: Tensor) -> Tensor:

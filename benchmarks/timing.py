@@ -9,6 +9,7 @@ from triton.testing import do_bench
 
 # An H100's, as measured by a large copy and a large bf16 matrix product.
 BYTES_PER_SECOND, OPERATIONS_PER_SECOND = 3.0e12, 800e12
+MOST_ERROR = 1e-2
 
 
 class Row(NamedTuple):
@@ -21,14 +22,20 @@ class Row(NamedTuple):
     error: float  # relative, against the reference
 
 
-def microseconds(call: Callable[[], object]) -> float:
+Case = Callable[[], Row]
+
+
+def microseconds(call: Callable[[], object], graphed: bool = True) -> float:
     """The median replay of a CUDA graph, with the L2 cache flushed before each."""
     call()
     torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        call()
-    return 1e3 * do_bench(graph.replay, warmup=20, rep=100, return_mode="median")
+    if graphed:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            call()
+    return 1e3 * do_bench(
+        graph.replay if graphed else call, warmup=20, rep=100, return_mode="median"
+    )
 
 
 def floor_us(moved_bytes: float, operations: float = 0) -> float:
@@ -38,10 +45,6 @@ def floor_us(moved_bytes: float, operations: float = 0) -> float:
 def checked_error(*pairs: tuple[Tensor, Tensor]) -> float:
     """The worst of (ours, reference). A wrong kernel is not timed."""
     errors = [float((a.float() - b.float()).norm() / b.float().norm()) for a, b in pairs]
-    if not all(error < 1e-2 for error in errors):
+    if not all(error < MOST_ERROR for error in errors):
         raise ArithmeticError(f"relative errors of {errors}")
     return max(errors)
-
-
-def randn(*shape: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")

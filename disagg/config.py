@@ -15,6 +15,8 @@ Role = Literal["prefill", "decode"]
 CHOICES: dict[str, tuple[str | int, ...]] = {
     "device": ("auto", "cpu", "cuda"),
     "dtype": ("auto", "float32", "bfloat16"),
+    "kv_cache_dtype": ("auto", "fp8", "fp8_ds_mla"),
+    "kv_scale_format": ("auto", "pow2_fp32", "arbitrary_fp32"),
     "kernels": ("auto", "reference", "triton"),
     "page_size": (16, 32, 64, 128),
 }
@@ -36,6 +38,8 @@ class EngineConfig:
     max_seqs: int | None = None
     max_model_len: int | None = None
     max_queue: int = 1024
+    kv_cache_dtype: str = "auto"
+    kv_scale_format: str = "auto"
 
     def __post_init__(self) -> None:
         for setting in fields(self):

@@ -13,6 +13,10 @@ def _one_of(name: str, default: object) -> str:
 
 Device = Annotated[str | None, Option(help=_one_of("device", "auto"))]
 Dtype = Annotated[str | None, Option(help=_one_of("dtype", "auto"))]
+KvCacheDtype = Annotated[str | None, Option(help=_one_of("kv_cache_dtype", "auto, as --dtype"))]
+KvScaleFormat = Annotated[
+    str | None, Option(help=_one_of("kv_scale_format", "auto, arbitrary_fp32 for GLM models"))
+]
 Kernels = Annotated[str | None, Option(help=_one_of("kernels", "auto"))]
 Kernel = Annotated[
     list[str] | None, Option(metavar="OP=BACKEND", help="The backend of one operation. Repeatable.")

@@ -28,6 +28,8 @@ def serve(
     ray_address: options.RayAddress = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    kv_cache_dtype: options.KvCacheDtype = None,
+    kv_scale_format: options.KvScaleFormat = None,
     served_model_name: Annotated[str | None, Option(help="Default: MODEL.")] = None,
     chat_template: Annotated[
         str | None, Option(metavar="FILE", help="A Jinja template. Default: the model's.")

@@ -38,7 +38,15 @@ def start_engine(
     try:
         kernels = Kernels(device, config.kernels, config.kernel)
         dtype = _dtype(config.dtype, device, folder)
-        loaded = load_model(folder, device, dtype, kernels, on_progress)
+        loaded = load_model(
+            folder,
+            device,
+            dtype,
+            kernels,
+            on_progress,
+            kv_cache_dtype=config.kv_cache_dtype,
+            kv_scale_format=config.kv_scale_format,
+        )
         engine = _around(loaded.model, config, gpu_share)
     except BackendError as error:
         raise ConfigError(str(error)) from None

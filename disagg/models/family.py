@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 from disagg.models.fields import Fields
 from disagg.models.model import Model
 from disagg.models.scope import Scope
+from disagg_kernels.packing import ScaleFormat
 
 
 class Family(NamedTuple):
@@ -12,3 +13,5 @@ class Family(NamedTuple):
     # would only come back as a puzzling tensor shape.
     defaults: Mapping[str, Any]
     aliases: Mapping[str, str] | None = None
+    # The default for a packed MLA cache; None for a family without MLA.
+    scale_format: ScaleFormat | None = None

@@ -9,6 +9,7 @@ import torch
 import xxhash
 
 from disagg import hub
+from disagg.cache.format import CacheFormat, choose_format
 from disagg.errors import ModelError
 from disagg.models import unimplemented
 from disagg.models.checkpoint import Checkpoint
@@ -24,6 +25,7 @@ class LoadedModel(NamedTuple):
     model: Model
     weights_digest: str
     config_digest: str
+    cache_format: CacheFormat
 
 
 def load_model(
@@ -32,15 +34,21 @@ def load_model(
     dtype: torch.dtype,
     kernels: Kernels,
     on_progress: Callable[[float], None] | None = None,
+    *,
+    kv_cache_dtype: str = "auto",
+    kv_scale_format: str = "auto",
 ) -> LoadedModel:
     family, config = read_family(hub.read_json(folder / "config.json"))
     unimplemented.check_before_loading(config)
+    cache_format = choose_format(kv_cache_dtype, kv_scale_format, family.scale_format)
     checkpoint = Checkpoint(folder, on_progress)
-    model = family.build(Scope(checkpoint, kernels, device, dtype), config)
+    model = family.build(Scope(checkpoint, kernels, device, dtype, cache_format), config)
     unimplemented.check_unread_keys(config)
     unimplemented.check_unread_tensors(checkpoint.unread(), len(model.blocks))
     settings = json.dumps(config.read(), sort_keys=True).encode()
-    return LoadedModel(model, checkpoint.digest(), xxhash.xxh3_128_hexdigest(settings))
+    return LoadedModel(
+        model, checkpoint.digest(), xxhash.xxh3_128_hexdigest(settings), cache_format
+    )
 
 
 def read_family(document: Mapping[str, Any]) -> tuple[Family, Fields]:

@@ -1,11 +1,12 @@
 """What a layer is built from: its place in the checkpoint, the device and the kernels."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from disagg.cache.format import CacheFormat
 from disagg.models.layers.linear import Linear
 from disagg_kernels.backends import Kernels
 
@@ -22,6 +23,7 @@ class Scope:
     kernels: Kernels
     device: torch.device
     dtype: torch.dtype
+    cache_format: CacheFormat = field(default_factory=CacheFormat)
     prefix: str = ""
     layer: int = -1
 

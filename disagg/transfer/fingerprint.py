@@ -22,6 +22,7 @@ def fingerprint(loaded: LoadedModel, layout: CacheLayout) -> dict[str, str]:
         "model config": loaded.config_digest,
         "page size": str(layout.page_size),
         "dtype": str(loaded.model.dtype).removeprefix("torch."),
+        "cache format": str(loaded.cache_format),
         "cache layout": xxhash.xxh3_64_hexdigest(repr(parts).encode()),
     }
 

@@ -9,7 +9,14 @@ import torch
 from disagg_kernels import attention, conv, hyper, indexer, kda, mla, moe, norm, rope
 from disagg_kernels.operation import Operation, P, R
 
-_BOUND_BY_LAYERS = kda.kda_prefill, attention.gqa_prefill, mla.dense_mla_prefill
+_BOUND_BY_LAYERS = (
+    kda.kda_prefill,
+    attention.gqa_prefill,
+    mla.dense_mla_prefill,
+    mla.dense_mla_decode,
+    mla.sparse_mla,
+    indexer.index_select,
+)
 
 
 class BackendError(ValueError):
@@ -62,10 +69,7 @@ class Kernels:
         self.rope_cache_write = bind(rope.rope_cache_write)
         self.gqa_cache_write = bind(rope.gqa_cache_write)
         self.gqa_decode = bind(attention.gqa_decode)
-        self.dense_mla_decode = bind(mla.dense_mla_decode)
-        self.sparse_mla = bind(mla.sparse_mla)
         self.index_cache_write = bind(indexer.index_cache_write)
-        self.index_select = bind(indexer.index_select)
         self.swiglu = bind(moe.swiglu)
         self.moe_route = bind(moe.moe_route)
         self.moe_experts = bind(moe.moe_experts)

@@ -10,8 +10,10 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
+#define MINUS_INFINITY __uint_as_float(0xff800000)
+
 DEVICE unsigned char* shared_memory() {
-  extern __shared__ __align__(128) unsigned char memory[];
+  extern __shared__ __align__(1024) unsigned char memory[];
   return memory;
 }
 DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
@@ -41,6 +43,22 @@ DEVICE u32 pack_bf16(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+DEVICE u32 pack_e4m3(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+// Bytes FIRST and FIRST + 1, each as a signed 16-bit integer.
+template <int FIRST>
+DEVICE u32 sign_extended(u32 bytes) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(bytes) : "n"(0x9180 + FIRST * 0x1111));
+  return bytes;
+}
+DEVICE u32 mul_bf16(u32 a, u32 b) { asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }
+DEVICE u32 fma_bf16(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
 }
 DEVICE u32 mul_f16(u32 a, u32 b) { asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }
 DEVICE u32 add_f16(u32 a, u32 b) { asm("add.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b)); return a; }
@@ -79,12 +97,17 @@ DEVICE void store_tiles(void* first, const u32 (&tiles)[4]) {
 }
 
 // Warpgroup products: sums[64, N] (+)= a[64, 16] b[16, N], with a in registers as four tiles
-// (top left, bottom left, top right, bottom right) and b as tiles in shared memory. A tile of b has
-// a row for each n, or with ROW_PER_K, a row for each k.
+// (top left, bottom left, top right, bottom right) and b in shared memory, as tiles or as the panels
+// of hopper_common.cuh. b has a row for each n, or with ROW_PER_K, a row for each k. In E4M3, two
+// values stand in the place of each one.
+
+enum Format { F16, BF16, E4M3 };
 
 DEVICE u64 tiles_at(const void* first, u32 k_stride_bytes, u32 n_stride_bytes) {
   return shared_address(first) >> 4 | k_stride_bytes >> 4 << 16 | (u64)(n_stride_bytes >> 4) << 32;
 }
+// Panels of 64 rows, one after another; of any height without ROW_PER_K.
+DEVICE u64 panels_at(const void* first) { return tiles_at(first, 64 * 128, 8 * 128) | 1ull << 62; }
 
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
@@ -96,17 +119,30 @@ DEVICE u64 tiles_at(const void* first, u32 k_stride_bytes, u32 n_stride_bytes) {
 
 #define IF_ADDING(place) "{ .reg .pred add; setp.ne.b32 add, " place ", 0;\n"
 
-template <int N, bool ROW_PER_K>
+#define WGMMA_128(shape, rest)                                                                        \
+  asm volatile(IF_ADDING("%69") "wgmma.mma_async.sync.aligned.m64n128" shape " {" PLACES_64 "}, "     \
+               "{%64, %65, %66, %67}, %68, add, 1, 1" rest "; }"                                      \
+               : SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48) : OPERANDS)
+
+template <int N, bool ROW_PER_K, Format FORMAT = F16>
 DEVICE void wgmma(float* sums, bool add, const u32* a, u64 b) {
+  static_assert((N == 128 || (N == 32 && FORMAT == F16)) && !(ROW_PER_K && FORMAT == E4M3));
   if constexpr (N == 32) {
     asm volatile(IF_ADDING("%21") "wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {" PLACES_16 "}, "
                  "{%16, %17, %18, %19}, %20, add, 1, 1, %22; }" : SUMS_16(0) : OPERANDS);
+  } else if constexpr (FORMAT == F16) {
+    WGMMA_128("k16.f32.f16.f16", ", %70");
+  } else if constexpr (FORMAT == BF16) {
+    WGMMA_128("k16.f32.bf16.bf16", ", %70");
   } else {
-    static_assert(N == 128);
-    asm volatile(IF_ADDING("%69") "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" PLACES_64 "}, "
-                 "{%64, %65, %66, %67}, %68, add, 1, 1, %70; }"
-                 : SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48) : OPERANDS);
+    WGMMA_128("k32.f32.e4m3.e4m3", "");
   }
+}
+
+// N is 64, and a is in shared memory too, with a row for each m. In bf16.
+DEVICE void wgmma_from_shared(float* sums, bool add, u64 a, u64 b) {
+  asm volatile(IF_ADDING("%34") "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" PLACES_32 "}, "
+               "%32, %33, add, 1, 1, 0, 0; }" : SUMS_16(0), SUMS_16(16) : "l"(a), "l"(b), "r"((int)add));
 }
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -132,14 +168,31 @@ DEVICE void copy_async(void* shared, const void* global, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                :: "r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0) : "memory");
 }
+// The barrier's phase cannot end before this thread's copies so far have arrived.
+DEVICE void hold_barrier_for_copies(u64* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" :: "r"(shared_address(barrier)) : "memory");
+}
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" :: "l"(global)); }
+// Both must be multiples of 16.
+DEVICE void prefetch_range(const void* global, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(global), "r"(bytes));
+}
+// Of memory that this kernel does not write, and that this block will not read again.
+DEVICE uint4 load_once(const uint4* global) {
+  uint4 x;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(global));
+  return x;
+}
 // Makes this thread's stores to shared memory visible to wgmma.
 DEVICE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Synchronisation.
 
-DEVICE void sync_warpgroup(int barrier) { asm volatile("bar.sync %0, 128;" :: "r"(barrier) : "memory"); }
+DEVICE void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
+}
 DEVICE void barrier_init(u64* barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
                :: "r"(shared_address(barrier)), "r"(arrivals) : "memory");

@@ -2,10 +2,13 @@
 so installing needs no compiler."""
 
 import ctypes
+import hashlib
+from pathlib import Path
 from typing import Any
 
 import torch
 from cuda.bindings import driver, nvrtc
+from triton.runtime.cache import get_cache_manager
 
 
 def compile_cubin(source: str, architecture: str) -> bytes:
@@ -23,12 +26,20 @@ def compile_cubin(source: str, architecture: str) -> bytes:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def cached_cubin(source: str, architecture: str) -> bytes:
+    """Kept on disk with Triton's kernels."""
+    key = hashlib.sha256(f"{nvrtc.nvrtcVersion()} {architecture} {source}".encode()).hexdigest()
+    cache, name = get_cache_manager(key), "kernel.cubin"
+    path = cache.get_file(name) or cache.put(compile_cubin(source, architecture), name)
+    return Path(path).read_bytes()
+
+
 class CudaKernel:
     """A kernel whose one parameter is a struct, loaded on the current device."""
 
     def __init__(self, source: str, name: str, threads: int, shared_bytes: int) -> None:
         self._threads, self._shared_bytes = threads, shared_bytes
-        module = _checked(driver.cuModuleLoadData(compile_cubin(source, "sm_90a")))
+        module = _checked(driver.cuModuleLoadData(cached_cubin(source, "sm_90a")))
         self._function = _checked(driver.cuModuleGetFunction(module, name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))

@@ -1,13 +1,25 @@
 import math
+from functools import partial
 
 import pytest
 import torch
 
+from disagg_kernels.backends import Kernels
 from disagg_kernels.batch import PADDING
-from disagg_kernels.indexer import Pooling, triton_select
-from tests.support.tensors import PAGE, assert_near, make_spans, paged, rows_of, sequences_of
+from disagg_kernels.indexer import Pooling, hopper, index_select, slabs
+from tests.support.hopper import hopper_kernels
+from tests.support.tensors import (
+    PAGE,
+    assert_near,
+    make_spans,
+    paged,
+    poisoned,
+    rows_of,
+    sequences_of,
+)
 
-TOP_K = 16
+TOP_K, BF16, E4M3 = 16, torch.bfloat16, torch.float8_e4m3fn
+KEY_FORMATS = pytest.mark.parametrize("e4m3", [False, True], ids=["plain", "e4m3"])
 
 
 @pytest.mark.parametrize("pool", [1, 4, 16])
@@ -34,7 +46,31 @@ def test_keys_are_pooled_across_steps_and_rejected_tokens(kernels, randn, dtype,
     assert cache[0].isnan().all() and pending[[0, 2]].isnan().all()
 
 
-def check_selection(kernels, device, dtype, shapes, decoding, pool, top_k=TOP_K, heads=3, dim=24):
+@pytest.mark.parametrize("scale_format", ["arbitrary_fp32", "pow2_fp32"])
+@pytest.mark.parametrize("pool", [1, 4])
+def test_e4m3_keys_have_a_scale_each(kernels, randn, dtype, device, scale_format, pool):
+    (span,), pages = make_spans([(0, 22)], decoding=False)
+    keys, sequences = randn(22, 24) * randn(22, 1).exp(), sequences_of([span], device)
+    keys[:pool] = 0
+    pooling = Pooling(randn(22, 24), randn(pool, 24).float(), randn(2, 2, pool, 24))
+    plain = poisoned(keys.new_empty(pages, PAGE // pool, 24))
+    cache, scales = plain.to(E4M3), plain[..., 0].float().contiguous()
+    write = partial(kernels.index_cache_write, keys, pooling if pool > 1 else None)
+    write(plain, sequences)
+    write(cache, sequences, scales, scale_format)
+    written = ~plain[..., 0].isnan()
+    assert written.sum() == 22 // pool and scales[~written].isnan().all()
+    exact, scales = plain[written].double().abs().amax(1) / 448, scales[written]
+    if scale_format == "pow2_fp32":
+        exact = 2 ** exact.clamp_min(1e-4).log2().ceil()
+    assert torch.equal(scales[exact > 0], exact[exact > 0].float())
+    expected = (plain[written].float() / scales[:, None]).to(E4M3)
+    assert torch.equal(cache.float()[written], expected.float())
+
+
+def check_selection(
+    kernels, device, dtype, shapes, decoding, pool, e4m3, top_k=TOP_K, heads=3, dim=24
+):
     """Small integers: every score is exact on every backend, and ties are common."""
 
     def integers(*shape):
@@ -48,9 +84,16 @@ def check_selection(kernels, device, dtype, shapes, decoding, pool, top_k=TOP_K,
     q, weights = integers(len(sequences.owners), heads, dim), integers(len(sequences.owners), heads)
     weights[sum(s.length for s in spans) - 1] = 0
     cache = paged(spans, pages, keys, PAGE // pool)
-    rows, counts = (
-        x.tolist() for x in kernels.index_select(q, weights, cache, sequences, top_k, pool)
-    )
+    q_given, key_scales = q, None
+    if e4m3:  # rounding the query undoes the noise that it is given here
+        scales = [integers(len(own)).float() / 2 + 1.5 for own in keys]
+        cache, key_scales = cache.to(E4M3), paged(spans, pages, scales, PAGE // pool)
+        keys = [own * scale[:, None] for own, scale in zip(keys, scales, strict=True)]
+        q *= 2.0 ** integers(len(q), heads, 1)
+        q_given = q * (1 + integers(*q.shape) / 64)
+    select = kernels.bind(index_select, dtype=dtype, heads=heads, head_dim=dim, kept=top_k // pool)
+    selection = select(q_given, weights, cache, sequences, top_k, pool, key_scales)
+    rows, counts = (x.tolist() for x in selection)
 
     for span, own, (_, tokens) in zip(spans, keys, sequences.spans(), strict=False):
         products = (q[tokens].double() @ own.double().T).relu()
@@ -68,23 +111,52 @@ def check_selection(kernels, device, dtype, shapes, decoding, pool, top_k=TOP_K,
         assert counts[-1] == 0 and set(rows[-1]) == {-1}
 
 
-@pytest.mark.parametrize("pool", [1, 4])
-def test_ties_and_nan_around_top_k(kernels, device, dtype, pool):
-    lengths = [1, TOP_K - 1, TOP_K, TOP_K + 1, TOP_K + 4, 1300, 4 * TOP_K, 4 * TOP_K + 2]
-    shapes = [(length - 1, 1) for length in lengths] + [(50, 1), (70, 3)]
-    check_selection(kernels, device, dtype, shapes, True, pool)
+def around(top_k):
+    lengths = [1, top_k - 1, top_k, top_k + 1, top_k + 4, 1300, 4 * top_k, 4 * top_k + 2]
+    return [(length - 1, 1) for length in lengths] + [(50, 1), (70, 3)]
 
 
+@KEY_FORMATS
 @pytest.mark.parametrize("pool", [1, 4])
-def test_prefill_in_several_slabs_of_scratch(kernels, device, dtype, pool, monkeypatch):
-    monkeypatch.setattr(triton_select, "SCRATCH_SCORES", 13 * triton_select.KEYS_PER_PROGRAM)
-    check_selection(kernels, device, dtype, [(0, 3), (19, 2), (9, 21)], False, pool)
+def test_ties_and_nan_around_top_k(kernels, device, dtype, pool, e4m3):
+    check_selection(kernels, device, dtype, around(TOP_K), True, pool, e4m3)
+
+
+@pytest.mark.parametrize(("pool", "e4m3"), [(1, False), (4, False), (4, True)])
+def test_prefill_in_several_slabs_of_scratch(kernels, device, dtype, pool, e4m3, monkeypatch):
+    monkeypatch.setattr(slabs, "SCRATCH_SCORES", 13 * slabs.ROW_MULTIPLE)
+    check_selection(kernels, device, dtype, [(0, 3), (19, 2), (9, 21)], False, pool, e4m3)
+
+
+@pytest.fixture
+def on_hopper(device, monkeypatch):
+    if device.type == "cpu":
+        monkeypatch.setattr(hopper, "multiprocessors", lambda device: 3)
+    return hopper_kernels(device, monkeypatch, "index_select")
+
+
+@pytest.mark.parametrize(("pool", "e4m3", "heads"), [(1, True, 40), (4, False, 32)])
+@pytest.mark.parametrize("decoding", [True, False], ids=["decode", "prefill"])
+def test_hopper(on_hopper, device, pool, e4m3, heads, decoding, monkeypatch):
+    monkeypatch.setattr(slabs, "SCRATCH_SCORES", 46 * slabs.ROW_MULTIPLE)
+    shapes = around(TOP_K) if decoding else [(600, 22), (19, 2), (9, 21)]
+    check_selection(on_hopper, device, BF16, shapes, decoding, pool, e4m3, TOP_K, heads, 128)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", [torch.device("cuda")])
+@pytest.mark.parametrize("backend", ["triton", "hopper"])
 @pytest.mark.parametrize(("pool", "heads"), [(4, 32), (1, 64)])
 @pytest.mark.parametrize("length", [1, 70], ids=["decode", "prefill"])
-def test_real_widths(kernels, device, dtype, pool, heads, length):
-    shapes = [(9000, length), (2040, length), (5001, length)]
-    check_selection(kernels, device, dtype, shapes, length == 1, pool, 2048, heads, 128)
+@KEY_FORMATS
+def test_real_widths(request, device, backend, pool, heads, length, e4m3):
+    kernels = (
+        Kernels(device, backend) if backend == "triton" else request.getfixturevalue("on_hopper")
+    )
+    shapes = [
+        (70000 if length == 1 else 9000, length),
+        (2040, length),
+        (2140, length),
+        (5001, length),
+    ]
+    check_selection(kernels, device, BF16, shapes, length == 1, pool, e4m3, 2048, heads, 128)

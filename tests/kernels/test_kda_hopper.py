@@ -1,14 +1,11 @@
 """The Hopper kernel: on an H100, and without one, on emulated instructions."""
 
-import shutil
-
 import pytest
 import torch
 
-from disagg_kernels import backends
-from disagg_kernels.backends import BackendError, Kernels
+from disagg_kernels.backends import BackendError
 from disagg_kernels.kda import hopper, kda_prefill
-from tests.support.hopper import emulated_kernel
+from tests.support.hopper import hopper_kernels
 from tests.support.kda import Problem
 from tests.support.tensors import assert_near
 
@@ -22,14 +19,7 @@ def dtype():
 
 @pytest.fixture
 def kernels(device, monkeypatch):
-    if device.type == "cpu":
-        if not shutil.which("g++"):
-            pytest.skip("the emulation needs g++")
-        monkeypatch.setattr(hopper, "_kernel", emulated_kernel)
-        monkeypatch.setattr(backends, "obstacle", lambda backend, device: None)
-    elif reason := backends.obstacle("hopper", device):
-        pytest.skip(reason)
-    return Kernels(device, "reference", {"kda_prefill": "hopper"})
+    return hopper_kernels(device, monkeypatch, "kda_prefill")
 
 
 @BOUNDS

@@ -1,17 +1,16 @@
 """Engines in the test's own process, with NaN wherever they have not written."""
 
-import torch
-
 from disagg.config import EngineConfig
 from disagg.engine.request import Failed, Request, Sampled
 from disagg.engine.startup import start_engine
+from tests.support.tensors import poisoned
 
 SMALL = dict(device="cpu", page_size=16, cache_tokens=2048, max_seqs=16)
 
 
 def poison(cache):
     for tensor in cache.tensors:
-        tensor.fill_(torch.nan)
+        poisoned(tensor)
 
 
 def make_engine(folder, **settings):

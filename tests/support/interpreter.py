@@ -39,7 +39,11 @@ def mend_interpreter():
         return handle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
     def narrow_to_nearest(self, source, target, rounding):
-        # Its conversion to e4m3 drops the carry when it rounds up to a power of two.
+        # Its conversion to e4m3 drops the carry when it rounds up to a power of two, and its
+        # conversion from e4m3 does not know NaN.
+        if source.dtype.scalar == tl.float8e4nv:
+            values = torch.tensor(source.data).view(torch.float8_e4m3fn).float().numpy()
+            return cast_to_nearest(self, handle(values, tl.float32), target)
         if target.scalar != tl.float8e4nv:
             return narrow(self, source, target, rounding)
         rounded = torch.tensor(source.data).to(torch.float8_e4m3fn)

@@ -40,9 +40,15 @@ def rows_of(span, count, per_page=PAGE):
     return [span.pages[i // per_page] * per_page + i % per_page for i in range(count)]
 
 
+def poisoned(tensor):
+    """All bits set, which is NaN in every format and in each field of a packed record."""
+    tensor.view(torch.uint8).fill_(255)
+    return tensor
+
+
 def paged(spans, pages, contents, per_page=PAGE):
     """A pool that holds each span's entries, and NaN elsewhere."""
-    pool = contents[0].new_full((pages, per_page, *contents[0].shape[1:]), torch.nan)
+    pool = poisoned(contents[0].new_empty(pages, per_page, *contents[0].shape[1:]))
     for span, entries in zip(spans, contents, strict=True):
         pool.flatten(0, 1)[rows_of(span, len(entries), per_page)] = entries
     return pool

@@ -56,6 +56,8 @@ _V32 = _V3 | dict(max_position_embeddings=163840, index_topk=2048)
 _GLM = _V32 | dict(max_position_embeddings=202752, rms_norm_eps=1e-5, n_group=1, topk_group=1)
 _ALIASES = {"n_routed_experts": "num_experts"}
 
-DEEPSEEK_V3 = Family(_build_dense, _V3)
-DEEPSEEK_V32 = Family(partial(_build_sparse, indexer_pairs=False), _V32, _ALIASES)
-GLM_MOE_DSA = Family(partial(_build_sparse, indexer_pairs=True), _GLM)
+DEEPSEEK_V3 = Family(_build_dense, _V3, scale_format="pow2_fp32")
+DEEPSEEK_V32 = Family(partial(_build_sparse, indexer_pairs=False), _V32, _ALIASES, "pow2_fp32")
+GLM_MOE_DSA = Family(
+    partial(_build_sparse, indexer_pairs=True), _GLM, scale_format="arbitrary_fp32"
+)

@@ -73,4 +73,5 @@ GLM5_NEXT = Family(
         hc_eps=1e-6,
         hc_sinkhorn_iters=20,
     ),
+    scale_format="arbitrary_fp32",
 )

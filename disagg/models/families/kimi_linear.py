@@ -59,4 +59,5 @@ KIMI_LINEAR = Family(
         norm_topk_prob="moe_renormalize",
         num_experts_per_tok="num_experts_per_token",
     ),
+    scale_format="pow2_fp32",
 )

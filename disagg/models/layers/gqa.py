@@ -8,6 +8,7 @@ from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
 from disagg.models.step import Step, join_phases
 from disagg_kernels.attention import GqaCache, gqa_prefill
+from disagg_kernels.packing import E4M3
 
 
 def head_width(config: Fields) -> int:
@@ -21,6 +22,7 @@ class Gqa:
         kv_heads, dim = config.count("num_key_value_heads", heads), head_width(config)
         if heads % kv_heads:
             raise config.error("num_key_value_heads", f"must divide the {heads} query heads")
+        stored = E4M3 if scope.cache_format.in_8_bits else scope.dtype
         bias = config.flag("attention_bias", False)
         self._kernels, self._layer = scope.kernels, scope.layer
         self._prefill = scope.kernels.bind(
@@ -36,7 +38,7 @@ class Gqa:
             for name in (("q_norm", "k_norm") if head_norms else ())
         ]
         self.parts = [
-            CachePart(name, (kv_heads, dim), scope.dtype, tokens_per_entry=1, split_axis=0)
+            CachePart(name, (kv_heads, dim), stored, tokens_per_entry=1, split_axis=0)
             for name in ("keys", "values")
         ]
 

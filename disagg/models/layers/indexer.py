@@ -10,7 +10,8 @@ from disagg.models.fields import Fields
 from disagg.models.layers.linear import Linear
 from disagg.models.scope import Scope
 from disagg.models.step import Step, join_phases
-from disagg_kernels.indexer import Pooling, Selection
+from disagg_kernels.indexer import Pooling, Selection, index_select
+from disagg_kernels.packing import E4M3
 
 
 def own_indexers(config: Fields, sparse: list[bool]) -> list[bool]:
@@ -40,7 +41,18 @@ class Indexer:
         self._key = scope.linear(hidden, wk=dim)
         self._key_norm = scope.tensor("k_norm.weight", dim), scope.tensor("k_norm.bias", dim)
         self._head_weights = scope.linear(hidden, weights_proj=heads)
-        self.parts = [CachePart("index_keys", (dim,), scope.dtype, tokens_per_entry=self._pool)]
+        self._select = scope.kernels.bind(
+            index_select,
+            dtype=scope.dtype,
+            heads=heads,
+            head_dim=dim,
+            kept=self._top_k // self._pool,
+        )
+        self._scales = scope.cache_format.scales
+        stored = E4M3 if self._scales else scope.dtype
+        self.parts = [CachePart("index_keys", (dim,), stored, tokens_per_entry=self._pool)]
+        if self._scales:
+            self.parts.append(CachePart("index_scales", (), torch.float32, self._pool))
         if pooled:
             self._pool_gate = Linear(scope.tensor("index_kpool_compress_gate", dim, hidden))
             self._pool_bias = scope.tensor(
@@ -52,6 +64,7 @@ class Indexer:
     def __call__(self, x: Tensor, query_latent: Tensor, step: Step) -> Selection:
         kernels = self._kernels
         cache, *pending = (step.cache.of(part, self._layer) for part in self.parts)
+        scales = pending.pop(0) if self._scales else None
         keys = F.layer_norm(self._key(x), cache.shape[2:], *self._key_norm, eps=1e-6)
         q = self._query(query_latent).view(len(x), -1, keys.shape[1])
         if step.rotation:
@@ -65,8 +78,8 @@ class Indexer:
         for sequences in filter(None, (step.batch.decode, step.batch.prefill)):
             t = sequences.tokens
             pooling = Pooling(self._pool_gate(x[t]), self._pool_bias, *pending) if pending else None
-            kernels.index_cache_write(keys[t], pooling, cache, sequences)
+            kernels.index_cache_write(keys[t], pooling, cache, sequences, scales, self._scales)
             selections.append(
-                kernels.index_select(q[t], weights[t], cache, sequences, self._top_k, self._pool)
+                self._select(q[t], weights[t], cache, sequences, self._top_k, self._pool, scales)
             )
         return Selection(*map(join_phases, zip(*selections, strict=True)))

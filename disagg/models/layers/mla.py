@@ -9,7 +9,8 @@ from disagg.models.layers.indexer import Indexer
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
 from disagg.models.step import Step, join_phases
-from disagg_kernels.mla import dense_mla_prefill
+from disagg_kernels.mla import dense_mla_decode, dense_mla_prefill, sparse_mla
+from disagg_kernels.packing import record_bytes
 
 
 class Mla:
@@ -33,7 +34,11 @@ class Mla:
         self._kernels, self._layer = scope.kernels, scope.layer
         self._sparse, self._indexer, self._nope = sparse, indexer, nope
         self._scale = (nope + shared) ** -0.5 * gain
-        if not sparse:
+        absorbed = dict(dtype=scope.dtype, rank=rank, shared=shared)
+        if sparse:
+            self._attend_selected = scope.kernels.bind(sparse_mla, **absorbed)
+        else:
+            self._decode = scope.kernels.bind(dense_mla_decode, **absorbed)
             self._prefill = scope.kernels.bind(
                 dense_mla_prefill, dtype=scope.dtype, key_dim=nope + shared, value_dim=value
             )
@@ -53,7 +58,13 @@ class Mla:
         self._expansion = expansion.view(heads, nope + value, rank)
         self._to_key, self._to_value = self._expansion.split([nope, value], 1)
         self._output = scope.linear(heads * value, o_proj=hidden)
-        self._latents = CachePart("mla_latents", (rank + shared,), scope.dtype, tokens_per_entry=1)
+        self._scales = scope.cache_format.scales
+        width, stored = rank + shared, scope.dtype
+        if self._scales:
+            if rank % 4:
+                raise config.error("kv_lora_rank", "must be a multiple of 4 for an fp8 cache")
+            width, stored = record_bytes(rank, shared), torch.uint8
+        self._latents = CachePart("mla_latents", (width,), stored, tokens_per_entry=1)
         self.parts = [self._latents, *(indexer.parts if indexer else ())]
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
@@ -72,16 +83,17 @@ class Mla:
             step.rotation,
             cache,
             batch.cache_rows,
+            self._scales,
         )
 
         if self._sparse:
             assert step.selection
-            mixed = kernels.sparse_mla(*self._absorb(q), cache, step.selection, scale)
+            mixed = self._attend_selected(*self._absorb(q), cache, step.selection, scale)
             return self._output(self._expand(mixed).flatten(1))
         outputs = []
         if batch.decode:
             absorbed = self._absorb(q[batch.decode.tokens])
-            mixed = kernels.dense_mla_decode(*absorbed, cache, batch.decode, scale)
+            mixed = self._decode(*absorbed, cache, batch.decode, scale)
             outputs.append(self._expand(mixed))
         if batch.prefill:
             t = batch.prefill.tokens

@@ -32,13 +32,15 @@ class GqaCache(NamedTuple):
     def quantised(self) -> bool:
         return self.keys.dtype == torch.float8_e4m3fn
 
-    def reader(self, dtype: torch.dtype) -> ReadHistory:
-        def read(pool: Tensor, scale: float, pages: Tensor, start: int, end: int) -> Tensor:
-            if not self.quantised:
-                return read_range(pool, pages, start, end)
-            entries = read_range(pool.view(torch.uint8), pages, start, end)
-            return entries.view(pool.dtype).to(dtype).mul_(scale)
+    def read(self, pick: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Keys:
+        """The entries that `pick` takes from each pool."""
 
-        return lambda *where: Keys(
-            read(self.keys, self.key_scale, *where), read(self.values, self.value_scale, *where)
-        )
+        def one(pool: Tensor, scale: float) -> Tensor:
+            if not self.quantised:
+                return pick(pool)
+            return pick(pool.view(torch.uint8)).view(pool.dtype).to(dtype).mul_(scale)
+
+        return Keys(one(self.keys, self.key_scale), one(self.values, self.value_scale))
+
+    def reader(self, dtype: torch.dtype) -> ReadHistory:
+        return lambda *where: self.read(lambda pool: read_range(pool, *where), dtype)

@@ -1,8 +1,10 @@
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disagg_kernels.attention.keys import GqaCache
+from disagg_kernels.attention.keys import GqaCache, Keys
 from disagg_kernels.batch import Sequences
 
 QUERY_TILE = 512  # bounds the mask
@@ -20,15 +22,20 @@ def gqa_prefill(
 
 
 def gqa_decode(q: Tensor, cache: GqaCache, sequences: Sequences, scale: float) -> Tensor:
-    heads = cache.keys.shape[2]
-    out = q.new_zeros(*q.shape[:2], cache.values.shape[3])
+    def read_rows(rows: Tensor) -> Keys:
+        return cache.read(lambda pool: pool.flatten(0, 1).index_select(0, rows), q.dtype)
+
+    return attend_pasts(q, read_rows, sequences, scale, q.new_empty(q.shape))
+
+
+def attend_pasts(
+    q: Tensor, read_rows: Callable[[Tensor], Keys], sequences: Sequences, scale: float, out: Tensor
+) -> Tensor:
+    out.zero_()
     for tokens, rows, visible in sequences.pasts:
-        keys, values = (
-            pool.flatten(0, 1).index_select(0, rows).view(len(tokens), -1, *pool.shape[2:])
-            for pool in (cache.keys, cache.values)
-        )
+        keys, values = (x.unflatten(0, (len(tokens), -1)) for x in read_rows(rows)[:2])
         # The heads of a group serve as the queries of its one key head.
-        grouped = q.index_select(0, tokens).unflatten(1, (heads, -1))
+        grouped = q.index_select(0, tokens).unflatten(1, (keys.shape[2], -1))
         attended = F.scaled_dot_product_attention(
             grouped, keys.transpose(1, 2), values.transpose(1, 2), visible, scale=scale
         )

@@ -14,5 +14,5 @@ def gqa_prefill(
 
 def gqa_decode(q: Tensor, cache: GqaCache, sequences: Sequences, scale: float) -> Tensor:
     out = q.new_empty(q.shape)
-    attend_rows(q, None, cache.keys, cache.values, sequences, scale, out)
+    attend_rows(q, None, cache, sequences, scale, out)
     return out

@@ -1,7 +1,7 @@
 """The indexer, which picks the rows that sparse MLA reads.
 
 Its cache is [pages, page / pool, d]: one key for each finished pool of tokens, or with a pool
-of 1, for each token.
+of 1, for each token. In e4m3 it comes with `key_scales` [pages, page / pool].
 """
 
 from typing import NamedTuple
@@ -11,6 +11,11 @@ from torch import Tensor
 
 from disagg_kernels.batch import Sequences
 from disagg_kernels.operation import Form, operation, require, require_dense, require_shape
+from disagg_kernels.packing import E4M3, LEAST_SCALE, ScaleFormat
+
+# Against e4m3 keys, each head of a query is rounded to e4m3 too, under the power of two that brings
+# its largest value, or this one, into [128, 256).
+LEAST_QUERY = 2.0**-60
 
 
 class Selection(NamedTuple):
@@ -28,22 +33,29 @@ class Pooling(NamedTuple):
 
 @operation(triton="triton_write")
 def index_cache_write(
-    form: Form, keys: Tensor, pooling: Pooling | None, cache: Tensor, sequences: Sequences
+    form: Form,
+    keys: Tensor,
+    pooling: Pooling | None,
+    cache: Tensor,
+    sequences: Sequences,
+    key_scales: Tensor | None = None,
+    scale_format: ScaleFormat | None = None,
 ) -> None:
     """Store the key of every pool that keys [T, d] finish. `pending` advances by
     `sequences.kept` tokens; a pool finished by tokens that are not kept is written again later."""
     tokens, dim = len(sequences.owners), cache.shape[2]
     require_shape("keys", keys, tokens, dim)
-    require_dense("cache", cache, *cache.shape)
+    _check_cache(cache, key_scales, keys.dtype)
+    require(key_scales is None or scale_format in LEAST_SCALE, "e4m3 keys need a scale_format")
     if pooling:
         pool = len(pooling.bias)
         require_shape("logits", pooling.logits, tokens, dim)
         require_dense("bias", pooling.bias, pool, dim)
         require_dense("pending", pooling.pending, len(pooling.pending), 2, pool, dim)
-    form(keys, pooling, cache, sequences)
+    form(keys, pooling, cache, sequences, key_scales, scale_format)
 
 
-@operation(triton="triton_select")
+@operation(hopper="hopper", triton="triton_select")
 def index_select(
     form: Form,
     q: Tensor,
@@ -52,6 +64,7 @@ def index_select(
     sequences: Sequences,
     top_k: int,
     pool: int = 1,
+    key_scales: Tensor | None = None,
 ) -> Selection:
     """Score each finished pool as sum_h head_weights[t, h] * relu(q[t, h] . key), and keep the
     tokens of the best top_k / pool, then those of the unfinished pool, in order of position.
@@ -59,11 +72,20 @@ def index_select(
     tokens, heads = len(sequences.owners), q.shape[1]
     require_dense("q", q, tokens, heads, cache.shape[2])
     require_dense("head_weights", head_weights, tokens, heads)
-    require_dense("cache", cache, *cache.shape)
+    _check_cache(cache, key_scales, q.dtype)
     require(top_k > 0 and top_k % pool == 0, "top_k must be a positive multiple of the pool")
     selection = Selection(
         q.new_empty(tokens, top_k + pool - 1, dtype=torch.int32),
         q.new_empty(tokens, dtype=torch.int32),
     )
-    form(q, head_weights, cache, sequences, top_k, pool, selection)
+    form(q, head_weights, cache, key_scales, sequences, top_k, pool, selection)
     return selection
+
+
+def _check_cache(cache: Tensor, key_scales: Tensor | None, dtype: torch.dtype) -> None:
+    require_dense("cache", cache, *cache.shape)
+    expected = dtype if key_scales is None else E4M3
+    require(cache.dtype == expected, "keys must be e4m3 with scales, or as the input without")
+    if key_scales is not None:
+        require_dense("key_scales", key_scales, *cache.shape[:2])
+        require(key_scales.dtype == torch.float32, "key_scales must be float32")

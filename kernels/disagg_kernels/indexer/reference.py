@@ -2,14 +2,20 @@ import torch
 from torch import Tensor
 
 from disagg_kernels.batch import Sequences
-from disagg_kernels.indexer import Pooling, Selection
+from disagg_kernels.indexer import LEAST_QUERY, Pooling, Selection
+from disagg_kernels.packing import E4M3, ScaleFormat, quantised
 from disagg_kernels.paging import read_range, rows_at
 
 QUERY_TILE = 128  # bounds the scores
 
 
 def index_cache_write(
-    keys: Tensor, pooling: Pooling | None, cache: Tensor, sequences: Sequences
+    keys: Tensor,
+    pooling: Pooling | None,
+    cache: Tensor,
+    sequences: Sequences,
+    key_scales: Tensor | None,
+    scale_format: ScaleFormat | None,
 ) -> None:
     slots, kept = sequences.slots.tolist(), sequences.kept.tolist()
     for n, tokens in sequences.spans():
@@ -23,30 +29,39 @@ def index_cache_write(
             members = torch.cat([pending[:, :waiting], new], 1)
             whole = members.shape[1] // pool
             pools = members[:, : whole * pool].unflatten(1, (whole, pool)).float()
-            finished = ((pools[1] + pooling.bias).softmax(1) * pools[0]).sum(1).to(cache.dtype)
+            finished = ((pools[1] + pooling.bias).softmax(1) * pools[0]).sum(1).to(keys.dtype)
             committed = waiting + kept[n]
             pending[:, : committed % pool] = members[:, committed // pool * pool : committed]
         entries = torch.arange(first, first + len(finished), device=keys.device)
         rows = rows_at(sequences.page_table[n, None], entries[None], cache.shape[1])
-        cache.flatten(0, 1)[rows[0]] = finished
+        if key_scales is not None and scale_format:
+            finished, key_scales.flatten()[rows[0]] = quantised(finished, scale_format)
+        cache.view(finished.dtype).flatten(0, 1)[rows[0]] = finished
 
 
 def index_select(
     q: Tensor,
     head_weights: Tensor,
     cache: Tensor,
+    key_scales: Tensor | None,
     sequences: Sequences,
     top_k: int,
     pool: int,
     selection: Selection,
 ) -> None:
     selection.rows.fill_(-1)
+    if key_scales is not None:
+        largest = q.abs().amax(2).float().clamp_min(LEAST_QUERY)
+        scales = (largest.view(torch.int32) & 0x7F800000).view(torch.float32) / 128
+        q, head_weights = (q / scales[..., None]).to(E4M3), head_weights * scales
     for n, tokens in sequences.spans():
         pages, end = sequences.page_table[n], sequences.cached[n] + sequences.lengths[n]
-        keys = read_range(cache, pages, 0, end // pool).float()
+        keys = read_range(cache.view(torch.uint8), pages, 0, end // pool).view(cache.dtype).float()
         for first in range(tokens.start, tokens.stop, QUERY_TILE):
             tile = slice(first, min(first + QUERY_TILE, tokens.stop))
             scores = (head_weights[tile, None].float() @ (q[tile].float() @ keys.T).relu())[:, 0]
+            if key_scales is not None:
+                scores *= read_range(key_scales, pages, 0, end // pool)
             chosen = _choose(scores, sequences.positions[tile, None] + 1, end, top_k, pool)
             counts = chosen.sum(1)
             order = chosen.byte().argsort(dim=1, descending=True, stable=True)

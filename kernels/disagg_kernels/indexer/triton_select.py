@@ -3,23 +3,25 @@
 A query that sees no more pools than it may keep is not scored at all.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from disagg_kernels import indexer
 from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
+from disagg_kernels.indexer.slabs import ROW_MULTIPLE, slabs
 from disagg_kernels.triton_common import dot, dot_width, load_tile
+from disagg_kernels.triton_packing import e4m3
 
-SCRATCH_SCORES = 1 << 26  # 256 MiB
-BLOCK_KEYS, KEYS_PER_PROGRAM, BLOCK_SELECT = 64, 512, 1024
+LEAST_QUERY = tl.constexpr(indexer.LEAST_QUERY)
+BLOCK_KEYS, KEYS_PER_PROGRAM, BLOCK_SELECT = 64, ROW_MULTIPLE, 1024
 PREFILL_COLUMNS = 128  # queries x heads in a tile
 
 
 @triton.jit(do_not_specialize=["first", "end", "scratch_first", "table_stride"])
 def _score(
-    q_ptr, weights_ptr, cache_ptr, table_ptr, owners_ptr, positions_ptr, scores_ptr,
+    q_ptr, weights_ptr, cache_ptr, scales_ptr, table_ptr, owners_ptr, positions_ptr, scores_ptr,
     first, end, scratch_first, table_stride, scores_stride,
     HEADS: tl.constexpr, DIM: tl.constexpr, POOL: tl.constexpr, PER_PAGE: tl.constexpr,
     KEEP: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -35,6 +37,11 @@ def _score(
     places = (top + columns // BLOCK_H).to(tl.int64) * HEADS + columns % BLOCK_H
     q = load_tile(q_ptr + places * DIM, live, DIM, BLOCK_D)
     weights = tl.load(weights_ptr + places, live, other=0.0).to(tl.float32)
+    if scales_ptr is not None:
+        largest = tl.maximum(tl.max(tl.abs(q.to(tl.float32)), 1), LEAST_QUERY)
+        power = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        q = e4m3(q.to(tl.float32), power[:, None] / 128).to(tl.float16)
+        weights *= power / 128
     table_ptr += tl.load(owners_ptr + top) * table_stride
     tokens = top + tl.arange(0, BLOCK_Q)[None, :]
     out_ptrs = scores_ptr + (tokens - scratch_first).to(tl.int64) * scores_stride
@@ -42,10 +49,13 @@ def _score(
     for base in range(tl.program_id(1) * SPAN, stop, BLOCK_N):
         entries = base + tl.arange(0, BLOCK_N)
         pages = tl.load(table_ptr + entries // PER_PAGE, entries < stop, other=0).to(tl.int64)
-        key_ptrs = cache_ptr + (pages * PER_PAGE + entries % PER_PAGE) * DIM
-        products = dot(load_tile(key_ptrs, entries < stop, DIM, BLOCK_D), tl.trans(q))
+        rows = pages * PER_PAGE + entries % PER_PAGE
+        keys = load_tile(cache_ptr + rows * DIM, entries < stop, DIM, BLOCK_D)
+        products = dot(keys.to(q.dtype), tl.trans(q))
         weighted = tl.where(products < 0, 0.0, products) * weights[None, :]  # keeps NaN
         scores = tl.sum(tl.reshape(weighted, (BLOCK_N, BLOCK_Q, BLOCK_H)), 2)
+        if scales_ptr is not None:
+            scores *= tl.load(scales_ptr + rows, entries < stop, other=0.0)[:, None]
         tl.store(out_ptrs + entries[:, None], scores, (entries < stop)[:, None] & (tokens < end))
 
 
@@ -127,39 +137,26 @@ def index_select(
     q: Tensor,
     head_weights: Tensor,
     cache: Tensor,
+    key_scales: Tensor | None,
     sequences: Sequences,
     top_k: int,
     pool: int,
     selection: Selection,
 ) -> None:
-    tokens, heads, dim = q.shape
+    _, heads, dim = q.shape
     table, per_page, keep = sequences.page_table, cache.shape[1], top_k // pool
-    spans = triton.cdiv(table.shape[1] * per_page, KEYS_PER_PROGRAM)
-    width = spans * KEYS_PER_PROGRAM
-    scores = q.new_empty(min(tokens, max(1, SCRATCH_SCORES // width)), width, dtype=torch.float32)
     lookup = table, sequences.owners, sequences.positions
     block_h = dot_width(heads)
-
-    # Runs of tokens that may share key tiles. Short spans go one token a tile, in one launch.
-    block_q, runs = 1, [slice(0, tokens)]
-    if max(sequences.lengths) > 16:
-        block_q = max(1, PREFILL_COLUMNS // block_h)
-        runs = [
-            run
-            for n, run in sequences.spans()
-            if (sequences.cached[n] + sequences.lengths[n]) // pool > keep
-        ]
-    for slab in range(0, tokens, len(scores)):
-        slab_end = min(slab + len(scores), tokens)
+    for tokens, scores, runs, shared in slabs(sequences, per_page, pool, keep):
+        block_q, width = max(1, PREFILL_COLUMNS // block_h) if shared else 1, scores.shape[1]
         for run in runs:
-            first, end = max(run.start, slab), min(run.stop, slab_end)
-            if first < end:
-                _score[(triton.cdiv(end - first, block_q), spans)](
-                    q, head_weights, cache, *lookup, scores, first, end, slab, table.stride(0),
-                    width, heads, dim, pool, per_page, keep, block_q, block_h, dot_width(dim),
-                    BLOCK_KEYS, KEYS_PER_PROGRAM, num_stages=1 if q.element_size() > 2 else 3,
-                )  # fmt: skip
-        _select[(slab_end - slab,)](
-            scores, *lookup, *selection, slab, table.stride(0), width,
+            _score[(triton.cdiv(len(run), block_q), width // KEYS_PER_PROGRAM)](
+                q, head_weights, cache, key_scales, *lookup, scores, run.start, run.stop,
+                tokens.start, table.stride(0), width, heads, dim, pool, per_page, keep, block_q,
+                block_h, dot_width(dim), BLOCK_KEYS, KEYS_PER_PROGRAM,
+                num_stages=1 if q.element_size() > 2 else 3,
+            )  # fmt: skip
+        _select[(len(tokens),)](
+            scores, *lookup, *selection, tokens.start, table.stride(0), width,
             pool, per_page, keep, BLOCK_SELECT,
         )  # fmt: skip

@@ -6,7 +6,9 @@ from torch import Tensor
 
 from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Pooling
+from disagg_kernels.packing import ScaleFormat
 from disagg_kernels.triton_common import load_tile, store_tile
+from disagg_kernels.triton_packing import quantised, scale_rule
 
 
 @triton.jit
@@ -19,9 +21,10 @@ def _members(new_ptr, stride, pending_ptrs, tokens, start, valid, DIM, BLOCK_D: 
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _write(
-    keys_ptr, logits_ptr, bias_ptr, pending_ptr, cache_ptr, table_ptr, owners_ptr, positions_ptr,
-    starts_ptr, slots_ptr, kept_ptr, keys_stride, logits_stride, table_stride,
+    keys_ptr, logits_ptr, bias_ptr, pending_ptr, cache_ptr, scales_ptr, table_ptr, owners_ptr,
+    positions_ptr, starts_ptr, slots_ptr, kept_ptr, keys_stride, logits_stride, table_stride,
     DIM: tl.constexpr, POOL: tl.constexpr, PER_PAGE: tl.constexpr, BLOCK_D: tl.constexpr,
+    LEAST_SCALE: tl.constexpr, POW2: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     sequence, position = tl.load(owners_ptr + token), tl.load(positions_ptr + token)
@@ -30,7 +33,7 @@ def _write(
     lanes = tl.arange(0, BLOCK_D)
     finishes = position % POOL == POOL - 1
     if logits_ptr is None:
-        key = tl.load(keys_ptr + token * keys_stride + lanes, lanes < DIM)
+        key = tl.load(keys_ptr + token * keys_stride + lanes, lanes < DIM, other=0.0)
     else:
         start, end = tl.load(starts_ptr + sequence), tl.load(starts_ptr + sequence + 1)
         members = tl.arange(0, POOL)
@@ -56,18 +59,27 @@ def _write(
             store_tile(logit_ptrs, logits_left, valid, DIM)
     entry = position // POOL
     page = tl.load(table_ptr + sequence * table_stride + entry // PER_PAGE).to(tl.int64)
-    row_ptr = cache_ptr + (page * PER_PAGE + entry % PER_PAGE) * DIM
-    tl.store(row_ptr + lanes, key, finishes & (lanes < DIM))
+    row = page * PER_PAGE + entry % PER_PAGE + tl.arange(0, 1)
+    stored = key.to(keys_ptr.dtype.element_ty)[None, :]
+    if scales_ptr is not None:
+        stored, scales = quantised(stored.to(tl.float32), LEAST_SCALE, POW2)
+        tl.store(scales_ptr + row, scales, finishes)
+    store_tile(cache_ptr + row * DIM, stored, tl.broadcast_to(finishes, (1,)), DIM)
 
 
 def index_cache_write(
-    keys: Tensor, pooling: Pooling | None, cache: Tensor, sequences: Sequences
+    keys: Tensor,
+    pooling: Pooling | None,
+    cache: Tensor,
+    sequences: Sequences,
+    key_scales: Tensor | None,
+    scale_format: ScaleFormat | None,
 ) -> None:
     logits, bias, pending = pooling or (None, None, None)
     _write[(len(keys),)](
-        keys, logits, bias, pending, cache, sequences.page_table, sequences.owners,
+        keys, logits, bias, pending, cache, key_scales, sequences.page_table, sequences.owners,
         sequences.positions, sequences.starts, sequences.slots, sequences.kept,
         keys.stride(0), pooling.logits.stride(0) if pooling else 0, sequences.page_table.stride(0),
         keys.shape[1], len(pooling.bias) if pooling else 1, cache.shape[1],
-        triton.next_power_of_2(keys.shape[1]), num_warps=1,
+        triton.next_power_of_2(keys.shape[1]), *scale_rule(scale_format), num_warps=1,
     )  # fmt: skip

@@ -1,36 +1,29 @@
 """Launches the fused KDA prefill kernel of hopper_kernel.cuh."""
 
-import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
-from importlib.resources import files
 
 import torch
 from torch import Tensor
 
+from disagg_kernels.cuda_program import CudaProgram, addresses, aligned, struct
 from disagg_kernels.kda import Checkpoints, Decay
 from disagg_kernels.kda.triton_scan import new_maps, scan
 from disagg_kernels.operation import require
 from disagg_kernels.triton_common import multiprocessors
 
-DIM, CHUNK, THREADS, SHARED_BYTES = 128, 32, 512, 214 << 10
+DIM, CHUNK = 128, 32
 LOWEST_BOUND = -10.0  # the kernel's floor on one token's log decay
 # In chunks' time: starting a block, and the scan's step from one group to the next.
 BLOCK_COST, SCAN_COST = 4, 3
 
-_TENSORS = (
-    "q k v gate beta a_log bias starts slots has_state checkpoint_offsets checkpoint_rows "
-    "states maps checkpoints out"
+Arguments = struct(
+    pointers="q k v gate beta a_log bias starts slots has_state checkpoint_offsets "
+    "checkpoint_rows states maps checkpoints out",
+    int64s="qkv_stride gate_stride beta_stride",
+    ints="heads groups group_chunks",
+    floats="lower_bound",
 )
-
-
-class Arguments(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in _TENSORS.split()),
-        *((f"{name}_stride", ctypes.c_int64) for name in ("qkv", "gate", "beta")),
-        *((name, ctypes.c_int) for name in ("heads", "groups", "group_chunks")),
-        ("lower_bound", ctypes.c_float),
-    )
 
 
 def obstacle(dtype: torch.dtype, head_dim: int, lower_bound: float | None) -> str | None:
@@ -59,8 +52,7 @@ def kda_prefill(
     tokens, heads, dim = q.shape
     reason = obstacle(q.dtype, dim, decay.lower_bound)
     require(reason is None, f"the hopper backend cannot serve this call: {reason}")
-    for x in (q, k, v, raw_gate, out):
-        require(x.data_ptr() % 16 == x.stride(0) % 8 == 0, "every token must start on 16 bytes")
+    require(aligned(q, k, v, raw_gate, out), "every token must start on 16 bytes")
     checkpoint_state, offsets, checkpoint_rows = checkpoints or (None, None, None)
     longest = -(-max(lengths) // CHUNK) + (checkpoints is not None)
     groups = _groups(longest, -(-heads * tokens // max(lengths)), multiprocessors(q.device))
@@ -71,33 +63,22 @@ def kda_prefill(
         has_initial_state, offsets, checkpoint_rows, state_cache, maps, checkpoint_state, None,
     )  # fmt: skip
     arguments = Arguments(
-        *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
-        q.stride(0), raw_gate.stride(0), raw_beta.stride(0), heads, groups, group_chunks,
-        decay.lower_bound or 0,
+        *addresses(*tensors), q.stride(0), raw_gate.stride(0), raw_beta.stride(0),
+        heads, groups, group_chunks, decay.lower_bound or 0,
     )  # fmt: skip
-    launch = _kernel(decay.lower_bound is not None, q.device)
+    program = _program(decay.lower_bound is not None)
     if groups > 1:
-        launch((2 * heads, groups - 1, len(lengths)), arguments)
+        program.launch(q.device, (2 * heads, groups - 1, len(lengths)), arguments)
         scan(maps, cu_seqlens, offsets, CHUNK, group_chunks)
     arguments.out = out.data_ptr()
-    launch((heads, groups, len(lengths)), arguments)
-
-
-def source(bounded: bool) -> str:
-    """The kernel, less the instructions of hopper.cuh."""
-    parts = "layout", "prologue", "recurrence", "kernel"
-    settings = f"#define BOUNDED_GATE {int(bounded)}\n#define SHARED_BYTES {SHARED_BYTES}\n"
-    return settings + "".join((files(__package__) / f"hopper_{p}.cuh").read_text() for p in parts)
+    program.launch(q.device, (heads, groups, len(lengths)), arguments)
 
 
 @cache
-def _kernel(
-    bounded: bool, device: torch.device
-) -> Callable[[tuple[int, int, int], Arguments], None]:
-    from disagg_kernels.nvrtc import CudaKernel  # a CPU build of PyTorch lacks its bindings
-
-    instructions = (files("disagg_kernels") / "hopper.cuh").read_text()
-    return CudaKernel(instructions + source(bounded), "kda_prefill", THREADS, SHARED_BYTES)
+def _program(bounded: bool) -> CudaProgram:
+    parts = "layout", "prologue", "recurrence", "kernel"
+    sources = tuple(f"kda/hopper_{part}.cuh" for part in parts)
+    return CudaProgram("kda_prefill", sources, 512, 214 << 10, (("BOUNDED_GATE", bounded),))
 
 
 def _groups(chunks: int, walks: int, processors: int) -> int:

@@ -16,7 +16,7 @@ DEVICE int sequence_of_block(const int* starts) {
   return __ffs(__ballot_sync(ALL_LANES, longer == blockIdx.z)) - 1;
 }
 
-extern "C" __global__ void __launch_bounds__(512, 1) kda_prefill(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) kda_prefill(const __grid_constant__ Arguments a) {
   // Summarising, each head has two blocks: one for B and one for M.
   bool summarising = !a.out, second = blockIdx.x >= a.heads;
   int group = blockIdx.y;
@@ -42,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) kda_prefill(const __grid_co
   int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
   if (warpgroup >= 2) {
     shrink_registers<96>();
-    prepare<BOUNDED_GATE>(a, run, shared, warpgroup - 2);
+    prepare<BOUNDED_GATE != 0>(a, run, shared, warpgroup - 2);
   } else {
     grow_registers<160>();
     auto map = [&](int of_group, int part) {

@@ -59,6 +59,3 @@ struct Shared {
   Workbench benches[2];
   u64 filled[STAGES], emptied[STAGES];
 };
-
-DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
-DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000); }

@@ -6,7 +6,6 @@
 // decay is floored at exp(-10), which errs by less than a tenth of one fp16 rounding.
 
 constexpr float LOG2_E = 1.4426950408889634f, LOG2_DECAY_FLOOR = -10 * LOG2_E, L2_EPS = 1e-6f;
-constexpr u32 ALL_LANES = 0xffffffff;
 
 // exp(g) = decay(x) with x = raw * slope + intercept, which folds in the bias and the base.
 template <bool BOUNDED>
@@ -36,10 +35,6 @@ template <typename Test>
 DEVICE u32 tile_mask(u32 lane, Test test) {
   u32 row = lane / 4, column = lane % 4 * 2;
   return (test(row, column) ? 0xffff : 0) | (test(row, column + 1) ? 0xffff0000 : 0);
-}
-
-DEVICE void unpack_words(u32 (&words)[4], uint4 packed) {
-  words[0] = packed.x, words[1] = packed.y, words[2] = packed.z, words[3] = packed.w;
 }
 
 DEVICE void fetch(const Arguments& a, const Run& run, int step, uint4 (&raw)[3][BANDS][128]) {
@@ -265,7 +260,7 @@ DEVICE void prepare(const Arguments& a, const Run& run, Shared& shared, int turn
     Stage& last = shared.stages[(step + STAGES - 2) % STAGES];
     int lane = fresh_thread_index() & 31;
     wait_for_copies();
-    sync_warpgroup(1 + turn);
+    sync_threads(1 + turn, 128);
     if (duty == INVERT) {
       if (finishing) finish_transform(lane, bench.raw[1 - side][K], bench.betas[1 - side], last);
     } else if (duty == FINISH_QK) {
@@ -279,7 +274,7 @@ DEVICE void prepare(const Arguments& a, const Run& run, Shared& shared, int turn
     if (finishing) barrier_arrive(&shared.filled[(step - 2) % STAGES]);
     if (!tokens) return;
 
-    sync_warpgroup(1 + turn);
+    sync_threads(1 + turn, 128);
     fetch(a, run, step + 2, bench.raw[1 - side]);
     barrier_wait(&shared.emptied[step % STAGES], step / STAGES - 1);
     decay_and_multiply(gate, tokens, bench.raw[side], bench, shared.stages[step % STAGES]);

@@ -1,17 +1,18 @@
-"""Multi-head latent attention. The cache is [pages, page, rank + r]: a latent and a shared key.
+"""Multi-head latent attention. The cache is [pages, page, rank + r], a latent and a shared key,
+or holds the uint8 records of packing.py.
 
 Dense prefill expands latents into keys and values, which costs least for many queries. The
 others take queries that have absorbed the key weights, and return mixtures of latents.
 Every operation expects the step's own tokens to be in the cache already.
 """
 
+import torch
 from torch import Tensor
 
 from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
 from disagg_kernels.operation import Form, operation, require, require_dense, require_shape
-
-_UNPACKED_ONLY = "reading a packed cache is not implemented"
+from disagg_kernels.packing import record_width
 
 
 @operation(cudnn="cudnn", triton="triton")
@@ -21,14 +22,13 @@ def dense_mla_prefill(
     """[T, H, v] for q [T, H, nope + r] and expansion [H, nope + v, rank]."""
     heads, expanded, rank = expansion.shape
     require_shape("q", q, len(sequences.owners), heads, q.shape[2])
-    require_dense("cache", cache, *cache.shape)
     require_dense("expansion", expansion, heads, expanded, rank)
-    require(0 < q.shape[2] - (cache.shape[2] - rank) < expanded, "q does not fit the expansion")
-    require(cache.dtype == q.dtype, _UNPACKED_ONLY)
+    nope = q.shape[2] - _check_cache(cache, rank, q.dtype)
+    require(0 < nope < expanded, "q does not fit the expansion")
     return form(q, cache, expansion, sequences, scale)
 
 
-@operation(triton="triton")
+@operation(hopper="hopper", triton="triton")
 def dense_mla_decode(
     form: Form,
     q_latent: Tensor,
@@ -43,7 +43,7 @@ def dense_mla_decode(
     return out
 
 
-@operation(triton="triton")
+@operation(hopper="hopper", triton="triton")
 def sparse_mla(
     form: Form,
     q_latent: Tensor,
@@ -63,8 +63,13 @@ def sparse_mla(
 
 def _check_absorbed(q_latent: Tensor, q_shared: Tensor, cache: Tensor, tokens: int) -> Tensor:
     _, heads, rank = q_latent.shape
-    require(cache.dtype == q_latent.dtype, _UNPACKED_ONLY)
     require_shape("q_latent", q_latent, tokens, heads, rank)
-    require_shape("q_shared", q_shared, tokens, heads, cache.shape[2] - rank)
-    require_dense("cache", cache, *cache.shape)
+    require_shape("q_shared", q_shared, tokens, heads, _check_cache(cache, rank, q_latent.dtype))
     return q_latent.new_empty(tokens, heads, rank)
+
+
+def _check_cache(cache: Tensor, rank: int, dtype: torch.dtype) -> int:
+    """Returns the width of the shared key."""
+    require_dense("cache", cache, *cache.shape)
+    require(cache.dtype in (dtype, torch.uint8), "the cache must be packed, or as the queries")
+    return record_width(cache, rank) - rank

@@ -5,6 +5,7 @@ from disagg_kernels.attention import cudnn
 from disagg_kernels.attention.keys import Keys
 from disagg_kernels.batch import Sequences
 from disagg_kernels.mla import triton
+from disagg_kernels.packing import record_width
 
 obstacle = cudnn.obstacle
 
@@ -15,7 +16,7 @@ def dense_mla_prefill(
     if max(sequences.lengths) < cudnn.BLOCK_TOKENS:
         return triton.dense_mla_prefill(q, cache, expansion, sequences, scale)
     heads, expanded, rank = expansion.shape
-    nope = q.shape[2] - (cache.shape[2] - rank)
+    nope = q.shape[2] - (record_width(cache, rank) - rank)
 
     def expand(records: Tensor) -> Keys:
         """cuDNN needs the shared key beside each head's own, so the products leave room for it."""
@@ -28,4 +29,5 @@ def dense_mla_prefill(
             keys[..., nope:].view(torch.int64).copy_(shared.view(torch.int64)[:, None])
         return Keys(keys, values, shared)
 
-    return cudnn.attend_chunks(q, *triton.expanded_keys(cache, sequences, expand), sequences, scale)
+    own, read_history = triton.expanded_keys(cache, expansion, sequences, expand)
+    return cudnn.attend_chunks(q, own, read_history, sequences, scale)

@@ -7,7 +7,7 @@ from disagg_kernels.attention.keys import Keys, ReadHistory
 from disagg_kernels.attention.triton_flash import attend_chunks
 from disagg_kernels.attention.triton_rows import attend_rows
 from disagg_kernels.batch import Sequences
-from disagg_kernels.indexer import Selection
+from disagg_kernels.packing import record_width, unpacked
 from disagg_kernels.paging import read_range
 
 
@@ -15,40 +15,25 @@ def dense_mla_prefill(
     q: Tensor, cache: Tensor, expansion: Tensor, sequences: Sequences, scale: float
 ) -> Tensor:
     heads, expanded, rank = expansion.shape
-    nope = q.shape[2] - (cache.shape[2] - rank)
+    nope = q.shape[2] - (record_width(cache, rank) - rank)
 
     def expand(records: Tensor) -> Keys:
         both = F.linear(records[:, :rank], expansion.flatten(0, 1)).view(-1, heads, expanded)
         return Keys(both[..., :nope], both[..., nope:], records[:, rank:])
 
-    return attend_chunks(q, *expanded_keys(cache, sequences, expand), sequences, scale)
+    return attend_chunks(q, *expanded_keys(cache, expansion, sequences, expand), sequences, scale)
 
 
 def expanded_keys(
-    cache: Tensor, sequences: Sequences, expand: Callable[[Tensor], Keys]
+    cache: Tensor, expansion: Tensor, sequences: Sequences, expand: Callable[[Tensor], Keys]
 ) -> tuple[Keys, ReadHistory]:
     """The step's own keys, and the way to its history's."""
-    own = expand(cache.flatten(0, 1).index_select(0, sequences.cache_rows))
-    return own, lambda pages, start, end: expand(read_range(cache, pages, start, end))
+
+    def keys_of(records: Tensor) -> Keys:
+        return expand(unpacked(records, expansion.shape[2], expansion.dtype))
+
+    own = keys_of(cache.flatten(0, 1).index_select(0, sequences.cache_rows))
+    return own, lambda pages, start, end: keys_of(read_range(cache, pages, start, end))
 
 
-def dense_mla_decode(
-    q_latent: Tensor,
-    q_shared: Tensor,
-    cache: Tensor,
-    sequences: Sequences,
-    scale: float,
-    out: Tensor,
-) -> None:
-    attend_rows(q_latent, q_shared, cache[:, :, None], None, sequences, scale, out)
-
-
-def sparse_mla(
-    q_latent: Tensor,
-    q_shared: Tensor,
-    cache: Tensor,
-    selection: Selection,
-    scale: float,
-    out: Tensor,
-) -> None:
-    attend_rows(q_latent, q_shared, cache[:, :, None], None, selection, scale, out)
+dense_mla_decode = sparse_mla = attend_rows

@@ -14,7 +14,7 @@ from disagg_kernels.operation import (
     require_packed_heads,
     require_shape,
 )
-from disagg_kernels.rope.packing import LEAST_SCALE, TILE, ScaleFormat, record_bytes
+from disagg_kernels.packing import LEAST_SCALE, ScaleFormat, record_bytes
 
 
 class Rotation(NamedTuple):
@@ -66,7 +66,7 @@ def rope_cache_write(
     else:
         require(scale_format in LEAST_SCALE, f"unknown scale format {scale_format!r}")
         require(cache.dtype == torch.uint8, "a packed cache must be uint8")
-        require(rank % TILE == 0, f"a packed latent must be a multiple of {TILE} wide")
+        require(rank % 4 == shared % 2 == 0, "the fields of a packed record must start on 4 bytes")
         require_dense("cache", cache, *cache.shape[:2], record_bytes(rank, shared))
     if rotation:
         _check_rotation(rotation, tokens, shared)

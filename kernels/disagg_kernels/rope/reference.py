@@ -2,8 +2,8 @@ import torch
 from torch import Tensor
 
 from disagg_kernels.attention.keys import GqaCache
+from disagg_kernels.packing import ScaleFormat, e4m3_bytes, packed
 from disagg_kernels.rope import Rotation
-from disagg_kernels.rope.packing import E4M3_MAX, LEAST_SCALE, TILE, ScaleFormat
 
 
 def rope(x: Tensor, rotation: Rotation) -> None:
@@ -32,7 +32,7 @@ def rope_cache_write(
         rope(q[..., -rotation.width :], rotation)
         rope(records[:, None, -rotation.width :], rotation)
     if scale_format:
-        records = _packed(records, latent.shape[1], scale_format)
+        records = packed(records, latent.shape[1], scale_format)
     _store(cache, cache_rows, records)
 
 
@@ -46,7 +46,7 @@ def gqa_cache_write(
         (v, cache.values, cache.value_scale),
     ):
         if cache.quantised:
-            new, pool = _e4m3_bytes(new.float() / scale), pool.view(torch.uint8)
+            new, pool = e4m3_bytes(new.float() / scale), pool.view(torch.uint8)
         _store(pool, cache_rows, new)
 
 
@@ -54,17 +54,3 @@ def _store(pool: Tensor, rows: Tensor, entries: Tensor) -> None:
     if min(rows.tolist()) < 0:
         rows, entries = rows[rows >= 0], entries[rows >= 0]
     pool.flatten(0, 1)[rows] = entries
-
-
-def _packed(records: Tensor, rank: int, scale_format: ScaleFormat) -> Tensor:
-    tiles = records[:, :rank].float().unflatten(1, (-1, TILE))
-    # In fp64, because a GPU would multiply by a rounded reciprocal.
-    scales = (tiles.abs().amax(2).double() / E4M3_MAX).float().clamp_min(LEAST_SCALE[scale_format])
-    if scale_format == "pow2_fp32":
-        scales = scales.double().log2().ceil().exp2().float()
-    fields = _e4m3_bytes(tiles / scales[..., None]).flatten(1), scales, records[:, rank:].bfloat16()
-    return torch.cat([x.contiguous().view(torch.uint8) for x in fields if x.numel()], 1)
-
-
-def _e4m3_bytes(x: Tensor) -> Tensor:
-    return x.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)

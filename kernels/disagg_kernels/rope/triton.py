@@ -4,11 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from disagg_kernels import packing
 from disagg_kernels.attention.keys import GqaCache
-from disagg_kernels.rope import Rotation, packing
+from disagg_kernels.rope import Rotation
 from disagg_kernels.triton_common import load_tile, store_tile
+from disagg_kernels.triton_packing import e4m3, quantised, scale_rule
 
-TILE, E4M3_MAX = tl.constexpr(packing.TILE), tl.constexpr(packing.E4M3_MAX)
+TILE = tl.constexpr(packing.TILE)
 
 
 @triton.jit
@@ -41,17 +43,11 @@ def _rotate(
 
 
 @triton.jit
-def _e4m3(x, scale):
-    limited = tl.clamp(tl.div_rn(x, scale), -E4M3_MAX, E4M3_MAX, propagate_nan=tl.PropagateNan.ALL)
-    return limited.to(tl.float8e4nv)
-
-
-@triton.jit
 def _copy(source_ptr, target_ptr, write, WIDTH: tl.constexpr, scale=None):
     lanes = tl.arange(0, triton.next_power_of_2(WIDTH))
     x = tl.load(source_ptr + lanes, lanes < WIDTH)
     if scale is not None:
-        x = _e4m3(x.to(tl.float32), scale)
+        x = e4m3(x.to(tl.float32), scale)
     tl.store(target_ptr + lanes, x, write & (lanes < WIDTH))
 
 
@@ -60,15 +56,13 @@ def _pack(
     latent_ptr, values_ptr, scales_ptr, write,
     RANK: tl.constexpr, LEAST_SCALE: tl.constexpr, POW2: tl.constexpr,
 ):  # fmt: skip
-    tiles = tl.arange(0, triton.next_power_of_2(RANK // TILE))
-    real = tiles < RANK // TILE
-    x = load_tile(latent_ptr + tiles * TILE, real, TILE, TILE).to(tl.float32)
-    scales = tl.maximum(tl.div_rn(tl.max(tl.abs(x), 1), E4M3_MAX), LEAST_SCALE)
-    if POW2:
-        bits = (scales.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
-        scales = bits.to(tl.float32, bitcast=True)
-    store_tile(values_ptr + tiles * TILE, _e4m3(x, scales[:, None]), real & write, TILE)
-    tl.store(scales_ptr + tiles, scales, real & write)
+    TILES: tl.constexpr = (RANK + TILE - 1) // TILE
+    tiles = tl.arange(0, triton.next_power_of_2(TILES))
+    channels = tiles[:, None] * TILE + tl.arange(0, TILE)[None, :]
+    x = tl.load(latent_ptr + channels, channels < RANK, other=0.0).to(tl.float32)
+    values, scales = quantised(x, LEAST_SCALE, POW2)
+    tl.store(values_ptr + channels, values, (channels < RANK) & write)
+    tl.store(scales_ptr + tiles, scales, (tiles < TILES) & write)
 
 
 @triton.jit
@@ -141,14 +135,11 @@ def rope_cache_write(
 ) -> None:
     cos, sin, pairs = rotation or (None, None, False)
     rank = latent.shape[1]
-    fields = (
-        packing.record_fields(cache, rank) if scale_format else (cache, None, cache[..., rank:])
-    )
     _mla_write[(len(q),)](
-        q, latent, shared_key, cos, sin, *fields, cache_rows,
+        q, latent, shared_key, cos, sin, *packing.record_fields(cache, rank), cache_rows,
         q.stride(0), q.stride(1), latent.stride(0), shared_key.stride(0),
         q.shape[1], q.shape[2], rank, shared_key.shape[1], pairs, cache.shape[2],
-        packing.LEAST_SCALE[scale_format] if scale_format else None, scale_format == "pow2_fp32",
+        *scale_rule(scale_format),
     )  # fmt: skip
 
 

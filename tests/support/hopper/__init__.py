@@ -1,26 +1,39 @@
-"""Builds the Hopper KDA kernel for a CPU, on emulated instructions."""
+"""Runs the Hopper kernels: on an H100, and without one, on emulated instructions."""
 
 import ctypes
 import functools
 import platform
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
-from disagg_kernels.kda import hopper
+import pytest
 
-ENTRY = f"""
-extern "C" bool launch(int x, int y, int z, const Arguments* a) {{
-  return run_grid(x, y, z, {hopper.THREADS}, [a] {{ kda_prefill(*a); }});
-}}
-"""
+from disagg_kernels import backends, cuda_program
+from disagg_kernels.backends import Kernels
+
+
+def hopper_kernels(device, monkeypatch, *operations):
+    """The reference backend, but for these operations."""
+    if device.type == "cpu":
+        if not shutil.which("g++"):
+            pytest.skip("the emulation needs g++")
+        monkeypatch.setattr(cuda_program, "_loaded", _emulated)
+        monkeypatch.setattr(backends, "obstacle", lambda backend, device: None)
+    elif reason := backends.obstacle("hopper", device):
+        pytest.skip(reason)
+    return Kernels(device, "reference", dict.fromkeys(operations, "hopper"))
 
 
 @functools.cache
-def emulated_kernel(bounded, device):
-    source = Path(__file__).with_name("emulated.h").read_text() + hopper.source(bounded) + ENTRY
-    flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-shared", "-fPIC"]
-    flags += ["-mf16c"] * (platform.machine() == "x86_64")
+def _emulated(program, device):
+    entry = f"""extern "C" bool launch(int x, int y, int z, const Arguments* a) {{
+      return run_grid(x, y, z, THREADS, [a] {{ {program.name}(*a); }});
+    }}"""
+    source = Path(__file__).with_name("emulated.h").read_text() + program.source() + entry
+    flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-shared", "-fPIC", "-fno-gnu-unique"]
+    flags += ["-fvisibility-inlines-hidden"] + ["-mf16c"] * (platform.machine() == "x86_64")
     with tempfile.TemporaryDirectory() as folder:
         built = f"{folder}/kernel.so"
         subprocess.run(

@@ -13,17 +13,20 @@
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
+#define MINUS_INFINITY (-INFINITY)
+using std::max;
 using std::min;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 struct alignas(8) uint2 { u32 x, y; };
+struct alignas(8) float2 { float x, y; };
 struct alignas(16) uint4 { u32 x, y, z, w; };
 struct alignas(16) float4 { float x, y, z, w; };
 
 static struct { u32 x, y, z; } threadIdx, blockIdx, gridDim;
-alignas(128) static unsigned char memory[228 << 10];
+alignas(1024) static unsigned char memory[228 << 10];
 static ucontext_t scheduler, fibres[1024];
 static int block_threads;
 static bool progressed;
@@ -47,7 +50,8 @@ inline void meet(Barrier& b, int threads) {
 }
 static Barrier named[16], warps[32];
 inline void __syncthreads() { meet(named[0], block_threads); }
-inline void sync_warpgroup(int barrier) { meet(named[barrier], 128); }
+inline void sync_threads(int barrier, int threads) { meet(named[barrier], threads); }
+inline void __syncwarp() { meet(warps[threadIdx.x / 32], 32); }
 
 // Every lane's words, once the whole warp has offered them: lanes[lane][word].
 using Words = u32[6];
@@ -63,6 +67,9 @@ inline const Words* exchange(std::initializer_list<u32> words) {
 template <typename To, typename From>
 To bits(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
 inline float __uint_as_float(u32 x) { return bits<float>(x); }
+inline u32 __float_as_uint(float x) { return bits<u32>(x); }
+inline void atomicAdd(int* at, int x) { *at += x; }
+inline int __popc(u32 x) { return __builtin_popcount(x); }
 inline int __ffs(u32 x) { return __builtin_ffs(x); }
 template <typename T>
 T __shfl_sync(u32, T x, int lane) { return bits<T>(exchange({bits<u32>(x)})[lane][0]); }
@@ -70,6 +77,14 @@ template <typename T>
 T __shfl_up_sync(u32 mask, T x, int by) {
   int lane = threadIdx.x % 32;
   return __shfl_sync(mask, x, lane >= by ? lane - by : lane);
+}
+template <typename T>
+T __shfl_xor_sync(u32 mask, T x, int flipped) { return __shfl_sync(mask, x, threadIdx.x % 32 ^ flipped); }
+inline int __reduce_add_sync(u32, int x) {
+  int sum = 0;
+  auto lanes = exchange({(u32)x});
+  for (int lane = 0; lane < 32; lane++) sum += lanes[lane][0];
+  return sum;
 }
 inline u32 __ballot_sync(u32, bool vote) {
   u32 votes = 0;
@@ -90,6 +105,26 @@ inline u32 pack_f16(float low, float high) { return bits<u16>((_Float16)low) | b
 inline u32 pack_bf16(float low, float high) {
   auto round = [](float x) { u32 b = bits<u32>(x); return x != x ? 0x7fff : (b + 0x7fff + (b >> 16 & 1)) >> 16; };
   return round(low) | round(high) << 16;
+}
+inline float e4m3(u32 byte) {
+  int exponent = byte >> 3 & 15, mantissa = byte & 7;
+  float size = (byte & 127) == 127 ? NAN : exponent ? (8 + mantissa << exponent) / 1024.0f : mantissa / 512.0f;
+  return byte & 128 ? -size : size;
+}
+inline u32 pack_e4m3(float low, float high) {
+  auto nearest = [](float x) -> u32 {
+    if (x != x) return 127;
+    float size = min(std::fabs(x), 448.0f);
+    int exponent = size < 0x1p-6f ? -6 : std::ilogb(size);
+    return std::signbit(x) << 7 | (exponent + 6) * 8 + (int)std::nearbyint(std::ldexp(size, 3 - exponent));
+  };
+  return nearest(low) | nearest(high) << 8;
+}
+template <int FIRST>
+u32 sign_extended(u32 bytes) { return (u16)(signed char)(bytes >> 8 * FIRST) | (u32)(signed char)(bytes >> 8 * FIRST + 8) << 16; }
+inline u32 mul_bf16(u32 a, u32 b) { return pack_bf16(bf16(a, 0) * bf16(b, 0), bf16(a, 1) * bf16(b, 1)); }
+inline u32 fma_bf16(u32 a, u32 b, u32 c) {
+  return pack_bf16(bf16(a, 0) * bf16(b, 0) + bf16(c, 0), bf16(a, 1) * bf16(b, 1) + bf16(c, 1));
 }
 inline u32 mul_f16(u32 a, u32 b) { return pack_f16(f16(a, 0) * f16(b, 0), f16(a, 1) * f16(b, 1)); }
 inline u32 add_f16(u32 a, u32 b) { return pack_f16(f16(a, 0) + f16(b, 0), f16(a, 1) + f16(b, 1)); }
@@ -130,24 +165,50 @@ inline unsigned char* shared_memory() { return memory; }
 inline u64 tiles_at(const void* first, u32 k_stride_bytes, u32 n_stride_bytes) {
   return ((unsigned char*)first - memory) >> 4 | k_stride_bytes >> 4 << 16 | (u64)(n_stride_bytes >> 4) << 32;
 }
-template <int N, bool ROW_PER_K>
-void wgmma(float* sums, bool add, const u32* a, u64 b) {
-  auto lanes = exchange({a[0], a[1], a[2], a[3]});
+inline u64 panels_at(const void* first) { return tiles_at(first, 64 * 128, 8 * 128) | 1ull << 62; }
+
+// The 16 bits at (n, k) of an operand in shared memory.
+inline u32 operand_at(u64 descriptor, int n, int k, bool row_per_k) {
+  u32 at = 16 * (descriptor & 0x3fff), leading = 16 * (descriptor >> 16 & 0x3fff), stride = 16 * (descriptor >> 32 & 0x3fff);
+  if (descriptor >> 62) {
+    at += row_per_k ? n / 64 * leading + k / 8 * stride + k % 8 * 128 + n % 64 * 2 : n / 8 * stride + n % 8 * 128 + 2 * k;
+    at ^= at >> 3 & 0x70;
+  } else {
+    at += k / 8 * leading + n / 8 * stride + 2 * (row_per_k ? k % 8 * 8 + n % 8 : n % 8 * 8 + k % 8);
+  }
+  return *(u16*)(memory + at);
+}
+
+enum Format { F16, BF16, E4M3 };
+template <int N, bool ROW_PER_K, Format FORMAT, typename Left>
+void add_products(float* sums, bool add, Left left, u64 b) {
   for (int i = 0; i < N / 2; i++) {
-    int n = my_column(i % 2);
     if (!add) sums[i] = 0;
     for (int k = 0; k < 16; k++) {
-      auto tile = (u16*)(memory + 16 * ((b & 0x3fff) + k / 8 * (b >> 16 & 0x3fff) + i / 4 * (b >> 32)));
-      float left = f16(lanes[4 * my_row() + k % 8 / 2][k / 8 * 2 + i / 2 % 2], k % 2);
-      sums[i] += left * f16(ROW_PER_K ? tile[k % 8 * 8 + n] : tile[n * 8 + k % 8], 0);
+      u32 x = left(i / 2 % 2, k), y = operand_at(b, i / 4 * 8 + my_column(i % 2), k, ROW_PER_K);
+      if (FORMAT == E4M3) sums[i] += e4m3(x) * e4m3(y) + e4m3(x >> 8) * e4m3(y >> 8);
+      else sums[i] += FORMAT == F16 ? f16(x, 0) * f16(y, 0) : bf16(x, 0) * bf16(y, 0);
     }
   }
+}
+template <int N, bool ROW_PER_K, Format FORMAT = F16>
+void wgmma(float* sums, bool add, const u32* a, u64 b) {
+  auto lanes = exchange({a[0], a[1], a[2], a[3]});
+  auto left = [&](int bottom, int k) { return lanes[4 * my_row() + k % 8 / 2][k / 8 * 2 + bottom] >> k % 2 * 16; };
+  add_products<N, ROW_PER_K, FORMAT>(sums, add, left, b);
+}
+inline void wgmma_from_shared(float* sums, bool add, u64 a, u64 b) {
+  auto left = [&](int bottom, int k) { return operand_at(a, threadIdx.x % 128 / 32 * 16 + 8 * bottom + my_row(), k, false); };
+  add_products<64, false, BF16>(sums, add, left, b);
 }
 
 inline void copy_async(void* shared, const void* global, bool valid) {
   valid ? memcpy(shared, global, 16) : memset(shared, 0, 16);
 }
 inline void wait_for_copies() {}
+inline void hold_barrier_for_copies(u64*) {}
+inline uint4 load_once(const uint4* global) { return *global; }
+inline void prefetch_range(const void*, u32) {}
 inline void prefetch(const void*) {}
 inline void publish_to_wgmma() {}
 inline void wgmma_begin() {}

@@ -1,0 +1,31 @@
+// Small helpers on top of hopper.cuh, for every kernel.
+
+constexpr u32 ALL_LANES = 0xffffffff;
+
+DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
+DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
+
+DEVICE void unpack_words(u32* words, uint4 packed) {
+  words[0] = packed.x, words[1] = packed.y, words[2] = packed.z, words[3] = packed.w;
+}
+
+DEVICE int warp_sum(int x) { return __reduce_add_sync(ALL_LANES, x); }
+
+// This lane's included.
+DEVICE int warp_prefix_sum(int x) {
+#pragma unroll
+  for (int back = 1; back < 32; back *= 2) {
+    int before = __shfl_up_sync(ALL_LANES, x, back);
+    if (threadIdx.x % 32 >= back) x += before;
+  }
+  return x;
+}
+
+// Rows of 128 bytes as wgmma reads them, swizzled so that a column of units spans all banks.
+// It must start on a multiple of 1,024 bytes.
+template <int ROWS>
+struct Panel {
+  uint4 units[ROWS][8];
+
+  DEVICE uint4& unit(u32 row, u32 column) { return units[row][column ^ row % 8]; }
+};

@@ -1,0 +1,68 @@
+"""Launches the absorbed-MLA kernel of hopper_attend.cuh, for dense and for sparse attention."""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from disagg_kernels.attention.triton_split import Split, row_lookup
+from disagg_kernels.batch import Sequences
+from disagg_kernels.cuda_program import CudaProgram, addresses, aligned, struct
+from disagg_kernels.indexer import Selection
+from disagg_kernels.operation import require
+from disagg_kernels.triton_common import multiprocessors
+
+RANK, HEAD_TILE = 512, 64
+PREFETCH = 1
+
+Arguments = struct(
+    pointers="q_latent q_shared cache table owners limits out parts lse pieces",
+    int64s="q_stride q_head_stride shared_stride shared_head_stride table_stride",
+    ints="tokens heads page_shift",
+    floats="scale",
+)
+
+
+def obstacle(dtype: torch.dtype, rank: int, shared: int) -> str | None:
+    if dtype != torch.bfloat16 or rank != RANK or shared not in (0, 64):
+        return f"it needs bfloat16, latents of {RANK} and a shared key of 64 or none"
+    return None
+
+
+def _attend(
+    q_latent: Tensor,
+    q_shared: Tensor,
+    cache: Tensor,
+    rows: Sequences | Selection,
+    scale: float,
+    out: Tensor,
+) -> None:
+    (tokens, heads, rank), shared = q_latent.shape, q_shared.shape[2]
+    reason = obstacle(q_latent.dtype, rank, shared)
+    require(reason is None, f"the hopper backend cannot serve this call: {reason}")
+    require(aligned(q_latent, q_shared, cache), "every head and record must start on 16 bytes")
+    table, owners, limits = row_lookup(rows)
+    page = 1 if owners is None else cache.shape[1]
+    require(page & (page - 1) == 0, "the page size must be a power of two")
+    head_tiles = -(-heads // HEAD_TILE)
+    resident = max(1, multiprocessors(out.device) // head_tiles)
+    split = Split(out, resident)
+    arguments = Arguments(
+        *addresses(q_latent, q_shared, cache, table, owners, limits, out, *split.workspace),
+        *q_latent.stride()[:2], *q_shared.stride()[:2], table.stride(0),
+        tokens, heads, page.bit_length() - 1, scale * math.log2(math.e),
+    )  # fmt: skip
+    grid = head_tiles, split.blocks or resident, 1
+    _program(cache.dtype == torch.uint8, shared, PREFETCH).launch(out.device, grid, arguments)
+    split.merge()
+
+
+dense_mla_decode = sparse_mla = _attend
+
+
+@cache
+def _program(packed: bool, shared: int, prefetch: int) -> CudaProgram:
+    parts = (f"mla/hopper_{part}.cuh" for part in ("layout", "gather", "attend"))
+    constants = ("PACKED", packed), ("SHARED_KEY", shared), ("PREFETCH", prefetch)
+    return CudaProgram("attend_latents", ("hopper_share.cuh", *parts), 384, 226 << 10, constants)
