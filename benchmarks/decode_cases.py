@@ -157,8 +157,9 @@ def _kda(ours: Kernels, peers: Peers | None, batch: int, heads: int = 64) -> Row
 
     def bound(kernels: Kernels) -> tuple[Callable[[], Tensor], Tensor, Tensor]:
         states, history = (x.clone() for x in initial)
+        step = kernels.bind(kda.kda_decode, dtype=qkv.dtype, head_dim=DIM)
         call = partial(
-            kernels.kda_decode, qkv, gate, beta, decay, sequences, **weights, conv_history=history,
+            step, qkv, gate, beta, decay, sequences, **weights, conv_history=history,
             state_cache=states, output_gate=output_gate, norm_eps=1e-5, out=torch.empty_like(gate),
         )  # fmt: skip
         return call, states, history

@@ -11,6 +11,7 @@ from disagg_kernels.operation import Operation, P, R
 
 _BOUND_BY_LAYERS = (
     kda.kda_prefill,
+    kda.kda_decode,
     attention.gqa_prefill,
     mla.dense_mla_prefill,
     mla.dense_mla_decode,
@@ -63,7 +64,6 @@ class Kernels:
         self._device, self._backend, self._overrides = device, backend, overrides or {}
         bind = self.bind
         self.conv = bind(conv.conv)
-        self.kda_decode = bind(kda.kda_decode)
         self.gated_norm = bind(norm.gated_norm)
         self.rope = bind(rope.rope)
         self.rope_cache_write = bind(rope.rope_cache_write)

@@ -181,7 +181,7 @@ DEVICE void prefetch_range(const void* global, u32 bytes) {
 // Of memory that this kernel does not write, and that this block will not read again.
 DEVICE uint4 load_once(const uint4* global) {
   uint4 x;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(global));
   return x;
 }

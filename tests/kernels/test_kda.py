@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from disagg_kernels.batch import PADDING
-from disagg_kernels.kda import Decay, triton_prefill
+from disagg_kernels.kda import Decay, kda_decode, triton_prefill
+from tests.support.hopper import hopper_kernels
 from tests.support.kda import Problem, recurrence
 from tests.support.tensors import assert_near, make_spans, same_bits, sequences_of
 
@@ -108,6 +109,16 @@ def test_gated_norm(kernels, randn, dtype):
 @BOUNDS
 @pytest.mark.parametrize("dim", [24, 128])
 def test_decode_commits_only_the_kept_tokens(kernels, randn, dtype, device, bound, dim):
+    check_decode(kernels, randn, dtype, device, bound, dim)
+
+
+@BOUNDS
+@pytest.mark.parametrize("dtype", [torch.bfloat16])
+def test_decode_on_hopper(randn, dtype, device, bound, monkeypatch):
+    check_decode(hopper_kernels(device, monkeypatch, "kda_decode"), randn, dtype, device, bound, 128)
+
+
+def check_decode(kernels, randn, dtype, device, bound, dim):
     spans, _ = make_spans([(7, 1), (0, 1), (9, 4), (3, 3), (2, 2)], decoding=True)
     kept = [1, 1, 2, 3, 0]
     spans = [span._replace(kept=count) for span, count in zip(spans, kept, strict=True)]
@@ -121,7 +132,7 @@ def test_decode_commits_only_the_kept_tokens(kernels, randn, dtype, device, boun
     history[spans[1].slot] = states[spans[1].slot] = torch.nan
     old_history[spans[1].slot] = old_states[spans[1].slot] = 0
 
-    out = kernels.kda_decode(
+    out = kernels.bind(kda_decode, dtype=dtype, head_dim=dim)(
         qkv, raw_gate, raw_beta, decay, sequences,
         conv_weight=weight, conv_history=history, state_cache=states, output_gate=output_gate,
         norm_weight=norm_weight, norm_eps=1e-5, out=torch.full_like(raw_gate, torch.nan),

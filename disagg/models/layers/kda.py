@@ -8,7 +8,7 @@ from disagg.models.fields import Fields
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
 from disagg.models.step import Step
-from disagg_kernels.kda import Decay, kda_prefill
+from disagg_kernels.kda import Decay, kda_decode, kda_prefill
 
 
 class Kda:
@@ -22,6 +22,7 @@ class Kda:
         self._prefill = scope.kernels.bind(
             kda_prefill, dtype=scope.dtype, head_dim=dim, lower_bound=lower_bound
         )
+        self._decode = scope.kernels.bind(kda_decode, dtype=scope.dtype, head_dim=dim)
         self._splits = [3 * width, dim, dim, heads]
         self._input = scope.linear(
             hidden,
@@ -60,7 +61,7 @@ class Kda:
         out = torch.empty_like(gate)
         if decode := step.batch.decode:
             t = decode.tokens
-            kernels.kda_decode(
+            self._decode(
                 qkv[t],
                 raw_decay[t],
                 beta[t],

@@ -15,7 +15,7 @@ from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
 
 MOST_TOKENS = tl.constexpr(512)  # more than this fill the GPU without being cut
-MERGED_ROWS = 32  # pieces x heads in a tile
+RUN = tl.constexpr(64)  # channels
 
 
 @triton.jit
@@ -34,31 +34,30 @@ def share_of(limits_ptr, tokens, block, blocks, EXTRA: tl.constexpr, TILE: tl.co
 @triton.jit
 def _merge(
     parts_ptr, lse_ptr, pieces_ptr, out_ptr,
-    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_H: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_R: tl.constexpr,
 ):  # fmt: skip
+    """BLOCK_R runs of one token's channels, BLOCK_P pieces at a time."""
     token = tl.program_id(1)
     first, pieces = tl.load(pieces_ptr + 2 * token), tl.load(pieces_ptr + 2 * token + 1)
     if pieces == 1:
         return
-    heads, lanes = tl.program_id(0) * BLOCK_H + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_D)
-    peak = tl.full((BLOCK_H,), FLOOR, tl.float32)
-    mass = tl.zeros((BLOCK_H,), tl.float32)
-    total = tl.zeros((BLOCK_H, BLOCK_D), tl.float32)
+    RUNS: tl.constexpr = (DIM + RUN - 1) // RUN
+    runs = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)[None, :, None]
+    heads, lanes = runs // RUNS, runs % RUNS * RUN + tl.arange(0, RUN)[None, None, :]
+    peak = tl.full((1, BLOCK_R, 1), FLOOR, tl.float32)
+    mass = tl.zeros((1, BLOCK_R, 1), tl.float32)
+    total = tl.zeros((1, BLOCK_R, RUN), tl.float32)
     for base in range(0, pieces, BLOCK_P):
-        numbers = base + tl.arange(0, BLOCK_P)[None, :]
-        places = (first + numbers) * HEADS + heads[:, None]
-        valid = (numbers < pieces) & (heads[:, None] < HEADS)
+        numbers = base + tl.arange(0, BLOCK_P)[:, None, None]
+        places, valid = (first + numbers) * HEADS + heads, (numbers < pieces) & (heads < HEADS)
+        parts = tl.load(parts_ptr + places * DIM + lanes, valid & (lanes < DIM), other=0.0)
         lse = tl.load(lse_ptr + places, valid, other=float("-inf"))
-        part_ptrs = parts_ptr + places[:, :, None] * DIM + lanes
-        parts = tl.load(part_ptrs, valid[:, :, None] & (lanes < DIM), other=0.0)
-        new_peak = tl.maximum(peak, tl.max(lse, 1))
-        weights, shrink = tl.exp2(lse - new_peak[:, None]), tl.exp2(peak - new_peak)
-        total = total * shrink[:, None] + tl.sum(parts * weights[:, :, None], 1)
-        peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
-    real = (heads < HEADS)[:, None]
-    out_ptrs = out_ptr + (token * HEADS + heads)[:, None] * DIM + lanes
-    tl.store(out_ptrs, total / tl.where(real, mass[:, None], 1.0), real & (lanes < DIM))
+        new_peak = tl.maximum(peak, tl.max(lse, 0, keep_dims=True))
+        weights, shrink = tl.exp2(lse - new_peak), tl.exp2(peak - new_peak)
+        total = total * shrink + tl.sum(parts * weights, 0, keep_dims=True)
+        peak, mass = new_peak, mass * shrink + tl.sum(weights, 0, keep_dims=True)
+    merged = total * (1.0 / tl.where(heads < HEADS, mass, 1.0))
+    tl.store(out_ptr + (token * HEADS + heads) * DIM + lanes, merged, (heads < HEADS) & (lanes < DIM))
 
 
 class Split:
@@ -71,9 +70,9 @@ class Split:
         # Normalised outputs, their log-sum-exp in base 2, and each token's first slot and count.
         self.workspace: tuple[Tensor | None, ...] = (None, None, None)
         if tokens <= MOST_TOKENS.value:
-            # With a whole number of blocks for each, tokens of one length share no block.
-            spare = resident % tokens
-            self.blocks = resident - spare if 10 * spare <= resident else resident
+            # Where one number divides the other, tokens of one length are cut least.
+            near = range(resident, resident - resident // 10 - 1, -1)
+            self.blocks = next((n for n in near if max(n, tokens) % min(n, tokens) == 0), resident)
             self.workspace = (
                 out.new_empty(self.blocks + tokens, heads, dim),
                 out.new_empty(self.blocks + tokens, heads, dtype=torch.float32),
@@ -83,11 +82,9 @@ class Split:
     def merge(self) -> None:
         if self.blocks:
             tokens, heads, dim = self._out.shape
-            block_h = 1 if tokens <= 16 else 8
-            _merge[(triton.cdiv(heads, block_h), tokens)](
-                *self.workspace, self._out, heads, dim, MERGED_ROWS // block_h, block_h,
-                triton.next_power_of_2(dim), num_warps=8 if dim > 128 else 4,
-            )  # fmt: skip
+            pieces, runs, warps = (32, 1, 1) if tokens <= 8 else (8, 16, 4)
+            grid = triton.cdiv(heads * triton.cdiv(dim, RUN.value), runs), tokens
+            _merge[grid](*self.workspace, self._out, heads, dim, pieces, runs, num_warps=warps)
 
 
 def row_lookup(rows: Sequences | Selection) -> tuple[Tensor, Tensor | None, Tensor]:

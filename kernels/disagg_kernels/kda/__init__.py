@@ -90,7 +90,7 @@ def kda_prefill(
     return out
 
 
-@operation(triton="triton_decode")
+@operation(hopper="hopper_decode", triton="triton_decode")
 def kda_decode(
     form: Form,
     qkv: Tensor,

@@ -85,7 +85,7 @@ DEVICE void measure(u32 lane, const uint4 (&raw)[BANDS][128], float width, float
 template <bool BOUNDED>
 DEVICE void decay_and_multiply(const Gate<BOUNDED>& gate, int tokens, uint4 (&raw)[3][BANDS][128],
                                const Workbench& bench, Stage& stage) {
-  int thread = threadIdx.x % 128, warp = thread / 32, g = thread % 32 / 4;
+  u32 thread = fresh_thread_index() & 127, warp = thread / 32, g = thread % 32 / 4;
   float since_entry[8];
   u32 earlier[BANDS][4];  // each earlier band's keys, decayed to the start of this one
 #pragma unroll
@@ -129,6 +129,12 @@ DEVICE void decay_and_multiply(const Gate<BOUNDED>& gate, int tokens, uint4 (&ra
       for (int e = 0; e < 2; e++) since_entry[2 * p + e] = whole[e] * (band ? since_entry[2 * p + e] : 1);
     }
 
+    if (band == BANDS - 1) {  // every g stores the same
+      auto decay = (float4*)&stage.decay[32 * warp + thread % 4 * 8];
+      decay[0] = {since_entry[0], since_entry[1], since_entry[2], since_entry[3]};
+      decay[1] = {since_entry[4], since_entry[5], since_entry[6], since_entry[7]};
+    }
+
     u32 kk[4] = {}, qk[4] = {};
 #pragma unroll
     for (int other = 0; other <= band; other++) {
@@ -156,11 +162,6 @@ DEVICE void decay_and_multiply(const Gate<BOUNDED>& gate, int tokens, uint4 (&ra
   }
 #pragma unroll
   for (int band = 0; band < BANDS; band++) store_tiles(stage.to_exit[band][4 * warp], earlier[band]);
-  if (g == 0) {
-    auto decay = (float4*)&stage.decay[32 * warp + thread % 4 * 8];
-    decay[0] = {since_entry[0], since_entry[1], since_entry[2], since_entry[3]};
-    decay[1] = {since_entry[4], since_entry[5], since_entry[6], since_entry[7]};
-  }
 }
 
 // A band's row of tiles, summed over the four warps. Above the diagonal it may hold inf or NaN.
@@ -277,6 +278,7 @@ DEVICE void prepare(const Arguments& a, const Run& run, Shared& shared, int turn
     sync_threads(1 + turn, 128);
     fetch(a, run, step + 2, bench.raw[1 - side]);
     barrier_wait(&shared.emptied[step % STAGES], step / STAGES - 1);
+    __syncwarp();
     decay_and_multiply(gate, tokens, bench.raw[side], bench, shared.stages[step % STAGES]);
   }
 }

@@ -10,8 +10,6 @@ from disagg_kernels.kda import Decay
 from disagg_kernels.kda.triton_inputs import log_decay, unit
 from disagg_kernels.triton_common import load_tile, sigmoid, store_tile
 
-WARPS = 4
-
 
 @triton.jit
 def _convolved(at, PART: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr):
@@ -97,5 +95,4 @@ def kda_decode(
         sequences.kept, qkv.stride(0), raw_gate.stride(0), raw_beta.stride(0),
         output_gate.stride(0), norm_eps,
         heads, dim, len(conv_weight), decay.lower_bound, triton.next_power_of_2(dim),
-        num_warps=WARPS,
     )  # fmt: skip

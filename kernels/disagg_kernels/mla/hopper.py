@@ -62,7 +62,7 @@ dense_mla_decode = sparse_mla = _attend
 
 
 @cache
-def _program(packed: bool, shared: int, prefetch: int) -> CudaProgram:
+def _program(packed: bool, shared: int, prefetch: int = 1) -> CudaProgram:
     parts = (f"mla/hopper_{part}.cuh" for part in ("layout", "gather", "attend"))
     constants = ("PACKED", packed), ("SHARED_KEY", shared), ("PREFETCH", prefetch)
     return CudaProgram("attend_latents", ("hopper_share.cuh", *parts), 384, 226 << 10, constants)

@@ -159,7 +159,7 @@ DEVICE void attend(const Arguments& a, Shared& shared) {
       u32 weights[16];
       if (!HALF) {
         barrier_wait(&shared.filled[stage], step / STAGES);
-        if (!PACKED) publish_to_wgmma();
+        publish_to_wgmma();
         u64 valid = *(const u64*)shared.valid[stage];
         float scores[32];
         score(shared.queries, shared.keys[stage], scores);
@@ -199,6 +199,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_latents(const __
     attend<1>(a, shared);
   } else {
     shrink_registers<128>();
-    gather(a, shared);
+    PACKED ? gather_packed(a, shared) : gather(a, shared);
+    wait_for_copies();
   }
 }

@@ -34,25 +34,25 @@ DEVICE uint2 dequantised(u32 values, u32 high, u32 low) {
   return {fma_bf16(first, high, mul_bf16(first, low)), fma_bf16(second, high, mul_bf16(second, low))};
 }
 
-// A thread's part of a packed record: 16 values under each scale, and 8 of the shared key.
+// A thread's part of a packed record: 16 values under each scale.
 struct PackedPart {
-  uint4 values[4] = {}, scales = {}, shared_key = {};
+  uint4 values[4], scales;
 
-  DEVICE void read(const unsigned char* record) {
-    auto units = (const uint4*)record + threadIdx.x % 8;
+  DEVICE void read(const Arguments& a, int row) {
+    auto units = (const uint4*)(a.cache + (i64)max(row, 0) * RECORD_BYTES);
 #pragma unroll
-    for (int group = 0; group < 4; group++) values[group] = load_once(units + 8 * group);
-    scales = load_once((const uint4*)(record + RANK));
-    if (SHARED_KEY) shared_key = load_once(units + RANK / 16 + 1);
+    for (int group = 0; group < 4; group++) values[group] = load_once(units + 8 * group + threadIdx.x % 8);
+    scales = load_once(units + RANK / 16);
   }
 
-  DEVICE void write(Block& block, int key) const {
+  // A key that is not valid has read row 0. No byte dequantises to NaN, so a scale of 0 clears it.
+  DEVICE void write(Block& block, int key, bool valid) const {
     // Half of the lanes store their second unit first, so that eight lanes use all banks.
     int lane = threadIdx.x % 8, swapped = lane / 4;
     u32 scale_bits[] = {scales.x, scales.y, scales.z, scales.w};
 #pragma unroll
     for (int group = 0; group < 4; group++) {
-      float scale = __uint_as_float(scale_bits[group]) * 0x1p120f;
+      float scale = valid ? __uint_as_float(scale_bits[group]) * 0x1p120f : 0;
       u32 high = pack_bf16(scale, scale);
       u32 low = pack_bf16(scale - high_bf16(high), scale - high_bf16(high));
       uint4 v = values[group];
@@ -63,49 +63,68 @@ struct PackedPart {
         block[2 * group + swapped].unit(key, lane % 4 * 2 + second) = {left.x, left.y, right.x, right.y};
       }
     }
-    if (SHARED_KEY) block[PANELS - 1].unit(key, lane) = shared_key;
   }
 };
 
+// Of a thread's four keys: its place in the warp's 16, and in the tile.
+DEVICE int key_in_warp(int i) { return 4 * i + threadIdx.x % 32 / 8; }
+DEVICE int key_in_tile(int i) { return threadIdx.x % 128 / 32 * 16 + key_in_warp(i); }
+
+DEVICE void hand_in(Shared& shared, int stage, u32 valid) {
+  if (threadIdx.x % 32 == 0) shared.valid[stage][threadIdx.x % 128 / 32] = valid;
+  hold_barrier_for_copies(&shared.filled[stage]);
+  barrier_arrive(&shared.filled[stage]);
+}
+
 DEVICE void gather(const Arguments& a, Shared& shared) {
-  int warp = threadIdx.x % 128 / 32, lane = threadIdx.x % 32;
   Tiles tiles = {{{a}, a.tokens, a.parts != nullptr}};
   Lookup ahead = tiles.next(a);
   for (int step = 0; ahead.exists; step++) {
-    int row = ahead.row(a), rows[4], stage = step % STAGES;
+    int row = ahead.row(a), stage = step % STAGES, lane = threadIdx.x % 8;
     ahead = tiles.next(a);
-    PackedPart parts[4];
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      rows[i] = __shfl_sync(ALL_LANES, row, 4 * i + lane / 8);
-      if (PACKED && rows[i] >= 0) parts[i].read(a.cache + (i64)rows[i] * RECORD_BYTES);
-    }
-    // Memory stays busy with the next tile while this one waits for its stage.
-    auto prefetch_next = [&] {
-      int next = ahead.row(a);
-      if (PREFETCH && next >= 0 && lane < 16) prefetch_range(a.cache + (i64)next * RECORD_BYTES, RECORD_BYTES);
-    };
-    if (PACKED) prefetch_next();
-
     barrier_wait(&shared.emptied[stage], step / STAGES - 1);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      int key = 16 * warp + 4 * i + lane / 8;
-      if (PACKED) {
-        parts[i].write(shared.keys[stage], key);
-        continue;
-      }
-      auto units = (const uint4*)(a.cache + (i64)rows[i] * RECORD_BYTES) + lane % 8;
+      int own = __shfl_sync(ALL_LANES, row, key_in_warp(i));
+      auto units = (const uint4*)(a.cache + (i64)own * RECORD_BYTES) + lane;
 #pragma unroll
       for (int panel = 0; panel < PANELS; panel++) {
-        copy_async(&shared.keys[stage][panel].unit(key, lane % 8), units + 8 * panel, rows[i] >= 0);
+        copy_async(&shared.keys[stage][panel].unit(key_in_tile(i), lane), units + 8 * panel, own >= 0);
       }
     }
-    u32 valid = __ballot_sync(ALL_LANES, row >= 0);
-    if (lane == 0) shared.valid[stage][warp] = valid;
-    PACKED ? publish_to_wgmma() : hold_barrier_for_copies(&shared.filled[stage]);
-    barrier_arrive(&shared.filled[stage]);
-    if (!PACKED) prefetch_next();
+    hand_in(shared, stage, __ballot_sync(ALL_LANES, row >= 0));
   }
-  wait_for_copies();
+}
+
+// Packed records pass through registers, which hold one tile. Memory stays busy during its
+// conversion by bringing the next tile to the L2 cache, so rows are looked up two tiles ahead.
+DEVICE void gather_packed(const Arguments& a, Shared& shared) {
+  Tiles tiles = {{{a}, a.tokens, a.parts != nullptr}};
+  Lookup first = tiles.next(a), ahead = tiles.next(a);
+  int row = first.row(a);
+  for (int step = 0, exists = first.exists; exists; step++) {
+    int next_row = ahead.row(a), stage = step % STAGES;
+    u32 valid = __ballot_sync(ALL_LANES, row >= 0);
+    exists = ahead.exists, ahead = tiles.next(a);
+    PackedPart parts[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) parts[i].read(a, __shfl_sync(ALL_LANES, row, key_in_warp(i)));
+    if (PREFETCH == 1 && next_row >= 0 && threadIdx.x % 32 < 16) prefetch_range(a.cache + (i64)next_row * RECORD_BYTES, RECORD_BYTES);
+    if (PREFETCH > 1 && next_row >= 0) {
+      const unsigned char* half = a.cache + (i64)next_row * RECORD_BYTES + threadIdx.x % 32 / 16 * RECORD_BYTES / 2;
+#pragma unroll
+      for (int at = 0; at < RECORD_BYTES / 2 + PREFETCH - 1; at += PREFETCH) prefetch(half + min(at, RECORD_BYTES / 2 - 1));
+    }
+    barrier_wait(&shared.emptied[stage], step / STAGES - 1);
+#pragma unroll
+    for (int i = 0; i < (SHARED_KEY ? 4 : 0); i++) {
+      int own = __shfl_sync(ALL_LANES, row, key_in_warp(i)), lane = threadIdx.x % 8;
+      const unsigned char* shared_key = a.cache + (i64)own * RECORD_BYTES + RANK + 16;
+      copy_async(&shared.keys[stage][PANELS - 1].unit(key_in_tile(i), lane), shared_key + 16 * lane, own >= 0);
+    }
+    row = next_row;
+#pragma unroll
+    for (int i = 0; i < 4; i++) parts[i].write(shared.keys[stage], key_in_tile(i), valid >> key_in_warp(i) & 1);
+    hand_in(shared, stage, valid);
+  }
 }

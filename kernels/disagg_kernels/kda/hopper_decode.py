@@ -1,0 +1,63 @@
+"""Launches the KDA step of hopper_decode.cuh."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from disagg_kernels.batch import Sequences
+from disagg_kernels.cuda_program import CudaProgram, addresses, struct
+from disagg_kernels.kda import Decay
+from disagg_kernels.operation import require
+
+DIM = 128
+THREADS, STREAM = 256, 0
+
+Arguments = struct(
+    pointers="qkv gate beta output_gate norm a_log bias conv starts slots has_state kept "
+    "history out states",
+    int64s="qkv_stride gate_stride beta_stride output_gate_stride",
+    ints="heads",
+    floats="lower_bound eps",
+)
+
+
+def obstacle(dtype: torch.dtype, head_dim: int) -> str | None:
+    if dtype != torch.bfloat16 or head_dim != DIM:
+        return f"it needs bfloat16 and heads of {DIM}"
+    return None
+
+
+def kda_decode(
+    qkv: Tensor,
+    raw_gate: Tensor,
+    raw_beta: Tensor,
+    decay: Decay,
+    sequences: Sequences,
+    conv_weight: Tensor,
+    conv_history: Tensor,
+    state_cache: Tensor,
+    output_gate: Tensor,
+    norm_weight: Tensor,
+    norm_eps: float,
+    out: Tensor,
+) -> None:
+    (heads, dim), by_token = decay.bias.shape, (qkv, raw_gate, raw_beta, output_gate)
+    for x in (*by_token, norm_weight, conv_history, out):
+        reason = obstacle(x.dtype, dim)
+        require(reason is None, f"the hopper backend cannot serve this call: {reason}")
+    require(conv_weight.dtype == torch.float32, "conv_weight must be float32")
+    tensors = (
+        *by_token, norm_weight, decay.a_log, decay.bias, conv_weight, sequences.starts,
+        sequences.slots, sequences.has_state, sequences.kept, conv_history, out, state_cache,
+    )  # fmt: skip
+    strides = (x.stride(0) for x in by_token)
+    arguments = Arguments(*addresses(*tensors), *strides, heads, decay.lower_bound or 0, norm_eps)
+    program = _program(len(conv_weight), decay.lower_bound is not None, THREADS, STREAM)
+    program.launch(qkv.device, (heads, len(sequences), 1), arguments)
+
+
+@cache
+def _program(taps: int, bounded: bool, threads: int, stream: int) -> CudaProgram:
+    constants = ("TAPS", taps), ("BOUNDED_GATE", bounded), ("STREAM", stream)
+    return CudaProgram("kda_decode", ("kda/hopper_decode.cuh",), threads, 4 << 10, constants)
