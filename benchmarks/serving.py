@@ -129,17 +129,26 @@ def main() -> None:
     parser.add_argument("--concurrency", type=int, default=32)
     parser.add_argument("--accuracy", action="store_true", help="score against transformers")
     parser.add_argument("--peer", action="store_true", help="time transformers' generate on a CPU")
+    parser.add_argument("--kv-cache-dtype", default="auto")
     parser.add_argument("--kernels", default="auto")
     parser.add_argument("--kernel", action="append", metavar="OP=BACKEND")
     args = parser.parse_args()
 
     kernel = parse_kernels(args.kernel)
-    config = ServeConfig(args.model, kernels=args.kernels, kernel=kernel, grpc_port=0, http_port=0)
+    config = ServeConfig(
+        args.model,
+        kernels=args.kernels,
+        kernel=kernel,
+        kv_cache_dtype=args.kv_cache_dtype,
+        grpc_port=0,
+        http_port=0,
+    )
     figures, scored = run_service(config, lambda gateway: measure(gateway, args))
     print(json.dumps(figures, indent=1), flush=True)
     folder = hub.locate(args.model)
     if scored:
-        checks = against_transformers(folder, scored, figures["device"], figures["dtype"])
+        rounded = args.kv_cache_dtype != "auto"
+        checks = against_transformers(folder, scored, figures["device"], figures["dtype"], rounded)
         for name, check in zip(("the long prompt", "the concurrent ones"), checks, strict=True):
             print(f"{name}: {check}")
     for dtype in ("float32", "bfloat16") if args.peer else ():

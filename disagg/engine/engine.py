@@ -1,10 +1,12 @@
-"""The scheduler and the runner, one synchronous step at a time."""
+"""The scheduler and the runner, a step at a time."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 from disagg.engine.plan import Work
-from disagg.engine.request import Admitted, Computed, Event, Failed, Request, Route, Sampled
+from disagg.engine.request import Admitted, Computed, Event, Failed, Request, Route, Sampled, Token
 from disagg.engine.runner import Runner
 from disagg.engine.scheduler import Scheduler
 from disagg.metrics import WorkerMetrics
@@ -12,10 +14,22 @@ from disagg.metrics import WorkerMetrics
 Events = list[tuple[Request, Event]]
 
 
+class _Flight(NamedTuple):
+    plan: dict[Request, Work]
+    tokens: Callable[[], list[Token | None]]  # waits for the step
+    began: float
+
+
 class Engine:
+    """With `overlap`, a step is launched before the last is read, so that a GPU never waits for the
+    host. A request that meets a stop token then runs one step too many, whose result is dropped."""
+
     def __init__(self, runner: Runner, chunk_size: int, max_model_len: int) -> None:
         cache = runner.cache
         self.runner, self.chunk_size, self.max_model_len = runner, chunk_size, max_model_len
+        self.overlap = cache.device.type == "cuda"
+        self._flight: _Flight | None = None
+        self._last_read = 0.0
         self.scheduler = scheduler = Scheduler(
             cache.pages, cache.slots, cache.layout.page_size, chunk_size
         )
@@ -27,35 +41,50 @@ class Engine:
         usage.labels("slots").set_function(lambda: scheduler.slots.in_use / cache.slots)
 
     def step(self) -> Iterator[Events]:
-        """Yields the admissions before running the step, then its results. If it yields nothing,
-        there is nothing to do until the scheduler is told something."""
-        preemptions = self.scheduler.preemptions
+        """Yields admissions and results. If it yields nothing, there is nothing to do until the
+        scheduler is told something."""
+        preemptions, earlier = self.scheduler.preemptions, self._flight
         admitted, plan = self.scheduler.schedule()
         self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
-        if admitted:
-            yield [(request, Admitted(tuple(request.pages), request.slot)) for request in admitted]
-        if plan:
-            phase = "decode" if all(work.decoding for work in plan.values()) else "prefill"
-            began = time.perf_counter()
-            events = self._run(plan)
-            self.metrics.step.labels(phase).observe(time.perf_counter() - began)
-            yield events
+        admissions: Events = [(r, Admitted(tuple(r.pages), r.slot)) for r in admitted]
+        if admissions and not earlier:
+            yield admissions
+        flight = self._launch(plan) if plan else None
+        self._flight = flight if self.overlap else None
+        if earlier:  # until it ends, it may write to cache that has since changed hands
+            yield admissions + self._read(earlier)
+        elif flight:
+            yield [] if self.overlap else self._read(flight)
 
-    def _run(self, plan: dict[Request, Work]) -> Events:
-        tokens, events = iter(self.runner.run(list(plan.values()))), Events()
+    def _launch(self, plan: dict[Request, Work]) -> _Flight:
+        began, works = time.perf_counter(), list(plan.values())
+        tokens = partial(self.runner.run, works)
+        if self.overlap:
+            tokens = partial(self.runner.launch(works).read, [w.draw for w in works if w.draw])
         for request, work in plan.items():
-            token = next(tokens) if work.draw else None
-            self.scheduler.advance(request, work, token.id if token else None)
-            exported, ended = request.route is Route.EXPORT, False
+            self.scheduler.advance(request, work)
+        return _Flight(plan, tokens, began)
+
+    def _read(self, flight: _Flight) -> Events:
+        plan, tokens, events = flight.plan, iter(flight.tokens()), Events()
+        phase = "decode" if all(work.decoding for work in plan.values()) else "prefill"
+        began, self._last_read = max(flight.began, self._last_read), time.perf_counter()
+        self.metrics.step.labels(phase).observe(self._last_read - began)
+        for request, work in plan.items():
+            exported = request.route is Route.EXPORT
+            if not work.draw:
+                if exported:
+                    events.append((request, Computed(work.cached + len(work.tokens))))
+                continue
+            token, finish = next(tokens), None
+            if not request.awaited:  # it has been removed
+                continue
             if token:
+                self.scheduler.receive(request, token.id)
                 finish = request.finish_after(token.id, request.output_length)
                 events.append((request, Sampled(token, finish)))
-                ended = finish is not None
-            elif work.draw:
+            else:
                 events.append((request, Failed("the model produced non-finite logits")))
-                ended = True
-            elif exported:
-                events.append((request, Computed(request.computed)))
-            if ended and not exported:
+            if (finish or not token) and not exported:
                 self.scheduler.remove(request)
         return events

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from disagg.engine.request import SamplingParams
 
+# In a decoding request's tokens: what the last step drew for it, which the host has not yet read.
+AWAITED = -1
+
 
 class Draw(NamedTuple):
     """One token to sample."""

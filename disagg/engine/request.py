@@ -38,6 +38,7 @@ class Request:
 
     # The scheduler's.
     computed: int = 0  # tokens whose cache exists
+    awaited: int = 0  # tokens that have been drawn, but are not yet in `tokens`
     pages: list[int] = field(default_factory=list)
     slot: int = -1
     runnable: bool = False

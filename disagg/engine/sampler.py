@@ -15,14 +15,21 @@ _GREEDY_BELOW = 1e-6
 
 
 class Samples(NamedTuple):
-    """Still on the device. Log-probabilities are the model's own, before any of the above."""
+    """Log-probabilities are the model's own, before any of the above."""
 
     ids: Tensor  # [rows]
     finite: Tensor  # [rows]
     logprobs: tuple[Tensor, Tensor, Tensor] | None  # chosen [rows]; top values and ids [rows, n]
 
+    def to_host(self) -> "Samples":
+        """Queues the copies; they may be read once the device has got this far."""
+        ids, finite, *rest = (
+            x.to("cpu", non_blocking=True) for x in (self.ids, self.finite, *(self.logprobs or ()))
+        )
+        return Samples(ids, finite, (rest[0], rest[1], rest[2]) if rest else None)
+
     def read(self, draws: Sequence[Draw]) -> list[Token | None]:
-        """Waits for the device. None stands for a row whose logits were not finite."""
+        """None stands for a row whose logits were not finite."""
         ids = torch.where(self.finite, self.ids, -1).tolist()
         chosen, values, top_ids = (
             (x.tolist() for x in self.logprobs) if self.logprobs else ([],) * 3

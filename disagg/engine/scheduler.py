@@ -2,12 +2,14 @@
 
 A request owns its slot and pages from admission until it is removed or preempted. One that is
 not runnable is being copied into or out of, and is never preempted.
+
+A step may be scheduled before the last one's tokens are known. They are then *awaited*.
 """
 
 from collections import deque
 
 from disagg.cache.allocator import Allocator
-from disagg.engine.plan import Draw, Work
+from disagg.engine.plan import AWAITED, Draw, Work
 from disagg.engine.request import Request, Route
 
 
@@ -27,6 +29,7 @@ class Scheduler:
             self._evict(request)
         elif request in self.waiting:
             self.waiting.remove(request)
+        request.awaited = 0
 
     def resume(self, request: Request, computed: int, token: int | None) -> None:
         """Run an imported request, whose first `computed` tokens now have their cache."""
@@ -40,28 +43,32 @@ class Scheduler:
         admitted = self._admit()
         decodes, prefills, budget = {}, {}, self._chunk_size
         for request in self.admitted:
-            if not request.runnable or self._pages_short(request):
+            if not self._wants_a_step(request) or self._pages_short(request):
                 continue
-            pending = len(request.tokens) - request.computed
-            if pending == 1 and request.output_length:
+            pending = len(request.tokens) + request.awaited - request.computed
+            if pending == 1 and request.output_length + request.awaited:
                 decodes[request] = self._work(request, 1, decoding=True)
             elif budget:
                 prefills[request] = self._work(request, min(pending, budget), decoding=False)
                 budget -= min(pending, budget)
         return admitted, decodes | prefills
 
-    def advance(self, request: Request, work: Work, token: int | None) -> None:
-        """Record a step's work, and the token that it drew."""
+    def advance(self, request: Request, work: Work, token: int | None = None) -> None:
+        """Record a step's work. The token that it draws is awaited, unless it is given."""
         request.computed += len(work.tokens)
+        if work.draw:
+            request.awaited += 1
+            request.sampler_primed, request.runnable = True, request.route is not Route.EXPORT
         if token is not None:
-            request.tokens.append(token)
-            request.sampler_primed = True
-        if work.draw and request.route is Route.EXPORT:
-            request.runnable = False
+            self.receive(request, token)
+
+    def receive(self, request: Request, token: int) -> None:
+        request.tokens.append(token)
+        request.awaited -= 1
 
     def _grow(self) -> None:
         """The oldest requests take the pages they need from the youngest, so one always ends."""
-        running = deque(request for request in self.admitted if request.runnable)
+        running = deque(request for request in self.admitted if self._wants_a_step(request))
         while running:
             request = running.popleft()
             short = self._pages_short(request)
@@ -74,7 +81,7 @@ class Scheduler:
         admitted = []
         while self.waiting and self.slots.free:
             request = self.waiting[0]
-            if self._pages_short(request) > self.pages.free:
+            if request.awaited or self._pages_short(request) > self.pages.free:
                 break
             request.pages = self.pages.take(self._pages_short(request))
             (request.slot,) = self.slots.take(1)
@@ -85,15 +92,19 @@ class Scheduler:
 
     def _work(self, request: Request, count: int, decoding: bool) -> Work:
         end, draw = request.computed + count, None
-        if end == len(request.tokens):
+        if end == len(request.tokens) + request.awaited:
             prime = request.sampling.penalised and not request.sampler_primed
             history = request.tokens if prime else None
-            draw = Draw(request.sampling, request.output_length, request.logprobs, history)
-        tokens = request.tokens[request.computed : end]
+            number = request.output_length + request.awaited
+            draw = Draw(request.sampling, number, request.logprobs, history)
+        tokens = [AWAITED] if request.awaited else request.tokens[request.computed : end]
         return Work(tokens, request.computed, request.pages, request.slot, decoding, draw)
 
+    def _wants_a_step(self, request: Request) -> bool:
+        return request.runnable and request.output_length + request.awaited < request.max_tokens
+
     def _pages_short(self, request: Request) -> int:
-        return -(-len(request.tokens) // self._page_size) - len(request.pages)
+        return -(-(len(request.tokens) + request.awaited) // self._page_size) - len(request.pages)
 
     def _preempt(self, request: Request) -> None:
         """Its cache is computed again, here, when it returns."""

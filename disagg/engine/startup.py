@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 CHUNK_SIZES = {"cuda": 8192, "cpu": 512}
 CPU_CACHE_BYTES = 3 << 29
 GPU_USABLE = 0.92
-GPU_UNSEEN_BYTES = 3 << 29  # the CUDA context, transfer buffers, scratch at long contexts
+GPU_UNSEEN_BYTES = 2 << 30  # the CUDA context, graphs, transfer buffers, scratch at long contexts
 
 
 def start_engine(
@@ -76,7 +76,11 @@ def _around(model: Model, config: EngineConfig, gpu_share: float) -> Engine:
         slots,
         sum(tensor.nbytes for tensor in cache.tensors) >> 20,
     )
-    return Engine(Runner(model, cache), chunk_size, max_model_len)
+    runner = Runner(model, cache)
+    # The reference backend reads lengths on the host, so its steps cannot be replayed.
+    if model.device.type == "cuda" and not model.kernels.uses("reference"):
+        runner.capture_graphs(max_model_len)
+    return Engine(runner, chunk_size, max_model_len)
 
 
 def _gpu_budget(model: Model, layout: CacheLayout, chunk: int, seqs: int, share: float) -> int:

@@ -85,6 +85,9 @@ class Kernels:
         self.choices[op.name] = _choose(op, asked, self._device, traits)
         return op.on(self.choices[op.name].backend)
 
+    def uses(self, backend: str) -> bool:
+        return any(choice.backend == backend for choice in self.choices.values())
+
     def describe(self) -> list[str]:
         """One line for each distinct choice, for the start-up log."""
         names: dict[Choice, list[str]] = {}

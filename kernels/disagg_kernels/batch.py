@@ -95,15 +95,49 @@ class Batch:
         return cls(*step, decode=groups[0], prefill=groups[1])
 
 
-def upload(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
-    """Send int32 arrays in one copy that does not wait for the device."""
+class FixedBatch:
+    """A batch of decoding requests with one token each, at addresses that never change, for a CUDA
+    graph to read. It is as large as `page_table`. Its host copies describe only padding."""
+
+    def __init__(self, page_table: Tensor, page_size: int) -> None:
+        self._table, self._page_size, size = page_table, page_size, len(page_table)
+        arrays = self._arrays(np.zeros(0), [])
+        del arrays["page_table"]
+        fields = dict(zip(arrays, upload([*arrays.values()], page_table.device), strict=True))
+        self.tokens = fields.pop("tokens")
+        self._memory = self.tokens.new_empty(0).set_(self.tokens.untyped_storage())
+        lengths, cached = (PADDING.length,) * size, (PADDING.cached,) * size
+        decode = Sequences(
+            slice(0, size), lengths, cached, page_size, page_table=page_table, **fields
+        )
+        self.batch = Batch(decode.positions, decode.cache_rows, decode, prefill=None)
+
+    def fill(self, tokens: np.ndarray, spans: Sequence[Span]) -> None:
+        for span in spans:
+            _check(span, self._page_size)
+        arrays = self._arrays(tokens, spans)
+        (table,) = upload([arrays.pop("page_table")], self._table.device)
+        self._table[:, : table.shape[1]] = table
+        upload([*arrays.values()], self._memory)
+
+    def _arrays(self, tokens: np.ndarray, spans: Sequence[Span]) -> dict[str, np.ndarray]:
+        missing = len(self._table) - len(spans)
+        described = _describe([*spans, *[PADDING] * missing], self._page_size)
+        return described | {"tokens": np.concatenate([tokens, np.zeros(missing, np.int32)])}
+
+
+def upload(arrays: Sequence[np.ndarray], to: torch.device | Tensor) -> list[Tensor]:
+    """Send int32 arrays in one copy that does not wait for the device: to new memory, or over that
+    of an earlier upload of the same sizes."""
+    device = to.device if isinstance(to, Tensor) else to
     # 16-byte alignment: Triton compiles a kernel again for a pointer without it.
     offsets = [0, *accumulate(-(-array.size // 4) * 4 for array in arrays)]
     packed = torch.empty(offsets[-1], dtype=torch.int32, pin_memory=device.type == "cuda")
     host = packed.numpy()
     for array, offset in zip(arrays, offsets, strict=False):
         host[offset : offset + array.size] = array.ravel()
-    packed = packed.to(device, non_blocking=True)
+    target = to if isinstance(to, Tensor) else torch.empty_like(packed, device=device)
+    packed = target.copy_(packed, non_blocking=True)
     return [packed[o : o + a.size].view(a.shape) for a, o in zip(arrays, offsets, strict=False)]
 
 

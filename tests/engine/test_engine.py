@@ -1,10 +1,11 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from disagg.config import EngineConfig
-from disagg.engine.request import Failed, SamplingParams
+from disagg.engine.request import Admitted, Failed, Route, SamplingParams
 from disagg.engine.sizing import size_cache
 from disagg.engine.startup import CPU_CACHE_BYTES
 from disagg.errors import ConfigError
@@ -23,6 +24,40 @@ def test_preempted_requests_end_as_they_would_have(checkpoint):
     cramped = make_engine(checkpoint("glm5_next"), cache_tokens=80)
     assert outputs(cramped) == outputs(make_engine(checkpoint("glm5_next")))
     assert cramped.metrics.registry.get_sample_value("disagg_preemptions_total") > 0
+
+
+@pytest.mark.parametrize("cache_tokens", [80, 2048], ids=["cramped", "roomy"])
+def test_launching_before_reading_changes_no_output(checkpoint, device, cache_tokens):
+    def outputs(overlap, stops):
+        engine = make_engine(checkpoint("glm5_next"), cache_tokens=cache_tokens, device=device.type)
+        engine.overlap = overlap
+        requests = [
+            request(prompt(length), most, sampling=RANDOM, stop_tokens=stops)
+            for length, most in ((20, 30), (9, 1), (30, 30), (15, 2), (3, 25))
+        ]
+        return [ids(tokens) for tokens in run(engine, requests, stagger=2)]
+
+    stops = frozenset([outputs(False, frozenset())[0][17]])
+    expected = outputs(False, stops)
+    assert len(expected[0]) <= 18 and outputs(True, stops) == expected
+
+
+def test_cache_is_not_offered_for_import_while_a_step_may_write_to_it(checkpoint):
+    engine, order = make_engine(checkpoint("llama"), max_seqs=1), []
+    engine.overlap, launch = True, engine.runner.launch
+
+    def launch_and_note_the_read(plan):
+        read = launch(plan).read
+        return SimpleNamespace(read=lambda draws: order.append("read") or read(draws))
+
+    engine.runner.launch = launch_and_note_the_read
+    cancelled, imported = request(prompt(5)), request(prompt(9), route=Route.IMPORT)
+    engine.scheduler.add(cancelled), engine.scheduler.add(imported)
+    list(engine.step())
+    engine.scheduler.remove(cancelled)
+    for events in engine.step():
+        order += [(owner, type(event)) for owner, event in events]
+    assert order == ["read", (imported, Admitted)]
 
 
 def test_non_finite_logits_fail_one_request_and_leave_nothing(checkpoint):

@@ -1,11 +1,13 @@
 """A step never reads the device."""
 
+import copy
+
 import pytest
 import torch
 
 from disagg.engine.plan import Draw, Work
 from disagg.engine.request import SamplingParams
-from disagg_kernels.batch import PADDING, Batch, Span
+from disagg.engine.runner import Runner
 from tests.oracle.tiny_models import prompt
 from tests.support.engines import make_engine
 
@@ -38,19 +40,17 @@ def test_a_mixed_step_does_not_wait_for_the_device(runner):
     assert all(token.id < 4 for token in samples.read([draw, draw]))
 
 
-@torch.inference_mode()
-def test_a_captured_decode_step_replays_on_another_request(runner):
-    model, cache = runner.model, runner.cache
-    ids = torch.tensor([7, 0], device="cuda")
-    captured = Batch.build([Span(20, 1, [3, 4, 5], 1, True), PADDING], 16, model.device)
-    other = Batch.build([Span(40, 1, [0, 1, 2], 0, True), PADDING], 16, model.device)
-    before = [tensor.clone() for tensor in cache.tensors]
-    expected = model.forward(ids, other, cache)[0]
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = model.forward(ids, captured, cache)
-    for tensor, saved in zip(cache.tensors, before, strict=True):
-        tensor.copy_(saved)
-    captured.positions.untyped_storage().copy_(other.positions.untyped_storage())
-    graph.replay()
-    assert torch.equal(result[0], expected)
+def test_a_replayed_step_equals_a_launched_one(runner):
+    """Three requests, so the graph for four has a row of padding."""
+    runner.run([Work(prompt(7), 0, [6], 2, False, None)])
+    draw = Draw(SamplingParams(), 0, logprobs=5)
+    where = [(40, [0, 1, 2], 0), (7, [6], 2), (20, [3, 4, 5], 1)]
+    plan = [Work([5], *place, True, draw) for place in where]
+    eager = Runner(runner.model, copy.deepcopy(runner.cache))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        launched = runner.launch(plan)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    for replayed, expected in zip(launched.read([draw] * 3), eager.run(plan), strict=True):
+        assert replayed.top_logprobs == pytest.approx(expected.top_logprobs, abs=0.05)

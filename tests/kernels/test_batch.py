@@ -1,10 +1,11 @@
+import numpy as np
 import pytest
 import torch
 
 from disagg_kernels import backends
 from disagg_kernels.attention import gqa_prefill
 from disagg_kernels.backends import BackendError, Kernels
-from disagg_kernels.batch import PADDING, Batch, Span
+from disagg_kernels.batch import PADDING, Batch, FixedBatch, Span
 from disagg_kernels.kda import kda_prefill
 
 CPU = torch.device("cpu")
@@ -43,23 +44,22 @@ def test_impossible_batches(spans, complaint):
 
 
 def test_one_operation_can_have_its_own_backend():
-    choices = Kernels(CPU, "auto", {"kda_decode": "triton"}).choices
-    assert [name for name, choice in choices.items() if choice.backend == "triton"] == [
-        "kda_decode"
-    ]
+    choices = Kernels(CPU, "auto", {"conv": "triton"}).choices
+    assert [name for name, choice in choices.items() if choice.backend == "triton"] == ["conv"]
 
 
-def test_unproven_backends_serve_only_when_asked_for(monkeypatch):
+def test_the_fastest_backend_that_can_serve_a_layer_is_chosen(monkeypatch):
     monkeypatch.setattr(backends, "obstacle", lambda backend, device: None)
 
-    def chosen(**overrides):
-        kernels = Kernels(torch.device("cuda"), "auto", overrides)
-        kernels.bind(kda_prefill, dtype=torch.bfloat16, head_dim=128, lower_bound=-5.0)
-        kernels.bind(gqa_prefill, dtype=torch.bfloat16, key_dim=128, value_dim=128)
-        return {choice.backend for choice in kernels.choices.values()}
+    def chosen(dim):
+        kernels = Kernels(torch.device("cuda"))
+        kernels.bind(kda_prefill, dtype=torch.bfloat16, head_dim=dim, lower_bound=-5.0)
+        kernels.bind(gqa_prefill, dtype=torch.bfloat16, key_dim=dim, value_dim=dim)
+        return kernels.choices["kda_prefill"], kernels.choices["gqa_prefill"]
 
-    assert chosen() == {"triton"}
-    assert chosen(kda_prefill="hopper", gqa_prefill="cudnn") == {"triton", "hopper", "cudnn"}
+    assert [choice.backend for choice in chosen(128)] == ["hopper", "cudnn"]
+    assert [choice.backend for choice in chosen(96)] == ["triton", "triton"]
+    assert chosen(96)[0].reason == "not hopper: it needs bfloat16 and heads of 128"
 
 
 def test_a_backend_that_cannot_serve_is_an_error(monkeypatch):
@@ -70,3 +70,18 @@ def test_a_backend_that_cannot_serve_is_an_error(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
     with pytest.raises(BackendError, match="triton cannot serve conv on cpu: it needs a GPU"):
         Kernels(CPU, "triton")
+
+
+def test_a_fixed_batch_is_refilled_in_place(device):
+    fixed = FixedBatch(torch.zeros(4, 9, dtype=torch.int32, device=device), 16)
+    held = fixed.batch.decode
+    for spans in (
+        [Span(40, 1, [7, 2, 5], 3, True), Span(0, 1, [1], 0, True), Span(16, 1, [4, 6], 1, True)],
+        [Span(17, 1, [4, 6], 1, True)],
+    ):
+        fixed.fill(np.arange(5, 5 + len(spans)), spans)
+        fresh = Batch.build(spans + [PADDING] * (4 - len(spans)), 16, device).decode
+        for name in ("starts", "slots", "has_state", "kept", "owners", "positions", "cache_rows"):
+            assert torch.equal(getattr(held, name), getattr(fresh, name))
+        assert torch.equal(held.page_table[:, : fresh.page_table.shape[1]], fresh.page_table)
+        assert fixed.tokens.tolist() == [5, 6, 7][: len(spans)] + [0] * (4 - len(spans))

@@ -47,6 +47,7 @@ def assert_refused(folder, naming):
         ("llama", "model_type", "mamba", "'mamba' is not implemented"),
         ("llama", "hidden_act", "gelu", None),
         ("llama", "sliding_window", 32, None),
+        ("deepseek_v32", "alibi", True, None),
         ("llama", "partial_rotary_factor", 0.5, None),
         ("llama", "attn_logit_softcapping", 50.0, None),
         ("llama", "quantization_config", {"quant_method": "awq"}, None),

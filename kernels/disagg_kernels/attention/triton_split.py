@@ -57,7 +57,9 @@ def _merge(
         total = total * shrink + tl.sum(parts * weights, 0, keep_dims=True)
         peak, mass = new_peak, mass * shrink + tl.sum(weights, 0, keep_dims=True)
     merged = total * (1.0 / tl.where(heads < HEADS, mass, 1.0))
-    tl.store(out_ptr + (token * HEADS + heads) * DIM + lanes, merged, (heads < HEADS) & (lanes < DIM))
+    tl.store(
+        out_ptr + (token * HEADS + heads) * DIM + lanes, merged, (heads < HEADS) & (lanes < DIM)
+    )
 
 
 class Split:

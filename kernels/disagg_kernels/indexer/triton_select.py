@@ -11,11 +11,12 @@ from disagg_kernels import indexer
 from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
 from disagg_kernels.indexer.slabs import ROW_MULTIPLE, slabs
-from disagg_kernels.triton_common import dot, dot_width, load_tile
+from disagg_kernels.triton_common import dot, dot_width, load_tile, multiprocessors
 from disagg_kernels.triton_packing import e4m3
 
 LEAST_QUERY = tl.constexpr(indexer.LEAST_QUERY)
-BLOCK_KEYS, KEYS_PER_PROGRAM, BLOCK_SELECT = 64, ROW_MULTIPLE, 1024
+BLOCK_KEYS, LEAST_KEYS, BLOCK_SELECT = 64, ROW_MULTIPLE, 1024
+PROGRAMS_EACH = 32  # for each multiprocessor, whatever the contexts' lengths
 PREFILL_COLUMNS = 128  # queries x heads in a tile
 
 
@@ -25,12 +26,13 @@ def _score(
     first, end, scratch_first, table_stride, scores_stride,
     HEADS: tl.constexpr, DIM: tl.constexpr, POOL: tl.constexpr, PER_PAGE: tl.constexpr,
     KEEP: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_N: tl.constexpr, SPAN: tl.constexpr,
+    BLOCK_N: tl.constexpr, LEAST_SPAN: tl.constexpr,
 ):  # fmt: skip
     """Tokens [first, end), BLOCK_Q at a time; those of one block belong to one sequence."""
     top = first + tl.program_id(0) * BLOCK_Q
     visible = (tl.load(positions_ptr + tl.minimum(top + BLOCK_Q, end) - 1) + 1) // POOL
-    if visible <= KEEP or tl.program_id(1) * SPAN >= visible:
+    span = tl.maximum(tl.cdiv(visible, tl.num_programs(1) * BLOCK_N) * BLOCK_N, LEAST_SPAN)
+    if visible <= KEEP or tl.program_id(1) * span >= visible:
         return
     columns = tl.arange(0, BLOCK_Q * BLOCK_H)
     live = (top + columns // BLOCK_H < end) & (columns % BLOCK_H < HEADS)
@@ -45,8 +47,8 @@ def _score(
     table_ptr += tl.load(owners_ptr + top) * table_stride
     tokens = top + tl.arange(0, BLOCK_Q)[None, :]
     out_ptrs = scores_ptr + (tokens - scratch_first).to(tl.int64) * scores_stride
-    stop = tl.minimum((tl.program_id(1) + 1) * SPAN, visible)
-    for base in range(tl.program_id(1) * SPAN, stop, BLOCK_N):
+    stop = tl.minimum((tl.program_id(1) + 1) * span, visible)
+    for base in range(tl.program_id(1) * span, stop, BLOCK_N):
         entries = base + tl.arange(0, BLOCK_N)
         pages = tl.load(table_ptr + entries // PER_PAGE, entries < stop, other=0).to(tl.int64)
         rows = pages * PER_PAGE + entries % PER_PAGE
@@ -150,10 +152,12 @@ def index_select(
     for tokens, scores, runs, shared in slabs(sequences, per_page, pool, keep):
         block_q, width = max(1, PREFILL_COLUMNS // block_h) if shared else 1, scores.shape[1]
         for run in runs:
-            _score[(triton.cdiv(len(run), block_q), width // KEYS_PER_PROGRAM)](
+            blocks = triton.cdiv(len(run), block_q)
+            spans = triton.cdiv(PROGRAMS_EACH * multiprocessors(q.device), blocks)
+            _score[(blocks, min(spans, width // LEAST_KEYS))](
                 q, head_weights, cache, key_scales, *lookup, scores, run.start, run.stop,
                 tokens.start, table.stride(0), width, heads, dim, pool, per_page, keep, block_q,
-                block_h, dot_width(dim), BLOCK_KEYS, KEYS_PER_PROGRAM,
+                block_h, dot_width(dim), BLOCK_KEYS, LEAST_KEYS,
                 num_stages=1 if q.element_size() > 2 else 3,
             )  # fmt: skip
         _select[(len(tokens),)](
