@@ -62,7 +62,7 @@ class Runner:
         else:
             batch = Batch.build(spans, self.cache.layout.page_size, device)
             numbers, rows, drawn_slots = upload([tokens, ends[drawing] - 1, slots[drawing]], device)
-            hidden = self._forward(numbers, batch).index_select(0, rows)
+            hidden = self._forward(numbers, batch, rows)
         if draws := [work.draw for work in plan if work.draw]:
             logits = self.model.logits(hidden)
             samples = self._sampler.sample(logits, draws, slots[drawing].tolist())
@@ -75,5 +75,5 @@ class Runner:
     def run(self, plan: StepPlan) -> list[Token | None]:
         return self.launch(plan).read([work.draw for work in plan if work.draw])
 
-    def _forward(self, numbers: Tensor, batch: Batch) -> Tensor:
-        return self.model.forward(self._ids.index_select(0, numbers), batch, self.cache)
+    def _forward(self, numbers: Tensor, batch: Batch, wanted: Tensor | None = None) -> Tensor:
+        return self.model.forward(self._ids.index_select(0, numbers), batch, self.cache, wanted)

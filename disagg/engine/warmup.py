@@ -9,7 +9,6 @@ from disagg.models.model import Model
 
 # A whole piece of history, and every length of chunk for which cuDNN makes a plan.
 _HISTORY_TOKENS, _SHAPE_STEP = 8192, 2048
-_FEW = 32  # tokens, for which attention has forms of its own
 _COSTLIEST = SamplingParams(temperature=1.0, top_p=0.9, min_p=0.01, repetition_penalty=1.1)
 
 
@@ -30,6 +29,6 @@ def warm_up(model: Model, layout: CacheLayout, chunk_size: int, max_seqs: int) -
     runner.run([decode] * (max_seqs - 1) + [work(_HISTORY_TOKENS, chunk_size, decoding=False)])
     for count in range(_SHAPE_STEP, chunk_size + 1, _SHAPE_STEP):
         runner.run([work(_HISTORY_TOKENS, count, decoding=False)])
-    runner.run([work(0, min(chunk_size, _FEW), decoding=False)])
-    runner.run([decode] * min(max_seqs, _FEW))
+    for power in range(min(chunk_size, _SHAPE_STEP).bit_length()):  # kernels differ by size
+        runner.run([work(0, 1 << power, decoding=False)])
     runner.run([decode])

@@ -11,6 +11,7 @@ from disagg.models.fields import Fields
 from disagg.models.layers.block import Block
 from disagg.models.layers.linear import Linear
 from disagg.models.layers.norm import RmsNorm
+from disagg.models.layers.residual import Streams, Sum
 from disagg.models.layers.rope import Rope
 from disagg.models.scope import Scope
 from disagg.models.step import Step
@@ -46,15 +47,18 @@ class Model:
         declared = ((n, part) for n, b in enumerate(self.blocks) for part in b.attention.parts)
         return CacheLayout(declared, page_size)
 
-    def forward(self, token_ids: Tensor, batch: Batch, cache: CachePools) -> Tensor:
-        """Every token's last hidden state; `logits` finishes the few that are wanted."""
+    def forward(
+        self, token_ids: Tensor, batch: Batch, cache: CachePools, wanted: Tensor | None = None
+    ) -> Tensor:
+        """The last hidden state of the `wanted` rows, or of every token."""
         step = Step(batch, cache, self._rope(batch.positions) if self._rope else None)
         x = F.embedding(token_ids, self._embedding)
-        if self._streams:
-            x = x[:, None].repeat(1, self._streams, 1)
+        residual = (
+            Streams(x, self._streams, self.kernels) if self._streams else Sum(x, self.kernels)
+        )
         for block in self.blocks:
-            x = block(x, step)
-        return x
+            block(residual, step, wanted if block is self.blocks[-1] else None)
+        return residual.result()
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head.to_float32(self._norm(hidden.mean(1) if self._streams else hidden))
+        return self._head.to_float32(self._norm(hidden))

@@ -64,6 +64,7 @@ class Kernels:
         self._device, self._backend, self._overrides = device, backend, overrides or {}
         bind = self.bind
         self.conv = bind(conv.conv)
+        self.rms_norm = bind(norm.rms_norm)
         self.gated_norm = bind(norm.gated_norm)
         self.rope = bind(rope.rope)
         self.rope_cache_write = bind(rope.rope_cache_write)

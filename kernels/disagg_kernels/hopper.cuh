@@ -174,10 +174,6 @@ DEVICE void hold_barrier_for_copies(u64* barrier) {
 }
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" :: "l"(global)); }
-// Both must be multiples of 16.
-DEVICE void prefetch_range(const void* global, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(global), "r"(bytes));
-}
 // Of memory that this kernel does not write, and that this block will not read again.
 DEVICE uint4 load_once(const uint4* global) {
   uint4 x;

@@ -100,6 +100,17 @@ def normed(x, gate, weight):
     return x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * weight * gate.double().sigmoid()
 
 
+@pytest.mark.parametrize("shape", [(5, 72), (5, 3, 24)], ids=str)
+@pytest.mark.parametrize("adding", [False, True])
+def test_rms_norm(kernels, randn, dtype, shape, adding):
+    x, weight = randn(shape[0], shape[1] + 8, *shape[2:])[:, 8:], randn(shape[-1])
+    addend = randn(*shape) if adding else None
+    total = x.double() + (addend if adding else 0)
+    expected = total / (total.square().mean(-1, keepdim=True) + 0.3).sqrt() * weight
+    assert_near(kernels.rms_norm(x, weight, 0.3, addend), expected, dtype)
+    assert_near(x, total, dtype)
+
+
 def test_gated_norm(kernels, randn, dtype):
     x, gate, weight = randn(13, 3, 24), randn(13, 5, 24)[:, 2:], randn(24)
     expected = normed(x, gate, weight)

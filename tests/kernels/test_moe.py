@@ -36,7 +36,7 @@ def test_triton_routes_as_the_reference(device, count, routing):
     assert_near(dense[1], dense[0], torch.float32)
 
 
-@pytest.mark.parametrize(("tokens", "limit"), [(1, None), (11, 0.8), (200, None)])
+@pytest.mark.parametrize(("tokens", "limit"), [(1, None), (11, 0.8), (60, 0.8), (200, None)])
 @pytest.mark.parametrize(("hidden", "width"), [(72, 40), (256, 128)])
 def test_experts(kernels, randn, dtype, device, tokens, limit, hidden, width):
     if device.type == "cpu" and hidden * tokens > 20000:
@@ -48,5 +48,6 @@ def test_experts(kernels, randn, dtype, device, tokens, limit, hidden, width):
     experts = odds.multinomial(2)
     activations = activate((gate_up[experts].double() * x[:, None, None]).sum(-1), limit)
     expected = ((down[experts] * activations[:, :, None]).sum(-1) * weights[..., None]).sum(1)
-    out = kernels.moe_experts(x, experts.int(), weights, gate_up, down, limit)
-    assert_near(out, expected, dtype)
+    addend = randn(tokens, hidden) if limit else None
+    out = kernels.moe_experts(x, experts.int(), weights, gate_up, down, limit, addend)
+    assert_near(out, expected + (addend if limit else 0), dtype)

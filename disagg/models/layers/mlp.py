@@ -1,10 +1,10 @@
 """Feed-forward layers: a gated MLP, or a mixture of them beside a shared one."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from disagg.models.fields import Fields
+from disagg.models.layers.linear import Linear
 from disagg.models.scope import Scope
 from disagg_kernels.moe import Routing
 
@@ -27,7 +27,14 @@ class Moe:
         count = config.count("n_routed_experts")
         self._kernels, self._limit = scope.kernels, limit
         self._routing = _routing(config, count)
-        self._router = scope.tensor("gate.weight", count, hidden, dtype=torch.float32)
+        # Routing is in fp32. A 16-bit product that sums in fp32 is that too, if the weights fit.
+        router = scope.view("gate.weight", count, hidden)
+        self._router_dtype = (
+            scope.dtype
+            if router.dtype == scope.dtype and scope.device.type == "cuda"
+            else torch.float32
+        )
+        self._router = Linear(router.to(scope.device, self._router_dtype, copy=True))
         self._bias = scope.tensor("gate.e_score_correction_bias", count, dtype=torch.float32)
 
         self._gate_up = scope.empty(count, 2 * width, hidden)
@@ -42,10 +49,12 @@ class Moe:
         self._shared = Mlp(scope.at("shared_experts"), hidden, shared, limit) if shared else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        logits = F.linear(x.float(), self._router)
+        logits = self._router.to_float32(x.to(self._router_dtype))
         experts, weights = self._kernels.moe_route(logits, self._bias, self._routing)
-        out = self._kernels.moe_experts(x, experts, weights, self._gate_up, self._down, self._limit)
-        return out.add_(self._shared(x)) if self._shared else out
+        shared = self._shared(x) if self._shared else None
+        return self._kernels.moe_experts(
+            x, experts, weights, self._gate_up, self._down, self._limit, shared
+        )
 
 
 def feed_forward(layer: Scope, config: Fields, limit: float | None = None) -> Mlp | Moe:

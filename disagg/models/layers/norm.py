@@ -1,4 +1,3 @@
-import torch.nn.functional as F
 from torch import Tensor
 
 from disagg.models.scope import Scope
@@ -7,6 +6,7 @@ from disagg.models.scope import Scope
 class RmsNorm:
     def __init__(self, scope: Scope, width: int, eps: float) -> None:
         self.weight, self.eps = scope.tensor("weight", width), eps
+        self._kernels = scope.kernels
 
     def __call__(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+        return self._kernels.rms_norm(x, self.weight, self.eps)

@@ -15,7 +15,6 @@ from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
 
 MOST_TOKENS = tl.constexpr(512)  # more than this fill the GPU without being cut
-RUN = tl.constexpr(64)  # channels
 
 
 @triton.jit
@@ -34,32 +33,32 @@ def share_of(limits_ptr, tokens, block, blocks, EXTRA: tl.constexpr, TILE: tl.co
 @triton.jit
 def _merge(
     parts_ptr, lse_ptr, pieces_ptr, out_ptr,
-    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_R: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_P: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    """BLOCK_R runs of one token's channels, BLOCK_P pieces at a time."""
-    token = tl.program_id(1)
+    token = tl.program_id(2)
     first, pieces = tl.load(pieces_ptr + 2 * token), tl.load(pieces_ptr + 2 * token + 1)
     if pieces == 1:
         return
-    RUNS: tl.constexpr = (DIM + RUN - 1) // RUN
-    runs = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)[None, :, None]
-    heads, lanes = runs // RUNS, runs % RUNS * RUN + tl.arange(0, RUN)[None, None, :]
-    peak = tl.full((1, BLOCK_R, 1), FLOOR, tl.float32)
-    mass = tl.zeros((1, BLOCK_R, 1), tl.float32)
-    total = tl.zeros((1, BLOCK_R, RUN), tl.float32)
+    lanes = tl.program_id(0) * BLOCK_D + tl.arange(0, BLOCK_D)
+    heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
+    peak = tl.full((BLOCK_H,), FLOOR, tl.float32)
+    mass = tl.zeros((BLOCK_H,), tl.float32)
+    total = tl.zeros((BLOCK_H, BLOCK_D), tl.float32)
     for base in range(0, pieces, BLOCK_P):
-        numbers = base + tl.arange(0, BLOCK_P)[:, None, None]
-        places, valid = (first + numbers) * HEADS + heads, (numbers < pieces) & (heads < HEADS)
-        parts = tl.load(parts_ptr + places * DIM + lanes, valid & (lanes < DIM), other=0.0)
+        numbers = base + tl.arange(0, BLOCK_P)[None, :]
+        places = (first + numbers) * HEADS + heads[:, None]
+        valid = (numbers < pieces) & (heads[:, None] < HEADS)
         lse = tl.load(lse_ptr + places, valid, other=float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(lse, 0, keep_dims=True))
-        weights, shrink = tl.exp2(lse - new_peak), tl.exp2(peak - new_peak)
-        total = total * shrink + tl.sum(parts * weights, 0, keep_dims=True)
-        peak, mass = new_peak, mass * shrink + tl.sum(weights, 0, keep_dims=True)
-    merged = total * (1.0 / tl.where(heads < HEADS, mass, 1.0))
-    tl.store(
-        out_ptr + (token * HEADS + heads) * DIM + lanes, merged, (heads < HEADS) & (lanes < DIM)
-    )
+        part_ptrs = parts_ptr + places[:, :, None] * DIM + lanes
+        parts = tl.load(part_ptrs, valid[:, :, None] & (lanes < DIM), other=0.0)
+        new_peak = tl.maximum(peak, tl.max(lse, 1))
+        weights, shrink = tl.exp2(lse - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * shrink[:, None] + tl.sum(parts * weights[:, :, None], 1)
+        peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
+    real = (heads < HEADS)[:, None]
+    out_ptrs = out_ptr + (token * HEADS + heads)[:, None] * DIM + lanes
+    tl.store(out_ptrs, total / tl.where(real, mass[:, None], 1.0), real & (lanes < DIM))
 
 
 class Split:
@@ -84,9 +83,12 @@ class Split:
     def merge(self) -> None:
         if self.blocks:
             tokens, heads, dim = self._out.shape
-            pieces, runs, warps = (32, 1, 1) if tokens <= 8 else (8, 16, 4)
-            grid = triton.cdiv(heads * triton.cdiv(dim, RUN.value), runs), tokens
-            _merge[grid](*self.workspace, self._out, heads, dim, pieces, runs, num_warps=warps)
+            block_h, pieces, block_d, warps = 1, 32, 64, 1  # few tokens, in many pieces
+            if tokens > 8:
+                block_h, pieces, block_d, warps = 8, 4, triton.next_power_of_2(dim), 8
+            _merge[(triton.cdiv(dim, block_d), triton.cdiv(heads, block_h), tokens)](
+                *self.workspace, self._out, heads, dim, block_h, pieces, block_d, num_warps=warps
+            )
 
 
 def row_lookup(rows: Sequences | Selection) -> tuple[Tensor, Tensor | None, Tensor]:

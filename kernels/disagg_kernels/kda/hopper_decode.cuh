@@ -1,12 +1,12 @@
-// The KDA step with its convolution and gated norm. A block holds one head of one request's state
-// in registers, so the state crosses memory once in each direction. Eight lanes share a row.
+// The KDA step with its convolution and gated norm. A block takes one head of one request, whose
+// state crosses memory once in each direction. It lands in shared memory while the inputs are
+// prepared, and three blocks fit a multiprocessor, so memory is kept busy. Sixteen lanes share a row.
 // The host defines TAPS and BOUNDED_GATE.
 
-constexpr int DIM = 128, ROWS = 8 * DIM / THREADS, QUADS = DIM / 32;
+constexpr int DIM = 128, PASSES = DIM / (THREADS / 16);
+static_assert(THREADS == 2 * DIM);
 constexpr float L2_EPS = 1e-6f;
 
-DEVICE float4 LOAD(const float4* p) { return STREAM & 1 ? __ldcs(p) : STREAM & 4 ? __ldcg(p) : *p; }
-DEVICE void STORE(float4* p, float4 x) { if (STREAM & 2) __stcs(p, x); else *p = x; }
 // Mirrors hopper_decode.Arguments.
 struct Arguments {
   const u16 *qkv, *gate, *beta, *output_gate, *norm;
@@ -20,8 +20,10 @@ struct Arguments {
 };
 
 struct Shared {
-  alignas(16) float qkv[3][DIM], decay[DIM], output_scale[DIM], o[DIM];
+  float4 state[PASSES][2][THREADS];  // each thread's own 8 keys of one row a pass
+  float qkv[3][DIM], decay[DIM], output_scale[DIM], o[DIM];
   float beta;
+  u16 latest[2 * (TAPS - 1)][THREADS];  // the new history: later tokens may still read the old
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -35,124 +37,103 @@ DEVICE float sum_over(float x) {
   return x;
 }
 
-// One channel of a request's q, k or v. Negative indices reach into its history.
-struct Inputs {
-  const u16* current;
-  u16* history;
-  i64 stride, width;
-  bool has_state;
-
-  DEVICE u16 at(int index) const {
-    if (index < 0 && !has_state) return 0;
-    return *(index < 0 ? history + (TAPS - 1 + index) * width : current + index * stride);
-  }
-};
+// Where a thread's keys lie in a head's state, in units of four.
+DEVICE int place(int pass, int half) { return (pass * THREADS + threadIdx.x) / 16 * 32 + 16 * half + threadIdx.x % 16; }
 
 // Advances the state by the token in `shared`, and leaves its output there.
-DEVICE void advance(float4 (&state)[ROWS][QUADS], Shared& shared) {
-  auto quad = [](const float* vector, int j) { return ((const float4*)vector)[8 * j + threadIdx.x % 8]; };
-  float reads[ROWS] = {}, outputs[ROWS] = {}, qq = 0, kk = 0, qk = 0;
+DEVICE void advance(Shared& shared, bool more_follow, float4* stored) {
+  float4 q[2], k[2], decay[2];
 #pragma unroll
-  for (int j = 0; j < QUADS; j++) {
-    float4 q = quad(shared.qkv[0], j), k = quad(shared.qkv[1], j), decay = quad(shared.decay, j);
-    qq = dot(q, q, qq), kk = dot(k, k, kk), qk = dot(q, k, qk);
-#pragma unroll
-    for (int r = 0; r < ROWS; r++) {
-      float4& s = state[r][j];
-      s = {s.x * decay.x, s.y * decay.y, s.z * decay.z, s.w * decay.w};
-      reads[r] = dot(s, k, reads[r]), outputs[r] = dot(s, q, outputs[r]);
-    }
+  for (int half = 0; half < 2; half++) {
+    auto quad = [half](const float* vector) { return ((const float4*)vector)[16 * half + threadIdx.x % 16]; };
+    q[half] = quad(shared.qkv[0]), k[half] = quad(shared.qkv[1]), decay[half] = quad(shared.decay);
   }
-  float q_scale = rsqrt_fast((sum_over<8>(qq) + L2_EPS) * DIM), k_scale = rsqrt_fast(sum_over<8>(kk) + L2_EPS);
-  float updates[ROWS];
+  auto product = [](const float4* a, const float4* b) { return sum_over<16>(dot(a[0], b[0], dot(a[1], b[1], 0))); };
+  float q_scale = rsqrt_fast((product(q, q) + L2_EPS) * DIM), k_scale = rsqrt_fast(product(k, k) + L2_EPS);
+  float beta = shared.beta * k_scale;
+#pragma unroll 2
+  for (int pass = 0; pass < PASSES; pass++) {
+    int row = (pass * THREADS + threadIdx.x) / 16;
+    float4 s[2];
 #pragma unroll
-  for (int r = 0; r < ROWS; r++) {
-    int row = r * THREADS / 8 + threadIdx.x / 8;
-    updates[r] = shared.beta * k_scale * (shared.qkv[2][row] - k_scale * sum_over<8>(reads[r]));
-    float output = q_scale * sum_over<8>(outputs[r] + updates[r] * qk);
-    if (threadIdx.x % 8 == 0) shared.o[row] = output;
-  }
-#pragma unroll
-  for (int j = 0; j < QUADS; j++) {
-    float4 k = quad(shared.qkv[1], j);
-#pragma unroll
-    for (int r = 0; r < ROWS; r++) {
-      float4& s = state[r][j];
-      s = {s.x + updates[r] * k.x, s.y + updates[r] * k.y, s.z + updates[r] * k.z, s.w + updates[r] * k.w};
+    for (int half = 0; half < 2; half++) {
+      float4 old = shared.state[pass][half][threadIdx.x], d = decay[half];
+      s[half] = {old.x * d.x, old.y * d.y, old.z * d.z, old.w * d.w};
     }
+    float update = beta * (shared.qkv[2][row] - k_scale * product(s, k));
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      float4 &x = s[half], y = k[half];
+      x = {x.x + update * y.x, x.y + update * y.y, x.z + update * y.z, x.w + update * y.w};
+      if (stored) { if (STREAM) __stcs(stored + place(pass, half), x); else stored[place(pass, half)] = x; }
+      if (more_follow) shared.state[pass][half][threadIdx.x] = x;
+    }
+    float output = q_scale * product(s, q);
+    if (threadIdx.x % 16 == 0) shared.o[row] = output;
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) kda_decode(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, 3) kda_decode(const __grid_constant__ Arguments a) {
   Shared& shared = *(Shared*)shared_memory();
   int head = blockIdx.x, sequence = blockIdx.y, lane = threadIdx.x % DIM, channel = head * DIM + lane;
   i64 slot = a.slots[sequence], start = a.starts[sequence], width = a.heads * DIM;
   int length = a.starts[sequence + 1] - start, kept = a.kept[sequence];
   bool has_state = a.has_state[sequence];
   if (slot < 0) {
+#pragma unroll 1
     for (int index = 0; index < length; index++) a.out[(start + index) * width + channel] = 0;
     return;
   }
-  float4 state[ROWS][QUADS] = {};
-  auto stored = [&](int r, int j) {
-    return (float4*)(a.states + (slot * width + head * DIM + r * THREADS / 8 + threadIdx.x / 8) * DIM) + 8 * j + threadIdx.x % 8;
-  };
-  // Each 128 threads prepare their own vectors: q, k, v, then the gates.
-  constexpr int PARTS = 4 * DIM / THREADS;
-  int first_part = threadIdx.x / DIM * PARTS;
-  auto inputs = [&](int part) {
-    i64 at = part * width + channel;
-    return Inputs{a.qkv + start * a.qkv_stride + at, a.history + slot * (TAPS - 1) * 3 * width + at, a.qkv_stride, 3 * width, has_state};
-  };
-  if (has_state) {
+  auto stored = (float4*)(a.states + (slot * width + head * DIM) * DIM);
 #pragma unroll
-    for (int i = 0; i < ROWS * QUADS; i++) state[i / QUADS][i % QUADS] = LOAD(stored(i / QUADS, i % QUADS));
-  }
+  for (int i = 0; i < 2 * PASSES; i++) copy_async(&shared.state[i / 2][i % 2][threadIdx.x], stored + place(i / 2, i % 2), has_state);
 
+  // The first 128 threads convolve q and k, and the others v twice over, which saves a branch.
+  bool first = threadIdx.x < DIM;
+  int parts[] = {first ? 0 : 2, first ? 1 : 2};
+  auto history = [&](int i, int tap) { return a.history + ((slot * (TAPS - 1) + tap) * 3 + parts[i]) * width + channel; };
+#pragma unroll 1
   for (int index = 0; index < length; index++) {
+    // Every load comes before any use, so that they wait together.
     i64 token = start + index;
+    u16 windows[2][TAPS];
+    float weights[2][TAPS];
 #pragma unroll
-    for (int i = 0; i < PARTS; i++) {
-      if (int part = first_part + i; part < 3) {
-        float sum = 0;
-#pragma unroll
-        for (int tap = 0; tap < TAPS; tap++) {
-          sum += low_bf16(inputs(part).at(index - (TAPS - 1) + tap)) * a.conv[(3 * tap + part) * width + channel];
-        }
-        shared.qkv[part][lane] = sum * sigmoid(sum);
-      } else {
-        float z = low_bf16(a.gate[token * a.gate_stride + channel]) + a.bias[channel], rate = expf(a.a_log[head]);
-        float output_gate = low_bf16(a.output_gate[token * a.output_gate_stride + channel]);
-        float weight = low_bf16(a.norm[lane]), beta = low_bf16(a.beta[token * a.beta_stride + head]);
-        shared.decay[lane] = expf(BOUNDED_GATE ? a.lower_bound * sigmoid(rate * z)
-                                               : -rate * (fmaxf(z, 0) + log1pf(expf(-fabsf(z)))));
-        shared.output_scale[lane] = weight * sigmoid(output_gate);
-        if (lane == 0) shared.beta = sigmoid(beta);
-      }
+    for (int n = 0; n < 2 * TAPS; n++) {
+      int i = n / TAPS, tap = n % TAPS, back = index + tap - (TAPS - 1);
+      const u16 *old = history(i, TAPS - 1), *current = a.qkv + start * a.qkv_stride + parts[i] * width + channel;
+      u16 input = (back < 0 ? old : current)[back * (back < 0 ? 3 * width : a.qkv_stride)];
+      windows[i][tap] = back >= 0 || has_state ? input : 0;
+      weights[i][tap] = a.conv[(3 * tap + parts[i]) * width + channel];
     }
-    __syncthreads();
-    float output_scale = shared.output_scale[lane];
-    advance(state, shared);
+    float z = low_bf16(a.gate[token * a.gate_stride + channel]) + a.bias[channel], a_log = a.a_log[head];
+    float output_gate = low_bf16(a.output_gate[token * a.output_gate_stride + channel]);
+    float weight = low_bf16(a.norm[lane]), beta = low_bf16(a.beta[token * a.beta_stride + head]);
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      float sum = 0;
+#pragma unroll
+      for (int tap = 0; tap < TAPS; tap++) sum += low_bf16(windows[i][tap]) * weights[i][tap];
+      shared.qkv[parts[i]][lane] = sum * sigmoid(sum);
+    }
+    shared.beta = sigmoid(beta);
+    shared.decay[lane] = expf(BOUNDED_GATE ? a.lower_bound * sigmoid(expf(a_log) * z)
+                                           : -expf(a_log) * (fmaxf(z, 0) + log1pf(expf(-fabsf(z)))));
+    float output_scale = weight * sigmoid(output_gate);
     if (index == kept - 1) {
 #pragma unroll
-      for (int i = 0; i < ROWS * QUADS; i++) STORE(stored(i / QUADS, i % QUADS), state[i / QUADS][i % QUADS]);
+      for (int n = 0; n < 2 * (TAPS - 1); n++) shared.latest[n][threadIdx.x] = windows[n % 2][1 + n / 2];
     }
+    wait_for_copies();
     __syncthreads();
-    if (threadIdx.x < DIM) {
+    advance(shared, index < length - 1, index == kept - 1 ? stored : nullptr);
+    __syncthreads();
+    if (first) {
       float4 o = ((const float4*)shared.o)[lane % 32];
       float scale = rsqrt_fast(sum_over<32>(dot(o, o, 0)) / DIM + a.eps) * output_scale;
       a.out[token * width + channel] = pack_bf16(shared.o[lane] * scale, 0);
     }
   }
-
 #pragma unroll
-  for (int i = 0; i < PARTS; i++) {
-    if (first_part + i == 3) break;
-    Inputs own = inputs(first_part + i);
-    u16 latest[TAPS - 1];
-#pragma unroll
-    for (int tap = 0; tap < TAPS - 1; tap++) latest[tap] = own.at(kept - (TAPS - 1) + tap);
-#pragma unroll
-    for (int tap = 0; tap < TAPS - 1; tap++) own.history[tap * own.width] = latest[tap];
-  }
+  for (int n = 0; n < (kept ? 2 * (TAPS - 1) : 0); n++) *history(n % 2, n / 2) = shared.latest[n][threadIdx.x];
 }

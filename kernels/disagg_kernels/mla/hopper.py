@@ -14,7 +14,6 @@ from disagg_kernels.operation import require
 from disagg_kernels.triton_common import multiprocessors
 
 RANK, HEAD_TILE = 512, 64
-PREFETCH = 1
 
 Arguments = struct(
     pointers="q_latent q_shared cache table owners limits out parts lse pieces",
@@ -54,7 +53,7 @@ def _attend(
         tokens, heads, page.bit_length() - 1, scale * math.log2(math.e),
     )  # fmt: skip
     grid = head_tiles, split.blocks or resident, 1
-    _program(cache.dtype == torch.uint8, shared, PREFETCH).launch(out.device, grid, arguments)
+    _program(cache.dtype == torch.uint8, shared).launch(out.device, grid, arguments)
     split.merge()
 
 
@@ -62,7 +61,7 @@ dense_mla_decode = sparse_mla = _attend
 
 
 @cache
-def _program(packed: bool, shared: int, prefetch: int = 1) -> CudaProgram:
+def _program(packed: bool, shared: int) -> CudaProgram:
     parts = (f"mla/hopper_{part}.cuh" for part in ("layout", "gather", "attend"))
-    constants = ("PACKED", packed), ("SHARED_KEY", shared), ("PREFETCH", prefetch)
+    constants = ("PACKED", packed), ("SHARED_KEY", shared)
     return CudaProgram("attend_latents", ("hopper_share.cuh", *parts), 384, 226 << 10, constants)

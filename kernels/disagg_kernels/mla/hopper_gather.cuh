@@ -109,11 +109,10 @@ DEVICE void gather_packed(const Arguments& a, Shared& shared) {
     PackedPart parts[4];
 #pragma unroll
     for (int i = 0; i < 4; i++) parts[i].read(a, __shfl_sync(ALL_LANES, row, key_in_warp(i)));
-    if (PREFETCH == 1 && next_row >= 0 && threadIdx.x % 32 < 16) prefetch_range(a.cache + (i64)next_row * RECORD_BYTES, RECORD_BYTES);
-    if (PREFETCH > 1 && next_row >= 0) {
-      const unsigned char* half = a.cache + (i64)next_row * RECORD_BYTES + threadIdx.x % 32 / 16 * RECORD_BYTES / 2;
+    if (next_row >= 0) {  // two lanes share a record's lines
+      const unsigned char* record = a.cache + (i64)next_row * RECORD_BYTES;
 #pragma unroll
-      for (int at = 0; at < RECORD_BYTES / 2 + PREFETCH - 1; at += PREFETCH) prefetch(half + min(at, RECORD_BYTES / 2 - 1));
+      for (int line = 0; line < 3; line++) prefetch(record + min(256 * line + threadIdx.x % 32 / 16 * 128, RECORD_BYTES - 1));
     }
     barrier_wait(&shared.emptied[stage], step / STAGES - 1);
 #pragma unroll

@@ -48,12 +48,16 @@ def moe_experts(
     gate_up: Tensor,
     down: Tensor,
     limit: float | None,
+    addend: Tensor | None = None,
 ) -> Tensor:
-    """Mix the chosen experts' MLPs; gate_up is [E, 2 * width, hidden], down [E, hidden, width]."""
+    """The mixture of the chosen experts' MLPs, plus `addend`. gate_up is [E, 2 * width, hidden],
+    and down is [E, hidden, width]."""
     count, hidden, width = down.shape
     require_dense("x", x, len(x), hidden)
     require_dense("experts", experts, len(x), experts.shape[1])
     require_dense("weights", weights, *experts.shape)
     require_dense("gate_up", gate_up, count, 2 * width, hidden)
     require_dense("down", down, count, hidden, width)
-    return form(x, experts, weights, gate_up, down, limit)
+    if addend is not None:
+        require_dense("addend", addend, *x.shape)
+    return form(x, experts, weights, gate_up, down, limit, addend)

@@ -27,11 +27,17 @@ def moe_route(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, T
 
 
 def moe_experts(
-    x: Tensor, experts: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, limit: float | None
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    limit: float | None,
+    addend: Tensor | None,
 ) -> Tensor:
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in experts.unique().tolist():
         tokens, choices = torch.where(experts == expert)
         result = F.linear(swiglu(F.linear(x[tokens], gate_up[expert]), limit), down[expert])
         out.index_add_(0, tokens, result * weights[tokens, choices, None])
-    return out.to(x.dtype)
+    return (out if addend is None else out.add_(addend)).to(x.dtype)

@@ -67,31 +67,48 @@ def _grouped_matmul(
     """Without weights: tokens -> activations, in sorted order. With: activations -> each pair's
     weighted output, in the pairs' own order."""
     UP: tl.constexpr = weights_ptr is None
-    column_tiles = tl.cdiv(N, BLOCK_N)
+    OUTPUTS: tl.constexpr = BLOCK_N // 2 if UP else BLOCK_N
+    column_tiles = tl.cdiv(N, OUTPUTS)
     expert, first, end = _find_tile(bounds_ptr, tl.program_id(0) // column_tiles, EXPERTS, BLOCK_M)
     if expert >= EXPERTS:
         return
     places = first + tl.arange(0, BLOCK_M)
     live = places < end
     pairs = tl.load(order_ptr + places, live, other=0)
-    columns = tl.program_id(0) % column_tiles * BLOCK_N + tl.arange(0, BLOCK_N)
     x_ptrs = x_ptr + (pairs // ACTIVE if UP else places).to(tl.int64) * K
-    matrix_ptrs = matrix_ptr + (expert * (2 * N if UP else N) + columns) * K
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for base in range(0, K, BLOCK_K):
-        left = BLOCK_K if K % BLOCK_K == 0 else K - base
-        x = load_tile(x_ptrs + base, live, left, BLOCK_K)
-        total = dot(x, tl.trans(load_tile(matrix_ptrs + base, columns < N, left, BLOCK_K)), total)
-        if UP:
-            up_ptrs = matrix_ptrs + N * K + base
-            up = dot(x, tl.trans(load_tile(up_ptrs, columns < N, left, BLOCK_K)), up)
-    if UP:
-        total, rows = _activate(total, up, LIMIT), places
+    left, lanes = tl.program_id(0) % column_tiles * OUTPUTS, tl.arange(0, BLOCK_N)
+    if UP:  # gate and up alternate, so that one wide product gives both
+        real, rows = left + lanes // 2 < N, (2 * expert + lanes % 2) * N + left + lanes // 2
     else:
-        total, rows = total * tl.load(weights_ptr + pairs)[:, None], pairs
-    out_ptrs = out_ptr + rows[:, None].to(tl.int64) * N + columns[None, :]
-    tl.store(out_ptrs, total, live[:, None] & (columns < N)[None, :])
+        real, rows = left + lanes < N, expert * N + left + lanes
+    matrix_ptrs = matrix_ptr + rows * K
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for base in range(0, K, BLOCK_K):
+        depth = BLOCK_K if K % BLOCK_K == 0 else K - base
+        x = load_tile(x_ptrs + base, live, depth, BLOCK_K)
+        total = dot(x, tl.trans(load_tile(matrix_ptrs + base, real, depth, BLOCK_K)), total)
+    if UP:
+        gate, up = tl.split(tl.reshape(total, (BLOCK_M, OUTPUTS, 2)))
+        result, targets = _activate(gate, up, LIMIT), places
+    else:
+        result, targets = total * tl.load(weights_ptr + pairs)[:, None], pairs
+    columns = left + tl.arange(0, OUTPUTS)[None, :]
+    out_ptrs = out_ptr + targets[:, None].to(tl.int64) * N + columns
+    tl.store(out_ptrs, result, live[:, None] & (columns < N))
+
+
+@triton.jit
+def _combine(
+    outputs_ptr, addend_ptr, out_ptr, ACTIVE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    token = tl.program_id(0).to(tl.int64)
+    lanes = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    if addend_ptr is not None:
+        total += tl.load(addend_ptr + token * WIDTH + lanes, lanes < WIDTH)
+    for choice in tl.static_range(ACTIVE):
+        total += tl.load(outputs_ptr + (token * ACTIVE + choice) * WIDTH + lanes, lanes < WIDTH)
+    tl.store(out_ptr + token * WIDTH + lanes, total, lanes < WIDTH)
 
 
 def swiglu(gate_up: Tensor, limit: float | None) -> Tensor:
@@ -102,27 +119,42 @@ def swiglu(gate_up: Tensor, limit: float | None) -> Tensor:
 
 
 def moe_experts(
-    x: Tensor, experts: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, limit: float | None
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    limit: float | None,
+    addend: Tensor | None,
 ) -> Tensor:
     count, hidden, width = down.shape
     pairs, active = experts.numel(), experts.shape[1]
     order, bounds = experts.new_empty(pairs), experts.new_empty(count + 1)
     _group[(count + 1,)](experts, order, bounds, pairs, 4096, num_warps=8)
 
-    if x.element_size() > 2:
-        block_m, block_n, block_k, warps, stages = 16, 32, 32, 4, 1
-    elif pairs <= 16 * count:  # bound by reading the weights
-        block_m, block_n, block_k, warps, stages = 16, 32, 128, 4, 4
-    else:
-        block_m, block_n, block_k, warps, stages = 128, 128, 64, 8, 4
+    block_m, block_n, block_k, warps, stages = _tiling(pairs / count, x.element_size())
     tiles = min(pairs, pairs // block_m + count)
     activations, outputs = x.new_empty(pairs, width), x.new_empty(pairs, hidden)
-    for source, matrix, target, scale, columns in (
-        (x, gate_up, activations, None, block_n),
-        (activations, down, outputs, weights, 2 * block_n),  # one accumulator, so twice as wide
+    for source, matrix, target, scale in (
+        (x, gate_up, activations, None),
+        (activations, down, outputs, weights),
     ):
-        _grouped_matmul[(tiles * triton.cdiv(target.shape[1], columns),)](
+        _grouped_matmul[(tiles * triton.cdiv(matrix.shape[1], block_n),)](
             source, matrix, target, order, bounds, scale, count, active, target.shape[1],
-            source.shape[1], limit, block_m, columns, block_k, num_warps=warps, num_stages=stages,
+            source.shape[1], limit, block_m, block_n, block_k, num_warps=warps, num_stages=stages,
         )  # fmt: skip
-    return outputs.view(len(x), active, hidden).sum(1)
+    out = x.new_empty(x.shape)
+    _combine[(len(x), triton.cdiv(hidden, 1024))](outputs, addend, out, active, hidden, 1024)
+    return out
+
+
+def _tiling(pairs_each: float, value_bytes: int) -> tuple[int, int, int, int, int]:
+    """BLOCK_M, BLOCK_N, BLOCK_K, warps and stages. With few pairs for each expert, the time goes to
+    reading the weights, and one tile should hold all of an expert's pairs."""
+    if value_bytes > 2:
+        return 16, 64, 32, 4, 1
+    if pairs_each <= 8:
+        return 16, 64, 128, 4, 4
+    if pairs_each <= 48:
+        return 64, 128, 64, 4, 4
+    return 128, 256, 64, 8, 4

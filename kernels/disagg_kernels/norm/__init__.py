@@ -1,8 +1,28 @@
-"""The gated norm on KDA's output."""
+"""Root-mean-square norms."""
 
 from torch import Tensor
 
-from disagg_kernels.operation import Form, operation, require_dense, require_packed_heads
+from disagg_kernels.operation import (
+    Form,
+    operation,
+    require_dense,
+    require_packed_heads,
+    require_shape,
+)
+
+
+@operation(triton="triton")
+def rms_norm(
+    form: Form, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None
+) -> Tensor:
+    """Of x [T, d] or [T, H, d]. An `addend` is first added to x, in place."""
+    if x.dim() == 3:
+        require_packed_heads("x", x, *x.shape)
+    require_shape("x", x, *x.shape)
+    require_dense("weight", weight, x.shape[-1])
+    if addend is not None:
+        require_dense("addend", addend, *x.shape)
+    return form(x, weight, eps, addend)
 
 
 @operation(triton="triton")

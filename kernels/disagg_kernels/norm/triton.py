@@ -7,6 +7,25 @@ from disagg_kernels.triton_common import load_tile, sigmoid, store_tile
 BLOCK_ROWS = 16
 
 
+@triton.jit
+def _rms_norm(
+    x_ptr, addend_ptr, weight_ptr, out_ptr, x_stride, eps,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    token, heads = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_H)
+    valid, offsets = heads < HEADS, (token * HEADS + heads) * DIM
+    x_ptrs, channels = x_ptr + token * x_stride + heads * DIM, tl.arange(0, BLOCK_D)
+    weight = tl.load(weight_ptr + channels, channels < DIM).to(tl.float32)
+    x = load_tile(x_ptrs, valid, DIM, BLOCK_D).to(tl.float32)
+    if addend_ptr is not None:
+        x += load_tile(addend_ptr + offsets, valid, DIM, BLOCK_D)
+    normed = x * tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None] * weight[None, :]
+    if addend_ptr is not None:
+        tl.debug_barrier()  # a small row is loaded by several warps: none may see the sum
+        store_tile(x_ptrs, x, valid, DIM)
+    store_tile(out_ptr + offsets, normed, valid, DIM)
+
+
 @triton.jit(do_not_specialize=["row_count"])
 def _gated_norm(
     x_ptr, gate_ptr, weight_ptr, gate_stride, row_count, eps,
@@ -22,6 +41,16 @@ def _gated_norm(
     weight = tl.load(weight_ptr + channels, channels < DIM).to(tl.float32)
     normed = x * tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None] * weight[None, :]
     store_tile(x_ptrs, normed * sigmoid(gate), valid, DIM)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, addend: Tensor | None) -> Tensor:
+    out, heads, dim = x.new_empty(x.shape), x.shape[1] if x.dim() == 3 else 1, x.shape[-1]
+    block_h, block_d = triton.next_power_of_2(heads), triton.next_power_of_2(dim)
+    _rms_norm[(len(x),)](
+        x, addend, weight, out, x.stride(0), eps, heads, dim, block_h, block_d,
+        num_warps=8 if block_h * block_d > 2048 else 4,
+    )  # fmt: skip
+    return out
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:

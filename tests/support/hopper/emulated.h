@@ -208,9 +208,6 @@ inline void copy_async(void* shared, const void* global, bool valid) {
 inline void wait_for_copies() {}
 inline void hold_barrier_for_copies(u64*) {}
 inline uint4 load_once(const uint4* global) { return *global; }
-inline void prefetch_range(const void*, u32) {}
-inline float4 __ldcs(const float4* p) { return *p; }
-inline float4 __ldcg(const float4* p) { return *p; }
 inline void __stcs(float4* p, float4 x) { *p = x; }
 inline void prefetch(const void*) {}
 inline void publish_to_wgmma() {}

@@ -1,0 +1,75 @@
+"""What flows from block to block. A sublayer reads its input here, and writes its output back."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from disagg.models.layers.norm import RmsNorm
+from disagg_kernels.backends import Kernels
+from disagg_kernels.hyper import Connection, Mixing
+
+
+class Inlet(NamedTuple):
+    """How one sublayer reads."""
+
+    norm: RmsNorm
+    connection: Connection | None = None
+
+
+class Residual(Protocol):
+    def read(self, inlet: Inlet) -> Tensor: ...
+
+    def write(self, output: Tensor) -> None: ...
+
+    def keep(self, rows: Tensor) -> None:
+        """Drop the other tokens. It follows a write."""
+
+    def result(self) -> Tensor:
+        """[T, hidden]. It follows a write."""
+
+
+class Sum:
+    """An output is added by the next read, in the same launch as its norm."""
+
+    def __init__(self, x: Tensor, kernels: Kernels) -> None:
+        self._x, self._kernels = x, kernels
+        self._output: Tensor | None = None
+
+    def read(self, inlet: Inlet) -> Tensor:
+        return self._kernels.rms_norm(self._x, inlet.norm.weight, inlet.norm.eps, self._output)
+
+    def write(self, output: Tensor) -> None:
+        self._output = output
+
+    def keep(self, rows: Tensor) -> None:
+        assert self._output is not None
+        self._x, self._output = self._x.index_select(0, rows), self._output.index_select(0, rows)
+
+    def result(self) -> Tensor:
+        assert self._output is not None
+        return self._x + self._output
+
+
+class Streams:
+    """Hyper-connections: several residuals, [T, streams, hidden]."""
+
+    _mixing: Mixing
+
+    def __init__(self, x: Tensor, count: int, kernels: Kernels) -> None:
+        self._streams, self._kernels = torch.stack([x] * count, 1), kernels
+
+    def read(self, inlet: Inlet) -> Tensor:
+        norm, connection = inlet
+        assert connection
+        x, self._mixing = self._kernels.hyper_read(self._streams, connection, norm.weight, norm.eps)
+        return x
+
+    def write(self, output: Tensor) -> None:
+        self._streams = self._kernels.hyper_write(self._streams, output, self._mixing)
+
+    def keep(self, rows: Tensor) -> None:
+        self._streams = self._streams.index_select(0, rows)
+
+    def result(self) -> Tensor:
+        return self._streams.mean(1)
