@@ -20,9 +20,10 @@ struct Arguments {
 };
 
 struct Shared {
-  float4 state[PASSES][2][THREADS];  // each thread's own 8 keys of one row a pass
+  float4 state[DIM * DIM / 4];
   float qkv[3][DIM], decay[DIM], output_scale[DIM], o[DIM];
   float beta;
+  u64 landed;
   u16 latest[2 * (TAPS - 1)][THREADS];  // the new history: later tokens may still read the old
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -57,7 +58,7 @@ DEVICE void advance(Shared& shared, bool more_follow, float4* stored) {
     float4 s[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      float4 old = shared.state[pass][half][threadIdx.x], d = decay[half];
+      float4 old = shared.state[place(pass, half)], d = decay[half];
       s[half] = {old.x * d.x, old.y * d.y, old.z * d.z, old.w * d.w};
     }
     float update = beta * (shared.qkv[2][row] - k_scale * product(s, k));
@@ -65,8 +66,8 @@ DEVICE void advance(Shared& shared, bool more_follow, float4* stored) {
     for (int half = 0; half < 2; half++) {
       float4 &x = s[half], y = k[half];
       x = {x.x + update * y.x, x.y + update * y.y, x.z + update * y.z, x.w + update * y.w};
-      if (stored) { if (STREAM) __stcs(stored + place(pass, half), x); else stored[place(pass, half)] = x; }
-      if (more_follow) shared.state[pass][half][threadIdx.x] = x;
+      if (stored) stored[place(pass, half)] = x;
+      if (more_follow) shared.state[place(pass, half)] = x;
     }
     float output = q_scale * product(s, q);
     if (threadIdx.x % 16 == 0) shared.o[row] = output;
@@ -85,8 +86,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) kda_decode(const __grid
     return;
   }
   auto stored = (float4*)(a.states + (slot * width + head * DIM) * DIM);
-#pragma unroll
-  for (int i = 0; i < 2 * PASSES; i++) copy_async(&shared.state[i / 2][i % 2][threadIdx.x], stored + place(i / 2, i % 2), has_state);
+  if (!has_state) {
+    for (int i = 0; i < 2 * PASSES; i++) shared.state[place(i / 2, i % 2)] = {};
+  } else if (threadIdx.x == 0) {
+    copy_bulk(shared.state, stored, sizeof shared.state, &shared.landed);
+  }
 
   // The first 128 threads convolve q and k, and the others v twice over, which saves a branch.
   bool first = threadIdx.x < DIM;
@@ -124,8 +128,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) kda_decode(const __grid
 #pragma unroll
       for (int n = 0; n < 2 * (TAPS - 1); n++) shared.latest[n][threadIdx.x] = windows[n % 2][1 + n / 2];
     }
-    wait_for_copies();
     __syncthreads();
+    if (has_state) barrier_wait(&shared.landed, 0);
     advance(shared, index < length - 1, index == kept - 1 ? stored : nullptr);
     __syncthreads();
     if (first) {

@@ -11,7 +11,6 @@ from disagg_kernels.kda import Decay
 from disagg_kernels.operation import require
 
 DIM, THREADS = 128, 256
-STREAM = 0
 
 Arguments = struct(
     pointers="qkv gate beta output_gate norm a_log bias conv starts slots has_state kept "
@@ -53,11 +52,13 @@ def kda_decode(
     )  # fmt: skip
     strides = (x.stride(0) for x in by_token)
     arguments = Arguments(*addresses(*tensors), *strides, heads, decay.lower_bound or 0, norm_eps)
-    program = _program(len(conv_weight), decay.lower_bound is not None, STREAM)
+    program = _program(len(conv_weight), decay.lower_bound is not None)
     program.launch(qkv.device, (heads, len(sequences), 1), arguments)
 
 
 @cache
-def _program(taps: int, bounded: bool, stream: int) -> CudaProgram:
-    constants = ("TAPS", taps), ("BOUNDED_GATE", bounded), ("STREAM", stream)
-    return CudaProgram("kda_decode", ("kda/hopper_decode.cuh",), THREADS, (67 + taps) << 10, constants)
+def _program(taps: int, bounded: bool) -> CudaProgram:
+    constants = ("TAPS", taps), ("BOUNDED_GATE", bounded)
+    return CudaProgram(
+        "kda_decode", ("kda/hopper_decode.cuh",), THREADS, (67 + taps) << 10, constants
+    )

@@ -105,7 +105,6 @@ DEVICE void gather_packed(const Arguments& a, Shared& shared) {
   for (int step = 0, exists = first.exists; exists; step++) {
     int next_row = ahead.row(a), stage = step % STAGES;
     u32 valid = __ballot_sync(ALL_LANES, row >= 0);
-    exists = ahead.exists, ahead = tiles.next(a);
     PackedPart parts[4];
 #pragma unroll
     for (int i = 0; i < 4; i++) parts[i].read(a, __shfl_sync(ALL_LANES, row, key_in_warp(i)));
@@ -114,6 +113,7 @@ DEVICE void gather_packed(const Arguments& a, Shared& shared) {
 #pragma unroll
       for (int line = 0; line < 3; line++) prefetch(record + min(256 * line + threadIdx.x % 32 / 16 * 128, RECORD_BYTES - 1));
     }
+    exists = ahead.exists, ahead = tiles.next(a);
     barrier_wait(&shared.emptied[stage], step / STAGES - 1);
 #pragma unroll
     for (int i = 0; i < (SHARED_KEY ? 4 : 0); i++) {

@@ -154,7 +154,7 @@ def _tiling(pairs_each: float, value_bytes: int) -> tuple[int, int, int, int, in
     if value_bytes > 2:
         return 16, 64, 32, 4, 1
     if pairs_each <= 8:
-        return 16, 64, 128, 4, 4
+        return 16, 64, 256, 4, 3
     if pairs_each <= 48:
-        return 64, 128, 64, 4, 4
+        return 64, 128, 128, 4, 3
     return 128, 256, 64, 8, 4

@@ -208,7 +208,9 @@ inline void copy_async(void* shared, const void* global, bool valid) {
 inline void wait_for_copies() {}
 inline void hold_barrier_for_copies(u64*) {}
 inline uint4 load_once(const uint4* global) { return *global; }
-inline void __stcs(float4* p, float4 x) { *p = x; }
+inline void copy_bulk(void* shared, const void* global, u32 bytes, u64* barrier) {
+  memcpy(shared, global, bytes), barrier_init(barrier, 1), barrier_arrive(barrier);
+}
 inline void prefetch(const void*) {}
 inline void publish_to_wgmma() {}
 inline void wgmma_begin() {}
