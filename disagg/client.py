@@ -1,8 +1,11 @@
 """A typed client for the gRPC API: `Client`, and `AsyncClient` with the same methods."""
 
+import os
+import re
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
 import grpc
@@ -17,6 +20,7 @@ _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 
 # Text, token ids, or chat messages with a role and a content.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+_Tls = bool | str | os.PathLike[str]
 
 
 class Options(TypedDict, total=False):
@@ -58,15 +62,22 @@ class RequestError(Exception):
 
 
 class Client:
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+    """`tls` is True to trust the usual authorities, or the path of a PEM file to trust instead."""
+
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: _Tls = False
+    ) -> None:
+        self._metadata = _metadata(api_key)
+        self._channel: grpc.Channel = _channel(grpc, address, tls)
         self._stub = InferenceStub(self._channel)
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[pb.GenerateResponse, None, None]:
         """Closing the generator cancels the request."""
-        call = self._stub.Generate(_request(prompt, options), timeout=timeout)
+        call = self._stub.Generate(
+            _request(prompt, options), timeout=timeout, metadata=self._metadata
+        )
         try:
             yield from call
         except grpc.RpcError as error:
@@ -81,7 +92,9 @@ class Client:
 
     def model_info(self, timeout: float | None = None) -> pb.GetModelInfoResponse:
         try:
-            return self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=timeout)
+            return self._stub.GetModelInfo(
+                pb.GetModelInfoRequest(), timeout=timeout, metadata=self._metadata
+            )
         except grpc.RpcError as error:
             raise _request_error(error) from None
 
@@ -98,15 +111,20 @@ class Client:
 class AsyncClient:
     """Create it on the event loop that will use it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: _Tls = False
+    ) -> None:
+        self._metadata = _metadata(api_key)
+        self._channel: grpc.aio.Channel = _channel(grpc.aio, address, tls)
         self._stub = InferenceStub(self._channel)
 
     async def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         """Closing the generator, or cancelling its task, cancels the request."""
-        call = self._stub.Generate(_request(prompt, options), timeout=timeout)
+        call = self._stub.Generate(
+            _request(prompt, options), timeout=timeout, metadata=self._metadata
+        )
         try:
             async for response in call:
                 yield response
@@ -122,7 +140,9 @@ class AsyncClient:
 
     async def model_info(self, timeout: float | None = None) -> pb.GetModelInfoResponse:
         try:
-            return await self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=timeout)
+            return await self._stub.GetModelInfo(
+                pb.GetModelInfoRequest(), timeout=timeout, metadata=self._metadata
+            )
         except grpc.RpcError as error:
             raise _request_error(error) from None
 
@@ -134,6 +154,21 @@ class AsyncClient:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+
+def _channel(api: Any, address: str, tls: _Tls) -> Any:
+    if tls is False or tls is None:
+        return api.insecure_channel(address, _CHANNEL_OPTIONS)
+    roots = None if tls is True else Path(tls).read_bytes()
+    return api.secure_channel(address, grpc.ssl_channel_credentials(roots), _CHANNEL_OPTIONS)
+
+
+def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    if not api_key:
+        return ()
+    if not re.fullmatch(r"[!-~]+", api_key.strip()):  # gRPC's own complaint would quote it
+        raise ValueError("api_key: a key is printable ASCII characters, with no spaces")
+    return (("authorization", f"Bearer {api_key.strip()}"),)
 
 
 def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:

@@ -1,16 +1,15 @@
 """The settings of `disagg serve`, from flags and from a YAML file."""
 
-import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-import yaml
-
+from disagg.config_file import read_settings
 from disagg.errors import ConfigError
 
 Role = Literal["prefill", "decode"]
+ROLES: tuple[Role, ...] = get_args(Role)
 
 CHOICES: dict[str, tuple[str | int, ...]] = {
     "device": ("auto", "cpu", "cuda"),
@@ -20,7 +19,8 @@ CHOICES: dict[str, tuple[str | int, ...]] = {
     "kernels": ("auto", "reference", "triton"),
     "page_size": (16, 32, 64, 128),
 }
-_MAY_BE_ZERO = ("prefill", "grpc_port", "http_port", "max_queue")
+_MAY_BE_ZERO = ("prefill", "grpc_port", "http_port", "max_queue", "drain_seconds")
+_KINDS = {int: "a whole number", bool: "true or false", str: "text"}
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,41 @@ class ServeConfig(EngineConfig):
     served_model_name: str | None = None
     chat_template: str | None = None
 
+    max_prefill: int | None = None
+    max_decode: int | None = None
+    autoscale_seconds: int = 10
+    drain_seconds: int = 30
+    worker_wait_seconds: int = 60
+    step_timeout_seconds: int = 300
+
+    api_key: tuple[str, ...] = field(default=(), repr=False)
+    api_key_file: str | None = None
+    allow_unauthenticated: bool = False
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    cluster_secret_file: str | None = None
+    cluster_tls_cert: str | None = None
+    cluster_tls_key: str | None = None
+    cluster_tls_ca: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for role in ROLES:
+            if (most := self.most_workers(role)) and most < self.workers(role):
+                raise ConfigError(f"--max-{role} {most} is below --{role} {self.workers(role)}")
+
+    def workers(self, role: Role) -> int:
+        return self.prefill if role == "prefill" else self.decode
+
+    def most_workers(self, role: Role) -> int | None:
+        """None unless the role is autoscaled."""
+        return self.max_prefill if role == "prefill" else self.max_decode
+
     @classmethod
     def load(cls, file: Path | None, flags: Mapping[str, Any]) -> "ServeConfig":
         """The file's keys, overridden by the flags that are not None."""
-        values = _read_file(file) if file else {}
-        given = {name: value for name, value in flags.items() if value is not None}
+        values = read_settings(file, {s.name: s.type for s in fields(cls)}) if file else {}
+        given = {name: value for name, value in flags.items() if value not in (None, ())}
         kernel = parse_kernels(values.get("kernel")) | parse_kernels(given.get("kernel"))
         values |= given | {"kernel": kernel}
         if "model" not in values:
@@ -73,40 +103,21 @@ def _check(name: str, value: Any, declared: Any) -> None:
     flag = "--" + name.replace("_", "-")
     if name == "kernel":
         return  # the worker knows the operations and their backends
-    if type(value) not in (get_args(declared) or (declared,)):
-        kind = "a whole number" if isinstance(0, declared) else "text"
-        raise ConfigError(f"{flag} must be {kind}, not {value!r}")
+    if name == "api_key":  # its value stays out of messages
+        if not isinstance(value, tuple | list) or not all(isinstance(key, str) for key in value):
+            raise ConfigError(f"{flag} must be a key or a list of keys")
+        return
+    allowed = get_args(declared) or (declared,)
+    if type(value) not in allowed:
+        raise ConfigError(f"{flag} must be {_KINDS[allowed[0]]}, not {value!r}")
     if name in CHOICES and value not in CHOICES[name]:
         choices = ", ".join(map(str, CHOICES[name]))
         raise ConfigError(f"{flag} must be one of {choices}, not {value!r}")
     least = 0 if name in _MAY_BE_ZERO else 1
-    if isinstance(value, int) and value < least:
+    if type(value) is int and value < least:
         raise ConfigError(f"{flag} must be at least {least}, not {value}")
     if name.endswith("_port") and value > 65535:
         raise ConfigError(f"{flag} must be at most 65535, not {value}")
-
-
-def _read_file(file: Path) -> dict[str, Any]:
-    try:
-        document = yaml.safe_load(file.read_bytes())
-    except OSError as error:
-        raise ConfigError(f"cannot read {file}: {error.strerror}") from None
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(document, dict | None):
-        raise ConfigError(f"{file} must hold `key: value` lines")
-    known = {setting.name: setting.type for setting in fields(ServeConfig)}
-    values: dict[str, Any] = {}
-    for key, value in (document or {}).items():
-        name = str(key).replace("-", "_")
-        if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-            raise ConfigError(f"{file}: unknown key {key!r}; did you mean {nearest!r}?")
-        if isinstance(value, str) and value.isdecimal() and known[name] in (int, int | None):
-            value = int(value)
-        if value is not None:
-            values[name] = value
-    return values
 
 
 def parse_kernels(value: Any) -> dict[str, str]:

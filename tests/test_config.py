@@ -36,6 +36,34 @@ def test_a_file_as_an_editor_may_save_it(load):
     )
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_values_are_read_as_their_keys_declare(tmp_path, encoding):
+    text = """
+        --Max-Seqs: 0100
+        max_queue: ' 1_000 '
+        served_model_name: 1.10
+        model: no
+        api_key: 12345
+        allow-unauthenticated: "True"
+        ray_address: ~
+    """
+    (tmp_path / "serve.yaml").write_text(text, encoding)
+    assert ServeConfig.load(tmp_path / "serve.yaml", {"api_key": ()}) == ServeConfig(
+        "no",
+        max_seqs=100,
+        max_queue=1000,
+        served_model_name="1.10",
+        api_key=("12345",),
+        allow_unauthenticated=True,
+    )
+
+
+def test_a_file_in_a_legacy_encoding_is_named(tmp_path):
+    (tmp_path / "serve.yaml").write_text("model: modèle", "cp1252")
+    with pytest.raises(ConfigError, match="save it as UTF-8"):
+        ServeConfig.load(tmp_path / "serve.yaml", {})
+
+
 @pytest.mark.parametrize(
     ("text", "named"),
     [
@@ -47,7 +75,17 @@ def test_a_file_as_an_editor_may_save_it(load):
         ("http_port: 70000", "--http-port must be at most 65535"),
         ("kernel: [triton]", "OP=BACKEND"),
         ("- a list", "key: value"),
-        ("a: [", "not valid YAML"),
+        ("a: [", "line 1 is not valid YAML"),
+        ("decode: 2\n\tprefill: 1", "line 2 .* a tab"),
+        ("decode:\u00a02\nprefill: 1", "no-break spaces"),
+        ("max-seqs: 2\nmax_seqs: 3", "line 2: max_seqs is given twice"),
+        ("cache_tokens: 8,192", "--cache-tokens must be a whole number, not '8,192'"),
+        ("decode: -1", "--decode must be at least 1"),
+        ("decode: 3\nmax_decode: 2", "--max-decode 2 is below --decode 3"),
+        ("allow_unauthenticated: maybe", "must be true or false"),
+        ("kernel: &a [*a]", "nested deeper"),
+        ("api_key: {hush: 1}", "--api-key must be a key or a list of keys$"),
+        ('api_key: "hush', "^(?!.*hush).* not valid YAML"),
     ],
 )
 def test_mistakes_are_named(load, text, named):

@@ -4,6 +4,7 @@ from typing import Annotated
 import grpc
 from typer import Argument, Option
 
+from disagg.cli import options
 from disagg.client import DEFAULT_ADDRESS, Client, Prompt, RequestError
 from disagg.errors import DisaggError
 from disagg.metrics import STAGES
@@ -22,12 +23,19 @@ def generate(
     top_k: Annotated[int | None, Option(min=0)] = None,
     seed: Annotated[int | None, Option(min=0)] = None,
     stop: Annotated[list[str] | None, Option(help="End at this string. Repeatable.")] = None,
+    api_key: options.ApiKey = None,
+    tls: Annotated[bool, Option("--tls", help="Use TLS.")] = False,
+    tls_ca: options.TlsCa = None,
 ) -> None:
     """Stream one reply from a running service."""
     text = sys.stdin.read() if prompt == "-" else prompt
     if raw + tokens + (system is not None) > 1:
         raise DisaggError("give only one of --raw, --tokens and --system")
-    with Client(address) as client:
+    try:
+        client = Client(address, api_key=api_key, tls=tls_ca or tls)
+    except (OSError, ValueError) as error:
+        raise DisaggError(str(error)) from None
+    with client:
         stream = client.stream(
             _token_ids(text) if tokens else text if raw else _chat(system, text),
             max_tokens=max_tokens,

@@ -1,9 +1,12 @@
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
 from disagg.cli.demo import demo
 from disagg.cli.generate import generate
+from disagg.cli.resize import restart, scale
 from disagg.cli.serve import serve
 from disagg.cli.status import status
 from disagg.cli.verify import verify
@@ -15,8 +18,26 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, status, verify, demo):
+for command in (serve, generate, status, scale, restart, verify, demo):
     app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        try:
+            print(f"disagg {metadata.version('disagg')}")
+        except metadata.PackageNotFoundError:
+            print("disagg (run from a source tree, not installed)")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

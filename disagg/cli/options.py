@@ -1,5 +1,6 @@
 """Flags that several commands share. None means "not given", so that a file's value can stand."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -30,4 +31,11 @@ CacheTokens = Annotated[
 ]
 RayAddress = Annotated[
     str | None, Option(help="Join this Ray cluster. Default: start a private one.")
+]
+
+API_KEY = "DISAGG_API_KEY"  # unlike a flag, the environment is hidden from other users
+ApiKey = Annotated[str | None, Option(envvar=API_KEY, help="If the gateway asks for one.")]
+HttpAddress = Annotated[str, Option(help="The gateway's HTTP address; https://... for TLS.")]
+TlsCa = Annotated[
+    Path | None, Option(help="Use TLS, and trust this PEM file in place of the usual authorities.")
 ]

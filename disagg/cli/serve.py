@@ -1,15 +1,28 @@
 import asyncio
 import contextlib
+import os
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
 from disagg.cli import options
+from disagg.cli.local_secret import shared_with_this_user
 from disagg.config import ServeConfig
 
 if TYPE_CHECKING:
     from disagg.gateway.server import Gateway
+
+
+def _fleet(about: str) -> Any:
+    return Option(help=about, rich_help_panel="Failover and scaling")
+
+
+def _door(about: str, *names: str, metavar: str = "FILE", envvar: str | None = None) -> Any:
+    return Option(
+        *names, help=about, metavar=metavar, envvar=envvar, rich_help_panel="Keys and TLS"
+    )
 
 
 def serve(
@@ -48,18 +61,53 @@ def serve(
     max_queue: Annotated[
         int | None, Option(help="Requests waiting on a worker before it refuses. Default: 1024.")
     ] = None,
+    max_prefill: Annotated[int | None, _fleet("Autoscale from --prefill up to this.")] = None,
+    max_decode: Annotated[int | None, _fleet("Autoscale from --decode up to this.")] = None,
+    autoscale_seconds: Annotated[
+        int | None,
+        _fleet("Load is averaged over this to grow, and 6 times it to shrink. Default: 10."),
+    ] = None,
+    drain_seconds: Annotated[
+        int | None, _fleet("For running requests, when a worker or the service stops. Default: 30.")
+    ] = None,
+    worker_wait_seconds: Annotated[
+        int | None, _fleet("How long a request waits for a decode worker. Default: 60.")
+    ] = None,
+    step_timeout_seconds: Annotated[
+        int | None, _fleet("A worker whose step takes longer is restarted. Default: 300.")
+    ] = None,
+    api_key: Annotated[
+        list[str] | None,
+        _door("A key that clients must send. Repeatable.", metavar="KEY", envvar=options.API_KEY),
+    ] = None,
+    api_key_file: Annotated[str | None, _door("Such keys, one a line.")] = None,
+    allow_unauthenticated: Annotated[
+        bool | None,
+        _door("Allow a --host beyond loopback with no key.", "--allow-unauthenticated", metavar=""),
+    ] = None,
+    tls_cert: Annotated[str | None, _door("The gateway's PEM certificate chain.")] = None,
+    tls_key: Annotated[str | None, _door("Its private key.")] = None,
+    cluster_secret_file: Annotated[
+        str | None, _door("The secret of internal calls. Default: a random one.")
+    ] = None,
+    cluster_tls_cert: Annotated[
+        str | None, _door("For mutual TLS on internal calls: a certificate for the name disagg.")
+    ] = None,
+    cluster_tls_key: Annotated[str | None, _door("Its private key.")] = None,
+    cluster_tls_ca: Annotated[str | None, _door("The authority that signed it.")] = None,
 ) -> None:
     """Start prefill workers, decode workers and a gateway."""
     flags = {name: value for name, value in context.params.items() if name != "config"}
     settings = ServeConfig.load(config, flags)
+    os.environ.pop(options.API_KEY, None)  # or every process of a private Ray would inherit it
     with contextlib.suppress(KeyboardInterrupt):
         from disagg.cli.service import run_service
 
-        run_service(settings, _announce_and_wait)
+        run_service(settings, partial(_announce_and_wait, settings))
 
 
-async def _announce_and_wait(gateway: "Gateway") -> None:
-    print(
-        f"ready: gRPC on {gateway.grpc_address}, HTTP on http://{gateway.http_address}", flush=True
-    )
-    await asyncio.Event().wait()
+async def _announce_and_wait(settings: ServeConfig, gateway: "Gateway") -> None:
+    shared = shared_with_this_user(gateway.doors.cluster.secret, gateway.http_port)
+    with contextlib.nullcontext() if settings.cluster_secret_file else shared:
+        print(f"ready: gRPC on {gateway.grpc_address}, HTTP on {gateway.http_url}", flush=True)
+        await asyncio.Event().wait()

@@ -16,6 +16,7 @@ from disagg.cluster.local_ray import ray_session
 from disagg.config import ServeConfig
 from disagg.errors import DisaggError
 from disagg.gateway.card import ModelCard
+from disagg.gateway.doors import Doors
 from disagg.gateway.fleet_view import FleetView
 from disagg.gateway.server import Gateway, check_ports
 from disagg.logs import log_to_stderr
@@ -29,13 +30,14 @@ def run_service(config: ServeConfig, work: Callable[[Gateway], Coroutine[Any, An
     gateway, stop everything and raise KeyboardInterrupt."""
     log_to_stderr("gateway")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    doors = Doors.read(config)
     check_ports(config.host, config.grpc_port, config.http_port)
     folder = hub.locate(config.model)
     card = ModelCard.read(folder, config.served_model_name or config.model, config.chat_template)
     try:
         with ray_session(config.ray_address):
             try:
-                return uvloop.run(_until_signalled(config, folder, card, work))
+                return uvloop.run(_until_signalled(_serving(config, folder, card, doors), work))
             finally:
                 for number in _SIGNALS:  # a second signal must not cut the clean-up short
                     signal.signal(number, signal.SIG_IGN)
@@ -47,9 +49,7 @@ def run_service(config: ServeConfig, work: Callable[[Gateway], Coroutine[Any, An
 
 
 async def _until_signalled(
-    config: ServeConfig,
-    folder: Path,
-    card: ModelCard,
+    service: contextlib.AbstractAsyncContextManager[Gateway],
     work: Callable[[Gateway], Coroutine[Any, Any, Any]],
 ) -> Any:
     """A first signal starts the drain; a second cancels it."""
@@ -57,18 +57,20 @@ async def _until_signalled(
     assert task
     for number in _SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-    async with _serving(config, folder, card) as gateway:
+    async with service as gateway:
         return await work(gateway)
 
 
 @contextlib.asynccontextmanager
-async def _serving(config: ServeConfig, folder: Path, card: ModelCard) -> AsyncIterator[Gateway]:
+async def _serving(
+    config: ServeConfig, folder: Path, card: ModelCard, doors: Doors
+) -> AsyncIterator[Gateway]:
     from disagg.cluster.fleet import run_fleet  # imports Ray, which must wait for the session
 
-    gateway = Gateway(card)
-    async with run_fleet(config, folder) as controller:
+    gateway = Gateway(card, config, doors)
+    async with run_fleet(config, folder, doors.cluster) as controller:
         try:
-            await gateway.listen(config.host, config.grpc_port, config.http_port)
+            await gateway.listen()
             gateway.follow(controller)
             await _wait_for_workers(gateway.core.fleet)
             yield gateway

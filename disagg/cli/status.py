@@ -1,28 +1,22 @@
-import http.client
 import json
-import urllib.request
 from typing import Annotated
 
 import rich
 from rich.table import Table
 from typer import Option
 
-from disagg.errors import DisaggError
+from disagg.cli import options
+from disagg.cli.gateway_http import DEFAULT_ADDRESS, GatewayHttp
 
 
 def status(
-    address: Annotated[str, Option(help="The gateway's HTTP address.")] = "127.0.0.1:8000",
+    address: options.HttpAddress = DEFAULT_ADDRESS,
     as_json: Annotated[bool, Option("--json", help="Print /status as it is.")] = False,
+    api_key: options.ApiKey = None,
+    tls_ca: options.TlsCa = None,
 ) -> None:
     """Show the workers of a running service."""
-    url = (address if "://" in address else f"http://{address}").rstrip("/") + "/status"
-    try:
-        with urllib.request.urlopen(url, timeout=10) as response:
-            document = json.load(response)
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise DisaggError(
-            f"no gateway answers at {url}: {getattr(error, 'reason', error)}"
-        ) from None
+    document = GatewayHttp(address, tls_ca).ask("status", api_key)
     if as_json:
         print(json.dumps(document, indent=2))
         return
@@ -36,3 +30,6 @@ def status(
         table.add_row(worker["id"], worker["state"], pid, *counts, restarts)
     print(document["model"])
     rich.print(table)
+    for worker in document["workers"]:
+        if worker["error"]:
+            print(f"{worker['id']}: {worker['error']}")

@@ -1,110 +1,156 @@
-"""Starts the workers, starts them again when they die, and tells gateways who is there."""
+"""Brings the fleet to the size that is wanted, and tells gateways who is there.
+
+No request depends on it. All that it knows is in the roster, so its successor takes the same
+port and carries on with the same workers.
+"""
 
 import asyncio
 import logging
-from typing import Any
+import os
+from typing import cast
 
 import grpc
 import ray
 
 from disagg import rpc
-from disagg.cluster.worker_actor import WorkerActor, WorkerSpec
-from disagg.logs import log_to_stderr
+from disagg.cluster.autoscaling import Autoscaler, decode_load, prefill_load
+from disagg.cluster.keeper import Keeper
+from disagg.cluster.placement import capacity
+from disagg.cluster.resizing import Add, next_move
+from disagg.cluster.roster import Roster
+from disagg.cluster.worker_actor import WorkerSpec
+from disagg.config import ROLES, Role
 from disagg.v1 import controller_pb2 as pb
 from disagg.v1.controller_pb2_grpc import add_ControllerServicer_to_server
 
 log = logging.getLogger(__name__)
 
-RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.5, 30.0
-PROGRESS_SECONDS = 0.5
-
-
-class ControllerActor:
-    """Ray wraps and pickles every method of an actor, so the controller itself is not one."""
-
-    async def start(self, specs: list[WorkerSpec]) -> str:
-        log_to_stderr("controller")
-        self._controller = Controller(specs)
-        return await self._controller.start()
-
 
 class Controller:
-    def __init__(self, specs: list[WorkerSpec]) -> None:
-        self._specs = specs
-        self._fleet = pb.Fleet(
-            workers=[pb.Member(id=s.id, role=s.role, state=pb.WORKER_STATE_STARTING) for s in specs]
-        )
-        self._changed = asyncio.Event()
+    def __init__(self, template: WorkerSpec) -> None:
+        """`template` is every worker's spec, but for its id and role."""
+        self._template, self._config = template, template.config
+        self._roster, self._channels = Roster(), rpc.Channels(template.keys)
+        self._fleet = self._roster.fleet
+        self._keepers: dict[str, Keeper] = {}
 
-    async def start(self) -> str:
-        """Returns the address of the Controller service."""
-        self._server = rpc.new_server()
-        add_ControllerServicer_to_server(self, self._server)
-        address = rpc.listen(self._server, ray.util.get_node_ip_address())
-        await self._server.start()
-        self._keepers = [
-            asyncio.create_task(self._keep(_worker_actor(spec), member))
-            for spec, member in zip(self._specs, self._fleet.workers, strict=True)
-        ]
-        return address
+    async def listen(self) -> str:
+        info = self._fleet.controller
+        self._listener = rpc.Listener.internal(self._template.keys)
+        add_ControllerServicer_to_server(self, self._listener.server)
+        if info.address:
+            log.warning("restarted; adopting %d workers", len(self._fleet.workers))
+            info.restarts += 1
+        else:
+            for role in ROLES:
+                self._set_size(role, self._config.workers(role))
+        port = int(info.address.rpartition(":")[2] or 0)
+        info.address = await self._listener.start(ray.util.get_node_ip_address(), port)
+        info.pid = os.getpid()
+        self._roster.save()
+        return info.address
+
+    async def run(self) -> None:
+        """Ends only with an error."""
+        async with asyncio.TaskGroup() as self._tasks:
+            for member in self._fleet.workers:
+                self._adopt(member)
+            for role in ROLES:
+                if most := self._config.most_workers(role):
+                    scaler = Autoscaler(most, self._config.autoscale_seconds)
+                    self._tasks.create_task(self._autoscale(role, scaler))
+            while True:
+                self._resize()
+                await self._roster.changed.wait()
 
     async def Watch(self, request: pb.WatchRequest, context: grpc.aio.ServicerContext) -> None:
         while True:
-            changed = self._changed
+            changed = self._roster.changed
             await context.write(self._fleet)
             await changed.wait()
 
-    async def _keep(self, actor: Any, member: pb.Member) -> None:
-        delay = RETRY_SECONDS
+    async def Scale(self, request: pb.ScaleRequest, context: grpc.aio.ServicerContext) -> pb.Fleet:
+        asked = {role: getattr(request, role) for role in ROLES if request.HasField(role)}
+        async with rpc.aborting(context):
+            self._check_sizes(asked)
+        for role, count in asked.items():
+            log.info("scaling to %d %s workers", count, role)
+            self._set_size(role, count)
+        self._roster.save()
+        return self._fleet
+
+    async def Restart(
+        self, request: pb.RestartRequest, context: grpc.aio.ServicerContext
+    ) -> pb.Fleet:
+        log.info("replacing every worker")
+        for member in self._fleet.workers:
+            member.outdated = True
+        self._roster.save()
+        return self._fleet
+
+    def _set_size(self, role: Role, count: int) -> None:
+        self._fleet.pools[role].CopyFrom(pb.PoolSize(wanted=count, least=count))
+
+    def _check_sizes(self, asked: dict[Role, int]) -> None:
+        def refuse(message: str) -> rpc.CallError:
+            return rpc.CallError(grpc.StatusCode.INVALID_ARGUMENT, message)
+
+        if asked.get("decode") == 0:
+            raise refuse("decode must be at least 1")
+        for role, count in asked.items():
+            if (most := self._config.most_workers(role)) and count > most:
+                raise refuse(f"{role} is {count}, above --max-{role} {most}")
+        total = sum(asked.get(role, self._fleet.pools[role].wanted) for role in ROLES)
+        # A cluster that was joined may grow, and a waiting actor is what makes it.
+        if not self._config.ray_address and total > (room := self._capacity()):
+            raise refuse(
+                f"{total} workers do not fit: the GPUs were divided for {room:g} at the start. "
+                "Start with --max-prefill or --max-decode to leave room"
+            )
+
+    def _capacity(self) -> float:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        return capacity(self._template.share, int(sum(node.get("GPU", 0) for node in nodes)))
+
+    def _resize(self) -> None:
+        workers = self._fleet.workers
+        restarting = any(member.outdated for member in workers)
+        while move := next_move(self._fleet, restarting and len(workers) < self._capacity()):
+            if isinstance(move, Add):
+                member = workers.add(id=move.id, role=move.role)
+                self._roster.set_state(member, pb.WORKER_STATE_STARTING)
+                self._adopt(member)
+            else:
+                log.info("draining %s", move.id)
+                self._keepers[move.id].retire()
+
+    def _adopt(self, member: pb.Member) -> None:
+        spec = self._template._replace(id=member.id, role=cast(Role, member.role))
+        keeper = self._keepers[member.id] = Keeper(spec, member, self._roster, self._channels)
+
+        async def keep() -> None:
+            await keeper.run()
+            del self._keepers[member.id]
+            self._fleet.workers.remove(member)
+            self._roster.save()
+
+        self._tasks.create_task(keep())
+
+    async def _autoscale(self, role: Role, scaler: Autoscaler) -> None:
+        size = self._fleet.pools[role]
         while True:
-            try:
-                started = await self._start(actor, member)
-                if isinstance(started, str):
-                    self._announce(member, pb.WORKER_STATE_FAILED, started)
-                    ray.kill(actor, no_restart=False)
-                else:
-                    member.endpoint.CopyFrom(started)
-                    self._announce(member, pb.WORKER_STATE_READY)
-                    delay = RETRY_SECONDS
-                    await actor.live.remote()
-            except ray.exceptions.RayError as error:
-                if member.state == pb.WORKER_STATE_READY:
-                    log.warning("%s died; starting it again", member.id)
-                    member.restarts += 1
-                    self._announce(member, pb.WORKER_STATE_STARTING)
-                else:
-                    reason = f"{member.id} died while starting: {' '.join(str(error).split())}"
-                    self._announce(member, pb.WORKER_STATE_FAILED, reason)
-            await asyncio.sleep(delay)
-            delay = min(2 * delay, LONGEST_RETRY_SECONDS)
-
-    async def _start(self, actor: Any, member: pb.Member) -> pb.Endpoint | str:
-        # Ray fails a call that finds the actor restarting, unless the call may be retried.
-        progress = actor.progress.options(max_task_retries=-1)
-        member.progress = await progress.remote()
-        starting = asyncio.wrap_future(actor.start.remote().future())
-        while not (await asyncio.wait([starting], timeout=PROGRESS_SECONDS))[0]:
-            member.progress = await progress.remote()
-            self._announce(member, member.state, member.error)
-        return starting.result()
-
-    def _announce(self, member: pb.Member, state: pb.WorkerState, error: str = "") -> None:
-        member.state, member.error = state, error
-        if state != pb.WORKER_STATE_READY:
-            member.ClearField("endpoint")
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-
-def _worker_actor(spec: WorkerSpec) -> Any:
-    """Named and detached: Ray would otherwise end a worker together with its controller."""
-    options = ray.remote(WorkerActor).options(
-        name=spec.id,
-        lifetime="detached",
-        get_if_exists=True,
-        max_restarts=-1,
-        num_cpus=0,
-        num_gpus=spec.share.gpus,
-        scheduling_strategy="SPREAD",
-    )
-    return options.remote(spec)
+            await asyncio.sleep(1)
+            # With no prefill worker, prompts queue on the decode workers.
+            bearers = role if size.wanted else "decode"
+            pool = [keeper for keeper in self._keepers.values() if keeper.member.role == bearers]
+            steady = all(k.member.state == pb.WORKER_STATE_READY and k.status.pages for k in pool)
+            if not pool or not steady:
+                scaler.forget()
+                continue
+            statuses, chunk_size = [k.status for k in pool], pool[0].member.endpoint.chunk_size
+            load = decode_load(statuses) if role == "decode" else prefill_load(statuses, chunk_size)
+            if (advice := scaler.advise(load, size.wanted, size.least)) != size.wanted:
+                log.info("autoscaling to %d %s workers", advice, role)
+                size.wanted = advice
+                scaler.forget()
+                self._roster.save()

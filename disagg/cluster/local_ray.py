@@ -4,6 +4,7 @@ Ray reads its switches as it is imported, so nothing may import it before `ray_s
 """
 
 import contextlib
+import functools
 import logging
 import os
 import secrets
@@ -59,6 +60,7 @@ def _private() -> Iterator[None]:
     os.environ.update(_QUIET, RAY_AUTH_MODE="token")
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Ray reads it once a process
     import ray
+    from ray._private import services
     from ray._private.node import Node
 
     root = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_ROOT else "/tmp"
@@ -69,8 +71,13 @@ def _private() -> Iterator[None]:
 
     with tempfile.TemporaryDirectory(prefix="disagg", dir=root, ignore_cleanup_errors=True) as home:
         try:
-            # Even with no dashboard, this server asks cloud metadata addresses where it runs.
-            with mock.patch.object(Node, "start_api_server"):
+            apart = functools.partial(services.ConsolePopen, start_new_session=True)
+            with (
+                # Even with no dashboard, this server asks cloud metadata addresses where it runs.
+                mock.patch.object(Node, "start_api_server"),
+                # A SIGTERM to our process group, as `timeout` sends, must leave Ray up to drain.
+                mock.patch.object(services, "ConsolePopen", apart),
+            ):
                 ray.init(
                     "local",
                     namespace=_namespace(),

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from disagg.config import ServeConfig
+from disagg.config import ROLES, ServeConfig
 from disagg.errors import ConfigError
 
 MOST_CPU_THREADS = 16
@@ -15,12 +15,19 @@ class Share(NamedTuple):
 
 
 def share_of(config: ServeConfig, gpus: int, cores: int) -> Share:
-    """Workers get a GPU each while there are enough, and equal parts of one otherwise."""
+    """Workers get a GPU each while there are enough, and equal parts of one otherwise. An
+    autoscaled role counts at its largest."""
+    counts = [config.most_workers(role) or config.workers(role) for role in ROLES]
     if config.device == "cuda" and not gpus:
         raise ConfigError("--device cuda: Ray finds no GPU")
     if config.device == "cpu" or not gpus:
         # A lone request keeps one role busy at a time, so the roles share the same cores.
-        threads = cores // max(config.prefill, config.decode)
+        threads = cores // max(counts)
         return Share(0, max(1, min(threads, MOST_CPU_THREADS)))
-    tenants = math.ceil((config.prefill + config.decode) / gpus)
+    tenants = math.ceil(sum(counts) / gpus)
     return Share(math.floor(1e4 / tenants) / 1e4, 1)  # Ray counts in ten-thousandths
+
+
+def capacity(share: Share, gpus: int) -> float:
+    """How many workers fit."""
+    return gpus * math.floor(1 / share.gpus) if share.gpus else math.inf

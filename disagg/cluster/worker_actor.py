@@ -4,15 +4,18 @@ import asyncio
 import importlib
 import logging
 import os
+import signal
+import threading
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
 
 from disagg import hub
 from disagg.cluster.placement import Share
-from disagg.config import EngineConfig, Role
+from disagg.config import Role, ServeConfig
 from disagg.errors import DisaggError
+from disagg.keys import ClusterKeys
 from disagg.logs import log_to_stderr
 from disagg.v1.controller_pb2 import Endpoint
 
@@ -28,15 +31,46 @@ _OPENMP_SPINS = "500"
 class WorkerSpec(NamedTuple):
     id: str
     role: Role
-    config: EngineConfig
+    config: ServeConfig
     folder: Path  # where the command found the model; another node may have to fetch its own
     share: Share
+    keys: ClusterKeys
+
+
+def worker_actor(spec: WorkerSpec) -> Any:
+    """Named and detached: Ray would otherwise end a worker together with its controller."""
+    options = ray.remote(WorkerActor).options(
+        name=spec.id,
+        lifetime="detached",
+        get_if_exists=True,
+        max_restarts=-1,
+        num_cpus=0,
+        num_gpus=spec.share.gpus,
+        scheduling_strategy="SPREAD",
+    )
+    return options.remote(spec)
+
+
+def find_actor(name: str) -> Any:
+    try:
+        return ray.get_actor(name)
+    except ValueError:
+        return None
 
 
 class WorkerActor:
+    def __new__(cls, *arguments: object) -> "WorkerActor":
+        """Only this runs on a worker's main thread, where signals are handled. Ray's own handler
+        waits for every call to the actor, and `live` has no end."""
+        actor = super().__new__(cls)
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, lambda *_: actor._on_sigterm())
+        return actor
+
     def __init__(self, spec: WorkerSpec) -> None:
         log_to_stderr(spec.id)
-        self._spec, self._progress = spec, 0.0
+        self._loop = asyncio.get_running_loop()
+        self._spec, self._progress, self._address = spec, 0.0, ""
         self._started: asyncio.Task[Endpoint] | None = None
 
     async def start(self) -> Endpoint | str:
@@ -53,10 +87,22 @@ class WorkerActor:
     async def progress(self) -> float:
         return self._progress
 
-    async def live(self) -> None:
-        """Never returns: its caller learns of this process's death."""
-        log.error("the engine stopped", exc_info=await self._worker.thread.ended)
-        os._exit(1)
+    async def live(self, address: str) -> None:
+        """Lasts as long as the worker at `address`, which may have been an earlier process."""
+        if address == self._address:
+            await asyncio.Event().wait()
+
+    async def drain(self, seconds: float) -> None:
+        if self._address:
+            await self._worker.drain(seconds)
+
+    def _on_sigterm(self) -> None:
+        if not getattr(self, "_address", ""):
+            os._exit(1)
+        draining = self.drain(self._spec.config.drain_seconds)
+        asyncio.run_coroutine_threadsafe(draining, self._loop).add_done_callback(
+            lambda _: os._exit(1)
+        )
 
     async def _start(self) -> Endpoint:
         spec = self._spec
@@ -67,9 +113,23 @@ class WorkerActor:
         if not folder.is_dir():
             folder = await asyncio.to_thread(hub.locate, spec.config.model, folder.name)
         self._worker: Worker = await server.Worker.load(
-            spec.role, spec.config, folder, spec.share.gpus, spec.share.cpu_threads, self._report
+            spec.role,
+            spec.config,
+            folder,
+            spec.keys,
+            spec.share.gpus,
+            spec.share.cpu_threads,
+            self._report,
         )
-        return await self._worker.listen(ray.util.get_node_ip_address())
+        self._worker.thread.ended.add_done_callback(_exit_with_the_engine)
+        endpoint = await self._worker.listen(ray.util.get_node_ip_address())
+        self._address = endpoint.address
+        return endpoint
 
     def _report(self, progress: float) -> None:
         self._progress = progress
+
+
+def _exit_with_the_engine(ended: asyncio.Future[Exception | None]) -> None:
+    log.error("the engine stopped", exc_info=ended.result())
+    os._exit(1)

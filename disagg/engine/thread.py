@@ -7,6 +7,7 @@ never freed under a step that uses it.
 import asyncio
 import queue
 import threading
+import time
 from collections.abc import Callable
 
 import torch
@@ -21,6 +22,7 @@ class EngineThread:
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._inboxes: dict[Request, asyncio.Queue[Event]] = {}
+        self._step_began: float | None = None
         # Gives None after `stop`, or the error that ended the engine.
         self.ended: asyncio.Future[Exception | None] = self._loop.create_future()
         threading.Thread(target=self._run, args=(cpu_threads,), name="engine", daemon=True).start()
@@ -28,6 +30,12 @@ class EngineThread:
     @property
     def open_requests(self) -> int:
         return len(self._inboxes)
+
+    @property
+    def step_seconds(self) -> float:
+        """How long the step that is running has taken."""
+        began = self._step_began
+        return 0.0 if began is None else time.monotonic() - began
 
     def add(self, request: Request) -> asyncio.Queue[Event]:
         """The queue that the request's events arrive on. The caller must `remove` it in the end."""
@@ -53,10 +61,11 @@ class EngineThread:
                 torch.set_num_threads(cpu_threads)
             idle = True
             while self._obey(wait=idle):
-                idle = True
+                idle, self._step_began = True, time.monotonic()
                 for events in self.engine.step():
                     idle = False
                     self._loop.call_soon_threadsafe(self._deliver, events)
+                self._step_began = None
         except Exception as error:
             failure = error
         self._loop.call_soon_threadsafe(self.ended.set_result, failure)

@@ -63,7 +63,9 @@ def _from_template(source: str, settings: Mapping[str, Any]) -> ChatRenderer:
             return template.render(
                 messages=messages, add_generation_prompt=True, tools=None, documents=None
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except ChatError:
+            raise
+        except Exception as error:  # a template is a program, and can raise anything
             raise ChatError(f"the chat template failed: {error}") from None
 
     return render

@@ -59,6 +59,10 @@ class Completion:
             )
         return response
 
+    def count_migration(self) -> None:
+        self.usage.migrations += 1
+        self._metrics.migrations.inc()
+
     def due_finish(self) -> FinishReason | None:
         """Why the request is over, if its last token has come; a worker may die before saying."""
         if self.usage.completion_tokens and self.job.tokens[-1] in self._stop_tokens:

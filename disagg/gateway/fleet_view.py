@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
+from typing import Any
 
 import grpc
 import prometheus_client
@@ -11,22 +12,28 @@ import prometheus_client
 from disagg import rpc
 from disagg.config import Role
 from disagg.gateway.validation import Limits
+from disagg.keys import ClusterKeys
 from disagg.v1 import controller_pb2 as pb
 from disagg.v1.controller_pb2_grpc import ControllerStub
+from disagg.v1.worker_pb2 import GetStatusRequest
+from disagg.v1.worker_pb2_grpc import WorkerStub
 
-WORKER_WAIT_SECONDS = 60.0
-# A worker that failed a call is passed over until the controller has had time to notice.
-SUSPECT_SECONDS = 1.0
+RETRY_SECONDS = 0.25
+CONTROLLER_WAIT_SECONDS = 20.0
 
 
 class FleetView:
-    def __init__(self, restarts: prometheus_client.Counter) -> None:
+    def __init__(
+        self, keys: ClusterKeys, wait_seconds: float, restarts: prometheus_client.Counter
+    ) -> None:
+        self.latest = pb.Fleet()
         self.members: list[pb.Member] = []
         self.limits: Limits | None = None  # known once every worker has been up
-        self.channels = rpc.Channels()
+        self.channels = rpc.Channels(keys)
         self.load: Counter[str] = Counter()  # this gateway's unfinished work on each worker
+        self._wait_seconds = wait_seconds
         self._restarts = restarts
-        self._suspects: dict[str, float] = {}
+        self._suspects: dict[str, asyncio.Task[None]] = {}  # by address
         self._picked_at: dict[str, float] = {}
         self._changed = asyncio.Event()
 
@@ -36,23 +43,32 @@ class FleetView:
 
     async def follow(self, controller: str) -> None:
         """Runs until cancelled. While the controller is away, its last word stands."""
-        async with rpc.connect(controller) as channel:
-            while True:
-                with contextlib.suppress(grpc.aio.AioRpcError):
-                    watch = ControllerStub(channel).Watch(pb.WatchRequest(), wait_for_ready=True)
-                    async for fleet in watch:
-                        self.update(fleet)
-                await asyncio.sleep(0.5)
+        while True:
+            self.latest.version = 0  # the next controller may be another service's
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                stub = ControllerStub(self.channels.to(controller))
+                async for fleet in stub.Watch(pb.WatchRequest(), wait_for_ready=True):
+                    self.update(fleet)
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def command(self, method: str, request: Any) -> None:
+        """Ask the controller for a change. On return this view shows that it was asked for."""
+        away = rpc.CallError(grpc.StatusCode.UNAVAILABLE, "the controller does not answer")
+        if not self.latest.controller.address:
+            raise away
+        call = getattr(ControllerStub(self.channels.to(self.latest.controller.address)), method)
+        try:
+            self.update(await call(request, wait_for_ready=True, timeout=CONTROLLER_WAIT_SECONDS))
+        except grpc.aio.AioRpcError as error:
+            raise rpc.verdict_in(error) or away from None
 
     def update(self, fleet: pb.Fleet) -> None:
+        if fleet.version < self.latest.version:  # a command's answer overtook it
+            return
         known = {member.id: member for member in self.members}
-        self.members = list(fleet.workers)
+        self.latest, self.members = fleet, list(fleet.workers)
         for member in self.members:
-            before = known.get(member.id, member)
-            self._restarts.inc(max(0, member.restarts - before.restarts))
-            if before.endpoint.address != member.endpoint.address:
-                self.channels.forget_if_down(before.endpoint.address)
-                self._suspects.pop(member.id, None)
+            self._restarts.inc(max(0, member.restarts - known.get(member.id, member).restarts))
         decoders = [m.endpoint for m in self.members if m.role == "decode" and m.endpoint.address]
         all_up = all(member.state == pb.WORKER_STATE_READY for member in self.members)
         if decoders and (all_up or self.limits):
@@ -62,30 +78,51 @@ class FleetView:
     async def changed(self) -> None:
         await self._changed.wait()
 
-    async def wait_until_ready(self) -> Limits:
+    async def wait_until_ready(self, waited_seconds: float = 0.0) -> Limits:
         try:
-            async with asyncio.timeout(WORKER_WAIT_SECONDS):
+            async with asyncio.timeout(self._wait_seconds - waited_seconds):
                 while not (self.limits and self.ready):
                     await self.changed()
         except TimeoutError:
-            message = f"no decode worker was ready within {WORKER_WAIT_SECONDS:g} s"
-            raise rpc.CallError(grpc.StatusCode.UNAVAILABLE, message) from None
+            message = f"no decode worker was ready within {self._wait_seconds:g} s"
+            raise rpc.CallError(
+                grpc.StatusCode.UNAVAILABLE, f"{message} (--worker-wait-seconds)"
+            ) from None
         return self.limits
 
-    def pick(self, role: Role) -> pb.Member | None:
-        """The least loaded; equals take turns."""
-        member = min(
-            self._usable(role),
-            key=lambda m: (self.load[m.id], self._picked_at.get(m.id, 0)),
-            default=None,
+    def pick(self, role: Role) -> list[pb.Member]:
+        """The usable workers, least loaded first; equals take turns at being first."""
+        members = sorted(
+            self._usable(role), key=lambda m: (self.load[m.id], self._picked_at.get(m.id, 0))
         )
-        if member:
-            self._picked_at[member.id] = time.monotonic()
-        return member
+        if members:
+            self._picked_at[members[0].id] = time.monotonic()
+        return members
+
+    def is_leaving(self, member: pb.Member) -> bool:
+        return all(m.state == pb.WORKER_STATE_DRAINING for m in self.members if m.id == member.id)
 
     def suspect(self, member: pb.Member) -> None:
-        self._suspects[member.id] = time.monotonic() + SUSPECT_SECONDS
-        asyncio.get_running_loop().call_later(SUSPECT_SECONDS + 0.01, self._wake)
+        """Pass over a worker until it answers: the controller may be away, or may still reach a
+        worker that this gateway cannot."""
+        address = member.endpoint.address
+        if address not in self._suspects:
+            self._suspects[address] = asyncio.create_task(self._probe(address))
+            self._wake()
+
+    async def close(self) -> None:
+        for probe in self._suspects.values():
+            probe.cancel()
+        await self.channels.close()
+
+    async def _probe(self, address: str) -> None:
+        while any(member.endpoint.address == address for member in self.members):
+            await asyncio.sleep(RETRY_SECONDS)
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                worker = WorkerStub(self.channels.to(address))
+                if not (await worker.GetStatus(GetStatusRequest(), timeout=5)).draining:
+                    break
+        del self._suspects[address]
         self._wake()
 
     def _usable(self, role: Role) -> list[pb.Member]:
@@ -94,7 +131,7 @@ class FleetView:
             for member in self.members
             if member.role == role
             and member.state == pb.WORKER_STATE_READY
-            and self._suspects.get(member.id, 0) <= time.monotonic()
+            and member.endpoint.address not in self._suspects
         ]
 
     def _wake(self) -> None:

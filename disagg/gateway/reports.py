@@ -1,6 +1,7 @@
 """Status and metrics, read from the workers when asked."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from disagg.gateway.core import Core
-from disagg.v1.controller_pb2 import Member, WorkerState
+from disagg.v1.controller_pb2 import WORKER_STATE_READY, Fleet, Member, WorkerState
 from disagg.v1.worker_pb2 import GetMetricsRequest, GetStatusRequest, WorkerStatus
 from disagg.v1.worker_pb2_grpc import WorkerStub
 
@@ -24,8 +25,8 @@ class _Families(NamedTuple):
 
 
 async def fleet_status(core: Core) -> dict[str, Any]:
-    workers = []
-    for member, status in await _ask_workers(core, "GetStatus", GetStatusRequest()):
+    fleet, workers = core.fleet.latest, []
+    for member, status in await _ask_workers(core, fleet, "GetStatus", GetStatusRequest()):
         state = WorkerState.Name(member.state).removeprefix("WORKER_STATE_").lower()
         entry = {
             "id": member.id,
@@ -34,17 +35,31 @@ async def fleet_status(core: Core) -> dict[str, Any]:
             "pid": member.endpoint.pid or None,
             "address": member.endpoint.address or None,
             "restarts": member.restarts,
+            "outdated": member.outdated,
             "error": member.error or None,
         }
         counts = WorkerStatus.DESCRIPTOR.fields_by_name
         workers.append(entry | {name: getattr(status, name, None) for name in counts})
-    return {"model": core.card.name, "workers": workers}
+    wanted = {role: size.wanted for role, size in sorted(fleet.pools.items())}
+    present = Counter(member.role for member in fleet.workers)
+    current = all(m.state == WORKER_STATE_READY and not m.outdated for m in fleet.workers)
+    return {
+        "model": core.card.name,
+        "workers": workers,
+        "wanted": wanted,
+        "settled": current and present == Counter(wanted),
+        "controller": {
+            name: getattr(fleet.controller, name) for name in ("address", "pid", "restarts")
+        },
+    }
 
 
 async def metrics_text(core: Core) -> bytes:
     """The gateway's series and every worker's. A worker that does not answer is left out."""
     families = {family.name: family for family in core.metrics.registry.collect()}
-    for member, answer in await _ask_workers(core, "GetMetrics", GetMetricsRequest()):
+    for member, answer in await _ask_workers(
+        core, core.fleet.latest, "GetMetrics", GetMetricsRequest()
+    ):
         labels = {"role": member.role, "worker": member.id}
         for family in text_string_to_metric_families(answer.text if answer else ""):
             samples = [s._replace(labels=s.labels | labels) for s in family.samples]
@@ -55,7 +70,9 @@ async def metrics_text(core: Core) -> bytes:
     return generate_latest(_Families([family for family in families.values() if family.samples]))
 
 
-async def _ask_workers(core: Core, method: str, request: Any) -> list[tuple[Member, Any]]:
+async def _ask_workers(
+    core: Core, fleet: Fleet, method: str, request: Any
+) -> list[tuple[Member, Any]]:
     """Each worker with its answer, or with None."""
 
     async def ask(member: Member) -> tuple[Member, Any]:
@@ -67,4 +84,4 @@ async def _ask_workers(core: Core, method: str, request: Any) -> list[tuple[Memb
         except grpc.aio.AioRpcError:
             return member, None
 
-    return await asyncio.gather(*map(ask, core.fleet.members))
+    return await asyncio.gather(*map(ask, fleet.workers))

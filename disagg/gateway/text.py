@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from disagg.errors import ModelError
 
@@ -22,11 +22,9 @@ class Vocabulary:
         added = self._tokenizer.get_added_tokens_decoder()
         self.special = frozenset(number for number, token in added.items() if token.special)
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # The batch form releases the GIL.
-        return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
-            0
-        ].ids
+    def encode(self, text: str, add_special_tokens: bool) -> Encoding:
+        """The batch form releases the GIL. Reading `ids` holds it, so check the length first."""
+        return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens)

@@ -3,19 +3,26 @@
 import math
 import secrets
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import NamedTuple
 
 import grpc
 
 from disagg.gateway.card import ModelCard
 from disagg.gateway.chat import ChatError
+from disagg.gateway.text import Vocabulary
 from disagg.rpc import CallError
-from disagg.v1.inference_pb2 import GenerateRequest, Sampling
+from disagg.v1.inference_pb2 import Chat, GenerateRequest, Sampling
 from disagg.v1.worker_pb2 import Job
 
 MOST_LOGPROBS = 1024
 MOST_STOPS, LONGEST_STOP = 256, 1024
+MOST_MESSAGES = MOST_STOP_TOKENS = 65536
+LONGEST_NAME = 4096
+# Prose has about 4 characters a token.
+USUAL_CHARACTERS_A_TOKEN, MOST_CHARACTERS_A_TOKEN = 6, 32
+PIECE_CHARACTERS = 1 << 20
+_TOKENS_ADDED_BY_A_CUT = 64  # at the very most
 
 _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "temperature": (lambda x: x >= 0, "at least 0"),
@@ -34,7 +41,10 @@ class Limits(NamedTuple):
 
 def make_job(request: GenerateRequest, card: ModelCard, limits: Limits) -> Job:
     stopping = request.stopping
-    tokens = _prompt_tokens(request, card)
+    _check_size("request_id", request.request_id, LONGEST_NAME, "characters")
+    _check_size("cache_salt", request.cache_salt, LONGEST_NAME, "characters")
+    _check_size("stopping.stop_token_ids", stopping.stop_token_ids, MOST_STOP_TOKENS, "tokens")
+    tokens = _prompt_tokens(request, card, limits.max_model_len)
     if not tokens:
         raise _invalid("prompt is empty")
     _check_tokens("prompt", tokens, limits)
@@ -53,30 +63,57 @@ def make_job(request: GenerateRequest, card: ModelCard, limits: Limits) -> Job:
     )
 
 
-def _prompt_tokens(request: GenerateRequest, card: ModelCard) -> Sequence[int]:
+def _prompt_tokens(request: GenerateRequest, card: ModelCard, context: int) -> Sequence[int]:
     kind = request.WhichOneof("prompt")
     if kind in (None, "tokens"):
+        _check_length(len(request.tokens.ids), context)
         return request.tokens.ids
     if card.vocabulary is None:
         raise _invalid(f"{kind}: this model has no tokenizer.json, so send tokens")
-    if kind == "text":
-        return card.vocabulary.encode(request.text, add_special_tokens=True) if request.text else []
-    if not request.chat.messages:
+    text = request.text if kind == "text" else _rendered(request.chat, card)
+    _refuse_if_hopeless(kind, text, card.vocabulary, context)
+    encoding = card.vocabulary.encode(text, add_special_tokens=kind == "text")
+    _check_length(len(encoding), context)
+    return encoding.ids if text else []
+
+
+def _refuse_if_hopeless(field: str, text: str, vocabulary: Vocabulary, context: int) -> None:
+    """The tokenizer needs about 100 bytes a character, so an unlikely text is counted in pieces."""
+    if len(text) <= max(PIECE_CHARACTERS, USUAL_CHARACTERS_A_TOKEN * context):
+        return
+    size = f"{field} has {len(text)} characters"
+    if len(text) > (most := max(PIECE_CHARACTERS, MOST_CHARACTERS_A_TOKEN * context)):
+        raise _invalid(f"{size}; with max_model_len {context} the limit is {most}")
+    tokens = 0
+    for start in range(0, len(text), PIECE_CHARACTERS):
+        piece = vocabulary.encode(text[start : start + PIECE_CHARACTERS], add_special_tokens=False)
+        if (tokens := tokens + len(piece) - _TOKENS_ADDED_BY_A_CUT) > context:
+            raise _invalid(f"{size}, and over {tokens} tokens; max_model_len is {context}")
+
+
+def _rendered(chat: Chat, card: ModelCard) -> str:
+    if not chat.messages:
         raise _invalid("chat.messages is empty")
+    _check_size("chat.messages", chat.messages, MOST_MESSAGES, "messages")
     try:
-        text = card.render_chat(
-            [dict(role=m.role, content=m.content) for m in request.chat.messages]
-        )
+        return card.render_chat([dict(role=m.role, content=m.content) for m in chat.messages])
     except ChatError as error:
         raise _invalid(f"chat: {error}") from None
-    return card.vocabulary.encode(text, add_special_tokens=False)
 
 
-def _max_tokens(request: GenerateRequest, prompt_length: int, context: int) -> int:
+def _check_length(prompt_length: int, context: int) -> None:
     if prompt_length >= context:
         raise _invalid(
             f"prompt has {prompt_length} tokens; max_model_len is {context}, with output"
         )
+
+
+def _check_size(field: str, value: Sized, most: int, unit: str) -> None:
+    if len(value) > most:
+        raise _invalid(f"{field} has {len(value)} {unit}; the limit is {most}")
+
+
+def _max_tokens(request: GenerateRequest, prompt_length: int, context: int) -> int:
     if not request.stopping.HasField("max_tokens"):
         return context - prompt_length
     max_tokens = request.stopping.max_tokens
@@ -112,8 +149,7 @@ def _check_tokens(field: str, tokens: Sequence[int], limits: Limits) -> None:
 def _check_stops(stops: Sequence[str], card: ModelCard) -> None:
     if stops and card.vocabulary is None:
         raise _invalid("stopping.stop: this model has no tokenizer.json, so use stop_token_ids")
-    if len(stops) > MOST_STOPS:
-        raise _invalid(f"stopping.stop has {len(stops)} strings; the limit is {MOST_STOPS}")
+    _check_size("stopping.stop", stops, MOST_STOPS, "strings")
     if not all(0 < len(stop) <= LONGEST_STOP for stop in stops):
         raise _invalid(f"stopping.stop: each string must have 1 to {LONGEST_STOP} characters")
 

@@ -5,7 +5,7 @@ import xxhash
 from google.protobuf.message import DecodeError
 
 from disagg.transfer.errors import TransferError
-from disagg.v1.worker_pb2 import Frame, PrefillEvent
+from disagg.v1.worker_pb2 import FirstToken, Frame, Job, PrefillEvent
 
 FRAME_BYTES = 1 << 20
 
@@ -29,8 +29,10 @@ def decode_event(message: bytes) -> tuple[PrefillEvent, memoryview]:
             end |= (digit & 0x7F) << 7 * (start - 2)
             if digit < 0x80:
                 break
+        else:
+            raise TransferError("corrupt", "a frame's length has no end")
         end += start
-        if end >= len(message) or not start:
+        if end >= len(message):
             raise TransferError("corrupt", "a frame is cut short")
     try:
         return PrefillEvent.FromString(bytes(view[end:])), view[start:end]
@@ -40,3 +42,11 @@ def decode_event(message: bytes) -> tuple[PrefillEvent, memoryview]:
 
 def checksum(part: int, first_row: int, payload: memoryview) -> int:
     return xxhash.xxh3_64_intdigest(payload, seed=(part << 40) + first_row)
+
+
+def first_token_checksum(token: FirstToken, job: Job) -> int:
+    """It covers the job too, so a prompt that was damaged on its way to the sender shows here."""
+    logprobs = token.logprobs if token.HasField("logprobs") else None
+    content = FirstToken(id=token.id, logprobs=logprobs)
+    seed = xxhash.xxh3_64_intdigest(job.SerializeToString(deterministic=True))
+    return xxhash.xxh3_64_intdigest(content.SerializeToString(deterministic=True), seed=seed)

@@ -13,23 +13,77 @@ class WorkerState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     WORKER_STATE_STARTING: _ClassVar[WorkerState]
     WORKER_STATE_READY: _ClassVar[WorkerState]
     WORKER_STATE_FAILED: _ClassVar[WorkerState]
+    WORKER_STATE_DRAINING: _ClassVar[WorkerState]
 WORKER_STATE_UNSPECIFIED: WorkerState
 WORKER_STATE_STARTING: WorkerState
 WORKER_STATE_READY: WorkerState
 WORKER_STATE_FAILED: WorkerState
+WORKER_STATE_DRAINING: WorkerState
 
 class WatchRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class ScaleRequest(_message.Message):
+    __slots__ = ("prefill", "decode")
+    PREFILL_FIELD_NUMBER: _ClassVar[int]
+    DECODE_FIELD_NUMBER: _ClassVar[int]
+    prefill: int
+    decode: int
+    def __init__(self, prefill: _Optional[int] = ..., decode: _Optional[int] = ...) -> None: ...
+
+class RestartRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class Fleet(_message.Message):
-    __slots__ = ("workers",)
+    __slots__ = ("workers", "pools", "fingerprint", "controller", "version")
+    class PoolsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: PoolSize
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[PoolSize, _Mapping]] = ...) -> None: ...
+    class FingerprintEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     WORKERS_FIELD_NUMBER: _ClassVar[int]
+    POOLS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    CONTROLLER_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     workers: _containers.RepeatedCompositeFieldContainer[Member]
-    def __init__(self, workers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
+    pools: _containers.MessageMap[str, PoolSize]
+    fingerprint: _containers.ScalarMap[str, str]
+    controller: ControllerInfo
+    version: int
+    def __init__(self, workers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., pools: _Optional[_Mapping[str, PoolSize]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., controller: _Optional[_Union[ControllerInfo, _Mapping]] = ..., version: _Optional[int] = ...) -> None: ...
+
+class PoolSize(_message.Message):
+    __slots__ = ("wanted", "least")
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    LEAST_FIELD_NUMBER: _ClassVar[int]
+    wanted: int
+    least: int
+    def __init__(self, wanted: _Optional[int] = ..., least: _Optional[int] = ...) -> None: ...
+
+class ControllerInfo(_message.Message):
+    __slots__ = ("address", "pid", "restarts")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    pid: int
+    restarts: int
+    def __init__(self, address: _Optional[str] = ..., pid: _Optional[int] = ..., restarts: _Optional[int] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("id", "role", "state", "restarts", "progress", "error", "endpoint")
+    __slots__ = ("id", "role", "state", "restarts", "progress", "error", "endpoint", "outdated")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +91,7 @@ class Member(_message.Message):
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    OUTDATED_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: WorkerState
@@ -44,10 +99,18 @@ class Member(_message.Message):
     progress: float
     error: str
     endpoint: Endpoint
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[_Union[WorkerState, str]] = ..., restarts: _Optional[int] = ..., progress: _Optional[float] = ..., error: _Optional[str] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ...) -> None: ...
+    outdated: bool
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[_Union[WorkerState, str]] = ..., restarts: _Optional[int] = ..., progress: _Optional[float] = ..., error: _Optional[str] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., outdated: _Optional[bool] = ...) -> None: ...
 
 class Endpoint(_message.Message):
-    __slots__ = ("address", "pid", "max_model_len", "vocab_size", "chunk_size", "device", "dtype")
+    __slots__ = ("address", "pid", "max_model_len", "vocab_size", "chunk_size", "device", "dtype", "fingerprint")
+    class FingerprintEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +118,7 @@ class Endpoint(_message.Message):
     CHUNK_SIZE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     address: str
     pid: int
     max_model_len: int
@@ -62,4 +126,5 @@ class Endpoint(_message.Message):
     chunk_size: int
     device: str
     dtype: str
-    def __init__(self, address: _Optional[str] = ..., pid: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., chunk_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ...) -> None: ...
+    fingerprint: _containers.ScalarMap[str, str]
+    def __init__(self, address: _Optional[str] = ..., pid: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., chunk_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ...) -> None: ...

@@ -39,6 +39,16 @@ class ControllerStub:
                 request_serializer=disagg_dot_v1_dot_controller__pb2.WatchRequest.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_controller__pb2.Fleet.FromString,
                 _registered_method=True)
+        self.Scale = channel.unary_unary(
+                '/disagg.v1.Controller/Scale',
+                request_serializer=disagg_dot_v1_dot_controller__pb2.ScaleRequest.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_controller__pb2.Fleet.FromString,
+                _registered_method=True)
+        self.Restart = channel.unary_unary(
+                '/disagg.v1.Controller/Restart',
+                request_serializer=disagg_dot_v1_dot_controller__pb2.RestartRequest.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_controller__pb2.Fleet.FromString,
+                _registered_method=True)
 
 
 class ControllerServicer:
@@ -51,12 +61,35 @@ class ControllerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Scale(self, request, context):
+        """These two answer at once, with the fleet as it is before the work is done.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Restart(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControllerServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Watch': grpc.unary_stream_rpc_method_handler(
                     servicer.Watch,
                     request_deserializer=disagg_dot_v1_dot_controller__pb2.WatchRequest.FromString,
+                    response_serializer=disagg_dot_v1_dot_controller__pb2.Fleet.SerializeToString,
+            ),
+            'Scale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=disagg_dot_v1_dot_controller__pb2.ScaleRequest.FromString,
+                    response_serializer=disagg_dot_v1_dot_controller__pb2.Fleet.SerializeToString,
+            ),
+            'Restart': grpc.unary_unary_rpc_method_handler(
+                    servicer.Restart,
+                    request_deserializer=disagg_dot_v1_dot_controller__pb2.RestartRequest.FromString,
                     response_serializer=disagg_dot_v1_dot_controller__pb2.Fleet.SerializeToString,
             ),
     }
@@ -86,6 +119,60 @@ class Controller:
             target,
             '/disagg.v1.Controller/Watch',
             disagg_dot_v1_dot_controller__pb2.WatchRequest.SerializeToString,
+            disagg_dot_v1_dot_controller__pb2.Fleet.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/disagg.v1.Controller/Scale',
+            disagg_dot_v1_dot_controller__pb2.ScaleRequest.SerializeToString,
+            disagg_dot_v1_dot_controller__pb2.Fleet.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Restart(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/disagg.v1.Controller/Restart',
+            disagg_dot_v1_dot_controller__pb2.RestartRequest.SerializeToString,
             disagg_dot_v1_dot_controller__pb2.Fleet.FromString,
             options,
             channel_credentials,

@@ -12,18 +12,24 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("pages", "pages_in_use", "slots", "slots_in_use", "requests_waiting")
+    __slots__ = ("pages", "pages_in_use", "slots", "slots_in_use", "requests_waiting", "queued_tokens", "step_seconds", "draining")
     PAGES_FIELD_NUMBER: _ClassVar[int]
     PAGES_IN_USE_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     SLOTS_IN_USE_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_WAITING_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
     pages: int
     pages_in_use: int
     slots: int
     slots_in_use: int
     requests_waiting: int
-    def __init__(self, pages: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., slots: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., requests_waiting: _Optional[int] = ...) -> None: ...
+    queued_tokens: int
+    step_seconds: float
+    draining: bool
+    def __init__(self, pages: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., slots: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., step_seconds: _Optional[float] = ..., draining: _Optional[bool] = ...) -> None: ...
 
 class GetMetricsRequest(_message.Message):
     __slots__ = ()
@@ -54,12 +60,16 @@ class Job(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
-    __slots__ = ("job", "prefill_address")
+    __slots__ = ("job", "prefill_address", "spare_prefill_address", "accepted_before")
     JOB_FIELD_NUMBER: _ClassVar[int]
     PREFILL_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SPARE_PREFILL_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_BEFORE_FIELD_NUMBER: _ClassVar[int]
     job: Job
     prefill_address: str
-    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., prefill_address: _Optional[str] = ...) -> None: ...
+    spare_prefill_address: str
+    accepted_before: bool
+    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., prefill_address: _Optional[str] = ..., spare_prefill_address: _Optional[str] = ..., accepted_before: _Optional[bool] = ...) -> None: ...
 
 class DecodeEvent(_message.Message):
     __slots__ = ("token_ids", "logprobs", "finish", "prefill_seconds", "transfer_seconds", "transferred_tokens")
@@ -93,18 +103,16 @@ class PrefillRequest(_message.Message):
     def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class PrefillEvent(_message.Message):
-    __slots__ = ("payload", "frame", "manifest", "first_token", "failure")
+    __slots__ = ("payload", "frame", "manifest", "first_token")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     FRAME_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     FIRST_TOKEN_FIELD_NUMBER: _ClassVar[int]
-    FAILURE_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     frame: Frame
     manifest: Manifest
     first_token: FirstToken
-    failure: str
-    def __init__(self, payload: _Optional[bytes] = ..., frame: _Optional[_Union[Frame, _Mapping]] = ..., manifest: _Optional[_Union[Manifest, _Mapping]] = ..., first_token: _Optional[_Union[FirstToken, _Mapping]] = ..., failure: _Optional[str] = ...) -> None: ...
+    def __init__(self, payload: _Optional[bytes] = ..., frame: _Optional[_Union[Frame, _Mapping]] = ..., manifest: _Optional[_Union[Manifest, _Mapping]] = ..., first_token: _Optional[_Union[FirstToken, _Mapping]] = ...) -> None: ...
 
 class Manifest(_message.Message):
     __slots__ = ("parts",)
@@ -133,11 +141,13 @@ class Frame(_message.Message):
     def __init__(self, part: _Optional[int] = ..., first_row: _Optional[int] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class FirstToken(_message.Message):
-    __slots__ = ("id", "logprobs", "prefill_seconds")
+    __slots__ = ("id", "logprobs", "prefill_seconds", "checksum")
     ID_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     id: int
     logprobs: _inference_pb2.TokenLogprobs
     prefill_seconds: float
-    def __init__(self, id: _Optional[int] = ..., logprobs: _Optional[_Union[_inference_pb2.TokenLogprobs, _Mapping]] = ..., prefill_seconds: _Optional[float] = ...) -> None: ...
+    checksum: int
+    def __init__(self, id: _Optional[int] = ..., logprobs: _Optional[_Union[_inference_pb2.TokenLogprobs, _Mapping]] = ..., prefill_seconds: _Optional[float] = ..., checksum: _Optional[int] = ...) -> None: ...

@@ -39,6 +39,11 @@ class WorkerStub:
                 request_serializer=disagg_dot_v1_dot_worker__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_worker__pb2.WorkerStatus.FromString,
                 _registered_method=True)
+        self.Pulse = channel.unary_stream(
+                '/disagg.v1.Worker/Pulse',
+                request_serializer=disagg_dot_v1_dot_worker__pb2.GetStatusRequest.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_worker__pb2.WorkerStatus.FromString,
+                _registered_method=True)
         self.GetMetrics = channel.unary_unary(
                 '/disagg.v1.Worker/GetMetrics',
                 request_serializer=disagg_dot_v1_dot_worker__pb2.GetMetricsRequest.SerializeToString,
@@ -55,6 +60,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Pulse(self, request, context):
+        """The status once a second. The call's keepalives also tell a frozen worker from a busy one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetMetrics(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -66,6 +78,11 @@ def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
+                    request_deserializer=disagg_dot_v1_dot_worker__pb2.GetStatusRequest.FromString,
+                    response_serializer=disagg_dot_v1_dot_worker__pb2.WorkerStatus.SerializeToString,
+            ),
+            'Pulse': grpc.unary_stream_rpc_method_handler(
+                    servicer.Pulse,
                     request_deserializer=disagg_dot_v1_dot_worker__pb2.GetStatusRequest.FromString,
                     response_serializer=disagg_dot_v1_dot_worker__pb2.WorkerStatus.SerializeToString,
             ),
@@ -100,6 +117,33 @@ class Worker:
             request,
             target,
             '/disagg.v1.Worker/GetStatus',
+            disagg_dot_v1_dot_worker__pb2.GetStatusRequest.SerializeToString,
+            disagg_dot_v1_dot_worker__pb2.WorkerStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pulse(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/disagg.v1.Worker/Pulse',
             disagg_dot_v1_dot_worker__pb2.GetStatusRequest.SerializeToString,
             disagg_dot_v1_dot_worker__pb2.WorkerStatus.FromString,
             options,

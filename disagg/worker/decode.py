@@ -22,6 +22,8 @@ from disagg.worker.jobs import Jobs, logprobs_of
 
 log = logging.getLogger(__name__)
 
+MOST_TOKENS_A_MESSAGE = 256  # with every alternative's log-probability, about 2 MiB
+
 _FINISH = {
     None: FINISH_REASON_UNSPECIFIED,
     "stop": FINISH_REASON_STOP,
@@ -37,7 +39,7 @@ class DecodeService:
     async def Generate(self, message: DecodeRequest, context: grpc.aio.ServicerContext) -> None:
         route = Route.IMPORT if message.prefill_address else Route.LOCAL
         async with aborting(context):
-            with self._jobs.open(message.job, route) as (request, inbox):
+            with self._jobs.open(message.job, route, message.accepted_before) as (request, inbox):
                 await context.send_initial_metadata([(ACCEPTED, "1")])
                 admitted = await inbox.get()
                 assert isinstance(admitted, Admitted)
@@ -58,13 +60,15 @@ class DecodeService:
         admitted: Admitted,
         context: grpc.aio.ServicerContext,
     ) -> tuple[int | None, DecodeEvent]:
-        """Forward the first token as soon as it arrives, and return it with a report. After a
-        failure the report counts no tokens, so the prompt is computed here instead."""
+        """Forward the first token as soon as it arrives, and return it with a report. If no
+        hand-over succeeds, the report counts no tokens, so the prompt is computed here instead."""
         metrics, report = self._engine.metrics, DecodeEvent()
         first_token, first_token_at = None, 0.0
 
         async def forward(token: FirstToken) -> None:
             nonlocal first_token, first_token_at
+            if first_token is not None:
+                return  # a retry: the client has this token, and the cache does not depend on it
             if token.id >= self._engine.runner.model.vocab_size:
                 raise TransferError("corrupt", "the first token is outside the vocabulary")
             first_token, first_token_at = token.id, time.perf_counter()
@@ -75,21 +79,25 @@ class DecodeService:
             await context.write(event)
 
         parts = rows_of(self._engine.runner.cache, admitted.pages, admitted.slot)
-        try:
-            await pull(
-                self._peers.to(message.prefill_address),
-                PrefillRequest(job=message.job, fingerprint=self._fingerprint),
-                Receiver(self._jobs.copier, parts),
-                forward,
-                metrics.transfer_bytes.labels("grpc"),
-            )
-            report.transferred_tokens = len(request.tokens)
-        except TransferError as error:
-            metrics.transfer_failures.labels(error.reason).inc()
-            self._peers.forget_if_down(message.prefill_address)
-            if error.reason == "mismatch":
-                raise CallError(grpc.StatusCode.FAILED_PRECONDITION, str(error)) from None
-            log.warning("request %r: %s; prefilling here", message.job.request_id, error)
+        asked = PrefillRequest(job=message.job, fingerprint=self._fingerprint)
+        moved, address = metrics.transfer_bytes.labels("grpc"), message.prefill_address
+        for may_retry in (True, False):
+            try:
+                receiver = Receiver(self._jobs.copier, parts, message.job, moved)
+                await pull(self._peers.to(address), asked, receiver, forward)
+                report.transferred_tokens = len(request.tokens)
+                break
+            except TransferError as error:
+                metrics.transfer_failures.labels(error.reason).inc()
+                if error.reason == "mismatch":
+                    raise CallError(grpc.StatusCode.FAILED_PRECONDITION, str(error)) from None
+                # Damage says nothing against the sender; any other failure would only repeat.
+                again = address if error.reason == "corrupt" else ""
+                address = (message.spare_prefill_address or again) if may_retry else ""
+                plan = f"trying {address}" if address else "prefilling here"
+                log.warning("request %r: %s; %s", message.job.request_id, error, plan)
+                if not address or report.finish:
+                    break
         if first_token is not None:
             report.transfer_seconds = time.perf_counter() - first_token_at
         return first_token, report
@@ -109,7 +117,9 @@ async def _stream(
             message.finish = _FINISH[event.finish]
             if prefilling:
                 message.prefill_seconds, prefilling = time.perf_counter() - began, False
-        if message.token_ids and (inbox.empty() or message.finish):
+        last = message.finish or isinstance(event, Failed)
+        full = len(message.token_ids) == MOST_TOKENS_A_MESSAGE
+        if message.token_ids and (inbox.empty() or full or last):
             await context.write(message)
             if message.finish:
                 return

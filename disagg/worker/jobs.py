@@ -15,17 +15,24 @@ from disagg.v1.inference_pb2 import TokenLogprobs
 from disagg.v1.worker_pb2 import Job
 
 
-@dataclass(frozen=True)
+@dataclass
 class Jobs:
     """Admits jobs to one engine. A job's cache lives exactly as long as its `open` block."""
 
     thread: EngineThread
     copier: Copier
     max_queue: int
+    draining: bool = False
 
     @contextmanager
-    def open(self, job: Job, route: Route) -> Iterator[tuple[Request, asyncio.Queue[Event]]]:
+    def open(
+        self, job: Job, route: Route, accepted_before: bool = False
+    ) -> Iterator[tuple[Request, asyncio.Queue[Event]]]:
+        if self.draining:
+            raise CallError(grpc.StatusCode.UNAVAILABLE, "this worker is draining")
         self._check(job, route)
+        if not accepted_before:
+            self._check_queue()
         request = Request(
             tokens=list(job.tokens),
             prompt_length=job.prompt_length,
@@ -42,7 +49,7 @@ class Jobs:
             self.copier.after_copies(lambda: self.thread.remove(request))
 
     def _check(self, job: Job, route: Route) -> None:
-        engine, scheduler = self.thread.engine, self.thread.engine.scheduler
+        engine = self.thread.engine
         total = job.prompt_length + job.max_tokens
         if not 0 < job.prompt_length <= len(job.tokens) < total:
             raise CallError(grpc.StatusCode.INVALID_ARGUMENT, "the job has nothing to generate")
@@ -52,6 +59,9 @@ class Jobs:
         if needed > engine.max_model_len:
             message = f"{needed} tokens do not fit this worker's {engine.max_model_len}"
             raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+
+    def _check_queue(self) -> None:
+        scheduler = self.thread.engine.scheduler
         # The scheduler's queue lags by a step, so the count of open calls bounds a burst.
         crowded = self.thread.open_requests >= scheduler.slots.capacity + self.max_queue
         if crowded or len(scheduler.waiting) >= max(self.max_queue, 1):

@@ -10,9 +10,10 @@ from disagg.engine.request import Admitted, Computed, Event, Failed, Route, Samp
 from disagg.rpc import CallError, aborting
 from disagg.transfer import pull
 from disagg.transfer.fingerprint import differences
+from disagg.transfer.frames import first_token_checksum
 from disagg.transfer.manifest import rows_of
 from disagg.transfer.sender import Sender
-from disagg.v1.worker_pb2 import FirstToken, PrefillEvent, PrefillRequest
+from disagg.v1.worker_pb2 import FirstToken, Job, PrefillEvent, PrefillRequest
 from disagg.worker.jobs import Jobs, logprobs_of
 
 
@@ -32,9 +33,11 @@ class PrefillService:
             if different := differences(self._fingerprint, message.fingerprint):
                 raise CallError(grpc.StatusCode.FAILED_PRECONDITION, f"workers differ: {different}")
             with self._jobs.open(message.job, Route.EXPORT) as (_, inbox):
-                await self._stream(inbox, context)
+                await self._stream(message.job, inbox, context)
 
-    async def _stream(self, inbox: asyncio.Queue[Event], context: grpc.aio.ServicerContext) -> None:
+    async def _stream(
+        self, job: Job, inbox: asyncio.Queue[Event], context: grpc.aio.ServicerContext
+    ) -> None:
         cache = self._jobs.thread.engine.runner.cache
         admitted = await _next_event(inbox, context)
         assert isinstance(admitted, Admitted)
@@ -46,14 +49,14 @@ class PrefillService:
             if inbox.empty():  # or the next event may be the first token, which should not wait
                 await sender.send_pages(event.tokens // cache.layout.page_size)
         if isinstance(event, Failed):
-            await _write(context, PrefillEvent(failure=event.reason).SerializeToString())
-            return
+            raise CallError(grpc.StatusCode.INTERNAL, event.reason)
         assert isinstance(event, Sampled)
         first_token = FirstToken(
             id=event.token.id,
             logprobs=logprobs_of(event.token),
             prefill_seconds=time.perf_counter() - began,
         )
+        first_token.checksum = first_token_checksum(first_token, job)
         await _write(context, PrefillEvent(first_token=first_token).SerializeToString())
         await sender.send_rest()
 

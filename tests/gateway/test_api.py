@@ -3,9 +3,7 @@
 import asyncio
 import json
 import math
-import time
 
-import aiohttp
 import grpc
 import pytest
 import torch
@@ -15,8 +13,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from disagg.client import RequestError
 from disagg.metrics import STAGES
+from disagg.rpc import MAX_MESSAGE_BYTES
 from tests.oracle.tiny_models import prompt
-from tests.support.fleet import local_fleet, on_a_loop, until
+from tests.support.fleet import get, local_fleet, on_a_loop, until
 from tests.support.tokenizer import with_tokenizer
 
 Code = grpc.StatusCode
@@ -41,12 +40,6 @@ def script(fleet, text, prompt_length):
     return dict(prompt=prompt(prompt_length), max_tokens=len(said))
 
 
-async def get(fleet, route):
-    url = f"http://{fleet.gateway.http_address}/{route}"
-    async with aiohttp.ClientSession() as session, session.get(url) as response:
-        return response.status, await response.text()
-
-
 @on_a_loop
 async def test_bad_requests_name_the_field_and_the_limit(folder):
     cases = [
@@ -67,6 +60,15 @@ async def test_bad_requests_name_the_field_and_the_limit(folder):
         ("a", dict(frequency_penalty=math.nan), "frequency_penalty is nan"),
         ("a", dict(stop=[""]), "stopping.stop"),
         ("a", dict(stop_token_ids=[999]), "stop_token_ids has token 999"),
+        ("a", dict(stop=["x"] * 257), "stopping.stop has 257 strings; the limit is 256"),
+        ("a", dict(stop=["x" * 1025]), "stopping.stop: .* 1 to 1024 characters"),
+        ("a", dict(stop_token_ids=[1] * 65537), "stop_token_ids has 65537 tokens; .* 65536"),
+        ("a", dict(request_id="x" * 4097), "request_id has 4097 characters; the limit is 4096"),
+        ("a", dict(cache_salt="x" * 4097), "cache_salt has 4097 characters"),
+        ("a" * 100, {}, "prompt has 100 tokens; max_model_len is 100"),
+        ("a" * (1 << 21), {}, "text has 2097152 characters; .* the limit is 1048576"),
+        ([{"role": "user", "content": ""}] * 65537, {}, "chat.messages has 65537 .* 65536"),
+        ([{"role": "猫" * 50_000, "content": ""}], {}, "chat: no role 猫猫"),
         ("a", dict(logprobs=257), "logprobs is 257; the limit is 256"),
     ]
     async with local_fleet(folder, max_model_len=100) as fleet:
@@ -76,6 +78,25 @@ async def test_bad_requests_name_the_field_and_the_limit(folder):
             assert raised.value.code == Code.INVALID_ARGUMENT
         unbounded = await fleet.client.generate([1] * 90)
         assert (len(unbounded.token_ids), unbounded.finish_reason) == (10, "length")
+
+
+@on_a_loop
+async def test_messages_that_are_no_request(folder):
+    async with (
+        local_fleet(folder) as fleet,
+        grpc.aio.insecure_channel(fleet.gateway.grpc_address) as channel,
+    ):
+        generate = channel.unary_stream("/disagg.v1.Inference/Generate")
+        cases = [
+            (b"\x12\x02\xff\xfe", Code.INVALID_ARGUMENT, "not UTF-8"),
+            (b"\x12\x7fcut short", Code.INVALID_ARGUMENT, "no GenerateRequest"),
+            (b"", Code.INVALID_ARGUMENT, "prompt is empty"),
+            (bytes(MAX_MESSAGE_BYTES + 1), Code.RESOURCE_EXHAUSTED, str(MAX_MESSAGE_BYTES)),
+        ]
+        for message, code, named in cases:
+            call = generate(message)
+            assert await call.code() == code and named in await call.details()
+        assert len((await fleet.client.generate("still here", max_tokens=2)).token_ids) == 2
 
 
 @on_a_loop
@@ -155,8 +176,7 @@ async def test_generation_config_fills_unset_fields(folder):
 @on_a_loop
 async def test_cancels_deadlines_and_a_full_queue(folder):
     async with local_fleet(folder, max_seqs=1, max_queue=1) as fleet:
-        runner = fleet.engine("decode").runner
-        runner.run = lambda plan, real=runner.run: time.sleep(0.05) or real(plan)
+        fleet.slow_down("decode", 0.05)
         running = fleet.client.stream([1])
         await anext(running)
         waiting = asyncio.create_task(fleet.client.generate([2], timeout=3))

@@ -2,6 +2,7 @@ import json
 import socket
 import subprocess
 import sys
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -43,7 +44,9 @@ def test_generate_and_status(checkpoint, tmp_path):
             assert f'phase="decode",role="decode",worker="{worker}"' in service.get("metrics")[1]
 
 
-@pytest.mark.parametrize("command", [["status"], ["generate", "hi"]])
+@pytest.mark.parametrize(
+    "command", [["status"], ["generate", "hi"], ["scale", "--decode", 2], ["restart"]]
+)
 def test_no_service_is_one_line(command):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
@@ -51,6 +54,10 @@ def test_no_service_is_one_line(command):
         result = disagg(*command, "--address", address)
     (line,) = result.stderr.splitlines()
     assert result.returncode == 1 and address in line
+
+
+def test_the_version():
+    assert disagg("--version").stdout == f"disagg {metadata.version('disagg')}\n"
 
 
 def test_the_gateway_imports_neither_torch_nor_ray():

@@ -5,14 +5,13 @@ import re
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 
 import psutil
 import pytest
 
 from tests.oracle.tiny_models import prompt
-from tests.support.service import DISAGG, alive, disagg, serving, user_environment, wait_for
+from tests.support.ray_cluster import ray_cluster
+from tests.support.service import DISAGG, alive, disagg, serving, wait_for
 
 
 def assert_one_line(result, naming):
@@ -74,36 +73,23 @@ def test_two_services_do_not_meet_and_a_killed_one_leaves_nothing(checkpoint):
         assert first.workers() == before
 
 
-HOST_A_CLUSTER = """
-from disagg.cluster.local_ray import ray_session
-with ray_session(None):
-    import ray
-    print(ray.get_runtime_context().gcs_address, flush=True)
-    input()
-    print(len(ray.util.list_named_actors(all_namespaces=True)), "actors")
-"""
-
-
 def test_joining_a_cluster_leaves_it_running_and_empty(checkpoint):
-    quiet = dict(RAY_AUTH_TOKEN="0" * 64, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    command = [sys.executable, "-c", HOST_A_CLUSTER]
-    with subprocess.Popen(command, env=user_environment(**quiet), **pipes) as cluster:
-        address = cluster.stdout.readline().strip()
-        with serving(checkpoint("llama"), "--ray-address", address, **quiet) as service:
+    with ray_cluster() as cluster:
+        with serving(checkpoint("llama"), *cluster.flags, **cluster.environment) as service:
             assert service.client.generate([1, 2], max_tokens=2).usage.transferred_tokens == 2
             workers = [psutil.Process(worker["pid"]) for worker in service.workers().values()]
-            assert set(workers) < set(psutil.Process(cluster.pid).children(recursive=True))
+            assert set(workers) < set(cluster.process.children(recursive=True))
         wait_for(lambda: not alive(workers))
-        assert cluster.communicate("\n")[0].endswith("0 actors\n")
+        assert cluster.leftovers() == 0
 
 
-def test_ctrl_c_lets_a_running_request_finish(checkpoint):
+@pytest.mark.parametrize("sent", ["SIGINT", "SIGTERM"])
+def test_a_signal_to_the_process_group_lets_a_running_request_finish(checkpoint, sent):
     with serving(checkpoint("llama")) as service:
         stream = service.client.stream([1, 2], max_tokens=600)
         next(stream)
         started = service.descendants()
-        os.killpg(service.process.pid, signal.SIGINT)
+        os.killpg(service.process.pid, getattr(signal, sent))
         assert list(stream)[-1].finish.usage.completion_tokens == 600
         assert service.process.wait(60) == 0 and not alive(started)
         assert "Traceback" not in service.output()

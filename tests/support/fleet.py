@@ -4,18 +4,23 @@ look inside them and stand between them."""
 import asyncio
 import contextlib
 import functools
+import time
 
+import aiohttp
 import grpc
 
 from disagg import rpc
 from disagg.client import AsyncClient
-from disagg.config import EngineConfig
+from disagg.config import ServeConfig
+from disagg.engine.scheduler import Scheduler
 from disagg.gateway.card import ModelCard
+from disagg.gateway.doors import Doors
 from disagg.gateway.server import Gateway
 from disagg.v1.controller_pb2 import WORKER_STATE_READY, Fleet, Member
 from disagg.v1.worker_pb2_grpc import PrefillStub, add_PrefillServicer_to_server
 from disagg.worker.server import Worker
 from tests.support.engines import SMALL, poison
+from tests.support.wire import Wire
 
 GREEDY = dict(temperature=0, max_tokens=6, logprobs=5)
 
@@ -34,35 +39,65 @@ async def until(condition):
             await asyncio.sleep(0.005)
 
 
+async def get(fleet, route, **options):
+    url = f"{fleet.gateway.http_url}/{route}"
+    async with aiohttp.ClientSession() as session, session.get(url, **options) as response:
+        return response.status, await response.text()
+
+
 class LocalFleet:
+    """A worker's name is its role, or its role, a dash and anything."""
+
     def __init__(self, folder, settings):
-        self.folder, self._settings = folder, SMALL | settings
-        self.workers, self._members, self._ports = {}, {}, {}
-        self.gateway = Gateway(ModelCard.read(folder, "tiny"))
+        self.folder, self._settings = folder, SMALL | dict(grpc_port=0, http_port=0) | settings
+        self.workers, self.members, self._ports = {}, {}, {}
+        config = ServeConfig(str(folder), **self._settings)
+        self.gateway = Gateway(ModelCard.read(folder, "tiny"), config, Doors.read(config))
+        self.keys = self.gateway.doors.cluster
         self.cleanup = contextlib.AsyncExitStack()
 
-    async def start(self, role, folder=None, port=0, **settings):
-        folder = folder or self.folder
-        config = EngineConfig(str(folder), **self._settings | settings)
-        worker = self.workers[role] = await Worker.load(role, config, folder)
+    async def start(self, name, folder=None, port=0, prepare=lambda: None, **settings):
+        folder, role = folder or self.folder, name.partition("-")[0]
+        config = ServeConfig(str(folder), **self._settings | settings)
+        worker = self.workers[name] = await Worker.load(role, config, folder, self.keys)
         poison(worker.thread.engine.runner.cache)
+        prepare()
         endpoint = await worker.listen("127.0.0.1", port)
-        self._ports[role] = int(endpoint.address.rpartition(":")[2])
-        self._members[role] = Member(
-            id=role, role=role, state=WORKER_STATE_READY, endpoint=endpoint
-        )
-        self._announce()
+        self._ports[name] = int(endpoint.address.rpartition(":")[2])
+        self.members[name] = Member(id=name, role=role, state=WORKER_STATE_READY, endpoint=endpoint)
+        self.announce()
 
-    async def kill(self, role):
-        """Returns the port that it had."""
-        await self.workers.pop(role).stop()
-        return self._ports[role]
+    async def kill(self, name):
+        """Returns the port that it had. The gateway is not told."""
+        await self.workers.pop(name).stop()
+        return self._ports[name]
+
+    async def wire_to(self, name):
+        """From now on this worker is reached through a wire that can be cut."""
+        endpoint = self.members[name].endpoint
+        wire = await self.cleanup.enter_async_context(Wire(endpoint.address))
+        endpoint.address = wire.address
+        self.announce()
+        return wire
+
+    def hold_after(self, name, tokens):
+        """Requests on this worker get no further than this much output."""
+        scheduler = self.engine(name).scheduler
+
+        def schedule():
+            admitted, plan = Scheduler.schedule(scheduler)
+            return admitted, {r: work for r, work in plan.items() if r.output_length < tokens}
+
+        scheduler.schedule = schedule
+
+    def slow_down(self, name, seconds=0.02):
+        runner = self.engine(name).runner
+        runner.run = lambda plan, real=runner.run: time.sleep(seconds) or real(plan)
 
     async def intercept(self, tamper):
         """Pass each hand-over's events through the async generator `tamper`."""
-        channel = await self.cleanup.enter_async_context(
-            rpc.connect(self._members["prefill"].endpoint.address)
-        )
+        channel = rpc.Channel(self.members["prefill"].endpoint.address, self.keys)
+        self.cleanup.push_async_callback(channel.close)
 
         class Proxy:
             async def Run(self, request, context):
@@ -71,16 +106,15 @@ class LocalFleet:
                     async for event in tamper(call):
                         await context.write(event)
                 except grpc.aio.AioRpcError as error:
-                    await context.abort(error.code(), error.details())
+                    await context.abort(error.code(), error.details(), error.trailing_metadata())
                 finally:
                     call.cancel()
 
-        server = rpc.new_server()
-        add_PrefillServicer_to_server(Proxy(), server)
-        self._members["prefill"].endpoint.address = rpc.listen(server, "127.0.0.1")
-        await server.start()
-        self.cleanup.push_async_callback(server.stop, None)
-        self._announce()
+        listener = rpc.Listener.internal(self.keys)
+        add_PrefillServicer_to_server(Proxy(), listener.server)
+        self.members["prefill"].endpoint.address = await listener.start("127.0.0.1")
+        self.cleanup.push_async_callback(listener.server.stop, None)
+        self.announce()
 
     def engine(self, role):
         return self.workers[role].thread.engine
@@ -93,8 +127,8 @@ class LocalFleet:
         schedulers = [self.engine(role).scheduler for role in self.workers]
         return not any(s.pages.in_use or s.slots.in_use or s.waiting for s in schedulers)
 
-    def _announce(self):
-        self.gateway.core.fleet.update(Fleet(workers=self._members.values()))
+    def announce(self):
+        self.gateway.core.fleet.update(Fleet(workers=self.members.values()))
 
 
 @contextlib.asynccontextmanager
@@ -105,7 +139,7 @@ async def local_fleet(folder, prefill=None, decode=None, **settings):
         try:
             await fleet.start("prefill", **prefill or {})
             await fleet.start("decode", **decode or {})
-            await fleet.gateway.listen("127.0.0.1", 0, 0)
+            await fleet.gateway.listen()
             cleanup.push_async_callback(fleet.gateway.stop)
             fleet.client = await cleanup.enter_async_context(
                 AsyncClient(fleet.gateway.grpc_address)

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -55,21 +56,40 @@ class Service:
         return os.pread(self._log.fileno(), 1 << 20, 0).decode()
 
     def wait_until_ready(self):
-        pattern = r"ready: gRPC on (\S+), HTTP on http://(\S+)"
+        pattern = r"ready: gRPC on (\S+), HTTP on https?://(\S+)"
         wait_for(lambda: re.search(pattern, self.output()) or self.process.poll() is not None, 240)
         assert self.process.poll() is None, self.output()
         self.grpc_address, self.http_address = re.search(pattern, self.output()).groups()
         self.client = Client(self.grpc_address)
 
-    def get(self, route):
+    def get(self, route, ca=None):
+        url = f"{'https' if ca else 'http'}://{self.http_address}/{route}"
         try:
-            with urllib.request.urlopen(f"http://{self.http_address}/{route}") as response:
+            tls = ssl.create_default_context(cafile=ca) if ca else None
+            with urllib.request.urlopen(url, context=tls) as response:
                 return response.status, response.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, ""
 
+    def status(self):
+        return json.loads(self.get("status")[1])
+
     def workers(self):
-        return {worker["id"]: worker for worker in json.loads(self.get("status")[1])["workers"]}
+        return {worker["id"]: worker for worker in self.status()["workers"]}
+
+    def metric(self, name):
+        """Summed over its labels."""
+        return sum(map(float, re.findall(rf"^{name}\b\S* (\S+)$", self.get("metrics")[1], re.M)))
+
+    def wait_until_idle(self):
+        """Every worker is ready, and holds nothing."""
+
+        def idle():
+            status = self.status()
+            held = [(w["state"], w["pages_in_use"], w["slots_in_use"]) for w in status["workers"]]
+            return status["settled"] and set(held) == {("ready", 0, 0)}
+
+        wait_for(idle)
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)

@@ -22,3 +22,11 @@ def test_a_message_cut_anywhere_is_corrupt():
     for end in range(1, len(message)):
         with pytest.raises(TransferError):
             decode_event(message[:end])
+
+
+def test_a_length_that_runs_on_is_corrupt():
+    """Found by the fuzzer: the reader took a length that protobuf would read otherwise."""
+    message = bytearray(encode_frame(1, 3, memoryview(bytes(200))))
+    message[4] |= 0x80
+    with pytest.raises(TransferError, match="length"):
+        decode_event(bytes(message))

@@ -109,7 +109,12 @@ def misplace(event):
 
 
 def invent_a_token(event):
-    event.first_token.id = 1 << 20
+    event.first_token.id ^= 1
+    return [event]
+
+
+def flatter_the_token(event):
+    event.first_token.logprobs.logprob = 0
     return [event]
 
 
@@ -132,10 +137,12 @@ def lose_a_part(event):
         ("manifest", 0, lambda event: []),
         ("first_token", 0, lambda event: []),
         ("first_token", 0, invent_a_token),
+        ("first_token", 0, flatter_the_token),
+        ("first_token", 0, lambda event: [event, event]),
     ],
 )
 @on_a_loop
-async def test_one_damaged_transfer_is_never_used_and_bans_nothing(
+async def test_one_damaged_transfer_is_retried_and_bans_nothing(
     folder, check, kind, number, damage
 ):
     damaged = False
@@ -151,7 +158,7 @@ async def test_one_damaged_transfer_is_never_used_and_bans_nothing(
 
     async with local_fleet(folder, chunk_size=40) as fleet:
         await fleet.intercept(tamper)
-        await check(fleet, transferred=False)
+        await check(fleet)
         await check(fleet)
         assert fleet.failures("corrupt") == 1
 
@@ -172,7 +179,7 @@ async def test_a_repeated_frame_cannot_stand_in_for_a_missing_one(folder, check,
     async with local_fleet(folder) as fleet:
         await fleet.intercept(tamper)
         await check(fleet, transferred=False)
-        assert fleet.failures("corrupt") == 1
+        assert fleet.failures("corrupt") == 2  # the retry too, so the prompt was computed here
 
 
 @on_a_loop

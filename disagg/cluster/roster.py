@@ -1,0 +1,46 @@
+"""The controller's one record of the fleet. Ray's head keeps a copy for its successor."""
+
+import asyncio
+
+import ray
+from ray.experimental import internal_kv
+
+from disagg.v1.controller_pb2 import (
+    WORKER_STATE_DRAINING,
+    WORKER_STATE_READY,
+    Fleet,
+    Member,
+    WorkerState,
+)
+
+_STORE = "disagg"
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.fleet = Fleet.FromString(internal_kv._internal_kv_get(_key(), namespace=_STORE) or b"")
+        self.changed = asyncio.Event()  # set once, and then replaced
+
+    def set_state(self, member: Member, state: WorkerState, error: str = "") -> None:
+        member.state, member.error = state, error
+        if state not in (WORKER_STATE_READY, WORKER_STATE_DRAINING):
+            member.ClearField("endpoint")
+        self.save()
+
+    def save(self) -> None:
+        """Before acting on a change, so that no successor finds a worker that is not listed."""
+        self.fleet.version += 1
+        internal_kv._internal_kv_put(_key(), self.fleet.SerializeToString(), namespace=_STORE)
+        self.announce()
+
+    def announce(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+
+def erase_roster() -> None:
+    internal_kv._internal_kv_del(_key(), namespace=_STORE)
+
+
+def _key() -> str:
+    return ray.get_runtime_context().namespace
