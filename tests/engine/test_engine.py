@@ -60,13 +60,16 @@ def test_cache_is_not_offered_for_import_while_a_step_may_write_to_it(checkpoint
     assert order == ["read", (imported, Admitted)]
 
 
-def test_non_finite_logits_fail_one_request_and_leave_nothing(checkpoint):
-    engine = make_engine(checkpoint("glm5_next"), max_seqs=2)
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("family", ["glm5_next", "deepseek_v32", "llama"])
+def test_non_finite_logits_fail_one_request_and_leave_nothing(checkpoint, family, overlap):
+    engine = make_engine(checkpoint(family), max_seqs=2)
+    engine.overlap = overlap
     good = [token for token in prompt(40) if token != 7]
     (expected,) = run(engine, [request(good)])
     assert 7 not in ids(expected)
     engine.runner.model._embedding[7] = torch.nan
-    bad, beside, after = run(engine, [request([*good, 7, 1]), request(good), request(good)])
+    bad, beside, after = run(engine, [request([*good, 7, 7]), request(good), request(good)])
     assert bad == [Failed("the model produced non-finite logits")]
     assert ids(beside) == ids(after) == ids(expected)
 

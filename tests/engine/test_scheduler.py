@@ -1,7 +1,3 @@
-import random
-
-import pytest
-
 from disagg.engine.request import Request, Route
 from disagg.engine.scheduler import Scheduler
 
@@ -51,28 +47,7 @@ def test_the_youngest_gives_way():
     assert step(scheduler) == [(5, False)]
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_ownership_and_progress_under_random_traffic(seed):
-    rng = random.Random(seed)
-    scheduler = Scheduler(pages=12, slots=4, page_size=4, chunk_size=rng.choice([1, 5, 64]))
-    live = []
-    for tick in range(5000):
-        if tick < 300 and rng.random() < 0.2:
-            live.append(
-                add(scheduler, rng.randint(1, 24), rng.randint(2, 24), rng.choice([*Route]))
-            )
-        step(scheduler)
-        for request in list(live):
-            in_transfer = request.pages and not request.runnable
-            if in_transfer and request.route is Route.IMPORT and rng.random() < 0.3:
-                scheduler.resume(request, *rng.choice([(len(request.tokens), 1), (0, None)]))
-            sent = in_transfer and request.route is Route.EXPORT and rng.random() < 0.3
-            cancelled = tick < 300 and rng.random() < 0.005
-            if sent or cancelled or request.output_length == request.max_tokens:
-                scheduler.remove(request)
-                live.remove(request)
-        pages = [page for request in live for page in request.pages]
-        slots = [request.slot for request in live if request.slot >= 0]
-        assert len(pages) == len(set(pages)) == scheduler.pages.in_use == 12 - scheduler.pages.free
-        assert len(slots) == len(set(slots)) == scheduler.slots.in_use == len(scheduler.admitted)
-    assert not live
+def test_queued_tokens_are_those_still_to_be_prefilled():
+    scheduler = Scheduler(pages=20, slots=1, page_size=4, chunk_size=5)
+    add(scheduler, 9), add(scheduler, 4)
+    assert [(scheduler.queued_tokens, step(scheduler))[0] for _ in range(4)] == [11, 6, 3, 3]

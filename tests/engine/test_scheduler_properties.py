@@ -1,0 +1,146 @@
+"""Random arrivals, cancellations, hand-overs and preemptions, with ownership checked at each step.
+
+A pretend model keeps real contents in the pages and slots, and draws each token from what it reads
+back. A page given to two requests, or a state that outlives its owner, then changes an output.
+"""
+
+import random
+
+import pytest
+
+from disagg.engine.plan import AWAITED
+from disagg.engine.request import Request, Route, SamplingParams
+from disagg.engine.scheduler import Scheduler
+
+PAGE = 4
+
+
+def next_token(history):
+    return hash(tuple(history)) % 1000
+
+
+class World:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.pages, self.slots = rng.randint(3, 14), rng.randint(1, 5)
+        self.chunk = rng.choice([1, 5, 64])
+        self.scheduler = Scheduler(self.pages, self.slots, PAGE, self.chunk)
+        self.rows, self.states, self.penalties = {}, {}, {}
+        self.overlap, self.unread, self.latest = seed % 2, {}, {}
+        self.live, self.copying, self.finished = [], {}, 0
+
+    def arrive(self):
+        rng, room = self.rng, self.pages * PAGE
+        length = rng.randint(1, room // 2)
+        tokens = [rng.randrange(1000) for _ in range(length)]
+        request = Request(tokens, length, rng.randint(2, room - length), route=rng.choice([*Route]))
+        request.sampling = SamplingParams(repetition_penalty=2)
+        for _ in range(rng.choice([0, rng.randrange(request.max_tokens - 1)])):  # it has moved here
+            tokens.append(next_token(tokens))
+        self.scheduler.add(request)
+        self.live.append(request)
+
+    def remove(self, request):
+        self.scheduler.remove(request)
+        self.live.remove(request)
+        self.copying.pop(request, None)
+        assert not request.pages and request.slot == -1
+
+    def step(self):
+        admitted, plan = self.scheduler.schedule()
+        self.check_ownership()
+        assert sum(len(work.tokens) for work in plan.values() if not work.decoding) <= self.chunk
+        assert not plan.keys() & self.copying.keys()
+        assert plan or admitted or self.copying or self.unread or not self.live, "deadlock"
+        self.copying |= {r: (list(r.pages), r.slot) for r in admitted if r.route is Route.IMPORT}
+        drawn = {}
+        for request, work in plan.items():
+            if (token := self.compute(work)) is not None:
+                drawn[request] = self.latest[work.slot] = token
+            self.scheduler.advance(request, work)
+        if self.overlap:  # tokens are read a step late, as on a GPU
+            drawn, self.unread = self.unread, drawn
+        for request, token in drawn.items():
+            if not request.awaited:
+                assert request not in self.live
+                continue
+            self.scheduler.receive(request, token)
+            if request.route is Route.EXPORT:
+                self.copying[request] = list(request.pages), request.slot
+            elif request.output_length == request.max_tokens:
+                self.finish(request)
+
+    def compute(self, work):
+        tokens = [self.latest[work.slot] if token == AWAITED else token for token in work.tokens]
+        self.write(work.pages, work.slot, work.cached, tokens)
+        if not work.draw:
+            return None
+        history = self.read(work.pages, work.slot, work.cached + len(work.tokens))
+        if work.draw.history is not None:
+            self.penalties[work.slot] = list(work.draw.history)
+        assert self.penalties[work.slot] == history
+        self.penalties[work.slot].append(next_token(history))
+        return next_token(history)
+
+    def end_copy(self, request):
+        pages, slot = self.copying.pop(request)
+        if request.route is Route.EXPORT:
+            assert self.read(pages, slot, len(request.tokens) - 1) == request.tokens[:-1]
+            return self.finish(request)
+        token, whole = next_token(request.tokens), self.rng.random() < 0.7
+        self.write(pages, slot, 0, request.tokens if whole else [None] * len(request.tokens))
+        arrived = token if whole or self.rng.random() < 0.5 else None
+        self.scheduler.resume(request, len(request.tokens) * whole, arrived)
+
+    def finish(self, request):
+        tokens = request.tokens
+        for n in range(request.prompt_length, len(tokens)):
+            assert tokens[n] == next_token(tokens[:n])
+        self.finished += 1
+        self.remove(request)
+
+    def write(self, pages, slot, cached, tokens):
+        self.states[slot] = (self.states[slot] if cached else []) + list(tokens)
+        for position, token in enumerate(tokens, cached):
+            self.rows[pages[position // PAGE], position % PAGE] = token
+
+    def read(self, pages, slot, length):
+        history = [self.rows[pages[n // PAGE], n % PAGE] for n in range(length)]
+        assert history == self.states[slot]
+        return history
+
+    def check_ownership(self):
+        scheduler = self.scheduler
+        assert sorted(map(id, [*scheduler.waiting, *scheduler.admitted])) == sorted(
+            map(id, self.live)
+        )
+        assert not any(request.pages or request.slot >= 0 for request in scheduler.waiting)
+        pages = [page for request in scheduler.admitted for page in request.pages]
+        slots = [request.slot for request in scheduler.admitted]
+        for held, pool in ((pages, scheduler.pages), (slots, scheduler.slots)):
+            assert len(held) == len(set(held)) == pool.in_use == pool.capacity - pool.free
+            assert set(held) <= set(range(pool.capacity))
+        assert all((r.pages, r.slot) == held for r, held in self.copying.items())
+
+
+@pytest.mark.parametrize("first_seed", range(0, 200, 20))
+def test_ownership_output_and_progress_under_random_traffic(first_seed):
+    preemptions = finished = 0
+    for seed in range(first_seed, first_seed + 20):
+        world = World(seed)
+        rng = world.rng
+        for tick in range(20_000):
+            if tick < 200 and rng.random() < 0.2:
+                world.arrive()
+            world.step()
+            for request in list(world.live):
+                if tick < 200 and rng.random() < 0.005:
+                    world.remove(request)
+                elif request in world.copying and rng.random() < 0.3:
+                    world.end_copy(request)
+            world.check_ownership()
+            if tick >= 200 and not world.live:
+                break
+        assert not world.live, f"seed {seed} never ended"
+        preemptions, finished = preemptions + world.scheduler.preemptions, finished + world.finished
+    assert preemptions > 20 and finished > 200
