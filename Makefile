@@ -7,13 +7,16 @@ INSTALLED := $(VENV)/.installed
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos protos/disagg/v1/*.proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
 
-.PHONY: demo test test-slow test-gpu lint protos check-protos
+.PHONY: demo test test-faults test-slow test-gpu lint protos check-protos
 
 demo: $(INSTALLED)
 	$(BIN)/disagg demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not faults"
+
+test-faults: $(INSTALLED)
+	$(BIN)/pytest -m faults
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow

@@ -1,0 +1,38 @@
+"""Losing the command itself, or Ray's head."""
+
+import psutil
+import pytest
+
+from tests.support.ray_cluster import ray_cluster
+from tests.support.service import alive, serving, wait_for
+
+pytestmark = pytest.mark.faults
+
+
+@pytest.mark.parametrize("with_controller", [False, True], ids=["alone", "with the controller"])
+def test_a_killed_command_leaves_nothing_on_a_cluster(checkpoint, with_controller):
+    with (
+        ray_cluster() as cluster,
+        serving(checkpoint("llama"), *cluster.flags, **cluster.environment) as service,
+    ):
+        status = service.status()
+        controller, *workers = (
+            psutil.Process(actor["pid"]) for actor in (status["controller"], *status["workers"])
+        )
+        assert cluster.leftovers() == 4
+        if with_controller:
+            controller.kill()
+        service.process.kill()
+        service.process.wait()
+        wait_for(lambda: not alive([controller, *workers]) and cluster.leftovers() == 0)
+
+
+def test_without_rays_head_the_service_goes_on_for_a_while_and_then_exits(checkpoint):
+    shorter = dict(RAY_gcs_rpc_server_reconnect_timeout_s="20")
+    with serving(checkpoint("llama"), **shorter) as service:
+        started = service.descendants()
+        (head,) = [process for process in started if process.name() == "gcs_server"]
+        head.kill()
+        assert service.client.generate([1, 2, 3], max_tokens=20).usage.transferred_tokens == 3
+        assert service.process.wait(180) != 0
+        wait_for(lambda: not alive(started))

@@ -1,0 +1,59 @@
+"""Loaded into a service's workers through PYTHONPATH. Files in a folder steer their faults.
+
+A worker that comes to the stage `prefill`, `transfer`, `decode` or `load` waits while a file of
+that name exists, and leaves `reached` beside it. Two prompts of one token are special.
+"""
+
+import asyncio
+import ctypes
+import importlib
+import os
+import time
+from pathlib import Path
+
+FOLDER = Path(os.environ["PLANTED_FAULTS"])
+DEADLY, HOLDS_THE_GIL = [254], [255]
+GIL_SECONDS = 17  # longer than a freeze may go unnoticed
+
+
+def held_at(stage):
+    if held := (FOLDER / stage).exists():
+        (FOLDER / "reached").touch()
+    return held
+
+
+def plant():
+    from disagg.engine.runner import Runner
+    from disagg.transfer.sender import Sender
+
+    run, send_rest = Runner.run, Sender.send_rest
+
+    def faulty_run(self, plan):
+        for work in plan:
+            if not work.cached and work.tokens == DEADLY:
+                raise RuntimeError("a planted fault")
+            if not work.cached and work.tokens == HOLDS_THE_GIL:
+                ctypes.PyDLL(None).sleep(GIL_SECONDS)
+            midway = work.draw.number > 3 if work.decoding else work.cached
+            while midway and held_at("decode" if work.decoding else "prefill"):
+                time.sleep(0.02)
+        return run(self, plan)
+
+    async def faulty_send_rest(self):
+        while held_at("transfer"):
+            await asyncio.sleep(0.02)
+        await send_rest(self)
+
+    Runner.run, Sender.send_rest = faulty_run, faulty_send_rest
+
+
+def import_module(name, package=None, real=importlib.import_module):
+    """Only a worker imports its server, so no other process pays for torch."""
+    if name == "disagg.worker.server":
+        while held_at("load"):
+            time.sleep(0.02)
+        plant()
+    return real(name, package)
+
+
+importlib.import_module = import_module
