@@ -145,7 +145,7 @@ def _gqa(ours: Kernels, name: str, lengths: list[int]) -> Row:
 
 def _kda(ours: Kernels, peers: Peers | None, batch: int, heads: int = 64) -> Row:
     """The peer leaves out the convolution and the norm."""
-    sequences, width = _decoding([2] * batch), 3 * heads * DIM
+    sequences, width = _decoding([PAGE] * batch), 3 * heads * DIM
     qkv, (gate, output_gate), beta = (
         randn(batch, width),
         randn(2, batch, heads, DIM),
@@ -178,6 +178,6 @@ def _kda(ours: Kernels, peers: Peers | None, batch: int, heads: int = 64) -> Row
             use_beta_sigmoid_in_kernel=True, state_v_first=True,
         )  # fmt: skip
         peer_us = microseconds(peer)
-    floor = floor_us(2 * sum(x.nbytes for x in initial) + 2 * qkv.nbytes)
+    floor = floor_us(2 * initial[0].nbytes + initial[1].nbytes + 3 * qkv.nbytes)
     name = "FLA" if peers else None
     return Row("kda_decode", f"b{batch}", microseconds(call), name, peer_us, floor, error)

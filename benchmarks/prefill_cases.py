@@ -164,7 +164,7 @@ def _rope_cache_write(ours: Kernels) -> Row:
 
 
 def _conv(ours: Kernels) -> Row:
-    sequences = _prefill([TOKENS], cached=1)
+    sequences = _prefill([TOKENS], cached=PAGE)
     x, weight = randn(TOKENS, 3 * 64 * DIM), randn(4, 3 * 64 * DIM).float()
 
     def run(kernels: Kernels, history: Tensor) -> Tensor:

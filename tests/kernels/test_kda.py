@@ -81,17 +81,26 @@ def convolve(past, x, weight):
     return F.silu(sum(inputs[tap : tap + len(x)] * w for tap, w in enumerate(weight)))
 
 
+def unrolled(ring, length):
+    """The last three inputs of `length`, oldest first."""
+    rows = [ring[p % 3] if p >= 0 else torch.zeros_like(ring[0]) for p in range(length - 3, length)]
+    return torch.stack(rows)
+
+
 def test_conv_carries_its_history(kernels, randn, dtype, device):
     spans, _ = make_spans([(0, 1), (5, 2), (0, 40), (9, 19), (1, 3)], decoding=False)
     sequences, channels = sequences_of(spans, device), 264
     x, weight = randn(65, channels + 8)[:, 8:], randn(4, channels).float()
     history = randn(6, 3, channels)
-    pasts = [history[s.slot] * (s.cached > 0) for s in spans]
-    history[[0, *(s.slot for s in spans if not s.cached)]] = torch.nan
+    pasts = [unrolled(history[s.slot], s.cached) for s in spans]
+    history[0] = torch.nan
+    for span in spans:
+        history[span.slot, span.cached :] = torch.nan
     out = kernels.conv(x, weight, history, sequences)
     for n, tokens in sequences.spans():
         assert_near(out[tokens], convolve(pasts[n], x[tokens], weight), dtype)
-        assert torch.equal(history[spans[n].slot], torch.cat([pasts[n], x[tokens]])[-3:])
+        latest = unrolled(history[spans[n].slot], spans[n].cached + spans[n].length)
+        assert torch.equal(latest, torch.cat([pasts[n], x[tokens]])[-3:])
     assert history[0].isnan().all()
 
 
@@ -152,14 +161,15 @@ def check_decode(kernels, randn, dtype, device, bound, dim):
     )  # fmt: skip
 
     for span, (_, tokens) in zip(spans, sequences.spans(), strict=False):
-        past, state = old_history[span.slot], old_states[span.slot]
+        past, state = unrolled(old_history[span.slot], span.cached), old_states[span.slot]
         mixed = convolve(past, qkv[tokens], weight).view(-1, 3, heads, dim)
         inputs = *mixed.unbind(1), raw_gate[tokens], raw_beta[tokens]
         expected = normed(recurrence(state, *inputs, decay)[0], output_gate[tokens], norm_weight)
         assert_near(out[tokens], expected, dtype)
         committed = recurrence(state, *(x[: span.kept] for x in inputs), decay)[1]
         assert_near(states[span.slot], committed, dtype)
-        assert torch.equal(history[span.slot], torch.cat([past, qkv[tokens][: span.kept]])[-3:])
+        latest = unrolled(history[span.slot], span.cached + span.kept)
+        assert torch.equal(latest, torch.cat([past, qkv[tokens][: span.kept]])[-3:])
     assert out[-1].isfinite().all()
     for unused in (0, -1):
         assert same_bits(states[unused], old_states[unused])

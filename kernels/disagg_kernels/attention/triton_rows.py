@@ -26,6 +26,12 @@ SCALED_TILE = tl.constexpr(packing.TILE)
 
 
 @triton.jit
+def _apart(records, STRIDE: tl.constexpr):
+    """Their offsets. Triton 3.6 would give every record the alignment of its page's first."""
+    return tl.multiple_of(records * STRIDE, STRIDE & (0 - STRIDE))
+
+
+@triton.jit
 def _dequantised(values, scales_ptrs, valid, DIM: tl.constexpr):
     """values [rows, block] times the scale of each 128 of them."""
     WIDTH: tl.constexpr = min(SCALED_TILE, values.shape[1])
@@ -86,19 +92,21 @@ def _attend_rows(
             else:
                 rows = tl.load(entries_ptr + at // PAGE, at < end, other=-1) * PAGE + at % PAGE
             valid, records = rows >= 0, rows.to(tl.int64) * KV_HEADS + kv_head
-            keys = load_tile(key_ptr + records * RECORD, valid, DIM, BLOCK_D)
+            keys = load_tile(key_ptr + _apart(records, RECORD), valid, DIM, BLOCK_D)
             if scales_ptr is not None:
-                keys = _dequantised(keys, scales_ptr + records * (RECORD // 4), valid, DIM)
+                keys = _dequantised(keys, scales_ptr + _apart(records, RECORD // 4), valid, DIM)
             keys = keys.to(q.dtype)
             scores = dot(q, tl.trans(keys))
             if SHARED > 0:
-                offsets = records * (RECORD if scales_ptr is None else RECORD // 2)
+                offsets = _apart(records, RECORD if scales_ptr is None else RECORD // 2)
                 shared = load_tile(shared_ptr + offsets, valid, SHARED, BLOCK_S).to(q.dtype)
                 scores = dot(q_shared, tl.trans(shared), scores)
             scores = tl.where(valid[None, :], scores, float("-inf"))
             values = keys
             if value_ptr is not None:
-                values = load_tile(value_ptr + records * RECORD, valid, DIM, BLOCK_D).to(q.dtype)
+                values = load_tile(value_ptr + _apart(records, RECORD), valid, DIM, BLOCK_D).to(
+                    q.dtype
+                )
             peak, mass, total = accumulate(scores, scale * LOG2_E, values, peak, mass, total)
 
         output, lse = finish(peak, mass, total * gain)

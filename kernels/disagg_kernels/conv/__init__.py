@@ -10,7 +10,8 @@ from disagg_kernels.operation import Form, operation, require_dense, require_sha
 def conv(form: Form, x: Tensor, weight: Tensor, history: Tensor, sequences: Sequences) -> Tensor:
     """SiLU(conv(x)) for x [T, C] and weight [taps, C], oldest tap first.
 
-    history [slots, taps - 1, C] holds each request's latest inputs, and is advanced in place.
+    history [slots, taps - 1, C] is a ring of each request's latest inputs: position p is in row
+    p % (taps - 1), so a decoding token writes one row. Rows before position 0 are never used.
     """
     check_conv(x, weight, history, sequences)
     return form(x, weight, history, sequences)

@@ -11,9 +11,10 @@ def conv(x: Tensor, weight: Tensor, history: Tensor, sequences: Sequences) -> Te
     for n, tokens in sequences.spans():
         if slots[n] < 0:
             continue
-        past = history[slots[n]]
-        inputs = torch.cat([past if sequences.cached[n] else torch.zeros_like(past), x[tokens]])
+        ring, cached, size = history[slots[n]], sequences.cached[n], len(weight) - 1
+        inputs = torch.cat([ring.roll(-cached, 0), x[tokens]])
+        inputs[: max(size - cached, 0)] = 0
         windows = inputs.float().unfold(0, len(weight), 1)  # [length, C, taps]
         out[tokens] = F.silu((windows * weight.T).sum(-1))
-        past.copy_(inputs[kept[n] : kept[n] + len(past)])
+        ring.copy_(inputs[kept[n] : kept[n] + size].roll(cached + kept[n], 0))
     return out

@@ -13,45 +13,45 @@ BLOCK_TOKENS, BLOCK_CHANNELS = 16, 256
 
 
 @triton.jit
-def input_at(x_ptrs, history_ptrs, index, valid, has_state, x_stride, CHANNELS, TAPS):
+def _input_at(x_ptrs, history_ptrs, index, valid, cached, x_stride, CHANNELS, TAPS):
     """Input `index` of a sequence; negative indices reach into its history."""
     new = tl.load(x_ptrs + index * x_stride, valid & (index >= 0), other=0.0)
-    old_ptrs = history_ptrs + (TAPS - 1 + index) * CHANNELS
-    old = tl.load(old_ptrs, valid & (index < 0) & has_state, other=0.0)
+    old_ptrs = history_ptrs + (cached + index) % (TAPS - 1) * CHANNELS
+    old = tl.load(old_ptrs, valid & (index < 0) & (cached + index >= 0), other=0.0)
     return tl.where(index >= 0, new, old)
 
 
 @triton.jit
 def conv_at(
-    x_ptrs, history_ptrs, weight_ptrs, index, valid, has_state, x_stride,
+    x_ptrs, history_ptrs, weight_ptrs, index, valid, cached, x_stride,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr,
 ):  # fmt: skip
     total = tl.zeros(valid.shape, tl.float32)
     weight_ptrs = tl.broadcast_to(weight_ptrs, valid.shape)
     for tap in tl.static_range(TAPS):
         at = index - (TAPS - 1) + tap
-        x = input_at(x_ptrs, history_ptrs, at, valid, has_state, x_stride, CHANNELS, TAPS)
+        x = _input_at(x_ptrs, history_ptrs, at, valid, cached, x_stride, CHANNELS, TAPS)
         total += x.to(tl.float32) * tl.load(weight_ptrs + tap * CHANNELS, valid, other=0.0)
     return total * sigmoid(total)
 
 
 @triton.jit
 def advance_history(
-    x_ptrs, history_ptrs, valid, kept, has_state, x_stride,
+    x_ptrs, history_ptrs, valid, kept, cached, x_stride,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr,
 ):  # fmt: skip
     """Pointers and `valid` are [1, channels]."""
     rows = tl.arange(0, triton.next_power_of_2(TAPS))[:, None]
-    valid = valid & (rows < TAPS - 1)
-    at = kept - (TAPS - 1) + rows
-    latest = input_at(x_ptrs, history_ptrs, at, valid, has_state, x_stride, CHANNELS, TAPS)
+    at = kept - 1 - rows
+    valid = valid & (rows < TAPS - 1) & (at >= 0)
+    latest = tl.load(x_ptrs + at * x_stride, valid)
     tl.debug_barrier()  # every thread has read the old history
-    tl.store(history_ptrs + rows * CHANNELS, latest, valid)
+    tl.store(history_ptrs + (cached + at) % (TAPS - 1) * CHANNELS, latest, valid)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _conv(
-    x_ptr, weight_ptr, history_ptr, out_ptr, starts_ptr, owners_ptr, slots_ptr, has_state_ptr,
+    x_ptr, weight_ptr, history_ptr, out_ptr, starts_ptr, owners_ptr, slots_ptr, positions_ptr,
     kept_ptr, x_stride, tokens,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
@@ -76,19 +76,19 @@ def _conv(
         start = tl.load(starts_ptr + sequence).to(tl.int64)
         length = tl.load(starts_ptr + sequence + 1) - start
         slot = tl.load(slots_ptr + sequence).to(tl.int64)
-        has_state = tl.load(has_state_ptr + sequence) != 0
+        cached = tl.load(positions_ptr + start)
         x_ptrs = x_ptr + start * x_stride + channels
         history_ptrs = history_ptr + slot * (TAPS - 1) * CHANNELS + channels
         index = tl.arange(0, triton.next_power_of_2(TAPS))[:, None]
         edge = (index < TAPS - 1) & (index < length) & in_width
         y = conv_at(
-            x_ptrs, history_ptrs, weight_ptr + channels, index, edge, has_state, x_stride,
+            x_ptrs, history_ptrs, weight_ptr + channels, index, edge, cached, x_stride,
             CHANNELS, TAPS,
         )  # fmt: skip
         tl.store(out_ptr + (start + index) * CHANNELS + channels, tl.where(slot < 0, 0.0, y), edge)
         kept = tl.load(kept_ptr + sequence)
         advance_history(
-            x_ptrs, history_ptrs, in_width & (slot >= 0), kept, has_state, x_stride, CHANNELS, TAPS
+            x_ptrs, history_ptrs, in_width & (slot >= 0), kept, cached, x_stride, CHANNELS, TAPS
         )
 
 
@@ -98,7 +98,7 @@ def conv(x: Tensor, weight: Tensor, history: Tensor, sequences: Sequences) -> Te
     tiles = triton.cdiv(tokens, BLOCK_TOKENS) + len(sequences)
     _conv[(tiles * triton.cdiv(channels, BLOCK_CHANNELS),)](
         x, weight, history, out, sequences.starts, sequences.owners, sequences.slots,
-        sequences.has_state, sequences.kept, x.stride(0), tokens,
+        sequences.positions, sequences.kept, x.stride(0), tokens,
         channels, len(weight), BLOCK_TOKENS, BLOCK_CHANNELS,
     )  # fmt: skip
     return out

@@ -11,7 +11,7 @@ constexpr float L2_EPS = 1e-6f;
 struct Arguments {
   const u16 *qkv, *gate, *beta, *output_gate, *norm;
   const float *a_log, *bias, *conv;
-  const int *starts, *slots, *has_state, *kept;
+  const int *starts, *slots, *has_state, *kept, *positions;
   u16 *history, *out;
   float* states;
   i64 qkv_stride, gate_stride, beta_stride, output_gate_stride;
@@ -24,7 +24,6 @@ struct Shared {
   float qkv[3][DIM], decay[DIM], output_scale[DIM], o[DIM];
   float beta;
   u64 landed;
-  u16 latest[2 * (TAPS - 1)][THREADS];  // the new history: later tokens may still read the old
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -95,19 +94,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) kda_decode(const __grid
   // The first 128 threads convolve q and k, and the others v twice over, which saves a branch.
   bool first = threadIdx.x < DIM;
   int parts[] = {first ? 0 : 2, first ? 1 : 2};
-  auto history = [&](int i, int tap) { return a.history + ((slot * (TAPS - 1) + tap) * 3 + parts[i]) * width + channel; };
+  int cached = a.positions[start];
+  auto current = [&](int i, int index) { return a.qkv + (start + index) * a.qkv_stride + parts[i] * width + channel; };
+  auto history = [&](int i, u32 row) { return a.history + ((slot * (TAPS - 1) + row) * 3 + parts[i]) * width + channel; };
 #pragma unroll 1
   for (int index = 0; index < length; index++) {
     // Every load comes before any use, so that they wait together.
     i64 token = start + index;
-    u16 windows[2][TAPS];
+    u32 recent[2][TAPS], ring[2][TAPS - 1];
     float weights[2][TAPS];
 #pragma unroll
     for (int n = 0; n < 2 * TAPS; n++) {
-      int i = n / TAPS, tap = n % TAPS, back = index + tap - (TAPS - 1);
-      const u16 *old = history(i, TAPS - 1), *current = a.qkv + start * a.qkv_stride + parts[i] * width + channel;
-      u16 input = (back < 0 ? old : current)[back * (back < 0 ? 3 * width : a.qkv_stride)];
-      windows[i][tap] = back >= 0 || has_state ? input : 0;
+      int i = n / TAPS, tap = n % TAPS;
+      if (tap < TAPS - 1) ring[i][tap] = *history(i, tap);
+      recent[i][tap] = *current(i, max(index + tap - (TAPS - 1), 0));
       weights[i][tap] = a.conv[(3 * tap + parts[i]) * width + channel];
     }
     float z = low_bf16(a.gate[token * a.gate_stride + channel]) + a.bias[channel], a_log = a.a_log[head];
@@ -117,17 +117,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) kda_decode(const __grid
     for (int i = 0; i < 2; i++) {
       float sum = 0;
 #pragma unroll
-      for (int tap = 0; tap < TAPS; tap++) sum += low_bf16(windows[i][tap]) * weights[i][tap];
+      for (int tap = 0; tap < TAPS; tap++) {
+        int position = cached + index + tap - (TAPS - 1);
+        u32 input = position >= cached ? recent[i][tap] : 0;
+#pragma unroll
+        for (int row = 0; row < TAPS - 1; row++) {
+          input += ring[i][row] * ((position >= 0) & (position < cached) & (u32(position) % (TAPS - 1) == row));
+        }
+        sum += low_bf16(input) * weights[i][tap];
+      }
       shared.qkv[parts[i]][lane] = sum * sigmoid(sum);
     }
     shared.beta = sigmoid(beta);
     shared.decay[lane] = expf(BOUNDED_GATE ? a.lower_bound * sigmoid(expf(a_log) * z)
                                            : -expf(a_log) * (fmaxf(z, 0) + log1pf(expf(-fabsf(z)))));
     float output_scale = weight * sigmoid(output_gate);
-    if (index == kept - 1) {
-#pragma unroll
-      for (int n = 0; n < 2 * (TAPS - 1); n++) shared.latest[n][threadIdx.x] = windows[n % 2][1 + n / 2];
-    }
     __syncthreads();
     if (has_state) barrier_wait(&shared.landed, 0);
     advance(shared, index < length - 1, index == kept - 1 ? stored : nullptr);
@@ -138,6 +142,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) kda_decode(const __grid
       a.out[token * width + channel] = pack_bf16(shared.o[lane] * scale, 0);
     }
   }
-#pragma unroll
-  for (int n = 0; n < (kept ? 2 * (TAPS - 1) : 0); n++) *history(n % 2, n / 2) = shared.latest[n][threadIdx.x];
+#pragma unroll 1
+  for (int index = max(kept - (TAPS - 1), 0); index < kept; index++) {
+    u16 latest[] = {*current(0, index), *current(1, index)};
+    for (int i = 0; i < 2; i++) *history(i, u32(cached + index) % (TAPS - 1)) = latest[i];
+  }
 }

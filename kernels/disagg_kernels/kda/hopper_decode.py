@@ -13,7 +13,7 @@ from disagg_kernels.operation import require
 DIM, THREADS = 128, 256
 
 Arguments = struct(
-    pointers="qkv gate beta output_gate norm a_log bias conv starts slots has_state kept "
+    pointers="qkv gate beta output_gate norm a_log bias conv starts slots has_state kept positions "
     "history out states",
     int64s="qkv_stride gate_stride beta_stride output_gate_stride",
     ints="heads",
@@ -48,7 +48,8 @@ def kda_decode(
     require(conv_weight.dtype == torch.float32, "conv_weight must be float32")
     tensors = (
         *by_token, norm_weight, decay.a_log, decay.bias, conv_weight, sequences.starts,
-        sequences.slots, sequences.has_state, sequences.kept, conv_history, out, state_cache,
+        sequences.slots, sequences.has_state, sequences.kept, sequences.positions,
+        conv_history, out, state_cache,
     )  # fmt: skip
     strides = (x.stride(0) for x in by_token)
     arguments = Arguments(*addresses(*tensors), *strides, heads, decay.lower_bound or 0, norm_eps)
@@ -59,6 +60,4 @@ def kda_decode(
 @cache
 def _program(taps: int, bounded: bool) -> CudaProgram:
     constants = ("TAPS", taps), ("BOUNDED_GATE", bounded)
-    return CudaProgram(
-        "kda_decode", ("kda/hopper_decode.cuh",), THREADS, (67 + taps) << 10, constants
-    )
+    return CudaProgram("kda_decode", ("kda/hopper_decode.cuh",), THREADS, 68 << 10, constants)

@@ -14,10 +14,10 @@ from disagg_kernels.triton_common import load_tile, sigmoid, store_tile
 @triton.jit
 def _convolved(at, PART: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr):
     """One token's q, k or v."""
-    x_ptrs, history_ptrs, weight_ptrs, index, live, has_state, x_stride = at
+    x_ptrs, history_ptrs, weight_ptrs, index, live, cached, x_stride = at
     shift = PART * WIDTH
     return conv_at(
-        x_ptrs + shift, history_ptrs + shift, weight_ptrs + shift, index, live, has_state, x_stride,
+        x_ptrs + shift, history_ptrs + shift, weight_ptrs + shift, index, live, cached, x_stride,
         3 * WIDTH, TAPS,
     )  # fmt: skip
 
@@ -25,7 +25,7 @@ def _convolved(at, PART: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr):
 @triton.jit
 def _decode(
     qkv_ptr, gate_ptr, beta_ptr, a_log_ptr, bias_ptr, conv_ptr, history_ptr, state_ptr,
-    output_gate_ptr, norm_ptr, out_ptr, starts_ptr, slots_ptr, has_state_ptr, kept_ptr,
+    output_gate_ptr, norm_ptr, out_ptr, starts_ptr, slots_ptr, positions_ptr, kept_ptr,
     qkv_stride, gate_stride, beta_stride, output_gate_stride, eps,
     HEADS: tl.constexpr, DIM: tl.constexpr, TAPS: tl.constexpr, LOWER_BOUND: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -35,7 +35,7 @@ def _decode(
     start = tl.load(starts_ptr + sequence).to(tl.int64)
     length = tl.load(starts_ptr + sequence + 1) - start
     slot = tl.load(slots_ptr + sequence).to(tl.int64)
-    has_state = tl.load(has_state_ptr + sequence) != 0
+    cached = tl.load(positions_ptr + start)
     kept = tl.load(kept_ptr + sequence)
 
     lanes = tl.arange(0, BLOCK_D)
@@ -43,7 +43,7 @@ def _decode(
     live = inside & (slot >= 0)
     channels = head * DIM + lanes
     state_ptrs = state_ptr + (slot * WIDTH + channels) * DIM
-    state = load_tile(state_ptrs, live & has_state, DIM, BLOCK_D)  # [value, key]
+    state = load_tile(state_ptrs, live & (cached > 0), DIM, BLOCK_D)  # [value, key]
     x_ptrs = qkv_ptr + start * qkv_stride + channels
     history_ptrs = history_ptr + slot * (TAPS - 1) * 3 * WIDTH + channels
     rate = tl.exp(tl.load(a_log_ptr + head))
@@ -51,7 +51,7 @@ def _decode(
     norm = tl.load(norm_ptr + lanes, inside, other=0.0).to(tl.float32)
 
     for index in range(length):
-        at = x_ptrs, history_ptrs, conv_ptr + channels, index, live, has_state, qkv_stride
+        at = x_ptrs, history_ptrs, conv_ptr + channels, index, live, cached, qkv_stride
         q = unit(_convolved(at, 0, WIDTH, TAPS)) * DIM**-0.5
         k = unit(_convolved(at, 1, WIDTH, TAPS))
         v = _convolved(at, 2, WIDTH, TAPS)
@@ -70,7 +70,7 @@ def _decode(
     for part in tl.static_range(3):
         advance_history(
             x_ptrs[None, :] + part * WIDTH, history_ptrs[None, :] + part * WIDTH, live[None, :],
-            kept, has_state, qkv_stride, 3 * WIDTH, TAPS,
+            kept, cached, qkv_stride, 3 * WIDTH, TAPS,
         )  # fmt: skip
 
 
@@ -91,7 +91,7 @@ def kda_decode(
     heads, dim = decay.bias.shape
     _decode[(heads, len(sequences))](
         qkv, raw_gate, raw_beta, decay.a_log, decay.bias, conv_weight, conv_history, state_cache,
-        output_gate, norm_weight, out, sequences.starts, sequences.slots, sequences.has_state,
+        output_gate, norm_weight, out, sequences.starts, sequences.slots, sequences.positions,
         sequences.kept, qkv.stride(0), raw_gate.stride(0), raw_beta.stride(0),
         output_gate.stride(0), norm_eps,
         heads, dim, len(conv_weight), decay.lower_bound, triton.next_power_of_2(dim),
