@@ -47,17 +47,17 @@ class Scheduler:
         """The requests newly admitted, and the next step."""
         self._grow()
         admitted = self._admit()
-        decodes, prefills, budget = {}, {}, self._chunk_size
+        decodes, prompts = {}, {}
         for request in self.admitted:
             if not self._wants_a_step(request) or self._pages_short(request):
                 continue
             pending = len(request.tokens) + request.awaited - request.computed
             if pending == 1 and request.output_length + request.awaited:
                 decodes[request] = self._work(request, 1, decoding=True)
-            elif budget:
-                prefills[request] = self._work(request, min(pending, budget), decoding=False)
-                budget -= min(pending, budget)
-        return admitted, decodes | prefills
+            else:
+                prompts[request] = pending
+        shares = _share_chunk(prompts, self._chunk_size)
+        return admitted, decodes | {r: self._work(r, n, decoding=False) for r, n in shares.items()}
 
     def advance(self, request: Request, work: Work, token: int | None = None) -> None:
         """Record a step's work. The token that it draws is awaited, unless it is given."""
@@ -124,3 +124,17 @@ class Scheduler:
         self.slots.release([request.slot])
         request.pages, request.slot, request.computed = [], -1, 0
         request.runnable = request.sampler_primed = False
+
+
+def _share_chunk(pending: dict[Request, int], budget: int) -> dict[Request, int]:
+    """The oldest prompt is sure of half the chunk, so it never starves. The rest goes to those
+    nearest their end, so a short prompt does not wait behind a whole long one."""
+    shares = dict.fromkeys(pending, 0)
+    if oldest := next(iter(pending), None):
+        shares[oldest] = min(pending[oldest], -(-budget // 2))
+        budget -= shares[oldest]
+    for request in sorted(pending, key=pending.__getitem__):
+        more = min(pending[request] - shares[request], budget)
+        shares[request] += more
+        budget -= more
+    return {request: count for request, count in shares.items() if count}

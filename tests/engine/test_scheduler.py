@@ -25,6 +25,27 @@ def test_decodes_ride_along_with_chunks():
     assert step(scheduler) == [(1, True)] * 3
 
 
+def test_a_short_prompt_overtakes_a_long_one_but_cannot_starve_it():
+    scheduler = Scheduler(pages=99, slots=9, page_size=4, chunk_size=8)
+    long = add(scheduler, 24)
+    assert step(scheduler) == [(8, False)]
+    short = add(scheduler, 3, max_tokens=1)
+    assert step(scheduler) == [(5, False), (3, False)] and short.output_length == 1
+    for _ in range(3):
+        for _ in range(4):
+            add(scheduler, 2, max_tokens=1)
+        for request in [r for r in scheduler.admitted if r.output_length]:
+            scheduler.remove(request)
+        step(scheduler)
+    assert long.output_length == 1
+
+
+def test_equal_prompts_go_one_after_the_other():
+    scheduler = Scheduler(pages=99, slots=9, page_size=4, chunk_size=8)
+    add(scheduler, 16), add(scheduler, 16)
+    assert [step(scheduler), step(scheduler)] == [[(8, False)]] * 2
+
+
 def test_cache_in_transfer_is_held_and_never_preempted():
     scheduler = Scheduler(pages=3, slots=4, page_size=4, chunk_size=99)
     add(scheduler, 4)
