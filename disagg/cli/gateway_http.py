@@ -6,6 +6,7 @@ import ssl
 import urllib.error
 import urllib.parse
 import urllib.request
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,14 @@ class GatewayHttp:
 
     def ask(self, route: str, key: str | None, body: dict[str, int] | None = None) -> Any:
         """A GET, or with a body a POST."""
+        return self._call(route, key, body, json.load)
+
+    def metrics(self) -> str:
+        return self._call("metrics", None, None, lambda response: response.read().decode())
+
+    def _call(
+        self, route: str, key: str | None, body: dict[str, int] | None, read: Callable[[Any], Any]
+    ) -> Any:
         url, data = f"{self.url}/{route}", None if body is None else json.dumps(body).encode()
         proxies = urllib.request.ProxyHandler({} if self.local_port else None)
         opener = urllib.request.build_opener(
@@ -49,7 +58,7 @@ class GatewayHttp:
                 bearer = f"Bearer {checked_key(key, '--api-key')}"
                 request.add_unredirected_header("Authorization", bearer)
             with opener.open(request, timeout=ANSWER_SECONDS) as response:
-                return json.load(response)
+                return read(response)
         except urllib.error.HTTPError as error:
             raise DisaggError(f"{url}: {_complaint(error)}") from None
         except (OSError, ValueError, http.client.HTTPException) as error:

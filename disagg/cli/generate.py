@@ -24,7 +24,7 @@ def generate(
     seed: Annotated[int | None, Option(min=0)] = None,
     stop: Annotated[list[str] | None, Option(help="End at this string. Repeatable.")] = None,
     api_key: options.ApiKey = None,
-    tls: Annotated[bool, Option("--tls", help="Use TLS.")] = False,
+    tls: options.Tls = False,
     tls_ca: options.TlsCa = None,
 ) -> None:
     """Stream one reply from a running service."""

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from disagg.cli.bench import bench
 from disagg.cli.demo import demo
 from disagg.cli.generate import generate
 from disagg.cli.resize import restart, scale
@@ -18,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, status, scale, restart, verify, demo):
+for command in (serve, generate, status, scale, restart, verify, bench, demo):
     app.command()(command)
 
 

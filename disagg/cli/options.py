@@ -36,6 +36,7 @@ RayAddress = Annotated[
 API_KEY = "DISAGG_API_KEY"  # unlike a flag, the environment is hidden from other users
 ApiKey = Annotated[str | None, Option(envvar=API_KEY, help="If the gateway asks for one.")]
 HttpAddress = Annotated[str, Option(help="The gateway's HTTP address; https://... for TLS.")]
+Tls = Annotated[bool, Option("--tls", help="Use TLS.")]
 TlsCa = Annotated[
     Path | None, Option(help="Use TLS, and trust this PEM file in place of the usual authorities.")
 ]

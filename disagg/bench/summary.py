@@ -1,0 +1,64 @@
+"""From the timings of a run to its figures."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from disagg.bench.load import Timing
+from disagg.metrics import STAGES
+
+
+class Targets(NamedTuple):
+    """A request is good if it succeeds within both. The second bounds its mean gap."""
+
+    first_token_ms: float
+    inter_token_ms: float
+
+
+def summarise(timings: Sequence[Timing], seconds: float, targets: Targets) -> dict[str, Any]:
+    done = [timing for timing in timings if not timing.error]
+    good = [
+        timing
+        for timing in done
+        if first_token_ms(timing) <= targets.first_token_ms
+        and sum(gaps := inter_token_ms(timing)) <= targets.inter_token_ms * len(gaps)
+    ]
+    later = [first_token_ms(timing) for timing in done if timing.turn]
+    return {
+        "seconds": seconds,
+        "completed": len(done),
+        "errors": dict(Counter(timing.error for timing in timings if timing.error)),
+        "requests_per_s": len(done) / seconds,
+        "good_requests_per_s": len(good) / seconds,
+        "input_tokens_per_s": sum(timing.prompt_tokens for timing in done) / seconds,
+        "output_tokens_per_s": sum(len(timing.arrivals) for timing in done) / seconds,
+        "cached_tokens": sum(timing.cached_tokens for timing in done),
+        "latency_ms": {
+            "first_token": _spread([first_token_ms(timing) for timing in done]),
+            "first_token_of_later_turns": _spread(later),
+            "inter_token": _spread([gap for timing in done for gap in inter_token_ms(timing)]),
+            "request": _spread([1e3 * (timing.arrivals[-1] - timing.sent) for timing in done]),
+        },
+        "stage_ms": {
+            stage: _spread([1e3 * timing.stages.get(stage, 0) for timing in done])
+            for stage in STAGES
+        },
+    }
+
+
+def first_token_ms(timing: Timing) -> float:
+    return 1e3 * (timing.arrivals[0] - timing.sent)
+
+
+def inter_token_ms(timing: Timing) -> list[float]:
+    """As the client sees them: tokens that came in one message have gaps of 0."""
+    return (1e3 * np.diff(timing.arrivals)).tolist()
+
+
+def _spread(values: list[float]) -> dict[str, float] | None:
+    if not values:
+        return None
+    percentiles = {f"p{n}": float(np.percentile(values, n)) for n in (50, 90, 99)}
+    return {"mean": float(np.mean(values)), **percentiles, "max": max(values)}
