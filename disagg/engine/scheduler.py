@@ -21,12 +21,6 @@ class Scheduler:
         self.admitted: dict[Request, None] = {}  # oldest first
         self.preemptions = 0
 
-    @property
-    def queued_tokens(self) -> int:
-        """Tokens with no cache yet, but for each request's newest. Any thread may ask."""
-        requests = list(self.waiting) + list(self.admitted)
-        return sum(max(0, len(request.tokens) - 1 - request.computed) for request in requests)
-
     def add(self, request: Request) -> None:
         self.waiting.append(request)
 

@@ -32,6 +32,13 @@ class EngineThread:
         return len(self._inboxes)
 
     @property
+    def queued_tokens(self) -> int:
+        """Tokens with no cache yet, but for each request's newest. It counts the requests that
+        arrived during this step too, and not those that have had their last token."""
+        unfinished = (r for r in self._inboxes if r.output_length < r.max_tokens)
+        return sum(max(0, len(r.tokens) - 1 - r.computed) for r in unfinished)
+
+    @property
     def step_seconds(self) -> float:
         """How long the step that is running has taken."""
         began = self._step_began

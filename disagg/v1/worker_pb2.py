@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from disagg.v1 import inference_pb2 as disagg_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x64isagg/v1/worker.proto\x12\tdisagg.v1\x1a\x19\x64isagg/v1/inference.proto\"\x12\n\x10GetStatusRequest\"\xb1\x01\n\x0cWorkerStatus\x12\r\n\x05pages\x18\x01 \x01(\r\x12\x14\n\x0cpages_in_use\x18\x02 \x01(\r\x12\r\n\x05slots\x18\x03 \x01(\r\x12\x14\n\x0cslots_in_use\x18\x04 \x01(\r\x12\x18\n\x10requests_waiting\x18\x05 \x01(\r\x12\x15\n\rqueued_tokens\x18\x06 \x01(\x04\x12\x14\n\x0cstep_seconds\x18\x07 \x01(\x01\x12\x10\n\x08\x64raining\x18\x08 \x01(\x08\"\x13\n\x11GetMetricsRequest\"\x1d\n\rWorkerMetrics\x12\x0c\n\x04text\x18\x01 \x01(\t\"\xb4\x01\n\x03Job\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.disagg.v1.Sampling\x12\x13\n\x0bstop_tokens\x18\x06 \x03(\r\x12\x15\n\x08logprobs\x18\x07 \x01(\rH\x00\x88\x01\x01\x42\x0b\n\t_logprobs\"}\n\rDecodeRequest\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.disagg.v1.Job\x12\x17\n\x0fprefill_address\x18\x02 \x01(\t\x12\x1d\n\x15spare_prefill_address\x18\x03 \x01(\t\x12\x17\n\x0f\x61\x63\x63\x65pted_before\x18\x04 \x01(\x08\"\xc4\x01\n\x0b\x44\x65\x63odeEvent\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12*\n\x08logprobs\x18\x02 \x03(\x0b\x32\x18.disagg.v1.TokenLogprobs\x12\'\n\x06\x66inish\x18\x03 \x01(\x0e\x32\x17.disagg.v1.FinishReason\x12\x17\n\x0fprefill_seconds\x18\x04 \x01(\x01\x12\x18\n\x10transfer_seconds\x18\x05 \x01(\x01\x12\x1a\n\x12transferred_tokens\x18\x06 \x01(\r\"\xa2\x01\n\x0ePrefillRequest\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.disagg.v1.Job\x12?\n\x0b\x66ingerprint\x18\x02 \x03(\x0b\x32*.disagg.v1.PrefillRequest.FingerprintEntry\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa8\x01\n\x0cPrefillEvent\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12!\n\x05\x66rame\x18\x02 \x01(\x0b\x32\x10.disagg.v1.FrameH\x00\x12\'\n\x08manifest\x18\x03 \x01(\x0b\x32\x13.disagg.v1.ManifestH\x00\x12,\n\x0b\x66irst_token\x18\x04 \x01(\x0b\x32\x15.disagg.v1.FirstTokenH\x00\x42\x07\n\x05\x65ventJ\x04\x08\x05\x10\x06\"2\n\x08Manifest\x12&\n\x05parts\x18\x01 \x03(\x0b\x32\x17.disagg.v1.ManifestPart\"=\n\x0cManifestPart\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04rows\x18\x02 \x01(\x04\x12\x11\n\trow_bytes\x18\x03 \x01(\x04\":\n\x05\x46rame\x12\x0c\n\x04part\x18\x01 \x01(\r\x12\x11\n\tfirst_row\x18\x02 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x03 \x01(\x06\"o\n\nFirstToken\x12\n\n\x02id\x18\x01 \x01(\r\x12*\n\x08logprobs\x18\x02 \x01(\x0b\x32\x18.disagg.v1.TokenLogprobs\x12\x17\n\x0fprefill_seconds\x18\x03 \x01(\x01\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x06\x32\xd2\x01\n\x06Worker\x12\x41\n\tGetStatus\x12\x1b.disagg.v1.GetStatusRequest\x1a\x17.disagg.v1.WorkerStatus\x12?\n\x05Pulse\x12\x1b.disagg.v1.GetStatusRequest\x1a\x17.disagg.v1.WorkerStatus0\x01\x12\x44\n\nGetMetrics\x12\x1c.disagg.v1.GetMetricsRequest\x1a\x18.disagg.v1.WorkerMetrics2H\n\x06\x44\x65\x63ode\x12>\n\x08Generate\x12\x18.disagg.v1.DecodeRequest\x1a\x16.disagg.v1.DecodeEvent0\x01\x32\x46\n\x07Prefill\x12;\n\x03Run\x12\x19.disagg.v1.PrefillRequest\x1a\x17.disagg.v1.PrefillEvent0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x64isagg/v1/worker.proto\x12\tdisagg.v1\x1a\x19\x64isagg/v1/inference.proto\"\x12\n\x10GetStatusRequest\"\xc8\x01\n\x0cWorkerStatus\x12\r\n\x05pages\x18\x01 \x01(\r\x12\x14\n\x0cpages_in_use\x18\x02 \x01(\r\x12\r\n\x05slots\x18\x03 \x01(\r\x12\x14\n\x0cslots_in_use\x18\x04 \x01(\r\x12\x18\n\x10requests_waiting\x18\x05 \x01(\r\x12\x15\n\rqueued_tokens\x18\x06 \x01(\x04\x12\x14\n\x0cstep_seconds\x18\x07 \x01(\x01\x12\x10\n\x08\x64raining\x18\x08 \x01(\x08\x12\x15\n\rrequests_open\x18\t \x01(\r\"\x13\n\x11GetMetricsRequest\"\x1d\n\rWorkerMetrics\x12\x0c\n\x04text\x18\x01 \x01(\t\"\xb4\x01\n\x03Job\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.disagg.v1.Sampling\x12\x13\n\x0bstop_tokens\x18\x06 \x03(\r\x12\x15\n\x08logprobs\x18\x07 \x01(\rH\x00\x88\x01\x01\x42\x0b\n\t_logprobs\"}\n\rDecodeRequest\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.disagg.v1.Job\x12\x17\n\x0fprefill_address\x18\x02 \x01(\t\x12\x1d\n\x15spare_prefill_address\x18\x03 \x01(\t\x12\x17\n\x0f\x61\x63\x63\x65pted_before\x18\x04 \x01(\x08\"\xc4\x01\n\x0b\x44\x65\x63odeEvent\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12*\n\x08logprobs\x18\x02 \x03(\x0b\x32\x18.disagg.v1.TokenLogprobs\x12\'\n\x06\x66inish\x18\x03 \x01(\x0e\x32\x17.disagg.v1.FinishReason\x12\x17\n\x0fprefill_seconds\x18\x04 \x01(\x01\x12\x18\n\x10transfer_seconds\x18\x05 \x01(\x01\x12\x1a\n\x12transferred_tokens\x18\x06 \x01(\r\"\xa2\x01\n\x0ePrefillRequest\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.disagg.v1.Job\x12?\n\x0b\x66ingerprint\x18\x02 \x03(\x0b\x32*.disagg.v1.PrefillRequest.FingerprintEntry\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa8\x01\n\x0cPrefillEvent\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12!\n\x05\x66rame\x18\x02 \x01(\x0b\x32\x10.disagg.v1.FrameH\x00\x12\'\n\x08manifest\x18\x03 \x01(\x0b\x32\x13.disagg.v1.ManifestH\x00\x12,\n\x0b\x66irst_token\x18\x04 \x01(\x0b\x32\x15.disagg.v1.FirstTokenH\x00\x42\x07\n\x05\x65ventJ\x04\x08\x05\x10\x06\"2\n\x08Manifest\x12&\n\x05parts\x18\x01 \x03(\x0b\x32\x17.disagg.v1.ManifestPart\"=\n\x0cManifestPart\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04rows\x18\x02 \x01(\x04\x12\x11\n\trow_bytes\x18\x03 \x01(\x04\":\n\x05\x46rame\x12\x0c\n\x04part\x18\x01 \x01(\r\x12\x11\n\tfirst_row\x18\x02 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x03 \x01(\x06\"o\n\nFirstToken\x12\n\n\x02id\x18\x01 \x01(\r\x12*\n\x08logprobs\x18\x02 \x01(\x0b\x32\x18.disagg.v1.TokenLogprobs\x12\x17\n\x0fprefill_seconds\x18\x03 \x01(\x01\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x06\x32\xd2\x01\n\x06Worker\x12\x41\n\tGetStatus\x12\x1b.disagg.v1.GetStatusRequest\x1a\x17.disagg.v1.WorkerStatus\x12?\n\x05Pulse\x12\x1b.disagg.v1.GetStatusRequest\x1a\x17.disagg.v1.WorkerStatus0\x01\x12\x44\n\nGetMetrics\x12\x1c.disagg.v1.GetMetricsRequest\x1a\x18.disagg.v1.WorkerMetrics2H\n\x06\x44\x65\x63ode\x12>\n\x08Generate\x12\x18.disagg.v1.DecodeRequest\x1a\x16.disagg.v1.DecodeEvent0\x01\x32\x46\n\x07Prefill\x12;\n\x03Run\x12\x19.disagg.v1.PrefillRequest\x1a\x17.disagg.v1.PrefillEvent0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,35 +37,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATUSREQUEST']._serialized_start=64
   _globals['_GETSTATUSREQUEST']._serialized_end=82
   _globals['_WORKERSTATUS']._serialized_start=85
-  _globals['_WORKERSTATUS']._serialized_end=262
-  _globals['_GETMETRICSREQUEST']._serialized_start=264
-  _globals['_GETMETRICSREQUEST']._serialized_end=283
-  _globals['_WORKERMETRICS']._serialized_start=285
-  _globals['_WORKERMETRICS']._serialized_end=314
-  _globals['_JOB']._serialized_start=317
-  _globals['_JOB']._serialized_end=497
-  _globals['_DECODEREQUEST']._serialized_start=499
-  _globals['_DECODEREQUEST']._serialized_end=624
-  _globals['_DECODEEVENT']._serialized_start=627
-  _globals['_DECODEEVENT']._serialized_end=823
-  _globals['_PREFILLREQUEST']._serialized_start=826
-  _globals['_PREFILLREQUEST']._serialized_end=988
-  _globals['_PREFILLREQUEST_FINGERPRINTENTRY']._serialized_start=938
-  _globals['_PREFILLREQUEST_FINGERPRINTENTRY']._serialized_end=988
-  _globals['_PREFILLEVENT']._serialized_start=991
-  _globals['_PREFILLEVENT']._serialized_end=1159
-  _globals['_MANIFEST']._serialized_start=1161
-  _globals['_MANIFEST']._serialized_end=1211
-  _globals['_MANIFESTPART']._serialized_start=1213
-  _globals['_MANIFESTPART']._serialized_end=1274
-  _globals['_FRAME']._serialized_start=1276
-  _globals['_FRAME']._serialized_end=1334
-  _globals['_FIRSTTOKEN']._serialized_start=1336
-  _globals['_FIRSTTOKEN']._serialized_end=1447
-  _globals['_WORKER']._serialized_start=1450
-  _globals['_WORKER']._serialized_end=1660
-  _globals['_DECODE']._serialized_start=1662
-  _globals['_DECODE']._serialized_end=1734
-  _globals['_PREFILL']._serialized_start=1736
-  _globals['_PREFILL']._serialized_end=1806
+  _globals['_WORKERSTATUS']._serialized_end=285
+  _globals['_GETMETRICSREQUEST']._serialized_start=287
+  _globals['_GETMETRICSREQUEST']._serialized_end=306
+  _globals['_WORKERMETRICS']._serialized_start=308
+  _globals['_WORKERMETRICS']._serialized_end=337
+  _globals['_JOB']._serialized_start=340
+  _globals['_JOB']._serialized_end=520
+  _globals['_DECODEREQUEST']._serialized_start=522
+  _globals['_DECODEREQUEST']._serialized_end=647
+  _globals['_DECODEEVENT']._serialized_start=650
+  _globals['_DECODEEVENT']._serialized_end=846
+  _globals['_PREFILLREQUEST']._serialized_start=849
+  _globals['_PREFILLREQUEST']._serialized_end=1011
+  _globals['_PREFILLREQUEST_FINGERPRINTENTRY']._serialized_start=961
+  _globals['_PREFILLREQUEST_FINGERPRINTENTRY']._serialized_end=1011
+  _globals['_PREFILLEVENT']._serialized_start=1014
+  _globals['_PREFILLEVENT']._serialized_end=1182
+  _globals['_MANIFEST']._serialized_start=1184
+  _globals['_MANIFEST']._serialized_end=1234
+  _globals['_MANIFESTPART']._serialized_start=1236
+  _globals['_MANIFESTPART']._serialized_end=1297
+  _globals['_FRAME']._serialized_start=1299
+  _globals['_FRAME']._serialized_end=1357
+  _globals['_FIRSTTOKEN']._serialized_start=1359
+  _globals['_FIRSTTOKEN']._serialized_end=1470
+  _globals['_WORKER']._serialized_start=1473
+  _globals['_WORKER']._serialized_end=1683
+  _globals['_DECODE']._serialized_start=1685
+  _globals['_DECODE']._serialized_end=1757
+  _globals['_PREFILL']._serialized_start=1759
+  _globals['_PREFILL']._serialized_end=1829
 # @@protoc_insertion_point(module_scope)

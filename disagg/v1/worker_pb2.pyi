@@ -12,7 +12,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("pages", "pages_in_use", "slots", "slots_in_use", "requests_waiting", "queued_tokens", "step_seconds", "draining")
+    __slots__ = ("pages", "pages_in_use", "slots", "slots_in_use", "requests_waiting", "queued_tokens", "step_seconds", "draining", "requests_open")
     PAGES_FIELD_NUMBER: _ClassVar[int]
     PAGES_IN_USE_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,7 @@ class WorkerStatus(_message.Message):
     QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_OPEN_FIELD_NUMBER: _ClassVar[int]
     pages: int
     pages_in_use: int
     slots: int
@@ -29,7 +30,8 @@ class WorkerStatus(_message.Message):
     queued_tokens: int
     step_seconds: float
     draining: bool
-    def __init__(self, pages: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., slots: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., step_seconds: _Optional[float] = ..., draining: _Optional[bool] = ...) -> None: ...
+    requests_open: int
+    def __init__(self, pages: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., slots: _Optional[int] = ..., slots_in_use: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., step_seconds: _Optional[float] = ..., draining: _Optional[bool] = ..., requests_open: _Optional[int] = ...) -> None: ...
 
 class GetMetricsRequest(_message.Message):
     __slots__ = ()

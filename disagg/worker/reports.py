@@ -25,8 +25,9 @@ class Reports:
             slots=scheduler.slots.capacity,
             slots_in_use=scheduler.slots.in_use,
             requests_waiting=len(scheduler.waiting),
-            queued_tokens=scheduler.queued_tokens,
+            queued_tokens=self._thread.queued_tokens,
             step_seconds=self._thread.step_seconds,
+            requests_open=self._thread.open_requests,
             draining=self._jobs.draining,
         )
 

@@ -66,9 +66,3 @@ def test_the_youngest_gives_way():
     assert step(scheduler) == [(1, True)] and list(scheduler.waiting) == [younger]
     scheduler.remove(older)
     assert step(scheduler) == [(5, False)]
-
-
-def test_queued_tokens_are_those_still_to_be_prefilled():
-    scheduler = Scheduler(pages=20, slots=1, page_size=4, chunk_size=5)
-    add(scheduler, 9), add(scheduler, 4)
-    assert [(scheduler.queued_tokens, step(scheduler))[0] for _ in range(4)] == [11, 6, 3, 3]

@@ -71,7 +71,7 @@ def test_a_draining_worker_finishes_its_transfers(rig):
     with rig.holding("transfer") as reached:
         finish = rig.start_cases()
         reached()
-        wait_for(lambda: sum(w["slots_in_use"] for w in rig.service.workers().values()) == 12)
+        rig.wait_until_open("prefill")
         scale(rig, "--prefill", 0, "--no-wait")
         wait_for(lambda: "draining" in states(rig))
     assert all(usage.transferred_tokens for usage in finish())
@@ -82,7 +82,7 @@ def test_requests_that_outlast_a_drain_move_even_if_the_controller_dies(rig):
     with rig.holding("decode") as reached:
         finish = rig.start_cases()
         reached()
-        wait_for(lambda: rig.service.metric("disagg_requests_running") >= 2)
+        rig.wait_until_open("decode")
         scale(rig, "--decode", 1, "--no-wait")
         wait_for(lambda: "draining" in states(rig))
         os.kill(rig.service.status()["controller"]["pid"], signal.SIGKILL)
@@ -97,12 +97,7 @@ def test_sigterm_drains_a_worker_while_another_takes_its_place(rig, role, stage)
     with rig.holding(stage) as reached:
         finish = rig.start_cases()
         reached()
-        wait_for(
-            lambda: (
-                [w["slots_in_use"] for w in rig.service.workers().values() if w["pid"] == pid]
-                == [len(CASES)]
-            )
-        )
+        rig.wait_until_open(role)
         process.terminate()
         wait_for(lambda: "draining" in states(rig))
     assert all(usage.transferred_tokens and not usage.migrations for usage in finish())
@@ -181,7 +176,9 @@ def test_autoscaling_follows_each_roles_own_load(checkpoint, tmp_path):
             settles_at(2, 1)
         finish()
         with rig.holding("decode"):  # a full cache, and no prompt waits for a prefill worker
-            finishes = [rig.start_cases(), rig.start_cases()]
+            with rig.holding("transfer"):  # until every slot is taken
+                finishes = [rig.start_cases(), rig.start_cases()]
+                rig.wait_until_open("prefill", 8)
             settles_at(1, 2)
         assert all(finish() for finish in finishes)
         settles_at(1, 1)

@@ -59,9 +59,9 @@ def test_streams_outlive_a_worker(rig, stage, victim, sent):
     with rig.holding(stage) as reached:
         finish = rig.start_cases()
         reached()
-        wait_for(
-            lambda: rig.service.workers()["decode-0"]["requests_waiting"] == len(CASES) - SLOTS
-        )
+        rig.wait_until_open("decode")
+        if stage != "decode":
+            rig.wait_until_open("prefill", SLOTS)
         process.send_signal(getattr(signal, sent))
         if victim == "decode-0":
             wait_for(lambda: rig.service.get("ready")[0] == 503)

@@ -135,3 +135,20 @@ def test_text_that_cannot_fit_is_never_tokenized_whole(folder, monkeypatch):
     assert (
         validation.make_job(GenerateRequest(text="-" * 44970), card, limits).prompt_length == 1499
     )
+
+
+@on_a_loop
+async def test_prompts_that_arrive_during_a_long_step_count_as_queued(folder):
+    async with local_fleet(folder, chunk_size=10) as fleet:
+        thread, release = fleet.workers["prefill"].thread, threading.Event()
+        runner = thread.engine.runner
+        runner.run = lambda plan, real=runner.run: release.wait(200) and real(plan)
+        calls = [asyncio.create_task(fleet.client.generate(prompt(31), max_tokens=2))]
+        try:
+            await until(lambda: thread.queued_tokens == 20)
+            calls.append(asyncio.create_task(fleet.client.generate(prompt(41), max_tokens=2)))
+            await until(lambda: thread.queued_tokens == 60)
+        finally:
+            release.set()
+        await asyncio.gather(*calls)
+        await until(lambda: thread.queued_tokens == 0)

@@ -71,6 +71,13 @@ class Rig:
     def command(self, *arguments):
         return disagg(*arguments, "--address", self.service.http_address)
 
+    def wait_until_open(self, role, requests=None):
+        def open_now():
+            workers = self.service.workers().values()
+            return sum(worker["requests_open"] or 0 for worker in workers if worker["role"] == role)
+
+        wait_for(lambda: open_now() == (requests or len(CASES)))
+
     def pids(self):
         return {name: worker["pid"] for name, worker in self.service.workers().items()}
 

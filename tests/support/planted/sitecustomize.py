@@ -30,9 +30,10 @@ def plant():
 
     def faulty_run(self, plan):
         for work in plan:
-            if not work.cached and work.tokens == DEADLY:
+            whole_prompt = work.tokens if work.draw and not work.cached else None
+            if whole_prompt == DEADLY:
                 raise RuntimeError("a planted fault")
-            if not work.cached and work.tokens == HOLDS_THE_GIL:
+            if whole_prompt == HOLDS_THE_GIL:
                 ctypes.PyDLL(None).sleep(GIL_SECONDS)
             midway = work.draw.number > 3 if work.decoding else work.cached
             while midway and held_at("decode" if work.decoding else "prefill"):
