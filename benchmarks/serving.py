@@ -75,13 +75,14 @@ async def first_token(load: Load, length: int) -> Figures:
 
 
 async def decoding(load: Load, requests: int, length: int, new: int) -> Figures:
-    """A step is timed only while every request decodes; the rate counts the whole run."""
+    """A step is timed only if all decode together for long enough; the rate counts the whole run."""
     await load.timed(requests, length, 8)
     steps, rates = [], []
     for _ in range(3):
         sent, results = await load.timed(requests, length, new)
         start, end = max(r.arrivals[1] for r in results), min(r.arrivals[-1] for r in results)
-        if inside := sum(start < at <= end for r in results for at in r.arrivals):
+        inside = sum(start < at <= end for r in results for at in r.arrivals)
+        if 4 * inside >= requests * new:  # or the first ended about as the last hand-over did
             steps.append((end - start) * requests / inside)
         rates.append(requests * new / (max(r.arrivals[-1] for r in results) - sent))
     return {"step_ms": 1e3 * median(steps) if steps else None, "tokens_per_s": median(rates)}

@@ -9,15 +9,15 @@ DECODES = [(0, 1), (15, 1), (16, 1), (200, 3)]
 
 
 def scores_of(q, keys, causal):
-    keys = keys.double().repeat_interleave(q.shape[1] // keys.shape[1], 1)
-    scores = torch.einsum("thd,shd->hts", q.double(), keys) * SCALE
+    grouped = q.double().unflatten(1, (keys.shape[1], -1))
+    scores = torch.einsum("tkgd,skd->kgts", grouped, keys.double()).flatten(0, 1) * SCALE
     future = torch.ones_like(scores[0], dtype=torch.bool).triu(len(keys) - len(q) + 1)
     return scores.masked_fill(future & causal, -torch.inf)
 
 
 def attention(q, keys, values, causal=True):
-    values = values.double().repeat_interleave(q.shape[1] // keys.shape[1], 1)
-    return torch.einsum("hts,shd->thd", scores_of(q, keys, causal).softmax(-1), values)
+    weights = scores_of(q, keys, causal).softmax(-1).unflatten(0, (keys.shape[1], -1))
+    return torch.einsum("kgts,skd->tkgd", weights, values.double()).flatten(1, 2)
 
 
 def stored(records, rank, packed):
