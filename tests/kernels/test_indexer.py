@@ -137,6 +137,7 @@ def on_hopper(device, monkeypatch):
 
 @pytest.mark.parametrize(("pool", "e4m3", "heads"), [(1, True, 40), (4, False, 32)])
 @pytest.mark.parametrize("decoding", [True, False], ids=["decode", "prefill"])
+@pytest.mark.slow
 def test_hopper(on_hopper, device, pool, e4m3, heads, decoding, monkeypatch):
     monkeypatch.setattr(slabs, "SCRATCH_SCORES", 46 * slabs.ROW_MULTIPLE)
     shapes = around(TOP_K) if decoding else [(600, 22), (19, 2), (9, 21)]

@@ -134,6 +134,7 @@ def test_decode_commits_only_the_kept_tokens(kernels, randn, dtype, device, boun
 
 @BOUNDS
 @pytest.mark.parametrize("dtype", [torch.bfloat16])
+@pytest.mark.slow
 def test_decode_on_hopper(randn, dtype, device, bound, monkeypatch):
     check_decode(
         hopper_kernels(device, monkeypatch, "kda_decode"), randn, dtype, device, bound, 128

@@ -9,6 +9,7 @@ from tests.support.hopper import hopper_kernels
 from tests.support.kda import Problem
 from tests.support.tensors import assert_near
 
+pytestmark = pytest.mark.slow
 BOUNDS = pytest.mark.parametrize("bound", [-5.0, None], ids=["bounded", "softplus"])
 
 

@@ -30,7 +30,8 @@ class Layer(NamedTuple):
 
 
 def on(*layers):
-    return pytest.mark.parametrize("layer", layers, ids=lambda layer: "-".join(map(str, layer)))
+    marked = [pytest.param(x, marks=[pytest.mark.slow] * (x.backend == "hopper")) for x in layers]
+    return pytest.mark.parametrize("layer", marked, ids=lambda layer: "-".join(map(str, layer)))
 
 
 PORTABLE = [

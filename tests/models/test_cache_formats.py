@@ -59,6 +59,7 @@ def test_rounding_is_all_that_changes(checkpoint, family):
 
 
 @FAMILIES
+@pytest.mark.slow
 def test_triton_reads_and_writes_as_the_reference(checkpoint, device, family):
     settings = dict(kv_cache_dtype="fp8", chunk_size=19, device=device.type)
     ours, expected = (
