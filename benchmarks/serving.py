@@ -75,7 +75,7 @@ async def first_token(load: Load, length: int) -> Figures:
 
 
 async def decoding(load: Load, requests: int, length: int, new: int) -> Figures:
-    """A step is timed only if all decode together for long enough; the rate counts the whole run."""
+    """A step is timed only if all decode together for long; the rate counts the whole run."""
     await load.timed(requests, length, 8)
     steps, rates = [], []
     for _ in range(3):

@@ -29,11 +29,8 @@ class Moe:
         self._routing = _routing(config, count)
         # Routing is in fp32. A 16-bit product that sums in fp32 is that too, if the weights fit.
         router = scope.view("gate.weight", count, hidden)
-        self._router_dtype = (
-            scope.dtype
-            if router.dtype == scope.dtype and scope.device.type == "cuda"
-            else torch.float32
-        )
+        narrow = router.dtype == scope.dtype and scope.device.type == "cuda"
+        self._router_dtype = scope.dtype if narrow else torch.float32
         self._router = Linear(router.to(scope.device, self._router_dtype, copy=True))
         self._bias = scope.tensor("gate.e_score_correction_bias", count, dtype=torch.float32)
 

@@ -117,7 +117,9 @@ DEVICE void score_piece(const Arguments& a, const Piece& piece, int top, int cou
     for (int key = 0; key < 2; key++) {
       i64 row = (pages[key] << a.page_shift) + (entry(tile, key) & ((1 << a.page_shift) - 1));
 #pragma unroll
-      for (int i = 0; i < KEY_UNITS; i++) loaded[key][i] = load_once((const uint4*)(a.keys + row * KEY_BYTES) + 4 * i + t);
+      for (int i = 0; i < KEY_UNITS; i++) {
+        loaded[key][i] = load_once((const uint4*)(a.keys + row * KEY_BYTES) + 4 * i + t);
+      }
       if (E4M3_KEYS) loaded_scales[key] = a.key_scales[row];
     }
     look_up(tile + WARPGROUPS);

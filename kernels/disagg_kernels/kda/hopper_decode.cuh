@@ -21,7 +21,7 @@ struct Arguments {
 
 struct Shared {
   float4 state[DIM * DIM / 4];
-  float qkv[3][DIM], decay[DIM], output_scale[DIM], o[DIM];
+  float qkv[3][DIM], decay[DIM], o[DIM];
   float beta;
   u64 landed;
 };
@@ -96,7 +96,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) kda_decode(const __grid
   int parts[] = {first ? 0 : 2, first ? 1 : 2};
   int cached = a.positions[start];
   auto current = [&](int i, int index) { return a.qkv + (start + index) * a.qkv_stride + parts[i] * width + channel; };
-  auto history = [&](int i, u32 row) { return a.history + ((slot * (TAPS - 1) + row) * 3 + parts[i]) * width + channel; };
+  auto history = [&](int i, u32 row) {
+    return a.history + ((slot * (TAPS - 1) + row) * 3 + parts[i]) * width + channel;
+  };
 #pragma unroll 1
   for (int index = 0; index < length; index++) {
     // Every load comes before any use, so that they wait together.

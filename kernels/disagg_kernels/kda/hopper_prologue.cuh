@@ -93,7 +93,9 @@ DEVICE void decay_and_multiply(const Gate<BOUNDED>& gate, int tokens, uint4 (&ra
     float q_scale = bench.scales[Q][band * 8 + g], k_scale = bench.scales[K][band * 8 + g];
     alignas(16) float intercepts[8];  // read again for each band, for want of registers
 #pragma unroll
-    for (int i = 0; i < 2; i++) ((float4*)intercepts)[i] = ((const float4*)bench.intercepts)[8 * warp + thread % 4 * 2 + i];
+    for (int i = 0; i < 2; i++) {
+      ((float4*)intercepts)[i] = ((const float4*)bench.intercepts)[8 * warp + thread % 4 * 2 + i];
+    }
     float strength = band * 8 + g < tokens ? gate.strength : 0;
     u32 raw_q[4], raw_k[4], raw_gate[4];
     unpack_words(raw_q, raw[Q][band][thread]);

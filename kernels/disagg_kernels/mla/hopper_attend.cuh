@@ -176,7 +176,8 @@ DEVICE void attend(const Arguments& a, Shared& shared) {
     u16* rows = piece.pieces > 1 ? a.parts + slot * a.heads * RANK : a.out + (i64)piece.unit * a.heads * RANK;
     store_output<HALF>(sums, factors, shared.queries, rows, a.heads);
     if (HALF || !a.parts) continue;
-    int thread = fresh_thread_index(), head = blockIdx.x * HEAD_TILE + thread / 32 * 16 + thread % 32 / 4 + thread % 2 * 8;
+    int thread = fresh_thread_index();
+    int head = blockIdx.x * HEAD_TILE + thread / 32 * 16 + thread % 32 / 4 + thread % 2 * 8;
     if (head < a.heads) a.lse[slot * a.heads + head] = thread % 2 ? softmax.peak[1] : softmax.peak[0];
     if (thread < 2 && piece.first == 0) a.pieces[2 * piece.unit + thread] = thread ? piece.pieces : slot;
   }

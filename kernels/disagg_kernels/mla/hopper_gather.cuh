@@ -111,7 +111,9 @@ DEVICE void gather_packed(const Arguments& a, Shared& shared) {
     if (next_row >= 0) {  // two lanes share a record's lines
       const unsigned char* record = a.cache + (i64)next_row * RECORD_BYTES;
 #pragma unroll
-      for (int line = 0; line < 3; line++) prefetch(record + min(256 * line + int(threadIdx.x % 32 / 16) * 128, RECORD_BYTES - 1));
+      for (int line = 0; line < 3; line++) {
+        prefetch(record + min(256 * line + int(threadIdx.x % 32 / 16) * 128, RECORD_BYTES - 1));
+      }
     }
     exists = ahead.exists, ahead = tiles.next(a);
     barrier_wait(&shared.emptied[stage], step / STAGES - 1);
