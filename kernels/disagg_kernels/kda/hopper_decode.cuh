@@ -129,6 +129,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) kda_decode(const __grid
         sum += low_bf16(input) * weights[i][tap];
       }
       shared.qkv[parts[i]][lane] = sum * sigmoid(sum);
+      // The row that this replaces is too old for any later token.
+      if (index < kept) *history(i, u32(cached + index) % (TAPS - 1)) = recent[i][TAPS - 1];
     }
     shared.beta = sigmoid(beta);
     shared.decay[lane] = expf(BOUNDED_GATE ? a.lower_bound * sigmoid(expf(a_log) * z)
@@ -143,10 +145,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) kda_decode(const __grid
       float scale = rsqrt_fast(sum_over<32>(dot(o, o, 0)) / DIM + a.eps) * output_scale;
       a.out[token * width + channel] = pack_bf16(shared.o[lane] * scale, 0);
     }
-  }
-#pragma unroll 1
-  for (int index = max(kept - (TAPS - 1), 0); index < kept; index++) {
-    u16 latest[] = {*current(0, index), *current(1, index)};
-    for (int i = 0; i < 2; i++) *history(i, u32(cached + index) % (TAPS - 1)) = latest[i];
   }
 }
