@@ -24,7 +24,7 @@ import grpc
 
 sys.path[0] = str(Path(__file__).parents[1])
 
-from benchmarks.chaos_service import PATIENCE_SECONDS, Service, Status, serving
+from benchmarks.service import PATIENCE_SECONDS, Service, Status, serving
 from disagg.client import AsyncClient, Options, RequestError
 from disagg.models.toy import write_toy_model
 

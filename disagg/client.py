@@ -192,9 +192,10 @@ def _prompted(prompt: Prompt) -> pb.GenerateRequest:
     if isinstance(prompt, bytes | bytearray | Mapping) or not isinstance(prompt, Iterable):
         raise TypeError(f"give text, token ids or a list of messages, not {type(prompt).__name__}")
     items: list[Any] = list(prompt)
-    if not any(isinstance(item, Mapping) for item in items):
+    are_messages = [issubclass(kind, Mapping) for kind in set(map(type, items))]
+    if not any(are_messages):
         return pb.GenerateRequest(tokens=pb.TokenIds(ids=items))
-    if not all(isinstance(item, Mapping) for item in items):
+    if not all(are_messages):
         raise TypeError("messages cannot be mixed with anything else")
     return pb.GenerateRequest(chat=pb.Chat(messages=[pb.ChatMessage(**item) for item in items]))
 

@@ -17,9 +17,12 @@ CHOICES: dict[str, tuple[str | int, ...]] = {
     "kv_cache_dtype": ("auto", "fp8", "fp8_ds_mla"),
     "kv_scale_format": ("auto", "pow2_fp32", "arbitrary_fp32"),
     "kernels": ("auto", "reference", "triton"),
+    "kv_transport": ("auto", "grpc"),
     "page_size": (16, 32, 64, 128),
 }
-_MAY_BE_ZERO = ("prefill", "grpc_port", "http_port", "max_queue", "drain_seconds")
+_MAY_BE_ZERO = (
+    "prefill", "grpc_port", "http_port", "max_queue", "drain_seconds", "state_checkpoints",
+)  # fmt: skip
 _KINDS = {int: "a whole number", bool: "true or false", str: "text"}
 
 
@@ -40,6 +43,10 @@ class EngineConfig:
     max_queue: int = 1024
     kv_cache_dtype: str = "auto"
     kv_scale_format: str = "auto"
+    no_prefix_cache: bool = field(default=False, kw_only=True)
+    state_checkpoints: int | None = field(default=None, kw_only=True)
+    local_prefill_below: int | str = field(default="auto", kw_only=True)
+    kv_transport: str = field(default="auto", kw_only=True)
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -94,6 +101,8 @@ class ServeConfig(EngineConfig):
         given = {name: value for name, value in flags.items() if value not in (None, ())}
         kernel = parse_kernels(values.get("kernel")) | parse_kernels(given.get("kernel"))
         values |= given | {"kernel": kernel}
+        if isinstance(below := values.get("local_prefill_below"), str) and below.isdecimal():
+            values["local_prefill_below"] = int(below)
         if "model" not in values:
             raise ConfigError("name a model: disagg serve MODEL")
         return cls(**values)
@@ -106,6 +115,10 @@ def _check(name: str, value: Any, declared: Any) -> None:
     if name == "api_key":  # its value stays out of messages
         if not isinstance(value, tuple | list) or not all(isinstance(key, str) for key in value):
             raise ConfigError(f"{flag} must be a key or a list of keys")
+        return
+    if name == "local_prefill_below":
+        if value != "auto" and not (type(value) is int and value >= 0):
+            raise ConfigError(f"{flag} must be auto or a number of tokens, not {value!r}")
         return
     allowed = get_args(declared) or (declared,)
     if type(value) not in allowed:

@@ -6,6 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 STAGES = ("tokenize", "queue", "prefill", "transfer", "decode")
 OUTCOMES = ("stop", "length", "cancelled", "invalid", "refused", "error")
+Transport = Literal["grpc", "shm", "cuda_ipc"]
 TransferFailure = Literal["corrupt", "mismatch", "refused", "stalled", "unreachable"]
 
 _SECONDS = tuple(m * 10.0**e for e in range(-3, 3) for m in (1, 2.5, 5))
@@ -36,7 +37,7 @@ class GatewayMetrics:
         self.worker_restarts = counter("disagg_worker_restarts_total", "Workers restarted.")
         _start_at_zero(self.stages, STAGES)
         _start_at_zero(self.requests, OUTCOMES)
-        _start_at_zero(self.prompt_tokens, ("transferred", "local"))
+        _start_at_zero(self.prompt_tokens, ("cached", "transferred", "local"))
 
 
 class WorkerMetrics:
@@ -64,6 +65,12 @@ class WorkerMetrics:
         self.cache_usage = Gauge(
             "disagg_cache_usage_ratio", "Share held by requests.", ["pool"], registry=registry
         )
+        self.prefix_cache = Gauge(
+            "disagg_prefix_cache_ratio",
+            "Share that only the prefix cache keeps.",
+            ["pool"],
+            registry=registry,
+        )
         self.step = Histogram(
             "disagg_step_seconds",
             "Time of an engine step; one with any prompt tokens counts as prefill.",
@@ -71,7 +78,7 @@ class WorkerMetrics:
             registry=registry,
             buckets=_SECONDS,
         )
-        _start_at_zero(self.transfer_bytes, ("grpc",))
+        _start_at_zero(self.transfer_bytes, get_args(Transport))
         _start_at_zero(self.transfer_failures, get_args(TransferFailure))
 
 

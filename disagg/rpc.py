@@ -3,7 +3,8 @@
 import asyncio
 import functools
 import time
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any, Literal
 
@@ -85,15 +86,56 @@ class Listener:
 
     async def start(self, host: str, port: int = 0) -> str:
         """Returns the address; port 0 picks a free one."""
-        address = join_address(host, port)
-        if self._tls is None:
-            port = self.server.add_insecure_port(address)
-        else:
-            cert, key, ca = self._tls.read()
-            credentials = grpc.ssl_server_credentials([(key, cert)], ca, ca is not None)
-            port = self.server.add_secure_port(address, credentials)
+        address = _bind(self.server, self._tls, host, port)
         await self.server.start()
-        return join_address(host, port)
+        return address
+
+
+class ThreadedListener:
+    """An internal server of one streaming method, which takes and gives bytes. Each call has a
+    thread, so bulk data never crosses the event loop."""
+
+    def __init__(
+        self, keys: ClusterKeys, method: str, handler: Callable[..., Iterator[bytes]], threads: int
+    ) -> None:
+        def guarded(request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
+            if not keys.lock.opens_to(_authorization(context.invocation_metadata())):
+                context.abort(grpc.StatusCode.UNAUTHENTICATED, keys.lock.complaint)
+            try:
+                yield from handler(request)
+            except CallError as error:
+                context.abort(error.code, str(error))
+
+        _, service, name = method.split("/")
+        methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]]
+        methods = {name: grpc.unary_stream_rpc_method_handler(guarded)}
+        self._tls = keys.tls
+        self._server = grpc.server(
+            ThreadPoolExecutor(threads, name.lower()),
+            [grpc.method_handlers_generic_handler(service, methods)],
+            options=list(_SERVER.items()),
+        )
+
+    def start(self, host: str) -> str:
+        address = _bind(self._server, self._tls, host, 0)
+        self._server.start()
+        return address
+
+    async def stop(self) -> None:
+        await asyncio.to_thread(self._server.stop(None).wait)
+
+
+def _bind(server: grpc.Server | grpc.aio.Server, tls: TlsFiles | None, host: str, port: int) -> str:
+    address = join_address(host, port)
+    if tls is None:
+        return join_address(host, server.add_insecure_port(address))
+    cert, key, ca = tls.read()
+    credentials = grpc.ssl_server_credentials([(key, cert)], ca, ca is not None)
+    return join_address(host, server.add_secure_port(address, credentials))
+
+
+def _authorization(metadata: Any) -> str:
+    return str(dict(metadata or ()).get("authorization", ""))
 
 
 class _Guard(grpc.aio.ServerInterceptor):
@@ -104,7 +146,7 @@ class _Guard(grpc.aio.ServerInterceptor):
         self, continuation: Any, handler_call_details: grpc.HandlerCallDetails
     ) -> Any:
         call = handler_call_details
-        authorization = str(dict(call.invocation_metadata or ()).get("authorization", ""))
+        authorization = _authorization(call.invocation_metadata)
         if call.method.startswith(self._unlocked) or self._lock.opens_to(authorization):
             return await continuation(call)
         # As a stream it fits every kind of method, and the request is never read.
@@ -118,14 +160,8 @@ class Channel:
     """To an internal peer. Stubs take it for gRPC's own, and each call then carries the secret."""
 
     def __init__(self, address: str, keys: ClusterKeys) -> None:
-        self._metadata = (("authorization", f"Bearer {keys.secret}"),)
-        options = list(_CHANNEL.items())
-        if keys.tls is None:
-            self._channel = grpc.aio.insecure_channel(address, options)
-        else:
-            cert, key, ca = keys.tls.read()
-            credentials = grpc.ssl_channel_credentials(ca, key, cert)
-            self._channel = grpc.aio.secure_channel(address, credentials, options)
+        self._metadata = _bearer(keys)
+        self._channel: grpc.aio.Channel = _dial(grpc.aio, address, keys, _CHANNEL)
 
     @property
     def idle(self) -> bool:
@@ -150,8 +186,36 @@ class Channel:
         method = self._channel.unary_stream(*args, **kwargs)
         return functools.partial(method, metadata=self._metadata)
 
+    def stream_stream(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        method = self._channel.stream_stream(*args, **kwargs)
+        return functools.partial(method, metadata=self._metadata)
+
     async def close(self) -> None:
         await self._channel.close()
+
+
+class Connection:
+    """To a ThreadedListener, over a socket of its own. `call` blocks."""
+
+    def __init__(self, address: str, keys: ClusterKeys, method: str) -> None:
+        options = _CHANNEL | {"grpc.use_local_subchannel_pool": 1}
+        channel = _dial(grpc, address, keys, options)
+        self.call: Callable[..., Iterator[bytes]]
+        self.call = functools.partial(channel.unary_stream(method), metadata=_bearer(keys))
+        self.close = channel.close
+
+
+def _dial(api: Any, address: str, keys: ClusterKeys, options: dict[str, Any]) -> Any:
+    """`api` is grpc or grpc.aio."""
+    if keys.tls is None:
+        return api.insecure_channel(address, list(options.items()))
+    cert, key, ca = keys.tls.read()
+    credentials = grpc.ssl_channel_credentials(ca, key, cert)
+    return api.secure_channel(address, credentials, list(options.items()))
+
+
+def _bearer(keys: ClusterKeys) -> tuple[tuple[str, str]]:
+    return (("authorization", f"Bearer {keys.secret}"),)
 
 
 class Channels:

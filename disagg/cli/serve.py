@@ -19,6 +19,10 @@ def _fleet(about: str) -> Any:
     return Option(help=about, rich_help_panel="Failover and scaling")
 
 
+def _reuse(about: str, *names: str, metavar: str | None = None) -> Any:
+    return Option(*names, help=about, metavar=metavar, rich_help_panel="Prefix cache and hand-over")
+
+
 def _door(about: str, *names: str, metavar: str = "FILE", envvar: str | None = None) -> Any:
     return Option(
         *names, help=about, metavar=metavar, envvar=envvar, rich_help_panel="Keys and TLS"
@@ -60,6 +64,23 @@ def serve(
     ] = None,
     max_queue: Annotated[
         int | None, Option(help="Requests waiting on a worker before it refuses. Default: 1024.")
+    ] = None,
+    no_prefix_cache: Annotated[
+        bool | None, _reuse("Compute every prompt whole.", "--no-prefix-cache")
+    ] = None,
+    state_checkpoints: Annotated[
+        int | None, _reuse("Recurrent states kept for reuse. Default: 20% of the cache memory.")
+    ] = None,
+    local_prefill_below: Annotated[
+        str | None,
+        _reuse(
+            "A decode worker that lacks fewer of a prompt's tokens computes them itself. "
+            "Default: auto, which weighs what each side has cached.",
+            metavar="N",
+        ),
+    ] = None,
+    kv_transport: Annotated[
+        str | None, _reuse("grpc, or auto: shared memory or CUDA IPC on one host. Default: auto.")
     ] = None,
     max_prefill: Annotated[int | None, _fleet("Autoscale from --prefill up to this.")] = None,
     max_decode: Annotated[int | None, _fleet("Autoscale from --decode up to this.")] = None,

@@ -59,6 +59,7 @@ def run_verification(config: ServeConfig) -> bool:
     top_k = text.get("index_topk") or 0
     if config.chunk_size is None and text.get("max_position_embeddings", math.inf) <= SHORT_CONTEXT:
         config = replace(config, chunk_size=max(1, text["max_position_embeddings"] // 16))
+    config = replace(config, no_prefix_cache=True)  # or the second run would reuse the first
     worker, split, colocated = run_service(config, lambda gateway: _collect(gateway, top_k))
     lengths = ", ".join(str(len(run.prompt)) for run in split)
     print(f"{worker.dtype} on {worker.device}; prompts of {lengths} tokens, {NEW_TOKENS} new each")

@@ -13,6 +13,7 @@ import ray
 
 from disagg import hub
 from disagg.cluster.placement import Share
+from disagg.cluster.process import tune_process
 from disagg.config import Role, ServeConfig
 from disagg.errors import DisaggError
 from disagg.keys import ClusterKeys
@@ -121,6 +122,7 @@ class WorkerActor:
             spec.share.cpu_threads,
             self._report,
         )
+        tune_process()
         self._worker.thread.ended.add_done_callback(_exit_with_the_engine)
         endpoint = await self._worker.listen(ray.util.get_node_ip_address())
         self._address = endpoint.address

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from disagg.cache.shared_units import SharedUnits
 from disagg.engine.plan import Work
 from disagg.engine.request import Admitted, Computed, Event, Failed, Request, Route, Sampled, Token
 from disagg.engine.runner import Runner
@@ -24,7 +25,9 @@ class Engine:
     """With `overlap`, a step is launched before the last is read, so that a GPU never waits for the
     host. A request that meets a stop token then runs one step too many, whose result is dropped."""
 
-    def __init__(self, runner: Runner, chunk_size: int, max_model_len: int) -> None:
+    def __init__(
+        self, runner: Runner, chunk_size: int, max_model_len: int, prefix_cache: bool = False
+    ) -> None:
         cache = runner.cache
         self.runner, self.chunk_size, self.max_model_len = runner, chunk_size, max_model_len
         self.overlap = cache.device.type == "cuda"
@@ -33,12 +36,17 @@ class Engine:
         self.scheduler = scheduler = Scheduler(
             cache.pages, cache.slots, cache.layout.page_size, chunk_size
         )
+        if prefix_cache:
+            scheduler.cache_prefixes(cache.checkpoints if cache.layout.slot_bytes else None)
         self.metrics = metrics = WorkerMetrics()
         metrics.waiting.set_function(lambda: len(scheduler.waiting))
         metrics.running.set_function(lambda: len(scheduler.admitted))
         usage = metrics.cache_usage
         usage.labels("pages").set_function(lambda: scheduler.pages.in_use / cache.pages)
         usage.labels("slots").set_function(lambda: scheduler.slots.in_use / cache.slots)
+        if prefixes := scheduler.prefixes:
+            for name, pool in (("pages", scheduler.pages), ("checkpoints", prefixes.checkpoints)):
+                metrics.prefix_cache.labels(name).set_function(partial(_kept_share, pool))
 
     def step(self) -> Iterator[Events]:
         """Yields admissions and results. If it yields nothing, there is nothing to do until the
@@ -46,21 +54,24 @@ class Engine:
         preemptions, earlier = self.scheduler.preemptions, self._flight
         admitted, plan = self.scheduler.schedule()
         self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
-        admissions: Events = [(r, Admitted(tuple(r.pages), r.slot)) for r in admitted]
-        if admissions and not earlier:
+        admissions, imports = Events(), Events()
+        for r in admitted:
+            event = Admitted(tuple(r.pages), r.slot, r.computed, r.route is Route.IMPORT)
+            (imports if earlier and event.importing else admissions).append((r, event))
+        if admissions:
             yield admissions
         flight = self._launch(plan) if plan else None
         self._flight = flight if self.overlap else None
         if earlier:  # until it ends, it may write to cache that has since changed hands
-            yield admissions + self._read(earlier)
+            yield imports + self._read(earlier)
         elif flight:
             yield [] if self.overlap else self._read(flight)
 
     def _launch(self, plan: dict[Request, Work]) -> _Flight:
         began, works = time.perf_counter(), list(plan.values())
-        tokens = partial(self.runner.run, works)
+        tokens: Callable[[], list[Token | None]] = partial(self.runner.run, works)
         if self.overlap:
-            tokens = partial(self.runner.launch(works).read, [w.draw for w in works if w.draw])
+            tokens = self.runner.launch(works).read
         for request, work in plan.items():
             self.scheduler.advance(request, work)
         return _Flight(plan, tokens, began)
@@ -79,8 +90,8 @@ class Engine:
             token, finish = next(tokens), None
             if not request.awaited:  # it has been removed
                 continue
+            self.scheduler.receive(request, token.id if token else None)
             if token:
-                self.scheduler.receive(request, token.id)
                 finish = request.finish_after(token.id, request.output_length)
                 events.append((request, Sampled(token, finish)))
             else:
@@ -88,3 +99,7 @@ class Engine:
             if (finish or not token) and not exported:
                 self.scheduler.remove(request)
         return events
+
+
+def _kept_share(pool: SharedUnits) -> float:
+    return pool.kept / max(pool.capacity, 1)

@@ -30,6 +30,8 @@ class Work(NamedTuple):
     slot: int
     decoding: bool
     draw: Draw | None  # None for a chunk that does not reach the end of its prompt
+    restore: int | None = None  # a checkpoint to copy into the slot first
+    save: int | None = None  # a checkpoint to copy the slot into afterwards
 
 
 # Decoding requests come first.

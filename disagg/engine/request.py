@@ -1,5 +1,6 @@
-"""What the engine is asked for, and what it answers. Integers and floats only."""
+"""What the engine is asked for, and what it answers. It holds no tensors."""
 
+from collections.abc import Callable, MutableSequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal, NamedTuple
@@ -28,19 +29,24 @@ class Route(Enum):
 
 @dataclass(eq=False)
 class Request:
-    tokens: list[int]  # the prompt, then the output so far
+    tokens: MutableSequence[int]  # the prompt, then the output so far
     prompt_length: int
     max_tokens: int  # of output, counting what `tokens` already holds
     sampling: SamplingParams = field(default_factory=SamplingParams)
     stop_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None
     route: Route = Route.LOCAL
+    salt: str = ""  # only requests with the same share a prefix
+    # An import that finds at least this many of its tokens cached is computed here instead.
+    local_from: int | None = None
 
     # The scheduler's.
     computed: int = 0  # tokens whose cache exists
     awaited: int = 0  # tokens that have been drawn, but are not yet in `tokens`
     pages: list[int] = field(default_factory=list)
     slot: int = -1
+    keys: list[bytes] = field(default_factory=list)  # of its whole pages, as far as is known
+    restore: int | None = None  # the checkpoint that its next step starts from
     runnable: bool = False
     sampler_primed: bool = False
 
@@ -67,12 +73,22 @@ class Admitted(NamedTuple):
 
     pages: tuple[int, ...]
     slot: int
+    cached_tokens: int = 0  # found in the prefix cache: whole pages, which are only to be read
+    importing: bool = False
 
 
 class Computed(NamedTuple):
     """An exported request's first `tokens` tokens are in the cache, and may be read."""
 
     tokens: int
+
+
+class LayersLaunched(NamedTuple):
+    """An exported request's last chunk is under way. Once `wait` returns, all the cache of the
+    first `layers` layers may be read."""
+
+    layers: int
+    wait: Callable[[], None]
 
 
 class Sampled(NamedTuple):
@@ -84,4 +100,4 @@ class Failed(NamedTuple):
     reason: str
 
 
-Event = Admitted | Computed | Sampled | Failed
+Event = Admitted | Computed | LayersLaunched | Sampled | Failed

@@ -1,5 +1,6 @@
 """Runs a step plan on one device."""
 
+from collections.abc import Callable
 from itertools import chain
 from typing import NamedTuple
 
@@ -15,19 +16,23 @@ from disagg.engine.sampler import Sampler, Samples
 from disagg.models.model import Model
 from disagg_kernels.batch import Batch, Span, upload
 
+Wait = Callable[[], None]
+# Told how many layers have been launched, and how to wait for them.
+OnLayers = Callable[[int, Wait], None]
+
 
 class Launched(NamedTuple):
     """A step that the device may still be running."""
 
     samples: Samples | None
-    done: torch.cuda.Event | None
+    draws: list[Draw]
+    wait: Wait
 
-    def read(self, draws: list[Draw]) -> list[Token | None]:
+    def read(self) -> list[Token | None]:
         """A token for each draw, None if its logits were not finite. It waits for this step, whose
         cache is then settled, and not for any launched after it."""
-        if self.done:
-            self.done.synchronize()
-        return self.samples.read(draws) if self.samples else []
+        self.wait()
+        return self.samples.read(self.draws) if self.samples else []
 
 
 class Runner:
@@ -47,9 +52,12 @@ class Runner:
         )
 
     @torch.inference_mode()
-    def launch(self, plan: StepPlan) -> Launched:
+    def launch(self, plan: StepPlan, on_layers: OnLayers | None = None) -> Launched:
         """Queue the step. On a GPU nothing here waits for the device."""
-        device, samples, done = self.model.device, None, None
+        cache, device, samples = self.cache, self.model.device, None
+        cache.copy_states(
+            [(cache.slots + w.restore, w.slot) for w in plan if w.restore is not None]
+        )
         spans = [Span(w.cached, len(w.tokens), w.pages, w.slot, w.decoding) for w in plan]
         tokens = np.fromiter(chain.from_iterable(work.tokens for work in plan), np.int32)
         slots, ends = np.array([s.slot for s in spans]), np.cumsum([s.length for s in spans])
@@ -60,20 +68,25 @@ class Runner:
             hidden = self._graphs.replay(tokens, spans)
             (drawn_slots,) = upload([slots], device)
         else:
-            batch = Batch.build(spans, self.cache.layout.page_size, device)
+            batch = Batch.build(spans, cache.layout.page_size, device)
             numbers, rows, drawn_slots = upload([tokens, ends[drawing] - 1, slots[drawing]], device)
             hidden = self._forward(numbers, batch, rows)
+        cache.copy_states([(w.slot, cache.slots + w.save) for w in plan if w.save is not None])
         if draws := [work.draw for work in plan if work.draw]:
             logits = self.model.logits(hidden)
             samples = self._sampler.sample(logits, draws, slots[drawing].tolist())
             self._latest[drawn_slots] = samples.ids
             samples = samples.to_host()
-        if device.type == "cuda":
-            done = torch.cuda.current_stream().record_event()
-        return Launched(samples, done)
+        return Launched(samples, draws, self._mark())
 
     def run(self, plan: StepPlan) -> list[Token | None]:
-        return self.launch(plan).read([work.draw for work in plan if work.draw])
+        return self.launch(plan).read()
+
+    def _mark(self) -> Wait:
+        """For all that has been launched so far."""
+        if self.model.device.type == "cpu":
+            return lambda: None
+        return torch.cuda.current_stream().record_event().synchronize
 
     def _forward(self, numbers: Tensor, batch: Batch, wanted: Tensor | None = None) -> Tensor:
         return self.model.forward(self._ids.index_select(0, numbers), batch, self.cache, wanted)

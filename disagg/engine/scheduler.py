@@ -1,7 +1,8 @@
 """Decides what runs. It holds integers and no tensors, so all of it is tested without a model.
 
-A request owns its slot and pages from admission until it is removed or preempted. One that is
-not runnable is being copied into or out of, and is never preempted.
+A request holds its slot and pages from admission until it is removed or preempted. It shares the
+pages that it found in the prefix cache, and writes to none of those. One that is not runnable is
+being copied into or out of, and is never preempted.
 
 A step may be scheduled before the last one's tokens are known. They are then *awaited*.
 """
@@ -9,17 +10,24 @@ A step may be scheduled before the last one's tokens are known. They are then *a
 from collections import deque
 
 from disagg.cache.allocator import Allocator
+from disagg.cache.shared_units import SharedUnits
 from disagg.engine.plan import AWAITED, Draw, Work
+from disagg.engine.prefix_cache import NO_MATCH, PrefixCache
 from disagg.engine.request import Request, Route
 
 
 class Scheduler:
     def __init__(self, pages: int, slots: int, page_size: int, chunk_size: int) -> None:
-        self.pages, self.slots = Allocator(pages), Allocator(slots)
+        self.pages, self.slots = SharedUnits(pages), Allocator(slots)
+        self.prefixes: PrefixCache | None = None
         self._page_size, self._chunk_size = page_size, chunk_size
         self.waiting: deque[Request] = deque()
         self.admitted: dict[Request, None] = {}  # oldest first
         self.preemptions = 0
+
+    def cache_prefixes(self, checkpoints: int | None) -> None:
+        """`checkpoints` is None for a model without state."""
+        self.prefixes = PrefixCache(self.pages, self._page_size, checkpoints)
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
@@ -32,10 +40,18 @@ class Scheduler:
         request.awaited = 0
 
     def resume(self, request: Request, computed: int, token: int | None) -> None:
-        """Run an imported request, whose first `computed` tokens now have their cache."""
+        """Run an imported request, whose first `computed` tokens now have their cache. With none,
+        it is admitted anew, since computing cannot go on from the pages that it shares."""
+        request.route = Route.LOCAL
+        if not computed:
+            self._evict(request)
+            self.waiting.appendleft(request)
+        else:
+            request.computed, request.runnable = computed, True
+            if self.prefixes:
+                self.prefixes.publish(request)
         if token is not None:
             request.tokens.append(token)
-        request.route, request.computed, request.runnable = Route.LOCAL, computed, True
 
     def schedule(self) -> tuple[list[Request], dict[Request, Work]]:
         """The requests newly admitted, and the next step."""
@@ -51,20 +67,24 @@ class Scheduler:
             else:
                 prompts[request] = pending
         shares = _share_chunk(prompts, self._chunk_size)
+        if self.prefixes:
+            shares = {r: self.prefixes.reach(r, count) for r, count in shares.items()}
         return admitted, decodes | {r: self._work(r, n, decoding=False) for r, n in shares.items()}
 
-    def advance(self, request: Request, work: Work, token: int | None = None) -> None:
-        """Record a step's work. The token that it draws is awaited, unless it is given."""
-        request.computed += len(work.tokens)
+    def advance(self, request: Request, work: Work) -> None:
+        """Record a step's work. The token that it draws is awaited."""
+        request.computed, request.restore = request.computed + len(work.tokens), None
         if work.draw:
             request.awaited += 1
             request.sampler_primed, request.runnable = True, request.route is not Route.EXPORT
-        if token is not None:
-            self.receive(request, token)
 
-    def receive(self, request: Request, token: int) -> None:
-        request.tokens.append(token)
-        request.awaited -= 1
+    def receive(self, request: Request, token: int | None) -> None:
+        """None: the logits were not finite."""
+        if self.prefixes and request in self.admitted:
+            (self.prefixes.condemn if token is None else self.prefixes.publish)(request)
+        if token is not None:
+            request.tokens.append(token)
+            request.awaited -= 1
 
     def _grow(self) -> None:
         """The oldest requests take the pages they need from the youngest, so one always ends."""
@@ -78,17 +98,44 @@ class Scheduler:
                 request.pages += self.pages.take(short)
 
     def _admit(self) -> list[Request]:
-        admitted = []
-        while self.waiting and self.slots.free:
-            request = self.waiting[0]
-            if request.awaited or self._pages_short(request) > self.pages.free:
+        """In order of arrival, but for those that wait for a prefix which is being computed."""
+        admitted, passed_over, leaders = [], [], None
+        while self.waiting and self.slots.free and not (request := self.waiting[0]).awaited:
+            if self.prefixes:
+                leaders = self.prefixes.leaders() if leaders is None else leaders
+                if self.prefixes.follows(request, leaders):
+                    passed_over.append(self.waiting.popleft())
+                    continue
+            if not self._seat(request):
                 break
-            request.pages = self.pages.take(self._pages_short(request))
-            (request.slot,) = self.slots.take(1)
-            request.runnable = request.route is not Route.IMPORT
-            self.admitted[self.waiting.popleft()] = None
-            admitted.append(request)
+            admitted.append(self.waiting.popleft())
+            leaders = None
+        self.waiting.extendleft(reversed(passed_over))
         return admitted
+
+    def _seat(self, request: Request) -> bool:
+        match, route = self.prefixes.match(request) if self.prefixes else NO_MATCH, request.route
+        enough = request.local_from
+        if (
+            route is Route.IMPORT
+            and enough is not None
+            and match.usable * self._page_size >= enough
+        ):
+            route = Route.LOCAL
+        shared = match.pages if route is Route.IMPORT else match.pages[: match.usable]
+        needed = self._pages_short(request) - len(shared)
+        if needed + self.pages.count_idle(shared) > self.pages.free:
+            return False
+        self.pages.hold(shared)
+        request.pages = shared + self.pages.take(needed)
+        (request.slot,) = self.slots.take(1)
+        request.route, request.computed = route, len(shared) * self._page_size
+        request.runnable = route is not Route.IMPORT
+        request.restore = match.checkpoint if request.runnable else None
+        self.admitted[request] = None
+        if self.prefixes:
+            self.prefixes.admit(request, match)
+        return True
 
     def _work(self, request: Request, count: int, decoding: bool) -> Work:
         end, draw = request.computed + count, None
@@ -98,7 +145,9 @@ class Scheduler:
             number = request.output_length + request.awaited
             draw = Draw(request.sampling, number, request.logprobs, history)
         tokens = [AWAITED] if request.awaited else request.tokens[request.computed : end]
-        return Work(tokens, request.computed, request.pages, request.slot, decoding, draw)
+        save = self.prefixes.take_checkpoint(request, end, decoding) if self.prefixes else None
+        place = request.computed, request.pages, request.slot
+        return Work(tokens, *place, decoding, draw, request.restore, save)
 
     def _wants_a_step(self, request: Request) -> bool:
         return request.runnable and request.output_length + request.awaited < request.max_tokens
@@ -114,6 +163,8 @@ class Scheduler:
 
     def _evict(self, request: Request) -> None:
         del self.admitted[request]
+        if self.prefixes:
+            self.prefixes.leave(request)
         self.pages.release(request.pages)
         self.slots.release([request.slot])
         request.pages, request.slot, request.computed = [], -1, 0

@@ -8,11 +8,11 @@ import torch
 
 from disagg import hub
 from disagg.cache.parts import CacheLayout
-from disagg.cache.pools import CachePools
+from disagg.cache.pools import Allocate, CachePools, private_memory
 from disagg.config import EngineConfig
 from disagg.engine.engine import Engine
 from disagg.engine.runner import Runner
-from disagg.engine.sizing import MOST_SEQS, size_cache
+from disagg.engine.sizing import MOST_SEQS, count_checkpoints, size_cache
 from disagg.engine.warmup import warm_up
 from disagg.errors import ConfigError
 from disagg.models.loader import LoadedModel, load_model
@@ -32,6 +32,9 @@ def start_engine(
     folder: Path,
     gpu_share: float = 1.0,
     on_progress: Callable[[float], None] | None = None,
+    *,
+    decodes: bool = True,
+    allocate: Allocate = private_memory,
 ) -> tuple[Engine, LoadedModel]:
     """`gpu_share` is this worker's part of a GPU that several share."""
     device = _device(config.device)
@@ -47,7 +50,7 @@ def start_engine(
             kv_cache_dtype=config.kv_cache_dtype,
             kv_scale_format=config.kv_scale_format,
         )
-        engine = _around(loaded.model, config, gpu_share)
+        engine = _around(loaded.model, config, gpu_share, decodes, allocate)
     except BackendError as error:
         raise ConfigError(str(error)) from None
     except torch.OutOfMemoryError as error:
@@ -60,27 +63,31 @@ def start_engine(
     return engine, loaded
 
 
-def _around(model: Model, config: EngineConfig, gpu_share: float) -> Engine:
+def _around(
+    model: Model, config: EngineConfig, gpu_share: float, decodes: bool, allocate: Allocate
+) -> Engine:
     layout = model.cache_layout(config.page_size)
     chunk_size = config.chunk_size or CHUNK_SIZES[model.device.type]
     budget = CPU_CACHE_BYTES
     if model.device.type == "cuda":
         budget = _gpu_budget(model, layout, chunk_size, config.max_seqs or MOST_SEQS, gpu_share)
     pages, slots, max_model_len = size_cache(config, layout, model.max_positions, budget)
-    cache = CachePools(layout, pages, slots, model.device)
+    checkpoints = count_checkpoints(config, layout, budget)
+    cache = CachePools(layout, pages, slots, model.device, checkpoints, allocate)
     log.info(
-        "%s on %s; cache for %d tokens and %d requests, %d MiB",
+        "%s on %s; cache for %d tokens, %d requests and %d checkpoints, %d MiB",
         str(model.dtype).removeprefix("torch."),
         model.device.type,
         pages * layout.page_size,
         slots,
-        sum(tensor.nbytes for tensor in cache.tensors) >> 20,
+        checkpoints,
+        cache.memory.nbytes >> 20,
     )
     runner = Runner(model, cache)
     # The reference backend reads lengths on the host, so its steps cannot be replayed.
-    if model.device.type == "cuda" and not model.kernels.uses("reference"):
+    if decodes and model.device.type == "cuda" and not model.kernels.uses("reference"):
         runner.capture_graphs(max_model_len)
-    return Engine(runner, chunk_size, max_model_len)
+    return Engine(runner, chunk_size, max_model_len, not config.no_prefix_cache)
 
 
 def _gpu_budget(model: Model, layout: CacheLayout, chunk: int, seqs: int, share: float) -> int:

@@ -13,7 +13,11 @@ from collections.abc import Callable
 import torch
 
 from disagg.engine.engine import Engine, Events
-from disagg.engine.request import Event, Request
+from disagg.engine.request import Event, Request, Sampled
+
+# A message for each token would swamp the event loops here and in the gateway. So under load a
+# request's tokens are held, for this long for each open request, and go out together.
+HOLD_SECONDS_A_REQUEST, MOST_HOLD_SECONDS = 0.0004, 0.05
 
 
 class EngineThread:
@@ -22,6 +26,9 @@ class EngineThread:
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._inboxes: dict[Request, asyncio.Queue[Event]] = {}
+        self._held: dict[Request, list[Event]] = {}  # has those that have had a token
+        self._release: asyncio.TimerHandle | None = None
+        self._released_at = 0.0
         self._step_began: float | None = None
         # Gives None after `stop`, or the error that ended the engine.
         self.ended: asyncio.Future[Exception | None] = self._loop.create_future()
@@ -55,6 +62,7 @@ class EngineThread:
 
     def remove(self, request: Request) -> None:
         del self._inboxes[request]
+        self._held.pop(request, None)
         self._commands.put(lambda: self.engine.scheduler.remove(request))
 
     async def stop(self) -> None:
@@ -87,6 +95,33 @@ class EngineThread:
         return True
 
     def _deliver(self, events: Events) -> None:
+        """A request's first and last tokens are never held."""
         for request, event in events:
-            if inbox := self._inboxes.get(request):
+            if (inbox := self._inboxes.get(request)) is None:
+                continue
+            if isinstance(event, Sampled) and request not in self._held:
+                self._held[request] = []
                 inbox.put_nowait(event)
+            elif isinstance(event, Sampled) and not event.finish:
+                self._held[request].append(event)
+            else:
+                self._release_one(request)
+                inbox.put_nowait(event)
+        hold = min(len(self._inboxes) * HOLD_SECONDS_A_REQUEST, MOST_HOLD_SECONDS)
+        if (left := self._released_at + hold - time.monotonic()) <= 0:
+            self._release_all()
+        elif self._release is None:
+            self._release = self._loop.call_later(left, self._release_all)
+
+    def _release_all(self) -> None:
+        if self._release:
+            self._release.cancel()
+        self._release, self._released_at = None, time.monotonic()
+        for request in self._held:
+            self._release_one(request)
+
+    def _release_one(self, request: Request) -> None:
+        if held := self._held.get(request):
+            for event in held:
+                self._inboxes[request].put_nowait(event)
+            held.clear()

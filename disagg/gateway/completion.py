@@ -38,9 +38,12 @@ class Completion:
     def accept(self, event: DecodeEvent) -> GenerateResponse:
         if not self.usage.completion_tokens:
             self._seconds["prefill"] = event.prefill_seconds
+            self.usage.cached_tokens = event.cached_tokens
         self._seconds["transfer"] += event.transfer_seconds
-        if event.transferred_tokens:
-            self.usage.transferred_tokens = self.job.prompt_length
+        if event.transferred_tokens:  # they are the last of those before the newest token
+            kept = len(self.job.tokens) - 1 - event.transferred_tokens
+            moved = self.job.prompt_length - kept
+            self.usage.transferred_tokens = max(self.usage.transferred_tokens, moved)
 
         response, finish = GenerateResponse(), event.finish
         for token in event.token_ids:
@@ -97,6 +100,8 @@ class Completion:
         for stage, value in seconds.items():
             metrics.stages.labels(stage).observe(value)
         metrics.request.observe(now - self._arrived)
+        cached = self.usage.cached_tokens
         source = "transferred" if self.usage.transferred_tokens else "local"
-        metrics.prompt_tokens.labels(source).inc(self.usage.prompt_tokens)
+        metrics.prompt_tokens.labels(source).inc(self.usage.prompt_tokens - cached)
+        metrics.prompt_tokens.labels("cached").inc(cached)
         return Finish(reason=reason, usage=self.usage, stage_seconds=seconds)

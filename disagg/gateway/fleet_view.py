@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import grpc
@@ -11,6 +12,7 @@ import prometheus_client
 
 from disagg import rpc
 from disagg.config import Role
+from disagg.gateway.affinity import Affinity
 from disagg.gateway.validation import Limits
 from disagg.keys import ClusterKeys
 from disagg.v1 import controller_pb2 as pb
@@ -20,6 +22,9 @@ from disagg.v1.worker_pb2_grpc import WorkerStub
 
 RETRY_SECONDS = 0.25
 CONTROLLER_WAIT_SECONDS = 20.0
+# A unit of load is worth this many cached tokens: a prefill worker's is a token, and a decode
+# worker's a request.
+TOKENS_A_LOAD = {"prefill": 1, "decode": 512}
 
 
 class FleetView:
@@ -31,6 +36,7 @@ class FleetView:
         self.limits: Limits | None = None  # known once every worker has been up
         self.channels = rpc.Channels(keys)
         self.load: Counter[str] = Counter()  # this gateway's unfinished work on each worker
+        self.affinity = Affinity()
         self._wait_seconds = wait_seconds
         self._restarts = restarts
         self._suspects: dict[str, asyncio.Task[None]] = {}  # by address
@@ -67,6 +73,7 @@ class FleetView:
             return
         known = {member.id: member for member in self.members}
         self.latest, self.members = fleet, list(fleet.workers)
+        self.affinity.follow(self.members)
         for member in self.members:
             self._restarts.inc(max(0, member.restarts - known.get(member.id, member).restarts))
         decoders = [m.endpoint for m in self.members if m.role == "decode" and m.endpoint.address]
@@ -90,11 +97,15 @@ class FleetView:
             ) from None
         return self.limits
 
-    def pick(self, role: Role) -> list[pb.Member]:
-        """The usable workers, least loaded first; equals take turns at being first."""
-        members = sorted(
-            self._usable(role), key=lambda m: (self.load[m.id], self._picked_at.get(m.id, 0))
-        )
+    def pick(self, role: Role, keys: Sequence[bytes] = ()) -> list[pb.Member]:
+        """The usable workers for a prompt with these pages, the best first; equals take turns."""
+
+        def cost(member: pb.Member) -> tuple[int, float]:
+            load = self.load[member.id] * TOKENS_A_LOAD[role]
+            spared = self.affinity.cached_tokens(member, keys)
+            return load - spared, self._picked_at.get(member.id, 0)
+
+        members = sorted(self._usable(role), key=cost)
         if members:
             self._picked_at[members[0].id] = time.monotonic()
         return members

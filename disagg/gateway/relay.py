@@ -45,6 +45,7 @@ class Relay:
         self._completion, self._send = completion, send
         self._losses, self._accepted, self._has_turn = 0, False, False
         self._unplaced_since = time.monotonic()
+        self._keys: list[bytes] = []  # of the job's pages
 
     async def run(self) -> Finish:
         while (reason := self._completion.due_finish()) is None:
@@ -70,7 +71,8 @@ class Relay:
             if self._losses == MOST_LOSSES - 1:
                 self._has_turn = await self._last_try.acquire()
                 self._unplaced_since = time.monotonic()
-            if decoders := self._fleet.pick("decode"):
+            self._fleet.affinity.extend(self._keys, self._completion.job)
+            if decoders := self._fleet.pick("decode", self._keys):
                 return decoders[0]
             self._end_turn()
 
@@ -81,29 +83,37 @@ class Relay:
 
     async def _stream_from(self, decoder: Member) -> Finish | None:
         """Run what is left of the job on one worker. None: the client paused, and is back."""
-        completion, load = self._completion, self._fleet.load
+        completion, load, affinity = self._completion, self._fleet.load, self._fleet.affinity
         # A suspect gets no spare prefill worker to kill.
-        prefillers = self._fleet.pick("prefill")[: 1 if self._losses else 2]
+        prefillers = self._fleet.pick("prefill", self._keys)[: 1 if self._losses else 2]
         first, spare, *_ = [member.endpoint.address for member in prefillers] + ["", ""]
+        cached = affinity.cached_tokens(prefillers[0], self._keys) if prefillers else 0
         call = DecodeStub(self._fleet.channels.to(decoder.endpoint.address)).Generate(
             DecodeRequest(
                 job=completion.job,
                 prefill_address=first,
                 spare_prefill_address=spare,
                 accepted_before=self._accepted,
+                prefill_cached_tokens=cached,
             )
         )
         began_with = len(completion.job.tokens)
-        prompt_load = {member.id: began_with for member in prefillers[:1]}
+        prompt_load = {member.id: began_with - cached for member in prefillers[:1]}
         load.update({decoder.id: 1, **prompt_load})
         try:
             async for event in call:
                 load.subtract(prompt_load)
                 prompt_load.clear()
+                if event.transferred_tokens:
+                    affinity.remember(prefillers[0], self._keys)
+                if not completion.usage.completion_tokens:
+                    affinity.remember(decoder, self._keys)
                 response = completion.accept(event)
                 if response.HasField("finish"):
                     call.cancel()  # after a stop string, the worker is still generating
                     self._end_turn()
+                    affinity.extend(self._keys, completion.job)
+                    affinity.remember(decoder, self._keys)
                     await self._send(response)
                     return response.finish
                 if self._losses and len(completion.job.tokens) - began_with >= TOKENS_TO_CLEAR:

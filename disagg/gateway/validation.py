@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence, Sized
 from typing import NamedTuple
 
 import grpc
+import numpy as np
 
 from disagg.gateway.card import ModelCard
 from disagg.gateway.chat import ChatError
@@ -60,6 +61,7 @@ def make_job(request: GenerateRequest, card: ModelCard, limits: Limits) -> Job:
         sampling=_sampling(request.sampling, card),
         stop_tokens={*stopping.stop_token_ids, *(() if stopping.ignore_eos else card.end_tokens)},
         logprobs=request.logprobs if request.HasField("logprobs") else None,
+        cache_salt=request.cache_salt,
     )
 
 
@@ -140,7 +142,7 @@ def _sampling(asked: Sampling, card: ModelCard) -> Sampling:
 
 
 def _check_tokens(field: str, tokens: Sequence[int], limits: Limits) -> None:
-    if (highest := max(tokens, default=0)) >= limits.vocab_size:
+    if (highest := np.asarray(tokens).max(initial=0)) >= limits.vocab_size:
         raise _invalid(
             f"{field} has token {highest}; the vocabulary has {limits.vocab_size} tokens"
         )

@@ -1,78 +1,76 @@
-"""Copies rows between the pools and frames, in order, on one thread and its own CUDA stream."""
+"""Copies into and out of the pools, beside the engine's steps: on a GPU, on a stream of its own."""
 
 import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import threading
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from disagg.transfer.errors import TransferError
-from disagg.transfer.frames import FRAME_BYTES, checksum, encode_frame
-from disagg.transfer.manifest import PartRows
-from disagg.v1.worker_pb2 import Frame
+from disagg.cache.pools import CachePools
+from disagg_kernels.copy import Runs, copy_runs
+
+STAGING_BYTES = 8 << 20
 
 
 class Copier:
-    def __init__(self, device: torch.device) -> None:
-        self._device, on_gpu = device, device.type == "cuda"
-        self._stream = torch.cuda.Stream(priority=-1) if on_gpu else None
-        self._staging = torch.empty(FRAME_BYTES, dtype=torch.uint8, pin_memory=on_gpu)
-        self._thread = ThreadPoolExecutor(1, "copier", initializer=self._enter_stream)
+    """For any thread. A copy has ended when its method returns."""
 
-    def read(
-        self, part: int, rows: PartRows, first_row: int, end_row: int
-    ) -> asyncio.Future[bytes]:
-        """These rows as an encoded frame."""
+    def __init__(self, cache: CachePools) -> None:
+        self.cache, self._base = cache, cache.memory.data_ptr()
+        self._stream = torch.cuda.Stream(priority=-1) if cache.device.type == "cuda" else None
+        self.gather(np.array([0]), np.array([16]))  # compiles the kernel
 
-        def copy() -> bytes:
-            places = rows.places(first_row, end_row)
-            staged = self._staged(len(places), rows.row_bytes)
-            if self._stream is None:
-                np.take(rows.pool.numpy(), places, 0, out=staged.numpy(), mode="clip")
-            elif len(places) == 1:  # needs no kernel, so it does not wait behind another process's
-                staged.copy_(rows.pool[places[0]])
-            else:
-                staged.copy_(rows.pool.index_select(0, self._on_device(places)))
-            return encode_frame(part, first_row, staged.view(-1).numpy().data)
+    def staging(self) -> Tensor:
+        """Host memory that the device can reach. PyTorch keeps it for the next caller."""
+        return torch.empty(STAGING_BYTES, dtype=torch.uint8, pin_memory=self._stream is not None)
 
-        return asyncio.wrap_future(self._thread.submit(copy))
+    def gather(self, offsets: np.ndarray, sizes: np.ndarray, base: int | None = None) -> np.ndarray:
+        """These runs of the pools, or of the memory at `base`, one after the other."""
+        staged = self.staging()
+        runs = Runs(offsets, sizes.cumsum() - sizes, sizes)
+        self._copy(runs, self._base if base is None else base, staged.data_ptr())
+        return staged.numpy()[: sizes.sum()]
 
-    def write(self, frame: Frame, rows: PartRows, payload: memoryview) -> asyncio.Future[None]:
-        """Check the payload, then store it."""
+    def scatter(self, runs: Runs, source: int) -> None:
+        self._copy(runs, source, self._base)
 
-        def copy() -> None:
-            if checksum(frame.part, frame.first_row, payload) != frame.checksum:
-                raise TransferError("corrupt", f"a frame of {rows.layout.part.name} is damaged")
-            received = np.frombuffer(payload, np.uint8).reshape(-1, rows.row_bytes)
-            places = rows.places(frame.first_row, frame.first_row + len(received))
-            if self._stream is None:
-                rows.pool.numpy()[places] = received
+    def _copy(self, runs: Runs, source: int, target: int) -> None:
+        if self._stream is None:
+            return copy_runs(runs, source, target, self.cache.device)
+        with torch.cuda.stream(self._stream):
+            copy_runs(runs, source, target, self.cache.device)
+        self._stream.synchronize()
+
+
+class Landing:
+    """One hand-over's right to write to the pools. A copy that comes after `close` does nothing,
+    so a late frame cannot reach a page that has changed hands."""
+
+    def __init__(self, copier: Copier) -> None:
+        self.copier, self.open = copier, True
+        self._lock, self._running = threading.Lock(), 0
+
+    def write(self, runs: Runs, source: int) -> None:
+        with self._lock:
+            if not self.open:
                 return
-            staged = self._staged(*received.shape)
-            np.copyto(staged.numpy(), received)
-            if len(places) == 1:
-                rows.pool[places[0]].copy_(staged[0])
-            else:
-                rows.pool.index_copy_(0, self._on_device(places), staged.to(self._device))
-            self._stream.synchronize()
+            self._running += 1
+        try:
+            self.copier.scatter(runs, source)
+        finally:
+            with self._lock:
+                self._running -= 1
 
-        return asyncio.wrap_future(self._thread.submit(copy))
-
-    def after_copies(self, callback: Callable[[], None]) -> None:
-        """Call back on the event loop once every copy begun so far has ended. Cancelling a copy
-        does not stop it, so this is the only safe time to free its pages."""
-        asyncio.wrap_future(self._thread.submit(lambda: None)).add_done_callback(
-            lambda _: callback()
-        )
-
-    def _enter_stream(self) -> None:
-        if self._stream is not None:
-            torch.cuda.set_stream(self._stream)
-
-    def _staged(self, rows: int, row_bytes: int) -> Tensor:
-        return self._staging[: rows * row_bytes].view(rows, row_bytes)
-
-    def _on_device(self, places: np.ndarray) -> Tensor:
-        return torch.from_numpy(places).to(self._device)
+    async def close(self) -> None:
+        """Waits for the copies that are running, even if it is cancelled."""
+        with self._lock:
+            self.open = False
+        cancelled = None
+        while self._running:
+            try:
+                await asyncio.sleep(0.001)
+            except asyncio.CancelledError as error:
+                cancelled = error
+        if cancelled:
+            raise cancelled

@@ -1,5 +1,8 @@
 from disagg.metrics import TransferFailure
 
+# Either end gives up on a peer that has moved nothing for this long.
+STALL_SECONDS = 30.0
+
 
 class TransferError(Exception):
     """A hand-over failed. What arrived must not be decoded from."""

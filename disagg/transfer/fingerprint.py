@@ -7,7 +7,7 @@ import xxhash
 from disagg.cache.parts import CacheLayout
 from disagg.models.loader import LoadedModel
 
-WIRE_VERSION = 2
+WIRE_VERSION = 3
 
 
 def fingerprint(loaded: LoadedModel, layout: CacheLayout) -> dict[str, str]:

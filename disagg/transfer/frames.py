@@ -1,52 +1,52 @@
-"""Frames on the wire. Each is a valid PrefillEvent, but its payload is written and found by hand:
-protobuf would copy it twice at each end while holding the GIL."""
+"""Frames on the wire. Each is a valid Frame message, but is written and read by hand: protobuf
+would copy the payload twice at each end while holding the GIL."""
 
+import ctypes
+
+import numpy as np
 import xxhash
-from google.protobuf.message import DecodeError
 
 from disagg.transfer.errors import TransferError
-from disagg.v1.worker_pb2 import FirstToken, Frame, Job, PrefillEvent
 
-FRAME_BYTES = 1 << 20
+FRAME_BYTES = 1 << 20  # it stays in a core's cache from its copy to its checksum
 
-_PAYLOAD_TAG = b"\x0a"  # field 1, length-delimited
-_LENGTH_BYTES = 4  # a varint, padded so that the payload starts at a fixed place
-_PAYLOAD_START = len(_PAYLOAD_TAG) + _LENGTH_BYTES
+_PAYLOAD_TAG, _CHECKSUM_TAG = b"\x22", b"\x19"
+_HEAD_BYTES, _TAIL_BYTES = 5, 9
 
-
-def encode_frame(part: int, first_row: int, payload: memoryview) -> bytes:
-    frame = Frame(part=part, first_row=first_row, checksum=checksum(part, first_row, payload))
-    digits = [len(payload) >> 7 * n & 0x7F for n in range(_LENGTH_BYTES)]
-    length = bytes([*(digit | 0x80 for digit in digits[:-1]), digits[-1]])
-    return b"".join([_PAYLOAD_TAG, length, payload, PrefillEvent(frame=frame).SerializeToString()])
+# Gives a bytes object for its maker to fill, which can then be done without the GIL.
+_blank_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 
 
-def decode_event(message: bytes) -> tuple[PrefillEvent, memoryview]:
-    """The event, and its payload: a view of `message`, not yet checked."""
-    view, start, end = memoryview(message), 0, 0
-    if message.startswith(_PAYLOAD_TAG):
-        for start, digit in enumerate(view[1:_PAYLOAD_START], 2):
-            end |= (digit & 0x7F) << 7 * (start - 2)
-            if digit < 0x80:
-                break
-        else:
-            raise TransferError("corrupt", "a frame's length has no end")
-        end += start
-        if end >= len(message):
-            raise TransferError("corrupt", "a frame is cut short")
-    try:
-        return PrefillEvent.FromString(bytes(view[end:])), view[start:end]
-    except DecodeError:
-        raise TransferError("corrupt", "a message cannot be parsed") from None
+def read_seed(request: bytes) -> int:
+    """A frame of any other read then fails its checksum, as does one whose request was damaged."""
+    return xxhash.xxh3_64_intdigest(request) >> 1
 
 
-def checksum(part: int, first_row: int, payload: memoryview) -> int:
-    return xxhash.xxh3_64_intdigest(payload, seed=(part << 40) + first_row)
+def encode_frame(payload: np.ndarray, seed: int) -> bytes:
+    frame = _blank_bytes(None, _HEAD_BYTES + len(payload) + _TAIL_BYTES)
+    start = np.frombuffer(frame, np.uint8).ctypes.data + _HEAD_BYTES
+    ctypes.memmove(start - _HEAD_BYTES, _head(len(payload)), _HEAD_BYTES)
+    ctypes.memmove(start, payload.ctypes.data, len(payload))
+    tail = _tail(memoryview(frame)[_HEAD_BYTES:-_TAIL_BYTES], seed)
+    ctypes.memmove(start + len(payload), tail, _TAIL_BYTES)
+    return frame
 
 
-def first_token_checksum(token: FirstToken, job: Job) -> int:
-    """It covers the job too, so a prompt that was damaged on its way to the sender shows here."""
-    logprobs = token.logprobs if token.HasField("logprobs") else None
-    content = FirstToken(id=token.id, logprobs=logprobs)
-    seed = xxhash.xxh3_64_intdigest(job.SerializeToString(deterministic=True))
-    return xxhash.xxh3_64_intdigest(content.SerializeToString(deterministic=True), seed=seed)
+def decode_frame(frame: bytes, size: int, seed: int) -> np.ndarray:
+    """The payload, as a view of `frame`. Its size and seed follow from the frames before it."""
+    if len(frame) != _HEAD_BYTES + size + _TAIL_BYTES or not frame.startswith(_head(size)):
+        raise TransferError("corrupt", "a frame has the wrong length")
+    payload = memoryview(frame)[_HEAD_BYTES:-_TAIL_BYTES]
+    if not frame.endswith(_tail(payload, seed)):
+        raise TransferError("corrupt", "a frame is damaged, missing or repeated")
+    return np.frombuffer(payload, np.uint8)
+
+
+def _head(size: int) -> bytes:
+    return _PAYLOAD_TAG + bytes(size >> 7 * n & 0x7F | 0x80 * (n < 3) for n in range(4))
+
+
+def _tail(payload: memoryview, seed: int) -> bytes:
+    return _CHECKSUM_TAG + xxhash.xxh3_64_intdigest(payload, seed=seed).to_bytes(8, "little")

@@ -1,64 +1,84 @@
-"""Every cache part of one request as numbered rows of bytes, and where they lie in the pools.
+"""What one request's hand-over moves, as runs of bytes between two pools.
 
-Both ends derive this from the cache layout alone, so no part needs code of its own.
+Both ends derive it from the cache layout alone, so no part needs code of its own.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from disagg.cache.parts import PartLayout
-from disagg.cache.pools import CachePools
-from disagg.transfer.frames import FRAME_BYTES
-from disagg.v1.worker_pb2 import Manifest, ManifestPart
+from disagg.cache.parts import CacheLayout
+from disagg.cache.pools import PoolMap
+from disagg.transfer.errors import TransferError
+from disagg.v1.worker_pb2 import Manifest, ManifestPart, Pool
+from disagg_kernels.copy import Runs
 
-
-class PartRows(NamedTuple):
-    """A unit (one layer's page or slot) is cut into equal pieces that each fit a frame."""
-
-    layout: PartLayout
-    pool: Tensor  # uint8 [layers * pool units * pieces, row bytes]
-    pieces: int
-    units: np.ndarray  # the request's pages, or its slot
-
-    @property
-    def row_bytes(self) -> int:
-        return self.pool.shape[1]
-
-    @property
-    def rows(self) -> int:
-        return self.rows_in(len(self.units))
-
-    def rows_in(self, units: int) -> int:
-        return units * len(self.layout.layers) * self.pieces
-
-    def places(self, first_row: int, end_row: int) -> np.ndarray:
-        """The rows of `pool` that hold this range of the request's rows."""
-        unit, within = np.divmod(np.arange(first_row, end_row), self.rows_in(1))
-        layer, piece = np.divmod(within, self.pieces)
-        layer_rows = len(self.pool) // len(self.layout.layers)
-        return layer * layer_rows + self.units[unit] * self.pieces + piece
+_MOST_BYTES = 1 << 48  # of a pool
 
 
-def rows_of(cache: CachePools, pages: Sequence[int], slot: int) -> list[PartRows]:
-    parts = []
-    for layout, tensor in zip(cache.layout.parts, cache.tensors, strict=True):
-        pieces = -(-layout.unit_bytes // FRAME_BYTES)
-        while layout.unit_bytes % pieces:
-            pieces += 1
-        pool = tensor.view(torch.uint8).view(-1, layout.unit_bytes // pieces)
-        parts.append(
-            PartRows(layout, pool, pieces, np.array(pages if layout.part.paged else [slot]))
-        )
-    return parts
+class Holding(NamedTuple):
+    """A request's cache at one end."""
+
+    pages: Sequence[int]  # those that move
+    slot: int
+    skipped_pages: int  # before those: the receiver has them
 
 
-def manifest_of(parts: Sequence[PartRows]) -> Manifest:
+def manifest_of(layout: CacheLayout, holding: Holding, pool: Pool, cached_tokens: int) -> Manifest:
     return Manifest(
-        parts=[
-            ManifestPart(name=p.layout.part.name, rows=p.rows, row_bytes=p.row_bytes) for p in parts
-        ]
+        parts=_parts(layout, holding),
+        pages=holding.pages,
+        slot=holding.slot,
+        pool=pool,
+        cached_tokens=cached_tokens,
     )
+
+
+class Cargo:
+    """The receiver's list of what it has yet to copy. Where a row is written follows from the
+    receiver's own holding; the manifest only says where it is read."""
+
+    def __init__(self, ours: PoolMap, holding: Holding, manifest: Manifest) -> None:
+        layout, pool = ours.layout, manifest.pool
+        self.source = PoolMap(layout, pool.pages, pool.states)
+        if (
+            list(manifest.parts) != _parts(layout, holding)
+            or len(manifest.pages) != len(holding.pages)
+            or max(manifest.pages, default=0) >= pool.pages
+            or manifest.slot >= pool.states
+            or self.source.nbytes > _MOST_BYTES
+        ):
+            raise TransferError("corrupt", "the manifest does not list this request's cache")
+        self._layout, self._skipped = layout, holding.skipped_pages
+        pages = np.array(manifest.pages), np.array(holding.pages)
+        self._ends = []  # for each part, [layers, units] offsets here and there
+        for number, described in enumerate(layout.parts):
+            theirs, own = pages if described.part.paged else ([manifest.slot], [holding.slot])
+            self._ends.append((self.source.offsets(number, theirs), ours.offsets(number, own)))
+        self._left = [np.ones(sources.shape, bool) for sources, _ in self._ends]
+
+    def take(self, pages: int, layers: float) -> Runs:
+        """What is left of the prompt's first `pages` pages, and of the model's first `layers`."""
+        runs = []
+        for described, ends, left in zip(self._layout.parts, self._ends, self._left, strict=True):
+            ready = np.zeros_like(left)
+            ready[np.array(described.layers) < layers] = True
+            if described.part.paged:
+                ready[:, : max(pages - self._skipped, 0)] = True
+            ready &= left
+            left &= ~ready
+            sources, targets = (offsets[ready] for offsets in ends)
+            runs.append(Runs.equal(sources, targets, described.unit_bytes))
+        return Runs.join(runs)
+
+
+def _parts(layout: CacheLayout, holding: Holding) -> list[ManifestPart]:
+    return [
+        ManifestPart(
+            name=p.part.name,
+            rows=len(p.layers) * (len(holding.pages) if p.part.paged else 1),
+            row_bytes=p.unit_bytes,
+        )
+        for p in layout.parts
+    ]

@@ -1,77 +1,56 @@
-"""The receiving end of one hand-over. It trusts nothing that a message says about placement."""
+"""Copies one hand-over's cache as it becomes ready."""
 
 import asyncio
+import math
 
 from prometheus_client import Counter
 
-from disagg.transfer.copier import Copier
-from disagg.transfer.errors import TransferError
-from disagg.transfer.frames import FRAME_BYTES, decode_event, first_token_checksum
-from disagg.transfer.manifest import PartRows, manifest_of
-from disagg.v1.worker_pb2 import FirstToken, Frame, Job, Manifest
+from disagg.transfer.copier import Copier, Landing
+from disagg.transfer.manifest import Cargo
+from disagg.transfer.source import Source
+from disagg.v1.worker_pb2 import Ready
+from disagg_kernels.copy import Runs
 
 
 class Receiver:
-    def __init__(self, copier: Copier, parts: list[PartRows], job: Job, moved: Counter) -> None:
-        self._copier, self._parts, self._job, self._moved_bytes = copier, parts, job, moved
-        self._received = [0] * len(parts)
-        self._agreed = self._has_first_token = False
-        self._copy: asyncio.Future[None] | None = None
+    """It has at most `source.lanes` copies queued, so a long prompt holds up no other."""
 
-    async def accept(self, message: bytes) -> FirstToken | None:
-        """Takes each message of the stream in turn, and returns the first token when it comes."""
-        event, payload = decode_event(message)
-        match event.WhichOneof("event"):
-            case "manifest":
-                self._accept_manifest(event.manifest)
-            case "frame":
-                await self._accept_frame(event.frame, payload)
-            case "first_token":
-                self._accept_first_token(event.first_token)
-                return event.first_token
-        return None
+    def __init__(self, cargo: Cargo, source: Source, copier: Copier, moved: Counter) -> None:
+        self._cargo, self._source, self._landing = cargo, source, Landing(copier)
+        self._moved_bytes = moved.labels(source.transport)
+        self._lanes = asyncio.Semaphore(source.lanes)
+        self._copies: list[asyncio.Task[None]] = []
 
-    def _accept_manifest(self, manifest: Manifest) -> None:
-        if self._agreed or manifest != manifest_of(self._parts):
-            raise TransferError("corrupt", "the manifest does not list this request's cache")
-        self._agreed = True
+    def fetch(self, ready: Ready) -> None:
+        self._begin(self._cargo.take(ready.pages, ready.layers * self._source.by_layer))
 
-    def _accept_first_token(self, token: FirstToken) -> None:
-        if self._has_first_token or token.checksum != first_token_checksum(token, self._job):
-            raise TransferError("corrupt", "the first token is damaged or repeated")
-        self._has_first_token = True
+    def fetch_rest(self) -> None:
+        self._begin(self._cargo.take(0, math.inf))
 
-    async def _accept_frame(self, frame: Frame, payload: memoryview) -> None:
-        """Returns while the frame is still being copied, so that the next can be read."""
-        if not self._agreed or frame.part >= len(self._parts):
-            raise TransferError("corrupt", "a frame is not in the manifest")
-        part, expected = self._parts[frame.part], self._received[frame.part]
-        name = part.layout.part.name
-        count, odd = divmod(len(payload), part.row_bytes)
-        if frame.first_row != expected:
-            raise TransferError("corrupt", f"a frame of {name} is missing or repeated")
-        if odd or not 0 < count <= part.rows - expected or len(payload) > FRAME_BYTES:
-            raise TransferError("corrupt", f"a frame of {name} has the wrong length")
-        await self._settle()
-        self._received[frame.part] += count
-        self._copy = self._copier.write(frame, part, payload)
-        self._moved_bytes.inc(len(payload))
-
-    async def finish(self) -> None:
-        """Returns only if the first token has come, and every row of every part is in place."""
-        await self._settle()
-        for part, received in zip(self._parts, self._received, strict=True):
-            if received != part.rows:
-                name = part.layout.part.name
-                raise TransferError("corrupt", f"{received} of {part.rows} rows of {name} arrived")
-        if not self._has_first_token:
-            raise TransferError("corrupt", "the first token never arrived")
+    async def settled(self, seconds: float) -> bool:
+        """Whether every copy so far has ended within this time. Raises the error of any."""
+        if self._copies:
+            done, pending = await asyncio.wait(
+                self._copies, timeout=seconds, return_when=asyncio.FIRST_EXCEPTION
+            )
+            for copy in done:
+                copy.result()
+            self._copies = list(pending)
+        return not self._copies
 
     async def close(self) -> None:
-        """Wait out the last copy, whatever became of it."""
-        if self._copy:
-            await asyncio.gather(self._copy, return_exceptions=True)
+        """Afterwards nothing is written to the request's cache."""
+        for copy in self._copies:
+            if not copy.cancel() and not copy.cancelled():
+                copy.exception()  # or it would be logged
+        await self._landing.close()
 
-    async def _settle(self) -> None:
-        if self._copy:
-            await self._copy
+    def _begin(self, runs: Runs) -> None:
+        if len(runs.sizes):
+            self._copies += map(asyncio.create_task, map(self._copy, self._source.split(runs)))
+
+    async def _copy(self, runs: Runs) -> None:
+        async with self._lanes:
+            loop, source = asyncio.get_running_loop(), self._source
+            await loop.run_in_executor(source.threads, source.copy, runs, self._landing)
+        self._moved_bytes.inc(int(runs.sizes.sum()))

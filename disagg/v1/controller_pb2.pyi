@@ -103,7 +103,7 @@ class Member(_message.Message):
     def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[_Union[WorkerState, str]] = ..., restarts: _Optional[int] = ..., progress: _Optional[float] = ..., error: _Optional[str] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., outdated: _Optional[bool] = ...) -> None: ...
 
 class Endpoint(_message.Message):
-    __slots__ = ("address", "pid", "max_model_len", "vocab_size", "chunk_size", "device", "dtype", "fingerprint")
+    __slots__ = ("address", "pid", "max_model_len", "vocab_size", "chunk_size", "device", "dtype", "fingerprint", "page_size", "prefix_pages")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -119,6 +119,8 @@ class Endpoint(_message.Message):
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_PAGES_FIELD_NUMBER: _ClassVar[int]
     address: str
     pid: int
     max_model_len: int
@@ -127,4 +129,6 @@ class Endpoint(_message.Message):
     device: str
     dtype: str
     fingerprint: _containers.ScalarMap[str, str]
-    def __init__(self, address: _Optional[str] = ..., pid: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., chunk_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    page_size: int
+    prefix_pages: int
+    def __init__(self, address: _Optional[str] = ..., pid: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., chunk_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., page_size: _Optional[int] = ..., prefix_pages: _Optional[int] = ...) -> None: ...

@@ -44,7 +44,7 @@ class WorkerMetrics(_message.Message):
     def __init__(self, text: _Optional[str] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("request_id", "tokens", "prompt_length", "max_tokens", "sampling", "stop_tokens", "logprobs")
+    __slots__ = ("request_id", "tokens", "prompt_length", "max_tokens", "sampling", "stop_tokens", "logprobs", "cache_salt")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,7 @@ class Job(_message.Message):
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
     prompt_length: int
@@ -59,38 +60,43 @@ class Job(_message.Message):
     sampling: _inference_pb2.Sampling
     stop_tokens: _containers.RepeatedScalarFieldContainer[int]
     logprobs: int
-    def __init__(self, request_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ...) -> None: ...
+    cache_salt: str
+    def __init__(self, request_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
-    __slots__ = ("job", "prefill_address", "spare_prefill_address", "accepted_before")
+    __slots__ = ("job", "prefill_address", "spare_prefill_address", "accepted_before", "prefill_cached_tokens")
     JOB_FIELD_NUMBER: _ClassVar[int]
     PREFILL_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     SPARE_PREFILL_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     job: Job
     prefill_address: str
     spare_prefill_address: str
     accepted_before: bool
-    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., prefill_address: _Optional[str] = ..., spare_prefill_address: _Optional[str] = ..., accepted_before: _Optional[bool] = ...) -> None: ...
+    prefill_cached_tokens: int
+    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., prefill_address: _Optional[str] = ..., spare_prefill_address: _Optional[str] = ..., accepted_before: _Optional[bool] = ..., prefill_cached_tokens: _Optional[int] = ...) -> None: ...
 
 class DecodeEvent(_message.Message):
-    __slots__ = ("token_ids", "logprobs", "finish", "prefill_seconds", "transfer_seconds", "transferred_tokens")
+    __slots__ = ("token_ids", "logprobs", "finish", "prefill_seconds", "transfer_seconds", "transferred_tokens", "cached_tokens")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
     PREFILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TRANSFERRED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]
     finish: _inference_pb2.FinishReason
     prefill_seconds: float
     transfer_seconds: float
     transferred_tokens: int
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprobs, _Mapping]]] = ..., finish: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., prefill_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ..., transferred_tokens: _Optional[int] = ...) -> None: ...
+    cached_tokens: int
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprobs, _Mapping]]] = ..., finish: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., prefill_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ..., transferred_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("job", "fingerprint")
+    __slots__ = ("job", "fingerprint", "have_pages")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -100,27 +106,37 @@ class PrefillRequest(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     JOB_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    HAVE_PAGES_FIELD_NUMBER: _ClassVar[int]
     job: Job
     fingerprint: _containers.ScalarMap[str, str]
-    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    have_pages: int
+    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., have_pages: _Optional[int] = ...) -> None: ...
 
 class PrefillEvent(_message.Message):
-    __slots__ = ("payload", "frame", "manifest", "first_token")
-    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
-    FRAME_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("manifest", "ready", "first_token", "checksum")
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
     FIRST_TOKEN_FIELD_NUMBER: _ClassVar[int]
-    payload: bytes
-    frame: Frame
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     manifest: Manifest
+    ready: Ready
     first_token: FirstToken
-    def __init__(self, payload: _Optional[bytes] = ..., frame: _Optional[_Union[Frame, _Mapping]] = ..., manifest: _Optional[_Union[Manifest, _Mapping]] = ..., first_token: _Optional[_Union[FirstToken, _Mapping]] = ...) -> None: ...
+    checksum: int
+    def __init__(self, manifest: _Optional[_Union[Manifest, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., first_token: _Optional[_Union[FirstToken, _Mapping]] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("parts",)
+    __slots__ = ("parts", "pages", "slot", "pool", "cached_tokens")
     PARTS_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     parts: _containers.RepeatedCompositeFieldContainer[ManifestPart]
-    def __init__(self, parts: _Optional[_Iterable[_Union[ManifestPart, _Mapping]]] = ...) -> None: ...
+    pages: _containers.RepeatedScalarFieldContainer[int]
+    slot: int
+    pool: Pool
+    cached_tokens: int
+    def __init__(self, parts: _Optional[_Iterable[_Union[ManifestPart, _Mapping]]] = ..., pages: _Optional[_Iterable[int]] = ..., slot: _Optional[int] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class ManifestPart(_message.Message):
     __slots__ = ("name", "rows", "row_bytes")
@@ -132,24 +148,72 @@ class ManifestPart(_message.Message):
     row_bytes: int
     def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., row_bytes: _Optional[int] = ...) -> None: ...
 
-class Frame(_message.Message):
-    __slots__ = ("part", "first_row", "checksum")
-    PART_FIELD_NUMBER: _ClassVar[int]
-    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
-    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
-    part: int
-    first_row: int
-    checksum: int
-    def __init__(self, part: _Optional[int] = ..., first_row: _Optional[int] = ..., checksum: _Optional[int] = ...) -> None: ...
+class Pool(_message.Message):
+    __slots__ = ("id", "pages", "states", "address", "boot_id", "file", "cuda")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    BOOT_ID_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    CUDA_FIELD_NUMBER: _ClassVar[int]
+    id: bytes
+    pages: int
+    states: int
+    address: str
+    boot_id: str
+    file: MemoryFile
+    cuda: CudaIpc
+    def __init__(self, id: _Optional[bytes] = ..., pages: _Optional[int] = ..., states: _Optional[int] = ..., address: _Optional[str] = ..., boot_id: _Optional[str] = ..., file: _Optional[_Union[MemoryFile, _Mapping]] = ..., cuda: _Optional[_Union[CudaIpc, _Mapping]] = ...) -> None: ...
+
+class MemoryFile(_message.Message):
+    __slots__ = ("pid", "descriptor")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTOR_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    descriptor: int
+    def __init__(self, pid: _Optional[int] = ..., descriptor: _Optional[int] = ...) -> None: ...
+
+class CudaIpc(_message.Message):
+    __slots__ = ("handle", "offset")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    handle: bytes
+    offset: int
+    def __init__(self, handle: _Optional[bytes] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class Ready(_message.Message):
+    __slots__ = ("pages", "layers")
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    pages: int
+    layers: int
+    def __init__(self, pages: _Optional[int] = ..., layers: _Optional[int] = ...) -> None: ...
 
 class FirstToken(_message.Message):
-    __slots__ = ("id", "logprobs", "prefill_seconds", "checksum")
+    __slots__ = ("id", "logprobs", "prefill_seconds")
     ID_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     id: int
     logprobs: _inference_pb2.TokenLogprobs
     prefill_seconds: float
+    def __init__(self, id: _Optional[int] = ..., logprobs: _Optional[_Union[_inference_pb2.TokenLogprobs, _Mapping]] = ..., prefill_seconds: _Optional[float] = ...) -> None: ...
+
+class ReadRequest(_message.Message):
+    __slots__ = ("pool_id", "offsets", "sizes")
+    POOL_ID_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    pool_id: bytes
+    offsets: bytes
+    sizes: bytes
+    def __init__(self, pool_id: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., sizes: _Optional[bytes] = ...) -> None: ...
+
+class Frame(_message.Message):
+    __slots__ = ("payload", "checksum")
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    payload: bytes
     checksum: int
-    def __init__(self, id: _Optional[int] = ..., logprobs: _Optional[_Union[_inference_pb2.TokenLogprobs, _Mapping]] = ..., prefill_seconds: _Optional[float] = ..., checksum: _Optional[int] = ...) -> None: ...
+    def __init__(self, payload: _Optional[bytes] = ..., checksum: _Optional[int] = ...) -> None: ...

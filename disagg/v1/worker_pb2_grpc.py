@@ -266,7 +266,7 @@ class PrefillStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Run = channel.unary_stream(
+        self.Run = channel.stream_stream(
                 '/disagg.v1.Prefill/Run',
                 request_serializer=disagg_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_worker__pb2.PrefillEvent.FromString,
@@ -276,9 +276,9 @@ class PrefillStub:
 class PrefillServicer:
     """Missing associated documentation comment in .proto file."""
 
-    def Run(self, request, context):
-        """Streams a manifest, each chunk's finished pages, the first token, then the last pages and
-        the per-request state. The cache is held for as long as the call lasts.
+    def Run(self, request_iterator, context):
+        """Streams a manifest, what is ready to be read, and the first token. The cache is held until
+        the caller, having copied it, closes its side. Status OK proves that it was held that long.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -287,7 +287,7 @@ class PrefillServicer:
 
 def add_PrefillServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Run': grpc.unary_stream_rpc_method_handler(
+            'Run': grpc.stream_stream_rpc_method_handler(
                     servicer.Run,
                     request_deserializer=disagg_dot_v1_dot_worker__pb2.PrefillRequest.FromString,
                     response_serializer=disagg_dot_v1_dot_worker__pb2.PrefillEvent.SerializeToString,
@@ -304,7 +304,82 @@ class Prefill:
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod
-    def Run(request,
+    def Run(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/disagg.v1.Prefill/Run',
+            disagg_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
+            disagg_dot_v1_dot_worker__pb2.PrefillEvent.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class MemoryStub:
+    """For a receiver that cannot map the sender's pool. It has a port and threads of its own.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Read = channel.unary_stream(
+                '/disagg.v1.Memory/Read',
+                request_serializer=disagg_dot_v1_dot_worker__pb2.ReadRequest.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_worker__pb2.Frame.FromString,
+                _registered_method=True)
+
+
+class MemoryServicer:
+    """For a receiver that cannot map the sender's pool. It has a port and threads of its own.
+    """
+
+    def Read(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_MemoryServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Read': grpc.unary_stream_rpc_method_handler(
+                    servicer.Read,
+                    request_deserializer=disagg_dot_v1_dot_worker__pb2.ReadRequest.FromString,
+                    response_serializer=disagg_dot_v1_dot_worker__pb2.Frame.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'disagg.v1.Memory', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('disagg.v1.Memory', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Memory:
+    """For a receiver that cannot map the sender's pool. It has a port and threads of its own.
+    """
+
+    @staticmethod
+    def Read(request,
             target,
             options=(),
             channel_credentials=None,
@@ -317,9 +392,9 @@ class Prefill:
         return grpc.experimental.unary_stream(
             request,
             target,
-            '/disagg.v1.Prefill/Run',
-            disagg_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
-            disagg_dot_v1_dot_worker__pb2.PrefillEvent.FromString,
+            '/disagg.v1.Memory/Read',
+            disagg_dot_v1_dot_worker__pb2.ReadRequest.SerializeToString,
+            disagg_dot_v1_dot_worker__pb2.Frame.FromString,
             options,
             channel_credentials,
             insecure,

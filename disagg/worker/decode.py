@@ -7,11 +7,11 @@ import time
 import grpc
 
 from disagg.engine.request import Admitted, Event, Failed, Request, Route, Sampled
-from disagg.rpc import ACCEPTED, CallError, Channels, aborting
+from disagg.rpc import ACCEPTED, CallError, aborting
 from disagg.transfer.errors import TransferError
-from disagg.transfer.manifest import rows_of
+from disagg.transfer.manifest import Holding
 from disagg.transfer.pull import pull
-from disagg.transfer.receiver import Receiver
+from disagg.transfer.senders import Senders
 from disagg.v1.inference_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
@@ -32,26 +32,43 @@ _FINISH = {
 
 
 class DecodeService:
-    def __init__(self, jobs: Jobs, fingerprint: dict[str, str], peers: Channels) -> None:
-        self._jobs, self._fingerprint, self._peers = jobs, fingerprint, peers
-        self._engine = jobs.thread.engine
+    def __init__(
+        self, jobs: Jobs, fingerprint: dict[str, str], senders: Senders, local_below: int | str
+    ) -> None:
+        self._jobs, self._fingerprint, self._senders = jobs, fingerprint, senders
+        self._engine, self._local_below = jobs.thread.engine, local_below
+        self._page_size = self._engine.runner.cache.layout.page_size
 
     async def Generate(self, message: DecodeRequest, context: grpc.aio.ServicerContext) -> None:
         route = Route.IMPORT if message.prefill_address else Route.LOCAL
         async with aborting(context):
-            with self._jobs.open(message.job, route, message.accepted_before) as (request, inbox):
+            job = self._jobs.open(
+                message.job, route, message.accepted_before, self._local_from(message)
+            )
+            with job as (request, inbox):
                 await context.send_initial_metadata([(ACCEPTED, "1")])
                 admitted = await inbox.get()
                 assert isinstance(admitted, Admitted)
-                first_token = None
-                if route is Route.IMPORT:
-                    first_token, report = await self._import(message, request, admitted, context)
-                    if not report.finish:
-                        self._jobs.thread.resume(request, report.transferred_tokens, first_token)
-                    await context.write(report)
-                    if report.finish:
-                        return
-                await _stream(inbox, context, prefilling=first_token is None)
+                if not admitted.importing:
+                    return await _stream(inbox, context, admitted)
+                first_token, report = await self._import(message, request, admitted, context)
+                if not report.finish:
+                    computed = len(request.tokens) if report.transferred_tokens else 0
+                    self._jobs.thread.resume(request, computed, first_token)
+                await context.write(report)
+                if not report.finish:
+                    await _stream(inbox, context, admitted if first_token is None else None)
+
+    def _local_from(self, message: DecodeRequest) -> int:
+        """The fewest cached tokens with which the rest of this prompt is computed here."""
+        length = len(message.job.tokens)
+        if isinstance(self._local_below, int):
+            return length - self._local_below + 1
+        # Prefilling here delays every reply that is running. So it must be a trifle, or a single
+        # step that spares work, or spare half the work.
+        there = length - message.prefill_cached_tokens
+        most_here = max(self._page_size, min(there - 1, self._engine.chunk_size), there // 2)
+        return max(length - most_here, 1)
 
     async def _import(
         self,
@@ -65,7 +82,7 @@ class DecodeService:
         metrics, report = self._engine.metrics, DecodeEvent()
         first_token, first_token_at = None, 0.0
 
-        async def forward(token: FirstToken) -> None:
+        async def forward(token: FirstToken, cached_tokens: int) -> None:
             nonlocal first_token, first_token_at
             if first_token is not None:
                 return  # a retry: the client has this token, and the cache does not depend on it
@@ -74,18 +91,18 @@ class DecodeService:
             first_token, first_token_at = token.id, time.perf_counter()
             report.finish = _FINISH[request.finish_after(token.id, request.output_length + 1)]
             event = DecodeEvent(token_ids=[token.id], prefill_seconds=token.prefill_seconds)
+            event.cached_tokens = cached_tokens
             if token.HasField("logprobs"):
                 event.logprobs.append(token.logprobs)
             await context.write(event)
 
-        parts = rows_of(self._engine.runner.cache, admitted.pages, admitted.slot)
-        asked = PrefillRequest(job=message.job, fingerprint=self._fingerprint)
-        moved, address = metrics.transfer_bytes.labels("grpc"), message.prefill_address
+        have, address = admitted.cached_tokens // self._page_size, message.prefill_address
+        holding = Holding(admitted.pages[have:], admitted.slot, have)
+        asked = PrefillRequest(job=message.job, fingerprint=self._fingerprint, have_pages=have)
         for may_retry in (True, False):
             try:
-                receiver = Receiver(self._jobs.copier, parts, message.job, moved)
-                await pull(self._peers.to(address), asked, receiver, forward)
-                report.transferred_tokens = len(request.tokens)
+                await pull(self._senders, address, asked, holding, metrics.transfer_bytes, forward)
+                report.transferred_tokens = len(request.tokens) - admitted.cached_tokens
                 break
             except TransferError as error:
                 metrics.transfer_failures.labels(error.reason).inc()
@@ -104,19 +121,23 @@ class DecodeService:
 
 
 async def _stream(
-    inbox: asyncio.Queue[Event], context: grpc.aio.ServicerContext, prefilling: bool
+    inbox: asyncio.Queue[Event], context: grpc.aio.ServicerContext, prefilling: Admitted | None
 ) -> None:
-    """Tokens that pile up while a message is written go out together in the next."""
+    """Tokens that pile up while a message is written go out together in the next.
+    `prefilling` is given if the first token is yet to come."""
     began, message = time.perf_counter(), DecodeEvent()
     while True:
         event = await inbox.get()
+        if isinstance(event, Admitted) and prefilling:
+            prefilling = event
         if isinstance(event, Sampled):
             message.token_ids.append(event.token.id)
             if logprobs := logprobs_of(event.token):
                 message.logprobs.append(logprobs)
             message.finish = _FINISH[event.finish]
             if prefilling:
-                message.prefill_seconds, prefilling = time.perf_counter() - began, False
+                message.prefill_seconds = time.perf_counter() - began
+                message.cached_tokens, prefilling = prefilling.cached_tokens, None
         last = message.finish or isinstance(event, Failed)
         full = len(message.token_ids) == MOST_TOKENS_A_MESSAGE
         if message.token_ids and (inbox.empty() or full or last):

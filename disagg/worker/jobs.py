@@ -1,16 +1,17 @@
 """Between the wire's messages and the engine's requests."""
 
 import asyncio
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import grpc
+import numpy as np
 
 from disagg.engine.request import Event, Request, Route, SamplingParams, Token
 from disagg.engine.thread import EngineThread
 from disagg.rpc import CallError
-from disagg.transfer.copier import Copier
 from disagg.v1.inference_pb2 import TokenLogprobs
 from disagg.v1.worker_pb2 import Job
 
@@ -20,40 +21,42 @@ class Jobs:
     """Admits jobs to one engine. A job's cache lives exactly as long as its `open` block."""
 
     thread: EngineThread
-    copier: Copier
     max_queue: int
     draining: bool = False
 
     @contextmanager
     def open(
-        self, job: Job, route: Route, accepted_before: bool = False
+        self, job: Job, route: Route, accepted_before: bool = False, local_from: int | None = None
     ) -> Iterator[tuple[Request, asyncio.Queue[Event]]]:
         if self.draining:
             raise CallError(grpc.StatusCode.UNAVAILABLE, "this worker is draining")
-        self._check(job, route)
+        tokens = np.asarray(job.tokens, np.uint32)  # a list of a long prompt takes 10 ms
+        self._check(job, tokens, route)
         if not accepted_before:
             self._check_queue()
         request = Request(
-            tokens=list(job.tokens),
+            tokens=array("I", tokens.tobytes()),
             prompt_length=job.prompt_length,
             max_tokens=job.max_tokens,
             sampling=SamplingParams(*(getattr(job.sampling, f) for f in SamplingParams._fields)),
             stop_tokens=frozenset(job.stop_tokens),
             logprobs=job.logprobs if job.HasField("logprobs") else None,
             route=route,
+            salt=job.cache_salt,
+            local_from=local_from,
         )
         inbox = self.thread.add(request)
         try:
             yield request, inbox
         finally:
-            self.copier.after_copies(lambda: self.thread.remove(request))
+            self.thread.remove(request)
 
-    def _check(self, job: Job, route: Route) -> None:
+    def _check(self, job: Job, tokens: np.ndarray, route: Route) -> None:
         engine = self.thread.engine
         total = job.prompt_length + job.max_tokens
         if not 0 < job.prompt_length <= len(job.tokens) < total:
             raise CallError(grpc.StatusCode.INVALID_ARGUMENT, "the job has nothing to generate")
-        if max(job.tokens) >= engine.runner.model.vocab_size:
+        if tokens.max() >= engine.runner.model.vocab_size:
             raise CallError(grpc.StatusCode.INVALID_ARGUMENT, "a token is outside the vocabulary")
         needed = len(job.tokens) if route is Route.EXPORT else total
         if needed > engine.max_model_len:

@@ -1,77 +1,117 @@
-"""Prefill.Run: compute a prompt, and stream its cache to the caller as it is finished."""
+"""Prefill.Run: compute a prompt, and tell the caller what of its cache is ready to be read."""
 
 import asyncio
 import time
-from functools import partial
 
 import grpc
 
-from disagg.engine.request import Admitted, Computed, Event, Failed, Route, Sampled
+from disagg.engine.request import (
+    Admitted,
+    Computed,
+    Event,
+    Failed,
+    LayersLaunched,
+    Request,
+    Route,
+    Sampled,
+)
 from disagg.rpc import CallError, aborting
-from disagg.transfer import pull
+from disagg.transfer import errors
 from disagg.transfer.fingerprint import differences
-from disagg.transfer.frames import first_token_checksum
-from disagg.transfer.manifest import rows_of
-from disagg.transfer.sender import Sender
-from disagg.v1.worker_pb2 import FirstToken, Job, PrefillEvent, PrefillRequest
+from disagg.transfer.manifest import Holding, manifest_of
+from disagg.transfer.seal import Seal
+from disagg.v1.worker_pb2 import FirstToken, Pool, PrefillEvent, PrefillRequest, Ready
 from disagg.worker.jobs import Jobs, logprobs_of
+
+# Layers are announced once they amount to about this much.
+ANNOUNCED_BYTES = 2 << 20
 
 
 class PrefillService:
-    def __init__(self, jobs: Jobs, fingerprint: dict[str, str]) -> None:
-        self._jobs, self._fingerprint = jobs, fingerprint
+    def __init__(self, jobs: Jobs, fingerprint: dict[str, str], pool: Pool) -> None:
+        self._jobs, self._fingerprint, self._pool = jobs, fingerprint, pool
+        self._runner = jobs.thread.engine.runner
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        # No response serializer: frames are already bytes.
+        # No response serializer: sealed events are already bytes.
         run: grpc.RpcMethodHandler[PrefillRequest, bytes]
-        run = grpc.unary_stream_rpc_method_handler(self._run, PrefillRequest.FromString)
+        run = grpc.stream_stream_rpc_method_handler(self._run, PrefillRequest.FromString)
         handler = grpc.method_handlers_generic_handler("disagg.v1.Prefill", {"Run": run})
         server.add_generic_rpc_handlers([handler])
 
-    async def _run(self, message: PrefillRequest, context: grpc.aio.ServicerContext) -> None:
+    async def _run(self, _: object, context: grpc.aio.ServicerContext) -> None:
         async with aborting(context):
+            if (message := await _read(context)) is None:
+                raise CallError(grpc.StatusCode.INVALID_ARGUMENT, "the call has no request")
             if different := differences(self._fingerprint, message.fingerprint):
                 raise CallError(grpc.StatusCode.FAILED_PRECONDITION, f"workers differ: {different}")
-            with self._jobs.open(message.job, Route.EXPORT) as (_, inbox):
-                await self._stream(message.job, inbox, context)
+            with self._jobs.open(message.job, Route.EXPORT) as (request, inbox):
+                await self._stream(message, request, inbox, context)
+                while await _read(context) is not None:
+                    pass
 
     async def _stream(
-        self, job: Job, inbox: asyncio.Queue[Event], context: grpc.aio.ServicerContext
+        self,
+        message: PrefillRequest,
+        request: Request,
+        inbox: asyncio.Queue[Event],
+        context: grpc.aio.ServicerContext,
     ) -> None:
-        cache = self._jobs.thread.engine.runner.cache
+        layout, seal = self._runner.cache.layout, Seal(message)
         admitted = await _next_event(inbox, context)
         assert isinstance(admitted, Admitted)
-        began = time.perf_counter()
-        parts = rows_of(cache, admitted.pages, admitted.slot)
-        sender = Sender(self._jobs.copier, parts, partial(_write, context))
-        await sender.send_manifest()
-        while isinstance(event := await _next_event(inbox, context), Computed):
-            if inbox.empty():  # or the next event may be the first token, which should not wait
-                await sender.send_pages(event.tokens // cache.layout.page_size)
+        began, have = time.perf_counter(), message.have_pages
+        holding = Holding(admitted.pages[have:], admitted.slot, have)
+        manifest = manifest_of(layout, holding, self._pool, admitted.cached_tokens)
+        await _write(context, seal.close(PrefillEvent(manifest=manifest)))
+
+        ready = Ready(pages=admitted.cached_tokens // layout.page_size)
+        if ready.pages > have:
+            await _write(context, seal.close(PrefillEvent(ready=ready)))
+        while not isinstance(event := await _next_event(inbox, context), Sampled | Failed):
+            if len(request.tokens) > len(message.job.tokens):
+                continue  # the first token is behind this event, and should not wait
+            if isinstance(event, Computed):
+                ready.pages = event.tokens // layout.page_size
+            elif isinstance(event, LayersLaunched):
+                pages_left = len(admitted.pages) - max(ready.pages, have)
+                share = (event.layers - ready.layers) / len(self._runner.model.blocks)
+                if share * (pages_left * layout.page_bytes + layout.slot_bytes) < ANNOUNCED_BYTES:
+                    continue
+                await asyncio.to_thread(event.wait)
+                ready.layers = event.layers
+            await _write(context, seal.close(PrefillEvent(ready=ready)))
         if isinstance(event, Failed):
             raise CallError(grpc.StatusCode.INTERNAL, event.reason)
-        assert isinstance(event, Sampled)
         first_token = FirstToken(
             id=event.token.id,
             logprobs=logprobs_of(event.token),
             prefill_seconds=time.perf_counter() - began,
         )
-        first_token.checksum = first_token_checksum(first_token, job)
-        await _write(context, PrefillEvent(first_token=first_token).SerializeToString())
-        await sender.send_rest()
+        await _write(context, seal.close(PrefillEvent(first_token=first_token)))
 
 
 async def _next_event(inbox: asyncio.Queue[Event], context: grpc.aio.ServicerContext) -> Event:
     """A long queue or a long step is not a stall, so the caller hears from us meanwhile."""
     while True:
         try:
-            async with asyncio.timeout(pull.STALL_SECONDS / 6):
+            async with asyncio.timeout(errors.STALL_SECONDS / 6):
                 return await inbox.get()
         except TimeoutError:
-            await _write(context, PrefillEvent().SerializeToString())
+            await _write(context, b"")
+
+
+async def _read(context: grpc.aio.ServicerContext) -> PrefillRequest | None:
+    """None once the caller has closed its side. One that falls silent loses the cache."""
+    try:
+        async with asyncio.timeout(errors.STALL_SECONDS):
+            message = await context.read()
+    except TimeoutError:
+        raise CallError(grpc.StatusCode.DEADLINE_EXCEEDED, "the caller fell silent") from None
+    return message if isinstance(message, PrefillRequest) else None
 
 
 async def _write(context: grpc.aio.ServicerContext, message: bytes) -> None:
     """Raises TimeoutError if the caller has stopped reading, which frees the cache."""
-    async with asyncio.timeout(pull.STALL_SECONDS):
+    async with asyncio.timeout(errors.STALL_SECONDS):
         await context.write(message)

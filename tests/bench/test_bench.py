@@ -95,7 +95,9 @@ async def test_the_command_against_a_gateway(checkpoint, tmp_path):
     assert done.returncode == 0, done.stderr
     assert "6 requests" in done.stdout and "prefill workers for each" in done.stdout
     figures = json.loads(report.read_text())
-    assert figures["advice"]["transfer_bytes_each"] == 2.5 * layout.page_bytes + layout.slot_bytes
+    # A second turn has three pages, of which the decode worker has one.
+    assert figures["advice"]["transfer_bytes_each"] == 2 * layout.page_bytes + layout.slot_bytes
+    assert figures["cached_tokens"] == 3 * 16
     assert figures["stage_ms"]["prefill"]["p50"] > 0 and plot.read_bytes().startswith(b"\x89PNG")
     assert too_long.returncode == 1 and "has 10127 tokens" in too_long.stderr
 

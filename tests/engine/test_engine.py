@@ -6,7 +6,7 @@ import torch
 
 from disagg.config import EngineConfig
 from disagg.engine.request import Admitted, Failed, Route, SamplingParams
-from disagg.engine.sizing import size_cache
+from disagg.engine.sizing import count_checkpoints, size_cache
 from disagg.engine.startup import CPU_CACHE_BYTES
 from disagg.errors import ConfigError
 from tests.oracle.tiny_models import prompt
@@ -48,7 +48,7 @@ def test_cache_is_not_offered_for_import_while_a_step_may_write_to_it(checkpoint
 
     def launch_and_note_the_read(plan):
         read = launch(plan).read
-        return SimpleNamespace(read=lambda draws: order.append("read") or read(draws))
+        return SimpleNamespace(read=lambda: order.append("read") or read())
 
     engine.runner.launch = launch_and_note_the_read
     cancelled, imported = request(prompt(5)), request(prompt(9), route=Route.IMPORT)
@@ -99,7 +99,10 @@ def test_sizes(checkpoint):
     assert pages * layout.page_bytes + slots * layout.slot_bytes < 2 << 30
     assert (slots, context) == (256, pages * 16)
     assert sized(budget=100 * layout.slot_bytes).slots in (29, 30)
-    assert sized(positions=64, max_seqs=3) == (12, 3, 64)
+    assert sized(positions=64, max_seqs=3, no_prefix_cache=True) == (12, 3, 64)
+    budget = 100 * layout.slot_bytes
+    assert count_checkpoints(EngineConfig("model"), layout, budget) == 20
+    assert sized(budget, state_checkpoints=0).pages > sized(budget).pages
     assert sized(cache_tokens=17).pages == 2
     with pytest.raises(ConfigError, match="past the model's 64 positions"):
         sized(positions=64, max_model_len=65)

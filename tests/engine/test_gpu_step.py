@@ -37,7 +37,7 @@ def test_a_mixed_step_does_not_wait_for_the_device(runner):
         samples = runner.launch(plan)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert all(token.id < 4 for token in samples.read([draw, draw]))
+    assert all(token.id < 4 for token in samples.read())
 
 
 def test_a_replayed_step_equals_a_launched_one(runner):
@@ -52,5 +52,5 @@ def test_a_replayed_step_equals_a_launched_one(runner):
         launched = runner.launch(plan)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    for replayed, expected in zip(launched.read([draw] * 3), eager.run(plan), strict=True):
+    for replayed, expected in zip(launched.read(), eager.run(plan), strict=True):
         assert replayed.top_logprobs == pytest.approx(expected.top_logprobs, abs=0.05)

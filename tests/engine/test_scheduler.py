@@ -11,7 +11,9 @@ def add(scheduler, length, max_tokens=5, route=Route.LOCAL):
 def step(scheduler):
     _, plan = scheduler.schedule()
     for request, work in plan.items():
-        scheduler.advance(request, work, 1 if work.draw else None)
+        scheduler.advance(request, work)
+        if work.draw:
+            scheduler.receive(request, 1)
     return [(len(work.tokens), work.decoding) for work in plan.values()]
 
 

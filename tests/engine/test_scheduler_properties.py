@@ -1,10 +1,12 @@
 """Random arrivals, cancellations, hand-overs and preemptions, with ownership checked at each step.
+Most seeds have a prefix cache, and prompts that start as earlier prompts or replies do.
 
 A pretend model keeps real contents in the pages and slots, and draws each token from what it reads
 back. A page given to two requests, or a state that outlives its owner, then changes an output.
 """
 
 import random
+from collections import Counter
 
 import pytest
 
@@ -25,6 +27,10 @@ class World:
         self.pages, self.slots = rng.randint(3, 14), rng.randint(1, 5)
         self.chunk = rng.choice([1, 5, 64])
         self.scheduler = Scheduler(self.pages, self.slots, PAGE, self.chunk)
+        self.stateful, self.histories, self.reused = seed % 8 < 6, [[]], 0
+        if seed % 8 >= 2:
+            self.scheduler.cache_prefixes(rng.choice([0, 1, 4, 30]) if self.stateful else None)
+        self.checkpoints = {}
         self.rows, self.states, self.penalties = {}, {}, {}
         self.overlap, self.unread, self.latest = seed % 2, {}, {}
         self.live, self.copying, self.finished = [], {}, 0
@@ -32,8 +38,11 @@ class World:
     def arrive(self):
         rng, room = self.rng, self.pages * PAGE
         length = rng.randint(1, room // 2)
-        tokens = [rng.randrange(1000) for _ in range(length)]
+        earlier = rng.choice(self.histories[-4:])[: rng.choice([length, rng.randrange(room)])]
+        tokens = (earlier + [rng.randrange(1000) for _ in range(length)])[:length]
+        self.histories.append(tokens)
         request = Request(tokens, length, rng.randint(2, room - length), route=rng.choice([*Route]))
+        request.local_from = rng.choice([None, 1, 6])
         request.sampling = SamplingParams(repetition_penalty=2)
         for _ in range(rng.choice([0, rng.randrange(request.max_tokens - 1)])):  # it has moved here
             tokens.append(next_token(tokens))
@@ -53,11 +62,15 @@ class World:
         assert not plan.keys() & self.copying.keys()
         assert plan or admitted or self.copying or self.unread or not self.live, "deadlock"
         self.copying |= {r: (list(r.pages), r.slot) for r in admitted if r.route is Route.IMPORT}
-        drawn = {}
+        drawn, self.reused = {}, self.reused + sum(request.computed for request in admitted)
+        for work in plan.values():
+            if work.restore is not None:
+                self.states[work.slot] = self.checkpoints[work.restore]
         for request, work in plan.items():
             if (token := self.compute(work)) is not None:
                 drawn[request] = self.latest[work.slot] = token
             self.scheduler.advance(request, work)
+        self.checkpoints |= {w.save: self.states.get(w.slot) for w in plan.values()}
         if self.overlap:  # tokens are read a step late, as on a GPU
             drawn, self.unread = self.unread, drawn
         for request, token in drawn.items():
@@ -88,7 +101,9 @@ class World:
             assert self.read(pages, slot, len(request.tokens) - 1) == request.tokens[:-1]
             return self.finish(request)
         token, whole = next_token(request.tokens), self.rng.random() < 0.7
-        self.write(pages, slot, 0, request.tokens if whole else [None] * len(request.tokens))
+        content, have = request.tokens if whole else [None] * len(request.tokens), request.computed
+        self.states[slot] = content[:have]
+        self.write(pages, slot, have, content[have:])
         arrived = token if whole or self.rng.random() < 0.5 else None
         self.scheduler.resume(request, len(request.tokens) * whole, arrived)
 
@@ -100,13 +115,16 @@ class World:
         self.remove(request)
 
     def write(self, pages, slot, cached, tokens):
-        self.states[slot] = (self.states[slot] if cached else []) + list(tokens)
+        if self.stateful:
+            self.states[slot] = (self.states[slot] if cached else []) + list(tokens)
         for position, token in enumerate(tokens, cached):
+            assert pages[position // PAGE] not in self.scheduler.pages._key_of
+            assert sum(pages[position // PAGE] in r.pages for r in self.scheduler.admitted) == 1
             self.rows[pages[position // PAGE], position % PAGE] = token
 
     def read(self, pages, slot, length):
         history = [self.rows[pages[n // PAGE], n % PAGE] for n in range(length)]
-        assert history == self.states[slot]
+        assert not self.stateful or history == self.states[slot]
         return history
 
     def check_ownership(self):
@@ -117,6 +135,10 @@ class World:
         assert not any(request.pages or request.slot >= 0 for request in scheduler.waiting)
         pages = [page for request in scheduler.admitted for page in request.pages]
         slots = [request.slot for request in scheduler.admitted]
+        if scheduler.prefixes:
+            assert Counter(pages) == scheduler.pages._holders
+            assert scheduler.admitted or not scheduler.prefixes.checkpoints.in_use
+            pages = set(pages)
         for held, pool in ((pages, scheduler.pages), (slots, scheduler.slots)):
             assert len(held) == len(set(held)) == pool.in_use == pool.capacity - pool.free
             assert set(held) <= set(range(pool.capacity))
@@ -125,7 +147,7 @@ class World:
 
 @pytest.mark.parametrize("first_seed", range(0, 200, 20))
 def test_ownership_output_and_progress_under_random_traffic(first_seed):
-    preemptions = finished = 0
+    preemptions = finished = reused = 0
     for seed in range(first_seed, first_seed + 20):
         world = World(seed)
         rng = world.rng
@@ -143,4 +165,5 @@ def test_ownership_output_and_progress_under_random_traffic(first_seed):
                 break
         assert not world.live, f"seed {seed} never ended"
         preemptions, finished = preemptions + world.scheduler.preemptions, finished + world.finished
-    assert preemptions > 20 and finished > 200
+        reused += world.reused
+    assert preemptions > 20 and finished > 200 and reused > 200

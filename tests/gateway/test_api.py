@@ -227,7 +227,7 @@ async def test_metrics_cover_every_stage(folder):
     assert total("time_to_first_token_seconds_count") == total("requests_total") == 1
     assert (total("inter_token_seconds_count"), total("generated_tokens_total")) == (4, 5)
     assert total("prompt_tokens_total", source="transferred") == 40
-    assert total("kv_transfer_bytes_total", transport="grpc", role="decode", worker="decode") > 0
+    assert total("kv_transfer_bytes_total", transport="shm", role="decode", worker="decode") > 0
     for name in ("kv_transfer_failures", "migrations", "preemptions", "worker_restarts"):
         assert total(f"{name}_total") == 0
     for name in ("requests_waiting", "requests_running", "cache_usage_ratio"):

@@ -6,11 +6,7 @@ import pytest
 from tests.support.service import user_environment
 
 
-@pytest.mark.slow
-def test_the_serving_benchmark_runs_as_documented(checkpoint, pytestconfig):
-    sizes = ["--prompt", "70", "--context", "8", "--new", "8", "--concurrency", "2"]
-    flags = ["--accuracy", "--peer", "--kernel", "conv=reference"]
-    command = ["benchmarks/serving.py", checkpoint("kimi_linear"), *sizes, *flags]
+def benchmark(pytestconfig, *command):
     done = subprocess.run(
         [sys.executable, *command],
         cwd=pytestconfig.rootpath,
@@ -19,6 +15,32 @@ def test_the_serving_benchmark_runs_as_documented(checkpoint, pytestconfig):
         text=True,
     )
     assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.slow
+def test_the_serving_benchmark_runs_as_documented(checkpoint, pytestconfig):
+    sizes = ["--prompt", "70", "--context", "8", "--new", "8", "--concurrency", "2"]
+    flags = ["--accuracy", "--peer", "--kernel", "conv=reference"]
+    done = benchmark(
+        pytestconfig, "benchmarks/serving.py", checkpoint("kimi_linear"), *sizes, *flags
+    )
     assert "reference (asked for): conv" in done.stderr
     for expected in ("first_token_ms", "long prompt: ok", "concurrent ones: ok", "in bfloat16"):
         assert expected in done.stdout
+
+
+@pytest.mark.slow
+def test_the_fleet_benchmark_runs_as_documented(checkpoint, pytestconfig):
+    workloads = "hand_over", "interference", "agent", "throughput", "growth"
+    model = checkpoint("kimi_linear")
+    flags = "--shrink", "512", "--", "--page-size", "16"
+    done = benchmark(pytestconfig, "benchmarks/fleet.py", model, *workloads, *flags)
+    for expected in (*workloads, "moved over shm", "failed hand-overs: 0"):
+        assert expected in done.stdout
+
+
+@pytest.mark.slow
+def test_the_transfer_benchmark_runs_as_documented(pytestconfig):
+    done = benchmark(pytestconfig, "benchmarks/transfer.py", "--tokens", "128", "--device", "cpu")
+    assert "grpc, 128 tokens" in done.stdout and "shm, 128 tokens" in done.stdout

@@ -16,8 +16,15 @@ from disagg.engine.scheduler import Scheduler
 from disagg.gateway.card import ModelCard
 from disagg.gateway.doors import Doors
 from disagg.gateway.server import Gateway
+from disagg.transfer.wire import READ
 from disagg.v1.controller_pb2 import WORKER_STATE_READY, Fleet, Member
-from disagg.v1.worker_pb2_grpc import PrefillStub, add_PrefillServicer_to_server
+from disagg.v1.worker_pb2_grpc import (
+    PrefillStub,
+    WorkerServicer,
+    WorkerStub,
+    add_PrefillServicer_to_server,
+    add_WorkerServicer_to_server,
+)
 from disagg.worker.server import Worker
 from tests.support.engines import SMALL, poison
 from tests.support.wire import Wire
@@ -99,9 +106,9 @@ class LocalFleet:
         channel = rpc.Channel(self.members["prefill"].endpoint.address, self.keys)
         self.cleanup.push_async_callback(channel.close)
 
-        class Proxy:
-            async def Run(self, request, context):
-                call = PrefillStub(channel).Run(request)
+        class Proxy(WorkerServicer):
+            async def Run(self, requests, context):
+                call = PrefillStub(channel).Run(requests)
                 try:
                     async for event in tamper(call):
                         await context.write(event)
@@ -110,11 +117,33 @@ class LocalFleet:
                 finally:
                     call.cancel()
 
+            async def Pulse(self, request, context):
+                with contextlib.suppress(grpc.aio.AioRpcError):
+                    async for status in WorkerStub(channel).Pulse(request):
+                        await context.write(status)
+
         listener = rpc.Listener.internal(self.keys)
         add_PrefillServicer_to_server(Proxy(), listener.server)
+        add_WorkerServicer_to_server(Proxy(), listener.server)
         self.members["prefill"].endpoint.address = await listener.start("127.0.0.1")
         self.cleanup.push_async_callback(listener.server.stop, None)
         self.announce()
+
+    def intercept_frames(self, tamper):
+        """Pass each read's list of frames through `tamper`, which may block."""
+        pool = self.pool()
+        far = rpc.Connection(pool.address, self.keys, READ)
+        proxy = rpc.ThreadedListener(self.keys, READ, lambda m: tamper(list(far.call(m))), 16)
+        pool.address = proxy.start("127.0.0.1")
+        self.cleanup.callback(far.close)
+        self.cleanup.push_async_callback(proxy.stop)
+
+    def pool(self):
+        return self.workers["prefill"]._export.pool
+
+    def moved(self, transport):
+        registry = self.engine("decode").metrics.registry
+        return registry.get_sample_value("disagg_kv_transfer_bytes_total", {"transport": transport})
 
     def engine(self, role):
         return self.workers[role].thread.engine

@@ -2,20 +2,35 @@
 cache and token; either way it may write to no page but its own."""
 
 import asyncio
+import contextlib
 import random
+from types import SimpleNamespace
 
+import grpc
+import numpy as np
 import pytest
 import torch
 from prometheus_client import Counter
 
+from disagg import rpc
 from disagg.cache.parts import CacheLayout, CachePart
 from disagg.cache.pools import CachePools
-from disagg.transfer import manifest, receiver, sender
-from disagg.transfer.copier import Copier
+from disagg.transfer import wire
+from disagg.transfer.copier import STAGING_BYTES, Copier
 from disagg.transfer.errors import TransferError
-from disagg.transfer.frames import encode_frame, first_token_checksum
+from disagg.transfer.manifest import Holding, manifest_of
+from disagg.transfer.pull import pull
+from disagg.transfer.seal import Seal
 from disagg.v1.inference_pb2 import TokenLogprobs
-from disagg.v1.worker_pb2 import FirstToken, Frame, Job, PrefillEvent
+from disagg.v1.worker_pb2 import (
+    FirstToken,
+    Job,
+    Pool,
+    PrefillEvent,
+    PrefillRequest,
+    ReadRequest,
+    Ready,
+)
 
 CPU = torch.device("cpu")
 # Rows of equal size in all three, so that a frame of one would fit another.
@@ -25,55 +40,84 @@ PARTS = [
     CachePart("state", (8,), torch.float32, None),
 ]
 LAYOUT = CacheLayout([(layer, part) for layer in (0, 1) for part in PARTS], page_size=4)
-JOB = Job(tokens=range(9), prompt_length=9, max_tokens=4, logprobs=1)
+REQUEST = PrefillRequest(job=Job(tokens=range(9), prompt_length=9, max_tokens=4, logprobs=1))
 TOKEN = FirstToken(id=77, logprobs=TokenLogprobs(logprob=-1, top_ids=[77], top_logprobs=[-1]))
-TOKEN.checksum = first_token_checksum(TOKEN, JOB)
-SOURCE, TARGET = ([0, 1, 2], 0), ([4, 1, 3], 1)  # pages and slot
-EXTREMES = [0, 1, 2, 3, 127, 128, 2**31, 2**32 - 1]
+SOURCE, TARGET = Holding([0, 1, 2], 0, 0), Holding([4, 1, 3], 1, 0)
+POOL = Pool(id=b"pool", pages=7, states=2)
+
+
+def events(change=lambda manifest: None):
+    manifest = manifest_of(LAYOUT, SOURCE, POOL, cached_tokens=0)
+    change(manifest)
+    sent = dict(manifest=manifest), dict(ready=Ready(pages=2)), dict(first_token=TOKEN)
+    return [Seal(REQUEST).close(PrefillEvent(**event)) for event in sent]
+
+
+class Replay:
+    """Stands for the channel and the call."""
+
+    def __init__(self, messages):
+        self._messages = iter(messages)
+
+    def stream_stream(self, *arguments):
+        return lambda: self
+
+    async def read(self):
+        return next(self._messages, grpc.aio.EOF)
+
+    async def write(self, *request):
+        pass
+
+    done_writing = write
+
+    def cancel(self):
+        pass
 
 
 class HandOver:
-    def __init__(self):
-        self._source, self._target, self._expected = (
-            CachePools(LAYOUT, 6, 3, CPU) for _ in range(3)
-        )
-        self._copier, self._moved = Copier(CPU), Counter("moved", "", registry=None)
+    """The real two ends, with no socket between them."""
+
+    def __init__(self, monkeypatch):
+        source = CachePools(LAYOUT, POOL.pages, POOL.states, CPU)
+        self._target, self._expected = (CachePools(LAYOUT, 6, 3, CPU) for _ in range(2))
         self._own = []
-        for part, source, expected in zip(
-            PARTS, self._source.tensors, self._expected.tensors, strict=True
-        ):
-            theirs, ours = (end[0] if part.paged else [end[1]] for end in (SOURCE, TARGET))
-            source.copy_(1 + torch.arange(source.numel()).view_as(source) + 1000 * len(self._own))
-            expected.zero_()[:, ours] = source[:, theirs]
+        for part, held, expected in zip(PARTS, source.tensors, self._expected.tensors, strict=True):
+            theirs, ours = (end.pages if part.paged else [end.slot] for end in (SOURCE, TARGET))
+            held.copy_(1 + torch.arange(held.numel()).view_as(held) + 1000 * len(self._own))
+            expected.zero_()[:, ours] = held[:, theirs]
             self._own.append(expected != 0)
+        self.memory, self.end = wire.MemoryService(Copier(source), POOL.id), source.map.nbytes
+        monkeypatch.setattr(wire, "FRAME_BYTES", 32)
+        monkeypatch.setattr(wire, "LANES", 1)
+        connection = SimpleNamespace(call=self._read, close=lambda: None)
+        monkeypatch.setattr(rpc, "Connection", lambda *arguments: connection)
+        self._source, self._copier = wire.WireSource(POOL, None), Copier(self._target)
 
-    async def record(self):
-        messages = []
-
-        async def write(message):
-            messages.append(message)
-
-        end = sender.Sender(self._copier, manifest.rows_of(self._source, *SOURCE), write)
-        await end.send_manifest()
-        await end.send_pages(2)
-        await write(PrefillEvent(first_token=TOKEN).SerializeToString())
-        await end.send_rest()
-        return messages
-
-    async def accepts(self, messages, job=JOB):
-        tensors = [tensor.zero_() for tensor in self._target.tensors]
-        rows = manifest.rows_of(self._target, *TARGET)
-        end = receiver.Receiver(self._copier, rows, job, self._moved)
+    def _read(self, message, timeout):
         try:
-            for message in messages:
-                if (token := await end.accept(message)) is not None:  # it goes out at once
-                    assert (token.id, token.logprobs) == (TOKEN.id, TOKEN.logprobs)
-            await end.finish()
+            return self._frames(list(self.memory.read(self._request(message))))
+        except rpc.CallError as error:
+            raise TransferError("corrupt", str(error)) from None
+
+    async def accepts(self, messages=None, frames=list, request=bytes, asked=REQUEST):
+        self._frames, self._request = frames, request
+        tensors = [tensor.zero_() for tensor in self._target.tensors]
+        senders = SimpleNamespace(
+            copier=self._copier,
+            channels=SimpleNamespace(to=lambda _: Replay(messages or events())),
+            source=lambda *arguments: contextlib.nullcontext(self._source),
+        )
+
+        async def on_first_token(token, cached_tokens):  # it goes out at once
+            assert token == TOKEN
+
+        try:
+            moved = Counter("moved", "", ["transport"], registry=None)
+            await pull(senders, "", asked, TARGET, moved, on_first_token)
         except TransferError as error:
             assert error.reason == "corrupt"
             return False
         finally:
-            await end.close()
             assert not any(t[~own].any() for t, own in zip(tensors, self._own, strict=True))
         assert all(map(torch.equal, tensors, self._expected.tensors))
         return True
@@ -81,23 +125,19 @@ class HandOver:
 
 @pytest.fixture
 def run(monkeypatch):
-    for module in (manifest, sender, receiver):
-        monkeypatch.setattr(module, "FRAME_BYTES", 32)
+    async def prepared(test):
+        hand_over = HandOver(monkeypatch)
+        assert await hand_over.accepts()
+        await test(hand_over)
 
-    async def recorded(test):
-        hand_over = HandOver()
-        messages = await hand_over.record()
-        assert await hand_over.accepts(messages)
-        await test(hand_over, messages)
-
-    return lambda test: asyncio.run(recorded(test))
+    return lambda test: asyncio.run(prepared(test))
 
 
 def mutated(rng, messages):
     messages, at = list(messages), rng.randrange(len(messages))
     message = bytearray(messages[at])
     place = rng.randrange(len(message) + 1)
-    match rng.randrange(9):
+    match rng.randrange(8):
         case 0:
             message[place : place + 1] = rng.randbytes(1)
         case 1:
@@ -107,7 +147,7 @@ def mutated(rng, messages):
         case 3:
             message[place:] = rng.choice(messages)[rng.choice([0, place]) :]
         case 4:
-            message = rng.choice([b"", b"\x0a", b"\x12", b"\x1a"]) + rng.randbytes(rng.randrange(9))
+            message = rng.choice([b"", b"\x1a", b"\x22", b"\x32"]) + rng.randbytes(rng.randrange(9))
         case 5:
             return messages[:at] + messages[at + rng.choice([1, 99]) :] or [b""]
         case 6:
@@ -116,56 +156,89 @@ def mutated(rng, messages):
         case 7:
             messages.insert(rng.randrange(len(messages)), messages[at])
             return messages
-        case 8:  # a well-formed header that lies
-            lie = Frame(part=rng.choice(EXTREMES), first_row=rng.choice([*EXTREMES, 2**64 - 1]))
-            message += PrefillEvent(frame=lie).SerializeToString()
     messages[at] = bytes(message)
     return messages
 
 
+def flip(message, bit):
+    flipped = bytearray(message)
+    flipped[bit // 8 % len(message)] ^= 1 << bit % 8
+    return bytes(flipped)
+
+
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("rounds", [500, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [200, pytest.param(5_000, marks=pytest.mark.slow)])
 def test_random_damage(run, seed, rounds):
-    async def test(hand_over, messages):
+    async def test(hand_over):
         rng, accepted = random.Random(seed), 0
         for _ in range(rounds):
-            damaged = messages
-            for _ in range(rng.randint(1, 3)):
-                damaged = mutated(rng, damaged)
-            accepted += await hand_over.accepts(damaged)
-        assert 0 < accepted < rounds / 2  # some changes are harmless, such as the order of parts
+            damage = rng.choice(
+                [
+                    dict(messages=mutated(rng, mutated(rng, events()))),
+                    dict(frames=lambda frames: mutated(rng, frames)),
+                    dict(request=lambda message: mutated(rng, [message])[0]),
+                ]
+            )
+            accepted += await hand_over.accepts(**damage)
+        assert 0 < accepted < rounds / 2  # some changes are harmless, such as repeated news
 
     run(test)
 
 
-def test_every_single_bit_of_the_manifest_a_frame_and_the_first_token(run):
-    async def test(hand_over, messages):
-        token = next(n for n, m in enumerate(messages) if PrefillEvent.FromString(m).first_token.id)
-        for at in (0, 1, token):
-            for bit in range(8 * len(messages[at])):
-                message = bytearray(messages[at])
-                message[bit // 8] ^= 1 << bit % 8
-                assert not await hand_over.accepts(
-                    [*messages[:at], bytes(message), *messages[at + 1 :]]
-                )
+def test_every_single_bit_of_the_events_a_frame_and_a_read(run):
+    async def test(hand_over):
+        messages = events()
+        for at, message in enumerate(messages):
+            for bit in range(8 * len(message)):
+                damaged = [*messages[:at], flip(message, bit), *messages[at + 1 :]]
+                assert not await hand_over.accepts(damaged)
+        for bit in range(8 * 46):
+            assert not await hand_over.accepts(frames=lambda f, n=bit: [flip(f[0], n), *f[1:]])
+            assert not await hand_over.accepts(request=lambda m, n=bit: flip(m, n))
 
     run(test)
 
 
-def test_frames_whose_checksums_are_right_and_whose_claims_are_not(run):
-    async def test(hand_over, messages):
-        for part, first_row, size in [(0, 0, 0), (0, 0, 17), (0, 0, 48), (0, 6, 16), (3, 0, 16)]:
-            frame = encode_frame(part, first_row, memoryview(b"\x01" * size))
-            assert not await hand_over.accepts([messages[0], frame, *messages[1:]])
-        past_the_end = encode_frame(0, 6, memoryview(b"\x01" * 16))
-        assert not await hand_over.accepts([*messages, past_the_end])
+@pytest.mark.parametrize(
+    "lie",
+    [
+        lambda manifest: manifest.pages.append(3),
+        lambda manifest: manifest.pages.__setitem__(1, POOL.pages),
+        lambda manifest: setattr(manifest, "slot", POOL.states),
+        lambda manifest: manifest.parts.pop(),
+        lambda manifest: setattr(manifest.parts[0], "row_bytes", 32),
+    ],
+)
+def test_manifests_whose_checksums_are_right_and_whose_claims_are_not(run, lie):
+    async def test(hand_over):
+        assert not await hand_over.accepts(events(lie))
+
+    run(test)
+
+
+def test_a_read_stays_inside_the_pool_and_the_staging_buffer(run):
+    async def test(hand_over):
+        end, most = hand_over.end, STAGING_BYTES
+        for offsets, sizes in [
+            ([-1], [8]),
+            ([end - 7], [8]),
+            ([2**63 - 1], [8]),
+            ([0], [-8]),
+            ([0, 0], [8]),
+            ([0, 0], [2**62, 2**62]),
+            ([0] * (most // end + 1), [end] * (most // end + 1)),
+        ]:
+            offsets, sizes = (np.array(x, "<i8").tobytes() for x in (offsets, sizes))
+            request = ReadRequest(pool_id=POOL.id, offsets=offsets, sizes=sizes)
+            with pytest.raises(rpc.CallError):
+                next(hand_over.memory.read(request.SerializeToString()))
 
     run(test)
 
 
 def test_a_cache_computed_for_another_prompt_is_refused(run):
-    async def test(hand_over, messages):
+    async def test(hand_over):
         other = Job(tokens=range(1, 10), prompt_length=9, max_tokens=4, logprobs=1)
-        assert not await hand_over.accepts(messages, other)
+        assert not await hand_over.accepts(asked=PrefillRequest(job=other))
 
     run(test)

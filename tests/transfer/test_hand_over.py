@@ -2,18 +2,25 @@
 
 import asyncio
 import threading
+from functools import partial
+from pathlib import Path
 
 import grpc
 import pytest
 
 from disagg.client import RequestError
-from disagg.transfer import copier, manifest, pull, receiver, sender
+from disagg.transfer import copier, errors, mapped, receiver, wire
 from tests.oracle import tiny_models
 from tests.oracle.tiny_models import assert_completion_matches, prompt
-from tests.support.fleet import GREEDY, local_fleet, on_a_loop, until
+from tests.support import fleet as fleets
+from tests.support.fleet import GREEDY, on_a_loop, until
 
 # Past top-k and a chunk, and no multiple of the page or of the indexer's pool.
 PROMPT = prompt(71)
+TRANSPORTS = pytest.mark.parametrize("transport", ["grpc", "auto"])
+
+# So that every request moves its whole prompt.
+local_fleet = partial(fleets.local_fleet, no_prefix_cache=True)
 
 
 @pytest.fixture
@@ -48,64 +55,134 @@ def holding(reached, release, at="first_token"):
     return tamper
 
 
-@pytest.mark.parametrize("frame_bytes", [1 << 20, 700], ids=["whole", "cut"])
+def holding_frames(reached, release):
+    """Holds the first read."""
+
+    def tamper(frames):
+        if not reached.is_set():
+            reached.set()
+            release.wait(20)
+        return frames
+
+    return tamper
+
+
+@pytest.fixture
+def small_frames(monkeypatch):
+    monkeypatch.setattr(wire, "FRAME_BYTES", 700)
+
+
+@pytest.mark.parametrize("transport", ["grpc", "auto", "cut"])
 @on_a_loop
-async def test_no_part_is_left_behind(folder, check, device, frame_bytes, monkeypatch):
-    for module in (manifest, sender, receiver):
-        monkeypatch.setattr(module, "FRAME_BYTES", frame_bytes)
+async def test_no_part_is_left_behind(folder, check, device, transport, monkeypatch):
+    if transport == "cut":
+        monkeypatch.setattr(wire, "FRAME_BYTES", 700)
+        monkeypatch.setattr(wire, "STAGING_BYTES", 2100)
     settings = dict(chunk_size=19, device=device.type, decode=dict(cache_tokens=999, max_seqs=5))
+    settings["kv_transport"] = transport.replace("cut", "grpc")
     async with local_fleet(folder, **settings) as fleet:
         await asyncio.gather(*(check(fleet, tokens=prompt(n)) for n in (71, 1, 32, 18)))
-        layout, registry = (
-            fleet.engine("decode").runner.cache.layout,
-            fleet.engine("decode").metrics.registry,
-        )
-        moved = registry.get_sample_value("disagg_kv_transfer_bytes_total", {"transport": "grpc"})
-        assert moved == (5 + 1 + 2 + 2) * layout.page_bytes + 4 * layout.slot_bytes
+        layout = fleet.engine("decode").runner.cache.layout
+        # CUDA does not let a process map its own memory.
+        used = "shm" if (transport, device.type) == ("auto", "cpu") else "grpc"
+        assert fleet.moved(used) == (5 + 1 + 2 + 2) * layout.page_bytes + 4 * layout.slot_bytes
 
 
+@TRANSPORTS
 @on_a_loop
-async def test_pages_leave_while_later_chunks_are_computed(folder, check):
-    frame_seen = threading.Event()
-
-    async def watch(events):
-        async for event in events:
-            if event.HasField("frame"):
-                frame_seen.set()
-            yield event
-
-    async with local_fleet(folder, chunk_size=40) as fleet:
-        runner = fleet.engine("prefill").runner
+async def test_pages_leave_while_later_chunks_are_computed(folder, check, transport):
+    async with local_fleet(folder, chunk_size=40, kv_transport=transport) as fleet:
+        runner, moving = fleet.engine("prefill").runner, threading.Event()
         run = runner.run
-        runner.run = lambda plan: run(plan) if not plan[0].cached or frame_seen.wait(20) else 1 / 0
-        await fleet.intercept(watch)
-        await check(fleet)
+        runner.run = lambda plan: run(plan) if not plan[0].cached or moving.wait(20) else 1 / 0
+        call = asyncio.create_task(check(fleet))
+        two_pages = 2 * runner.cache.layout.page_bytes
+        await until(lambda: fleet.moved("grpc") + fleet.moved("shm") == two_pages)
+        moving.set()
+        await call
 
 
 @on_a_loop
 async def test_the_first_token_does_not_wait_for_the_cache(folder):
-    reached, release = asyncio.Event(), asyncio.Event()
-    async with local_fleet(folder) as fleet:
-        await fleet.intercept(holding(reached, release))
+    release = threading.Event()
+    async with local_fleet(folder, kv_transport="grpc") as fleet:
+        fleet.intercept_frames(lambda frames: release.wait(20) and frames)
         stream = fleet.client.stream(PROMPT, **GREEDY)
-        assert len((await anext(stream)).token_ids) == 1
+        assert len((await anext(stream)).token_ids) == 1 and not fleet.moved("grpc")
         release.set()
         assert [response async for response in stream][-1].finish.usage.completion_tokens == 6
 
 
-def flip_a_bit(event):
-    event.payload = bytes([event.payload[0] ^ 1]) + event.payload[1:]
-    return [event]
+@on_a_loop
+async def test_a_slow_receiver_slows_its_own_request_only(folder, check):
+    reached, release = threading.Event(), threading.Event()
+    async with local_fleet(folder, kv_transport="grpc") as fleet:
+        fleet.intercept_frames(holding_frames(reached, release))
+        slow = asyncio.create_task(check(fleet))
+        await until(reached.is_set)
+        await check(fleet, tokens=prompt(50, seed=1))
+        assert not slow.done()
+        release.set()
+        await slow
 
 
-def shorten(event):
-    event.payload = event.payload[:-4]
-    return [event]
+@on_a_loop
+async def test_a_pool_that_cannot_be_mapped_is_read_over_grpc(folder, check, tmp_path):
+    """As in another container, where the same numbers name another file."""
+    async with local_fleet(folder) as fleet:
+        with (tmp_path / "other").open("wb") as other:
+            fleet.pool().file.descriptor = other.fileno()
+            await check(fleet)
+        assert fleet.moved("grpc") and not fleet.moved("shm")
 
 
-def misplace(event):
-    event.frame.part = 99
-    return [event]
+@on_a_loop
+async def test_a_dead_sender_is_unmapped(folder, check):
+    async with local_fleet(folder) as fleet:
+        await check(fleet)
+        name = mapped._file_name(fleet.pool())
+
+        def read_only_mappings():
+            lines = Path("/proc/self/maps").read_text().splitlines()
+            return sum(name in line and " r--s " in line for line in lines)
+
+        assert read_only_mappings() == 1
+        await fleet.kill("prefill")
+        await until(lambda: not read_only_mappings())
+
+
+@TRANSPORTS
+@on_a_loop
+async def test_a_copy_made_after_the_sender_let_go_is_not_used(
+    folder, check, transport, monkeypatch
+):
+    """The receiver freezes. The sender gives up on it, and another request takes the pages."""
+    frozen, thaw = threading.Event(), threading.Event()
+
+    async def silent(self, seconds, settled=receiver.Receiver.settled):
+        return await settled(self, 60)
+
+    def late(source_copy):
+        def copy(self, runs, landing):
+            frozen.set()
+            thaw.wait(20)
+            source_copy(self, runs, landing)
+
+        return copy
+
+    monkeypatch.setattr(receiver.Receiver, "settled", silent)
+    for source in (wire.WireSource, mapped.MappedSource):
+        monkeypatch.setattr(source, "copy", late(source.copy))
+    async with local_fleet(folder, kv_transport=transport) as fleet:
+        monkeypatch.setattr(errors, "STALL_SECONDS", 1.0)
+        call = asyncio.create_task(check(fleet, transferred=False))
+        sender = fleet.engine("prefill")
+        await until(lambda: frozen.is_set() and not sender.scheduler.pages.in_use)
+        for tensor in sender.runner.cache.tensors:
+            tensor.zero_()
+        thaw.set()
+        await call
+        assert fleet.failures("refused") == 1
 
 
 def invent_a_token(event):
@@ -123,63 +200,85 @@ def lose_a_part(event):
     return [event]
 
 
+def swap_pages(event):
+    event.manifest.pages.reverse()
+    return [event]
+
+
+def promise_too_much(event):
+    event.ready.pages += 1
+    return [event]
+
+
 @pytest.mark.parametrize(
-    ("kind", "number", "damage"),
+    ("kind", "damage"),
     [
-        ("frame", 0, flip_a_bit),
-        ("frame", -1, flip_a_bit),
-        ("frame", 1, shorten),
-        ("frame", 1, misplace),
-        ("frame", 0, lambda event: []),
-        ("frame", -1, lambda event: []),
-        ("frame", 2, lambda event: [event, event]),
-        ("manifest", 0, lose_a_part),
-        ("manifest", 0, lambda event: []),
-        ("first_token", 0, lambda event: []),
-        ("first_token", 0, invent_a_token),
-        ("first_token", 0, flatter_the_token),
-        ("first_token", 0, lambda event: [event, event]),
+        ("manifest", lose_a_part),
+        ("manifest", swap_pages),
+        ("manifest", lambda event: []),
+        ("ready", promise_too_much),
+        ("first_token", lambda event: None),
+        ("first_token", invent_a_token),
+        ("first_token", flatter_the_token),
+        ("first_token", lambda event: [event, event]),
     ],
 )
 @on_a_loop
-async def test_one_damaged_transfer_is_retried_and_bans_nothing(
-    folder, check, kind, number, damage
-):
+async def test_one_damaged_event_is_retried_and_bans_nothing(folder, check, kind, damage):
     damaged = False
 
-    async def tamper(call):
+    async def tamper(events):
         nonlocal damaged
-        events = [event async for event in call]
-        victim = None if damaged else [e for e in events if e.HasField(kind)][number]
-        damaged = True
-        for event in events:
-            for passed in damage(event) if event is victim else [event]:
-                yield passed
+        async for event in events:
+            passed = [event]
+            if event.HasField(kind) and not damaged:
+                damaged, passed = True, damage(event)
+            if passed is None:
+                return
+            for each in passed:
+                yield each
 
     async with local_fleet(folder, chunk_size=40) as fleet:
+        fleet.slow_down("prefill")  # or the first token could overtake the news of a chunk
         await fleet.intercept(tamper)
         await check(fleet)
         await check(fleet)
         assert fleet.failures("corrupt") == 1
 
 
+def flipped(frame):
+    return frame[:9] + bytes([frame[9] ^ 1]) + frame[10:]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda first, *rest: [flipped(first), *rest],
+        lambda *frames: [*frames[:-1], flipped(frames[-1])],
+        lambda first, *rest: [first[:-4], *rest],
+        lambda first, *rest: rest,
+        lambda *frames: frames[:-1],
+        lambda *frames: [*frames, frames[-1]],
+        lambda first, second, *rest: [first, first, *rest],  # the length is right
+    ],
+    ids=["first", "last", "short", "first lost", "last lost", "repeated", "standing in"],
+)
 @on_a_loop
-async def test_a_repeated_frame_cannot_stand_in_for_a_missing_one(folder, check, monkeypatch):
-    """Every checksum is right, and so is the number of rows."""
-    for module in (manifest, sender, receiver):
-        monkeypatch.setattr(module, "FRAME_BYTES", 700)
+async def test_one_damaged_frame_is_retried_and_bans_nothing(folder, check, small_frames, damage):
+    once = threading.Lock()
+    async with local_fleet(folder, kv_transport="grpc") as fleet:
+        fleet.intercept_frames(lambda frames: damage(*frames) if once.acquire(False) else frames)
+        await check(fleet)
+        await check(fleet)
+        assert fleet.failures("corrupt") == 1
 
-    async def tamper(call):
-        events = [event async for event in call]
-        first, second, *_ = (e for e in events if e.HasField("frame") and e.frame.part == 0)
-        assert len(first.payload) == len(second.payload)
-        for event in events:
-            yield first if event is second else event
 
-    async with local_fleet(folder) as fleet:
-        await fleet.intercept(tamper)
+@on_a_loop
+async def test_lasting_damage_ends_in_a_local_prefill(folder, check):
+    async with local_fleet(folder, kv_transport="grpc") as fleet:
+        fleet.intercept_frames(lambda frames: map(flipped, frames))
         await check(fleet, transferred=False)
-        assert fleet.failures("corrupt") == 2  # the retry too, so the prompt was computed here
+        assert fleet.failures("corrupt") == 2
 
 
 @on_a_loop
@@ -190,7 +289,7 @@ async def test_cancelling_a_stalled_transfer_frees_both_sides(folder):
         runner = fleet.engine("prefill").runner
         run = runner.run
         runner.run = lambda plan: run(plan) if not plan[0].cached or resume.wait(20) else 1 / 0
-        await fleet.intercept(holding(reached, asyncio.Event(), at="frame"))
+        await fleet.intercept(holding(reached, asyncio.Event(), at="manifest"))
         call = asyncio.create_task(fleet.client.generate(PROMPT, **GREEDY))
         await reached.wait()
         assert all(fleet.engine(role).scheduler.pages.in_use == 5 for role in fleet.workers)
@@ -203,8 +302,8 @@ async def test_cancelling_a_stalled_transfer_frees_both_sides(folder):
 @on_a_loop
 async def test_a_silent_sender_is_given_up_on(folder, check, monkeypatch):
     async with local_fleet(folder) as fleet:
-        await fleet.intercept(holding(asyncio.Event(), asyncio.Event()))
-        monkeypatch.setattr(pull, "STALL_SECONDS", 1.0)
+        await fleet.intercept(holding(asyncio.Event(), asyncio.Event(), at="manifest"))
+        monkeypatch.setattr(errors, "STALL_SECONDS", 1.0)
         await check(fleet, transferred=False)
         assert fleet.failures("stalled") == 1
 
@@ -212,7 +311,7 @@ async def test_a_silent_sender_is_given_up_on(folder, check, monkeypatch):
 @on_a_loop
 async def test_a_slow_step_is_not_a_stall(folder, check, monkeypatch):
     async with local_fleet(folder) as fleet:
-        monkeypatch.setattr(pull, "STALL_SECONDS", 2.0)
+        monkeypatch.setattr(errors, "STALL_SECONDS", 2.0)
         runner = fleet.engine("prefill").runner
         run = runner.run
         runner.run = lambda plan: threading.Event().wait(3) or run(plan)
@@ -220,32 +319,40 @@ async def test_a_slow_step_is_not_a_stall(folder, check, monkeypatch):
 
 
 @on_a_loop
-async def test_a_late_frame_cannot_reach_the_next_request(folder, check):
-    reached, release = asyncio.Event(), asyncio.Event()
-    async with local_fleet(folder, decode=dict(cache_tokens=80, max_seqs=1)) as fleet:
-        await fleet.intercept(holding(reached, release))
+async def test_a_late_frame_cannot_reach_the_next_request(folder, check, monkeypatch):
+    reached, release, dropped = threading.Event(), threading.Event(), threading.Event()
+    tiny, write = dict(cache_tokens=80, max_seqs=1), copier.Landing.write
+
+    def watched(self, runs, source):
+        write(self, runs, source)
+        if not self.open:
+            dropped.set()
+
+    monkeypatch.setattr(copier.Landing, "write", watched)
+    async with local_fleet(folder, decode=tiny, kv_transport="grpc") as fleet:
+        fleet.intercept_frames(holding_frames(reached, release))
         first = asyncio.create_task(fleet.client.generate(prompt(70, seed=1), **GREEDY))
-        await reached.wait()
+        await until(reached.is_set)
         first.cancel()
-        second = asyncio.create_task(check(fleet))
-        await until(
-            lambda: any(r.output_length for r in list(fleet.engine("decode").scheduler.admitted))
-        )
-        release.set()
-        await second
+        runner = fleet.engine("decode").runner
+        run = runner.run
+        runner.run = lambda plan: release.set() or (run(plan) if dropped.wait(20) else 1 / 0)
+        await check(fleet)
 
 
+@TRANSPORTS
 @on_a_loop
-async def test_pages_are_not_freed_under_a_running_copy(folder, check, monkeypatch):
-    copying, finish, checksum = threading.Event(), threading.Event(), copier.checksum
+async def test_pages_are_not_freed_under_a_running_copy(folder, check, transport, monkeypatch):
+    copying, finish, scatter = threading.Event(), threading.Event(), copier.Copier.scatter
 
-    def slow_checksum(*arguments):
+    def slow_scatter(*arguments):
         copying.set()
         finish.wait(20)
-        return checksum(*arguments)
+        scatter(*arguments)
 
-    monkeypatch.setattr(copier, "checksum", slow_checksum)
-    async with local_fleet(folder, decode=dict(cache_tokens=80, max_seqs=1)) as fleet:
+    monkeypatch.setattr(copier.Copier, "scatter", slow_scatter)
+    tiny = dict(cache_tokens=80, max_seqs=1)
+    async with local_fleet(folder, decode=tiny, kv_transport=transport) as fleet:
         first = asyncio.create_task(fleet.client.generate(prompt(70, seed=1), **GREEDY))
         await until(copying.is_set)
         first.cancel()

@@ -24,13 +24,13 @@ def held_at(stage):
 
 def plant():
     from disagg.engine.runner import Runner
-    from disagg.transfer.sender import Sender
+    from disagg.transfer.receiver import Receiver
 
-    run, send_rest = Runner.run, Sender.send_rest
+    run, settled = Runner.run, Receiver.settled
 
     def faulty_run(self, plan):
         for work in plan:
-            whole_prompt = work.tokens if work.draw and not work.cached else None
+            whole_prompt = list(work.tokens) if work.draw and not work.cached else None
             if whole_prompt == DEADLY:
                 raise RuntimeError("a planted fault")
             if whole_prompt == HOLDS_THE_GIL:
@@ -40,12 +40,12 @@ def plant():
                 time.sleep(0.02)
         return run(self, plan)
 
-    async def faulty_send_rest(self):
+    async def faulty_settled(self, seconds):
         while held_at("transfer"):
             await asyncio.sleep(0.02)
-        await send_rest(self)
+        return await settled(self, seconds)
 
-    Runner.run, Sender.send_rest = faulty_run, faulty_send_rest
+    Runner.run, Receiver.settled = faulty_run, faulty_settled
 
 
 def import_module(name, package=None, real=importlib.import_module):

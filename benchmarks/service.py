@@ -1,4 +1,4 @@
-"""`disagg serve` in a process of its own, as chaos.py sees it from outside."""
+"""`disagg serve` in a process of its own, seen from outside."""
 
 import asyncio
 import contextlib
@@ -26,10 +26,11 @@ class Service:
         async with self._http.get("/status") as response:
             return await response.json()
 
-    async def metric(self, name: str) -> float:
-        """Summed over its labels."""
+    async def metric(self, name: str, label_value: str = "") -> float:
+        """Summed over its series, or those that have this value for some label."""
+        series = rf'^{name}\b(?=\S*"{label_value}")' if label_value else rf"^{name}\b"
         async with self._http.get("/metrics") as response:
-            return sum(map(float, re.findall(rf"^{name}\b\S* (\S+)$", await response.text(), re.M)))
+            return sum(map(float, re.findall(rf"{series}\S* (\S+)$", await response.text(), re.M)))
 
     async def until(self, condition: Callable[[Status], Any]) -> Status:
         async with asyncio.timeout(PATIENCE_SECONDS):
@@ -80,7 +81,7 @@ async def serving(model: str, flags: list[str], log: Path) -> AsyncIterator[Serv
         while not (ready := re.search(r"ready: gRPC on (\S+), HTTP on (\S+)", log.read_text())):
             if process.poll() is not None:
                 sys.exit(log.read_text())
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.1)
         async with aiohttp.ClientSession(ready[2]) as http:
             yield Service(process.pid, ready[1], http)
     finally:

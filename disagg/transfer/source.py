@@ -1,0 +1,24 @@
+"""What a transport is: a way to read a peer's pool without the peer's engine taking part."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
+
+from disagg.metrics import Transport
+from disagg.transfer.copier import Landing
+from disagg_kernels.copy import Runs
+
+
+class Source(Protocol):
+    transport: Transport
+    threads: ThreadPoolExecutor  # for `copy`
+    lanes: int  # copies that one hand-over may run at once
+    by_layer: bool  # whether it is slow enough to be worth starting during the last chunk
+
+    def split(self, runs: Runs) -> list[Runs]:
+        """Into the share of each copy."""
+
+    def copy(self, runs: Runs, landing: Landing) -> None:
+        """Blocks. Raises TransferError."""
+
+    def close(self) -> None:
+        """Blocks. No landing of a copy is open any more."""

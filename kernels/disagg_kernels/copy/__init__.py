@@ -1,0 +1,45 @@
+"""Copies many runs of bytes in one launch."""
+
+import ctypes
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+
+class Runs(NamedTuple):
+    """int64 arrays of one length: where each run is read, where it is written, and its bytes."""
+
+    sources: np.ndarray
+    targets: np.ndarray
+    sizes: np.ndarray
+
+    @classmethod
+    def equal(cls, sources: np.ndarray, targets: np.ndarray, size: int) -> "Runs":
+        return cls(sources, targets, np.full_like(sources, size))
+
+    @classmethod
+    def join(cls, several: "list[Runs]") -> "Runs":
+        return cls(*map(np.concatenate, zip(*several, strict=True)))
+
+    def cut(self, most_bytes: int) -> "Runs":
+        """The same bytes in the same order, with no run longer than this."""
+        pieces = -(-self.sizes // most_bytes)
+        run = np.repeat(np.arange(len(pieces)), pieces)
+        skipped = (np.arange(len(run)) - (pieces.cumsum() - pieces)[run]) * most_bytes
+        sizes = np.minimum(self.sizes[run] - skipped, most_bytes)
+        return Runs(self.sources[run] + skipped, self.targets[run] + skipped, sizes)
+
+
+def copy_runs(runs: Runs, source: int, target: int, device: torch.device) -> None:
+    """`runs` count from the addresses `source` and `target`, and the caller has checked that they
+    lie in memory that `device` can reach. A GPU's copy is queued on the current stream; it reaches
+    pinned host memory and a peer's mapped memory too."""
+    runs = Runs(runs.sources + source, runs.targets + target, runs.sizes)
+    if device.type == "cpu":
+        for start, place, size in zip(*(column.tolist() for column in runs), strict=True):
+            ctypes.memmove(place, start, size)
+    elif len(runs.sizes):
+        from disagg_kernels.copy import triton
+
+        triton.copy_runs(runs, device)
