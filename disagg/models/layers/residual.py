@@ -7,7 +7,7 @@ from torch import Tensor
 
 from disagg.models.layers.norm import RmsNorm
 from disagg_kernels.backends import Kernels
-from disagg_kernels.hyper import Connection, Mixing
+from disagg_kernels.hyper import Connection, Mixing, Written
 
 
 class Inlet(NamedTuple):
@@ -52,24 +52,32 @@ class Sum:
 
 
 class Streams:
-    """Hyper-connections: several residuals, [T, streams, hidden]."""
+    """Hyper-connections: several residuals, [T, streams, hidden]. An output is mixed in by the
+    next read."""
 
     _mixing: Mixing
 
     def __init__(self, x: Tensor, count: int, kernels: Kernels) -> None:
         self._streams, self._kernels = torch.stack([x] * count, 1), kernels
+        self._written: Written | None = None
 
     def read(self, inlet: Inlet) -> Tensor:
         norm, connection = inlet
         assert connection
-        x, self._mixing = self._kernels.hyper_read(self._streams, connection, norm.weight, norm.eps)
+        x, self._mixing = self._kernels.hyper_read(
+            self._streams, connection, norm.weight, norm.eps, self._written
+        )
         return x
 
     def write(self, output: Tensor) -> None:
-        self._streams = self._kernels.hyper_write(self._streams, output, self._mixing)
+        self._written = Written(output, self._mixing)
 
     def keep(self, rows: Tensor) -> None:
-        self._streams = self._streams.index_select(0, rows)
+        assert self._written
+        whole = self._streams, self._written.output, *self._written.mixing
+        self._streams, output, *mixing = (x.index_select(0, rows) for x in whole)
+        self._written = Written(output, Mixing(*mixing))
 
     def result(self) -> Tensor:
-        return self._streams.mean(1)
+        assert self._written
+        return self._kernels.hyper_write(self._streams, *self._written).mean(1)

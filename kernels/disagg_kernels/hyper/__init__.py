@@ -22,26 +22,43 @@ class Mixing(NamedTuple):
     carry: Tensor  # [T, S, S] fp32: the share of old stream i in new stream j
 
 
+class Written(NamedTuple):
+    output: Tensor  # [T, hidden]
+    mixing: Mixing
+
+
 @operation(triton="triton")
 def hyper_read(
-    form: Form, streams: Tensor, connection: Connection, norm_weight: Tensor, norm_eps: float
+    form: Form,
+    streams: Tensor,
+    connection: Connection,
+    norm_weight: Tensor,
+    norm_eps: float,
+    written: Written | None = None,
 ) -> tuple[Tensor, Mixing]:
-    """The sublayer's normalised input [T, hidden], from streams [T, S, hidden]."""
+    """The sublayer's normalised input [T, hidden], from streams [T, S, hidden]. They are first
+    updated in place, as by `hyper_write`, if the last sublayer has `written`."""
+    if written:
+        _check_write(streams, *written)
     _, count, hidden = streams.shape
     require_dense("streams", streams, *streams.shape)
     require_dense("projection", connection.projection, count * (count + 2), count * hidden)
     require_dense("base", connection.base, count * (count + 2))
     require_dense("scale", connection.scale, 3)
     require_dense("norm_weight", norm_weight, hidden)
-    return form(streams, connection, norm_weight, norm_eps)
+    return form(streams, connection, norm_weight, norm_eps, written)
 
 
 @operation(triton="triton")
 def hyper_write(form: Form, streams: Tensor, output: Tensor, mixing: Mixing) -> Tensor:
     """The streams after a sublayer that gave `output` [T, hidden]."""
+    _check_write(streams, output, mixing)
+    return form(streams, output, mixing)
+
+
+def _check_write(streams: Tensor, output: Tensor, mixing: Mixing) -> None:
     tokens, count, hidden = streams.shape
     require_dense("streams", streams, *streams.shape)
     require_dense("output", output, tokens, hidden)
     require_dense("write", mixing.write, tokens, count)
     require_dense("carry", mixing.carry, tokens, count, count)
-    return form(streams, output, mixing)

@@ -1,12 +1,18 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from disagg_kernels.hyper import Connection, Mixing
+from disagg_kernels.hyper import Connection, Mixing, Written
 
 
 def hyper_read(
-    streams: Tensor, connection: Connection, norm_weight: Tensor, norm_eps: float
+    streams: Tensor,
+    connection: Connection,
+    norm_weight: Tensor,
+    norm_eps: float,
+    written: Written | None,
 ) -> tuple[Tensor, Mixing]:
+    if written:
+        streams.copy_(hyper_write(streams, *written))
     count, eps = streams.shape[1], connection.eps
     flat, sizes = streams.flatten(1).float(), [count, count, count * count]
     logits = F.linear(F.rms_norm(flat, flat.shape[1:], eps=norm_eps), connection.projection.float())
