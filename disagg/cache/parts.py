@@ -23,6 +23,19 @@ class CachePart:
     def paged(self) -> bool:
         return self.tokens_per_entry is not None
 
+    def shape_on_each(self, ranks: int) -> tuple[int, ...]:
+        """Of one rank's entry. Rank r holds the r-th of equal runs of the split axis."""
+        if self.split_axis is None:
+            return self.shape
+        shape = list(self.shape)
+        if shape[self.split_axis] % ranks:
+            raise ConfigError(
+                f"--tensor-parallel {ranks} does not divide the {shape[self.split_axis]} heads "
+                f"of this model's {self.name}"
+            )
+        shape[self.split_axis] //= ranks
+        return tuple(shape)
+
 
 @dataclass(frozen=True)
 class PartLayout:
@@ -30,7 +43,7 @@ class PartLayout:
 
     part: CachePart
     layers: tuple[int, ...]
-    unit_shape: tuple[int, ...]
+    unit_shape: tuple[int, ...]  # on one rank
 
     @property
     def unit_bytes(self) -> int:
@@ -39,13 +52,17 @@ class PartLayout:
 
 
 class CacheLayout:
-    def __init__(self, declared: Iterable[tuple[int, CachePart]], page_size: int) -> None:
+    """Its shapes and bytes are those of one of the `ranks`."""
+
+    def __init__(
+        self, declared: Iterable[tuple[int, CachePart]], page_size: int, ranks: int = 1
+    ) -> None:
         layers: dict[CachePart, list[int]] = {}
         for layer, part in declared:
             layers.setdefault(part, []).append(layer)
-        self.page_size = page_size
+        self.page_size, self.ranks = page_size, ranks
         self.parts = [
-            PartLayout(part, tuple(users), _unit_shape(part, page_size))
+            PartLayout(part, tuple(users), _unit_shape(part, page_size, ranks))
             for part, users in layers.items()
         ]
         self.page_bytes = self._bytes(paged=True)
@@ -58,12 +75,13 @@ class CacheLayout:
         return sum(p.unit_bytes * len(p.layers) for p in self.parts if p.part.paged == paged)
 
 
-def _unit_shape(part: CachePart, page_size: int) -> tuple[int, ...]:
+def _unit_shape(part: CachePart, page_size: int, ranks: int) -> tuple[int, ...]:
+    shape = part.shape_on_each(ranks)
     if part.tokens_per_entry is None:
-        return part.shape
+        return shape
     if page_size % part.tokens_per_entry:
         raise ConfigError(
             f"--page-size {page_size} is not a multiple of the {part.tokens_per_entry} tokens "
             f"in each entry of this model's {part.name}"
         )
-    return page_size // part.tokens_per_entry, *part.shape
+    return page_size // part.tokens_per_entry, *shape

@@ -17,6 +17,7 @@ from disagg.models.families import FAMILIES
 from disagg.models.family import Family
 from disagg.models.fields import Fields
 from disagg.models.model import Model
+from disagg.models.ranks import ONE_RANK, Ranks
 from disagg.models.scope import Scope
 from disagg_kernels.backends import Kernels
 
@@ -37,12 +38,16 @@ def load_model(
     *,
     kv_cache_dtype: str = "auto",
     kv_scale_format: str = "auto",
+    ranks: Ranks = ONE_RANK,
 ) -> LoadedModel:
+    """This rank's share of the model. Loading calls no collective, and the digests are those of
+    the whole model."""
     family, config = read_family(hub.read_json(folder / "config.json"))
     unimplemented.check_before_loading(config)
     cache_format = choose_format(kv_cache_dtype, kv_scale_format, family.scale_format)
     checkpoint = Checkpoint(folder, on_progress)
-    model = family.build(Scope(checkpoint, kernels, device, dtype, cache_format), config)
+    root = Scope(checkpoint, kernels, device, dtype, cache_format, ranks=ranks)
+    model = family.build(root, config)
     unimplemented.check_unread_keys(config)
     unimplemented.check_unread_tensors(checkpoint.unread(), len(model.blocks))
     settings = json.dumps(config.read(), sort_keys=True).encode()

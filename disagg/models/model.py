@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from disagg.cache.parts import CacheLayout
 from disagg.cache.pools import CachePools
 from disagg.models.fields import Fields
 from disagg.models.layers.block import Block
-from disagg.models.layers.linear import Linear
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.layers.residual import Streams, Sum
 from disagg.models.layers.rope import Rope
+from disagg.models.layers.vocabulary import Vocabulary
 from disagg.models.scope import Scope
 from disagg.models.step import Step
 from disagg_kernels.batch import Batch
@@ -31,28 +30,27 @@ class Model:
         self.vocab_size = config.count("vocab_size")
         self.max_positions = config.count("max_position_embeddings")
         self.device, self.dtype, self.kernels = root.device, root.dtype, root.kernels
-        self._rope, self._streams = rope, streams
+        self.ranks, self._rope, self._streams = root.ranks, rope, streams
+        # Before any tensor is read, and before the vocabulary: users size a group by its heads.
+        root.ranks.share(config.count("num_attention_heads"), "attention heads")
         body = root.at("model.language_model" if root.has("model.language_model") else "model")
-        self._embedding = body.tensor("embed_tokens.weight", self.vocab_size, hidden)
+        tied = config.flag("tie_word_embeddings", False)
+        self._vocabulary = Vocabulary(root, body, self.vocab_size, hidden, tied=tied)
         self.blocks = [
             make_block(body.at_layer(layer)) for layer in range(config.count("num_hidden_layers"))
         ]
         self._norm = RmsNorm(body.at("norm"), hidden, config.number("rms_norm_eps"))
-        if config.flag("tie_word_embeddings", False) and not root.has("lm_head.weight"):
-            self._head = Linear(self._embedding)
-        else:
-            self._head = root.linear(hidden, lm_head=self.vocab_size)
 
     def cache_layout(self, page_size: int) -> CacheLayout:
         declared = ((n, part) for n, b in enumerate(self.blocks) for part in b.attention.parts)
-        return CacheLayout(declared, page_size)
+        return CacheLayout(declared, page_size, self.ranks.size)
 
     def forward(
         self, token_ids: Tensor, batch: Batch, cache: CachePools, wanted: Tensor | None = None
     ) -> Tensor:
         """The last hidden state of the `wanted` rows, or of every token."""
         step = Step(batch, cache, self._rope(batch.positions) if self._rope else None)
-        x = F.embedding(token_ids, self._embedding)
+        x = self._vocabulary.embed(token_ids)
         residual = (
             Streams(x, self._streams, self.kernels) if self._streams else Sum(x, self.kernels)
         )
@@ -61,4 +59,4 @@ class Model:
         return residual.result()
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head.to_float32(self._norm(hidden))
+        return self._vocabulary.logits(self._norm(hidden))

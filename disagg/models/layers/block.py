@@ -22,10 +22,13 @@ class Attention(Protocol):
 
 
 class Block:
+    """Each rank's attention and feed-forward give one term of their outputs, summed here."""
+
     def __init__(
         self, scope: Scope, config: Fields, attention: Attention, mlp: Callable[[Tensor], Tensor]
     ) -> None:
-        self.attention, self._mlp = attention, mlp
+        self.attention = attention
+        self._attend, self._mlp = scope.ranks.summed(attention), scope.ranks.summed(mlp)
         hidden, eps = config.count("hidden_size"), config.number("rms_norm_eps")
         self._before_attention, self._before_mlp = (
             Inlet(RmsNorm(scope.at(norm), hidden, eps), self._connection(scope, config, name))
@@ -34,7 +37,7 @@ class Block:
 
     def __call__(self, residual: Residual, step: Step, wanted: Tensor | None = None) -> None:
         """Every token reaches the cache. With `wanted`, only those rows go on from there."""
-        residual.write(self.attention(residual.read(self._before_attention), step))
+        residual.write(self._attend(residual.read(self._before_attention), step))
         if wanted is not None:
             residual.keep(wanted)
         if wanted is None or len(wanted):

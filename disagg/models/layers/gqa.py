@@ -22,17 +22,19 @@ class Gqa:
         kv_heads, dim = config.count("num_key_value_heads", heads), head_width(config)
         if heads % kv_heads:
             raise config.error("num_key_value_heads", f"must divide the {heads} query heads")
+        queries = scope.ranks.share(heads, "attention heads")
+        keys = scope.ranks.share(kv_heads, "key-value heads")
         stored = E4M3 if scope.cache_format.in_8_bits else scope.dtype
         bias = config.flag("attention_bias", False)
         self._kernels, self._layer = scope.kernels, scope.layer
         self._prefill = scope.kernels.bind(
             gqa_prefill, dtype=scope.dtype, key_dim=dim, value_dim=dim
         )
-        self._heads, self._dim = [heads, kv_heads, kv_heads], dim
+        self._heads, self._dim = [queries.count, keys.count, keys.count], dim
         self._qkv = scope.linear(
-            hidden, bias=bias, q_proj=heads * dim, k_proj=kv_heads * dim, v_proj=kv_heads * dim
+            hidden, bias=bias, q_proj=queries * dim, k_proj=keys * dim, v_proj=keys * dim
         )
-        self._output = scope.linear(heads * dim, bias=bias, o_proj=hidden)
+        self._output = scope.linear(queries * dim, bias=bias, o_proj=hidden)
         self._norms = [
             RmsNorm(scope.at(name), dim, config.number("rms_norm_eps"))
             for name in (("q_norm", "k_norm") if head_norms else ())

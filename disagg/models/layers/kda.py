@@ -14,7 +14,9 @@ from disagg_kernels.kda import Decay, kda_decode, kda_prefill
 class Kda:
     def __init__(self, scope: Scope, config: Fields, *, lower_bound: float | None) -> None:
         kda, hidden = config.section("linear_attn_config"), config.count("hidden_size")
-        heads = kda.count("num_heads", config.get("linear_num_heads"))
+        heads = scope.ranks.share(
+            kda.count("num_heads", config.get("linear_num_heads")), "KDA heads"
+        )
         dim = kda.count("head_dim", config.get("linear_head_dim"))
         taps = kda.count("short_conv_kernel_size", config.get("linear_conv_kernel_dim", 4), least=2)
         width = heads * dim
@@ -23,7 +25,7 @@ class Kda:
             kda_prefill, dtype=scope.dtype, head_dim=dim, lower_bound=lower_bound
         )
         self._decode = scope.kernels.bind(kda_decode, dtype=scope.dtype, head_dim=dim)
-        self._splits = [3 * width, dim, dim, heads]
+        self._splits = [3 * width.count, dim, dim, heads.count]
         self._input = scope.linear(
             hidden,
             q_proj=width,
@@ -41,14 +43,16 @@ class Kda:
         self._conv = torch.cat(convs).T.contiguous()
         self._decay = Decay(
             scope.tensor("A_log", heads, dtype=torch.float32),
-            scope.tensor("dt_bias", width, dtype=torch.float32).view(heads, dim),
+            scope.tensor("dt_bias", width, dtype=torch.float32).view(-1, dim),
             lower_bound,
         )
         self._norm = RmsNorm(scope.at("o_norm"), dim, config.number("rms_norm_eps"))
         self._output = scope.linear(width, o_proj=hidden)
         self.parts = [
-            CachePart("kda_state", (heads, dim, dim), torch.float32, None, split_axis=0),
-            CachePart("conv_history", (taps - 1, 3, heads, dim), scope.dtype, None, split_axis=2),
+            CachePart("kda_state", (heads.whole, dim, dim), torch.float32, None, split_axis=0),
+            CachePart(
+                "conv_history", (taps - 1, 3, heads.whole, dim), scope.dtype, None, split_axis=2
+            ),
         ]
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:

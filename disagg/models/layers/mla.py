@@ -27,10 +27,11 @@ class Mla:
         gain: float = 1.0,
         latent_eps: float = 1e-6,
     ) -> None:
-        hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+        hidden = config.count("hidden_size")
+        heads = scope.ranks.share(config.count("num_attention_heads"), "attention heads")
         rank, value = config.count("kv_lora_rank"), config.count("v_head_dim")
         nope, shared = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim", least=0)
-        config.only("num_key_value_heads", heads)
+        config.only("num_key_value_heads", heads.whole)
         self._kernels, self._layer = scope.kernels, scope.layer
         self._sparse, self._indexer, self._nope = sparse, indexer, nope
         self._scale = (nope + shared) ** -0.5 * gain
@@ -46,7 +47,7 @@ class Mla:
         queries, self._query = heads * (nope + shared), None
         if config.get("q_lora_rank") is None:
             self._input = scope.linear(hidden, q_proj=queries, kv_a_proj_with_mqa=rank + shared)
-            self._splits = [queries, rank, shared]
+            self._splits = [queries.count, rank, shared]
         else:
             q_rank = config.count("q_lora_rank")
             self._input = scope.linear(hidden, q_a_proj=q_rank, kv_a_proj_with_mqa=rank + shared)
@@ -55,7 +56,7 @@ class Mla:
             self._query = scope.linear(q_rank, q_b_proj=queries)
         self._latent_norm = RmsNorm(scope.at("kv_a_layernorm"), rank, latent_eps)
         expansion = scope.tensor("kv_b_proj.weight", heads * (nope + value), rank)
-        self._expansion = expansion.view(heads, nope + value, rank)
+        self._expansion = expansion.view(heads.count, nope + value, rank)
         self._to_key, self._to_value = self._expansion.split([nope, value], 1)
         self._output = scope.linear(heads * value, o_proj=hidden)
         self._scales = scope.cache_format.scales

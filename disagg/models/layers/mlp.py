@@ -14,14 +14,17 @@ class Mlp:
         self, scope: Scope, hidden: int, width: int, limit: float | None = None, bias: bool = False
     ) -> None:
         self._kernels, self._limit = scope.kernels, limit
-        self._gate_up = scope.linear(hidden, bias=bias, gate_proj=width, up_proj=width)
-        self._down = scope.linear(width, bias=bias, down_proj=hidden)
+        share = scope.ranks.share(width, "channels of the MLP")
+        self._gate_up = scope.linear(hidden, bias=bias, gate_proj=share, up_proj=share)
+        self._down = scope.linear(share, bias=bias, down_proj=hidden)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._down(self._kernels.swiglu(self._gate_up(x), self._limit))
 
 
 class Moe:
+    """Each rank holds a share of every expert's width, so the ranks always have equal work."""
+
     def __init__(self, scope: Scope, config: Fields, limit: float | None) -> None:
         hidden, width = config.count("hidden_size"), config.count("moe_intermediate_size")
         count = config.count("n_routed_experts")
@@ -34,14 +37,16 @@ class Moe:
         self._router = Linear(router.to(scope.device, self._router_dtype, copy=True))
         self._bias = scope.tensor("gate.e_score_correction_bias", count, dtype=torch.float32)
 
-        self._gate_up = scope.empty(count, 2 * width, hidden)
-        self._down = scope.empty(count, hidden, width)
+        share = scope.ranks.share(width, "channels of each expert")
+        self._gate_up = scope.empty(count, 2 * share.count, hidden)
+        self._down = scope.empty(count, hidden, share.count)
+        shapes = (share, hidden), (share, hidden), (hidden, share)
         numbered = scope.has("experts.0.w1")
         names = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
         for e in range(count):
             targets = *self._gate_up[e].chunk(2), self._down[e]
-            for name, target in zip(names, targets, strict=True):
-                target.copy_(scope.view(f"experts.{e}.{name}.weight", *target.shape))
+            for name, shape, target in zip(names, shapes, targets, strict=True):
+                target.copy_(scope.view(f"experts.{e}.{name}.weight", *shape))
         shared = width * config.count("n_shared_experts", 1, least=0)
         self._shared = Mlp(scope.at("shared_experts"), hidden, shared, limit) if shared else None
 

@@ -1,0 +1,30 @@
+"""The embedding and the head. Each rank holds a run of the token ids."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from disagg.models.layers.linear import Linear
+from disagg.models.scope import Scope
+
+
+class Vocabulary:
+    def __init__(self, root: Scope, body: Scope, size: int, hidden: int, *, tied: bool) -> None:
+        self._ranks = root.ranks
+        self._ids = root.ranks.share(size, "tokens of the vocabulary")
+        self._embedding = body.tensor("embed_tokens.weight", self._ids, hidden)
+        if tied and not root.has("lm_head.weight"):
+            self._head = Linear(self._embedding)
+        else:
+            self._head = root.linear(hidden, lm_head=self._ids)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        if self._ranks.size == 1:
+            return F.embedding(token_ids, self._embedding)
+        rows = token_ids - self._ids.start
+        held = rows.clamp(0, self._ids.count - 1)
+        x = F.embedding(held, self._embedding).masked_fill_((held != rows)[:, None], 0)
+        return self._ranks.sum(x)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """In fp32, and of every token id on every rank."""
+        return self._ranks.gather(self._head.to_float32(x))
