@@ -33,6 +33,9 @@ class Checkpoint:
         """Whether there is a tensor or a module of this name."""
         return prefix in self._tensors or prefix in self._modules
 
+    def dtype_of(self, name: str) -> torch.dtype:
+        return self._file_of(name).get_tensor(name).dtype
+
     def shape_of(self, name: str) -> tuple[int, ...]:
         return tuple(self._file_of(name).get_slice(name).get_shape())
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from disagg.models.families import FAMILIES
 from disagg.models.family import Family
 from disagg.models.fields import Fields
 from disagg.models.model import Model
+from disagg.models.quantisation.scheme import quantises_while_loading, read_scheme
+from disagg.models.quantisation.stored import read_quantised
 from disagg.models.ranks import ONE_RANK, Ranks
 from disagg.models.scope import Scope
 from disagg_kernels.backends import Kernels
@@ -38,6 +41,7 @@ def load_model(
     *,
     kv_cache_dtype: str = "auto",
     kv_scale_format: str = "auto",
+    quantization: str | None = None,
     ranks: Ranks = ONE_RANK,
 ) -> LoadedModel:
     """This rank's share of the model. Loading calls no collective, and the digests are those of
@@ -45,15 +49,25 @@ def load_model(
     family, config = read_family(hub.read_json(folder / "config.json"))
     unimplemented.check_before_loading(config)
     cache_format = choose_format(kv_cache_dtype, kv_scale_format, family.scale_format)
+    scheme = read_scheme(config)
+    to_fp8 = quantises_while_loading(quantization, scheme)
     checkpoint = Checkpoint(folder, on_progress)
-    root = Scope(checkpoint, kernels, device, dtype, cache_format, ranks=ranks)
+    root = Scope(
+        checkpoint,
+        kernels,
+        device,
+        dtype,
+        cache_format,
+        ranks=ranks,
+        read_quantised=partial(read_quantised, checkpoint, scheme),
+        to_fp8=to_fp8,
+    )
     model = family.build(root, config)
     unimplemented.check_unread_keys(config)
     unimplemented.check_unread_tensors(checkpoint.unread(), len(model.blocks))
-    settings = json.dumps(config.read(), sort_keys=True).encode()
-    return LoadedModel(
-        model, checkpoint.digest(), xxhash.xxh3_128_hexdigest(settings), cache_format
-    )
+    settings = xxhash.xxh3_128_hexdigest(json.dumps(config.read(), sort_keys=True).encode())
+    suffix = "+fp8" if to_fp8 else ""
+    return LoadedModel(model, checkpoint.digest() + suffix, settings + suffix, cache_format)
 
 
 def read_family(document: Mapping[str, Any]) -> tuple[Family, Fields]:

@@ -4,16 +4,21 @@ An axis given as a `Share` is read only in part, so a layer shards itself by nam
 its width as one.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from disagg.cache.format import CacheFormat
-from disagg.models.layers.linear import Linear
+from disagg.models.layers.linear import Linear, Projection, SideBySide
+from disagg.models.quantisation.matrices import can_merge, in_fp8, merged, share_of
 from disagg.models.ranks import ONE_RANK, Ranks, Share
 from disagg_kernels.backends import Kernels
+from disagg_kernels.quantised import quantised_linear
+from disagg_kernels.quantised.matrix import Quantised
 
 
 class TensorSource(Protocol):
@@ -32,6 +37,9 @@ class Scope:
     prefix: str = ""
     layer: int = -1
     ranks: Ranks = ONE_RANK
+    # A module's name, rows and columns -> its whole matrix, if that is stored quantised.
+    read_quantised: Callable[[str, int, int], Quantised | None] = lambda *_: None
+    to_fp8: bool = False  # the matrices that are not
 
     def at(self, *spellings: str) -> "Scope":
         """A submodule, under the first of its spellings that the checkpoint uses."""
@@ -55,16 +63,47 @@ class Scope:
     def tensor(self, name: str, *shape: int | Share, dtype: torch.dtype | None = None) -> Tensor:
         return self.view(name, *shape).to(self.device, dtype or self.dtype, copy=True)
 
-    def empty(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+    def matrix(self, module: str, rows: int | Share, columns: int | Share) -> Tensor | Quantised:
+        """A module's weight, quantised if the checkpoint or --quantization says so."""
+        rows, columns = Share.of(rows), Share.of(columns)
+        if stored := self.read_quantised(self.prefix + module, rows.whole, columns.whole):
+            return share_of(stored, rows, columns, self.device)
+        if not self.to_fp8:
+            return self.tensor(f"{module}.weight", rows, columns)
+        # Whole rows, so that the scales, and with them the model, are those of any group's size.
+        whole_rows = in_fp8(self.view(f"{module}.weight", rows, columns.whole).to(self.device))
+        if columns.count == columns.whole:
+            return whole_rows
+        return share_of(whole_rows, Share.of(rows.count), columns, self.device)
 
-    def linear(self, inputs: int | Share, *, bias: bool = False, **outputs: int | Share) -> Linear:
-        """The named projections of one input, merged into one product. With a share of the inputs
-        it gives one term of a sum over the ranks, and the first term has the bias."""
-        weight = torch.cat(
-            [self.tensor(f"{name}.weight", n, inputs) for name, n in outputs.items()]
-        )
-        if not bias:
-            return Linear(weight)
-        biases = torch.cat([self.tensor(f"{name}.bias", n) for name, n in outputs.items()])
-        return Linear(weight, biases.zero_() if Share.of(inputs).start else biases)
+    def plain_matrix(self, module: str, rows: int | Share, columns: int | Share) -> Tensor:
+        """A weight that is used in the model's dtype, however it is stored."""
+        matrix = replace(self, to_fp8=False).matrix(module, rows, columns)
+        return matrix.dequantised(self.dtype) if isinstance(matrix, Quantised) else matrix
+
+    def linear(
+        self, inputs: int | Share, *, bias: bool = False, **outputs: int | Share
+    ) -> Projection:
+        """The named projections of one input, merged into as few products as their formats allow.
+        With a share of the inputs it gives one term of a sum over the ranks."""
+        matrices = {name: self.matrix(name, rows, inputs) for name, rows in outputs.items()}
+        runs: list[list[str]] = []
+        for name, matrix in matrices.items():
+            if runs and can_merge(matrices[runs[-1][0]], matrix):
+                runs[-1].append(name)
+            else:
+                runs.append([name])
+        products = []
+        for run in runs:
+            biases = None
+            if bias:
+                biases = torch.cat([self.tensor(f"{name}.bias", outputs[name]) for name in run])
+                biases *= Share.of(inputs).start == 0  # the sum has it once
+            products.append(self._product(merged([matrices[name] for name in run]), biases))
+        return products[0] if len(products) == 1 else SideBySide(products)
+
+    def _product(self, matrix: Tensor | Quantised, bias: Tensor | None) -> Projection:
+        if isinstance(matrix, Tensor):
+            return Linear(matrix, bias)
+        product = self.kernels.bind(quantised_linear, device=self.device, four_bit=matrix.four_bit)
+        return partial(product, matrix=matrix, bias=bias)

@@ -56,12 +56,15 @@ _HARMLESS = re.compile(
     r"max_position_embeddings|rope_(theta|scaling|parameters)|indexer_rope_interleave|"
     r"use_grouped_topk|num_local_experts"
 )
-_SKIPPED_TENSORS = re.compile(r"(model\.)?visual\..*|.*\.rotary_emb\.inv_freq")
+# Vision, and fixed scales for rounding what is here either not rounded, or scaled token by token.
+_SKIPPED_TENSORS = re.compile(
+    r"(model\.)?visual\..*|.*\.rotary_emb\.inv_freq|"
+    r".*\.(input|activation|output|q|k|v|kv|prob)_scale(_ub)?"
+)
 
 
 def check_before_loading(config: Fields) -> None:
     """What no family implements, and would otherwise show up as a puzzling tensor."""
-    config.only("quantization_config")
     config.only("hidden_act", "silu", "swish")
     for key in ("dsa_config", "attn_res_block_size", "routed_expert_hidden_size"):
         config.only(key, *_NEUTRAL[key])

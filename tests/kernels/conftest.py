@@ -4,7 +4,10 @@ import torch
 from disagg_kernels.backends import Kernels
 
 
-@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.fixture(
+    params=[torch.float32, torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)],
+    ids=["fp32", "bf16", "fp16"],
+)
 def dtype(request):
     return request.param
 

@@ -3,17 +3,20 @@ import torch
 import torch.nn.functional as F
 
 from disagg_kernels.backends import Kernels
-from disagg_kernels.moe import Routing
+from disagg_kernels.moe import Routing, SoftLimits
 from tests.support.tensors import assert_near
 
 
 def activate(gate_up, limit):
     gate, up = gate_up.double().chunk(2, -1)
+    if isinstance(limit, SoftLimits):
+        up = limit.up * (up / limit.up).tanh() if limit.up else up
+        return limit.gate * (gate / limit.gate).tanh() * gate.sigmoid() * up
     limit = limit or torch.inf
     return F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
 
 
-@pytest.mark.parametrize("limit", [None, 0.8])
+@pytest.mark.parametrize("limit", [None, 0.8, SoftLimits(4.0, 25.0), SoftLimits(0.5, None)])
 def test_swiglu(kernels, randn, dtype, limit):
     gate_up = randn(5, 2 * 1100)
     assert_near(kernels.swiglu(gate_up, limit), activate(gate_up, limit), dtype)
@@ -36,7 +39,9 @@ def test_triton_routes_as_the_reference(device, count, routing):
     assert_near(dense[1], dense[0], torch.float32)
 
 
-@pytest.mark.parametrize(("tokens", "limit"), [(1, None), (11, 0.8), (60, 0.8), (200, None)])
+@pytest.mark.parametrize(
+    ("tokens", "limit"), [(1, None), (11, SoftLimits(0.7, 1.5)), (60, 0.8), (200, None)]
+)
 @pytest.mark.parametrize(("hidden", "width"), [(72, 40), (256, 128)])
 def test_experts(kernels, randn, dtype, device, tokens, limit, hidden, width):
     if device.type == "cpu" and hidden * tokens > 20000:

@@ -10,7 +10,7 @@ from disagg.models.checkpoint import Checkpoint
 from disagg.models.loader import load_model
 from disagg.models.ranks import Ranks
 from disagg_kernels.backends import Kernels
-from tests.oracle import tiny_models
+from tests.oracle import quantised_models, tiny_models
 from tests.oracle.tiny_models import FAMILIES, prompt
 from tests.support.ranks import CPU, Group, score
 
@@ -62,6 +62,28 @@ def check(group, folder, expected=None, **settings):
 def test_every_family(checkpoint, group, size, family):
     folder = checkpoint(family, **divisible(family, size))
     check(group, folder, transformers_logprobs(folder))
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    [
+        ("glm5_next", "block"),
+        ("deepseek_v32", "small-block"),
+        ("llama", "tensor"),
+        ("glm_moe_dsa", "channel"),
+        ("kimi_linear", "mxfp4"),
+    ],
+)
+def test_quantised_with_shares_that_end_inside_blocks(
+    checkpoint, tmp_path, group, size, family, scheme
+):
+    source = checkpoint(family, **divisible(family, size))
+    folder, twin = quantised_models.make(source, tmp_path, scheme)
+    check(group, folder, transformers_logprobs(twin))
+
+
+def test_quantising_while_loading_gives_one_model_on_any_ranks(checkpoint, group, size):
+    check(group, checkpoint("glm5_next", **divisible("glm5_next", size)), quantization="fp8")
 
 
 def test_a_bias_is_added_once(checkpoint, group, size):

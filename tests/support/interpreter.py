@@ -49,6 +49,12 @@ def mend_interpreter():
         rounded = torch.tensor(source.data).to(torch.float8_e4m3fn)
         return handle(rounded.view(torch.uint8).numpy(), tl.float8e4nv)
 
+    def multiply_values(self, a, b):
+        if a.dtype.scalar != tl.bfloat16:
+            return multiply(self, a, b)
+        return cast_to_nearest(self, multiply(self, widen(a), widen(b)), tl.bfloat16)
+
+    multiply, builder.create_fmul = builder.create_fmul, multiply_values
     narrow, builder.create_fp_to_fp = builder.create_fp_to_fp, narrow_to_nearest
     interpreter._patch_lang_tensor = patch_with_loop_bounds
     builder.create_dot, builder.cast_impl = dot_on_values, cast_to_nearest

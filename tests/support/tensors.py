@@ -7,7 +7,7 @@ import torch
 from disagg_kernels.batch import Batch, Span
 
 PAGE = 16
-TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 1e-2}
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
 
 
 def assert_near(actual, expected, dtype):

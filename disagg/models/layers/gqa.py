@@ -1,8 +1,11 @@
 """Grouped-query attention."""
 
+import math
+
 from torch import Tensor
 
 from disagg.cache.parts import CachePart
+from disagg.errors import ModelError
 from disagg.models.fields import Fields
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
@@ -14,6 +17,17 @@ from disagg_kernels.packing import E4M3
 def head_width(config: Fields) -> int:
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
     return config.count("head_dim", hidden // heads)
+
+
+def _cache_scale(scope: Scope, kind: str) -> float:
+    """What the checkpoint divides its keys (k) or values (v) by before rounding them to 8 bits."""
+    own = f"{kind}_scale"
+    spellings = own, f"attn.{own}", f"{kind}_proj.{own}", f"{kind}_proj.output_scale", "kv_scale"
+    name = next(filter(scope.has, spellings), None)
+    scale = float(scope.view(name, 1)) if name else 1.0
+    if not 0 < scale < math.inf:
+        raise ModelError(f"tensor {scope.prefix}{name} is {scale}, which cannot be a scale")
+    return scale if scope.cache_format.in_8_bits else 1.0
 
 
 class Gqa:
@@ -39,6 +53,7 @@ class Gqa:
             RmsNorm(scope.at(name), dim, config.number("rms_norm_eps"))
             for name in (("q_norm", "k_norm") if head_norms else ())
         ]
+        self._cache_scales = _cache_scale(scope, "k"), _cache_scale(scope, "v")
         self.parts = [
             CachePart(name, (kv_heads, dim), stored, tokens_per_entry=1, split_axis=0)
             for name in ("keys", "values")
@@ -47,7 +62,7 @@ class Gqa:
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         kernels, batch, scale = self._kernels, step.batch, self._dim**-0.5
         keys, values = (step.cache.of(part, self._layer) for part in self.parts)
-        cache = GqaCache(keys, values)
+        cache = GqaCache(keys, values, *self._cache_scales)
         q, k, v = self._qkv(x).view(len(x), -1, self._dim).split(self._heads, 1)
         if self._norms:
             q, k = self._norms[0](q), self._norms[1](k)

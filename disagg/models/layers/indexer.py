@@ -38,9 +38,9 @@ class Indexer:
             raise config.error("index_topk", f"must be a multiple of index_kpool, {self._pool}")
         self._kernels, self._layer, self._pairs = scope.kernels, scope.layer, pairs
         self._query = scope.linear(config.count("q_lora_rank"), wq_b=heads * dim)
-        self._key = scope.linear(hidden, wk=dim)
+        self._key = Linear(scope.plain_matrix("wk", dim, hidden))
         self._key_norm = scope.tensor("k_norm.weight", dim), scope.tensor("k_norm.bias", dim)
-        self._head_weights = scope.linear(hidden, weights_proj=heads)
+        self._head_weights = Linear(scope.plain_matrix("weights_proj", heads, hidden))
         self._select = scope.kernels.bind(
             index_select,
             dtype=scope.dtype,

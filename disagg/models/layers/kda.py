@@ -5,6 +5,7 @@ from torch import Tensor
 
 from disagg.cache.parts import CachePart
 from disagg.models.fields import Fields
+from disagg.models.layers.linear import Linear
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
 from disagg.models.step import Step
@@ -25,7 +26,8 @@ class Kda:
             kda_prefill, dtype=scope.dtype, head_dim=dim, lower_bound=lower_bound
         )
         self._decode = scope.kernels.bind(kda_decode, dtype=scope.dtype, head_dim=dim)
-        self._splits = [3 * width.count, dim, dim, heads.count]
+        self._splits = [3 * width.count, dim, dim, heads.whole]
+        self._heads = heads.slice
         self._input = scope.linear(
             hidden,
             q_proj=width,
@@ -33,10 +35,10 @@ class Kda:
             v_proj=width,
             f_a_proj=dim,
             g_a_proj=dim,
-            b_proj=heads,
+            b_proj=heads.whole,  # a share of it would leave the output's rows unaligned
         )
-        self._decay_gate = scope.linear(dim, f_b_proj=width)
-        self._output_gate = scope.linear(dim, g_b_proj=width)
+        self._decay_gate = Linear(scope.plain_matrix("f_b_proj", width, dim))
+        self._output_gate = Linear(scope.plain_matrix("g_b_proj", width, dim))
         convs = [
             scope.tensor(f"{x}_conv1d.weight", width, taps, dtype=torch.float32) for x in "qkv"
         ]
@@ -60,6 +62,7 @@ class Kda:
         states, history = (step.cache.of(part, self._layer) for part in self.parts)
         history = history.flatten(2)
         qkv, decay_input, gate_input, beta = self._input(x).split(self._splits, 1)
+        beta = beta[:, self._heads]
         raw_decay = self._decay_gate(decay_input).unflatten(1, head_shape)
         gate = self._output_gate(gate_input).unflatten(1, head_shape)
         out = torch.empty_like(gate)

@@ -1,6 +1,12 @@
+"""A projection: plain, quantised, or several of those side by side."""
+
+from collections.abc import Callable, Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+Projection = Callable[[Tensor], Tensor]
 
 
 class Linear:
@@ -22,6 +28,16 @@ class Linear:
         if x.is_cuda and x.dtype != torch.float32 and self._bias is None:
             return torch.mm(x, self._weight.T, out_dtype=torch.float32)
         return self(x).float()
+
+
+class SideBySide:
+    """Projections of one input whose weights, held in different formats, cannot be merged."""
+
+    def __init__(self, projections: Sequence[Projection]) -> None:
+        self._projections = projections
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.cat([project(x) for project in self._projections], 1)
 
 
 def _packs_without_loss(weight: Tensor) -> bool:

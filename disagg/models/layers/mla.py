@@ -55,7 +55,7 @@ class Mla:
             self._query_norm = RmsNorm(scope.at("q_a_layernorm"), q_rank, latent_eps)
             self._query = scope.linear(q_rank, q_b_proj=queries)
         self._latent_norm = RmsNorm(scope.at("kv_a_layernorm"), rank, latent_eps)
-        expansion = scope.tensor("kv_b_proj.weight", heads * (nope + value), rank)
+        expansion = scope.plain_matrix("kv_b_proj", heads * (nope + value), rank)
         self._expansion = expansion.view(heads.count, nope + value, rank)
         self._to_key, self._to_value = self._expansion.split([nope, value], 1)
         self._output = scope.linear(heads * value, o_proj=hidden)

@@ -4,14 +4,15 @@ import torch
 from torch import Tensor
 
 from disagg.models.fields import Fields
+from disagg.models.layers.experts import load_experts
 from disagg.models.layers.linear import Linear
 from disagg.models.scope import Scope
-from disagg_kernels.moe import Routing
+from disagg_kernels.moe import Limit, Routing
 
 
 class Mlp:
     def __init__(
-        self, scope: Scope, hidden: int, width: int, limit: float | None = None, bias: bool = False
+        self, scope: Scope, hidden: int, width: int, limit: Limit = None, bias: bool = False
     ) -> None:
         self._kernels, self._limit = scope.kernels, limit
         share = scope.ranks.share(width, "channels of the MLP")
@@ -23,30 +24,18 @@ class Mlp:
 
 
 class Moe:
-    """Each rank holds a share of every expert's width, so the ranks always have equal work."""
-
-    def __init__(self, scope: Scope, config: Fields, limit: float | None) -> None:
+    def __init__(self, scope: Scope, config: Fields, limit: Limit) -> None:
         hidden, width = config.count("hidden_size"), config.count("moe_intermediate_size")
         count = config.count("n_routed_experts")
-        self._kernels, self._limit = scope.kernels, limit
-        self._routing = _routing(config, count)
+        self._kernels, self._routing = scope.kernels, _routing(config, count)
         # Routing is in fp32. A 16-bit product that sums in fp32 is that too, if the weights fit.
         router = scope.view("gate.weight", count, hidden)
-        narrow = router.dtype == scope.dtype and scope.device.type == "cuda"
+        narrow = router.dtype == scope.dtype and scope.device.type != "cpu"
         self._router_dtype = scope.dtype if narrow else torch.float32
         self._router = Linear(router.to(scope.device, self._router_dtype, copy=True))
         self._bias = scope.tensor("gate.e_score_correction_bias", count, dtype=torch.float32)
 
-        share = scope.ranks.share(width, "channels of each expert")
-        self._gate_up = scope.empty(count, 2 * share.count, hidden)
-        self._down = scope.empty(count, hidden, share.count)
-        shapes = (share, hidden), (share, hidden), (hidden, share)
-        numbered = scope.has("experts.0.w1")
-        names = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
-        for e in range(count):
-            targets = *self._gate_up[e].chunk(2), self._down[e]
-            for name, shape, target in zip(names, shapes, targets, strict=True):
-                target.copy_(scope.view(f"experts.{e}.{name}.weight", *shape))
+        self._experts = load_experts(scope.at("experts"), count, hidden, width, limit)
         shared = width * config.count("n_shared_experts", 1, least=0)
         self._shared = Mlp(scope.at("shared_experts"), hidden, shared, limit) if shared else None
 
@@ -54,12 +43,10 @@ class Moe:
         logits = self._router.to_float32(x.to(self._router_dtype))
         experts, weights = self._kernels.moe_route(logits, self._bias, self._routing)
         shared = self._shared(x) if self._shared else None
-        return self._kernels.moe_experts(
-            x, experts, weights, self._gate_up, self._down, self._limit, shared
-        )
+        return self._experts(x, experts, weights, addend=shared)
 
 
-def feed_forward(layer: Scope, config: Fields, limit: float | None = None) -> Mlp | Moe:
+def feed_forward(layer: Scope, config: Fields, limit: Limit = None) -> Mlp | Moe:
     """This layer's MLP or mixture, in a family that has both."""
     listed = config.per_layer("mlp_layer_types", {"dense": False, "sparse": True})
     leading_dense = config.count("first_k_dense_replace", least=0)

@@ -15,7 +15,7 @@ class Vocabulary:
         if tied and not root.has("lm_head.weight"):
             self._head = Linear(self._embedding)
         else:
-            self._head = root.linear(hidden, lm_head=self._ids)
+            self._head = Linear(root.plain_matrix("lm_head", self._ids, hidden))
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self._ranks.size == 1:

@@ -16,9 +16,19 @@ class Routing(NamedTuple):
     scale: float
 
 
+class SoftLimits(NamedTuple):
+    """SiTU: soft(gate) * sigmoid(gate) * soft(up), where soft(x) = limit * tanh(x / limit)."""
+
+    gate: float
+    up: float | None
+
+
+Limit = float | SoftLimits | None
+
+
 @operation(triton="triton_experts")
-def swiglu(form: Form, gate_up: Tensor, limit: float | None) -> Tensor:
-    """SiLU(min(gate, limit)) * clamp(up, -limit, limit) for gate_up [T, 2 * width]."""
+def swiglu(form: Form, gate_up: Tensor, limit: Limit) -> Tensor:
+    """SiLU(min(gate, limit)) * clamp(up, -limit, limit), or SiTU, for gate_up [T, 2 * width]."""
     require_dense("gate_up", gate_up, len(gate_up), gate_up.shape[1] // 2 * 2)
     return form(gate_up, limit)
 
@@ -47,17 +57,23 @@ def moe_experts(
     weights: Tensor,
     gate_up: Tensor,
     down: Tensor,
-    limit: float | None,
+    limit: Limit,
     addend: Tensor | None = None,
 ) -> Tensor:
     """The mixture of the chosen experts' MLPs, plus `addend`. gate_up is [E, 2 * width, hidden],
     and down is [E, hidden, width]."""
     count, hidden, width = down.shape
+    check_mixture(x, experts, weights, addend, hidden)
+    require_dense("gate_up", gate_up, count, 2 * width, hidden)
+    require_dense("down", down, count, hidden, width)
+    return form(x, experts, weights, gate_up, down, limit, addend)
+
+
+def check_mixture(
+    x: Tensor, experts: Tensor, weights: Tensor, addend: Tensor | None, hidden: int
+) -> None:
     require_dense("x", x, len(x), hidden)
     require_dense("experts", experts, len(x), experts.shape[1])
     require_dense("weights", weights, *experts.shape)
-    require_dense("gate_up", gate_up, count, 2 * width, hidden)
-    require_dense("down", down, count, hidden, width)
     if addend is not None:
         require_dense("addend", addend, *x.shape)
-    return form(x, experts, weights, gate_up, down, limit, addend)

@@ -1,12 +1,19 @@
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disagg_kernels.moe import Routing
+from disagg_kernels.moe import Limit, Routing, SoftLimits
 
 
-def swiglu(gate_up: Tensor, limit: float | None) -> Tensor:
+def swiglu(gate_up: Tensor, limit: Limit) -> Tensor:
     gate, up = gate_up.chunk(2, -1)
+    if isinstance(limit, SoftLimits):
+        gate, up = gate.float(), up.float()
+        soft_up = up if limit.up is None else limit.up * torch.tanh(up / limit.up)
+        soft_gate = limit.gate * torch.tanh(gate / limit.gate)
+        return (soft_gate * gate.sigmoid() * soft_up).to(gate_up.dtype)
     if limit is not None:
         gate, up = gate.clamp_max(limit), up.clamp(-limit, limit)
     return F.silu(gate).mul_(up)
@@ -32,12 +39,24 @@ def moe_experts(
     weights: Tensor,
     gate_up: Tensor,
     down: Tensor,
-    limit: float | None,
+    limit: Limit,
+    addend: Tensor | None,
+) -> Tensor:
+    def mlp(expert: int, rows: Tensor) -> Tensor:
+        return F.linear(swiglu(F.linear(rows, gate_up[expert]), limit), down[expert])
+
+    return mixture(x, experts, weights, mlp, addend)
+
+
+def mixture(
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    mlp: Callable[[int, Tensor], Tensor],
     addend: Tensor | None,
 ) -> Tensor:
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in experts.unique().tolist():
         tokens, choices = torch.where(experts == expert)
-        result = F.linear(swiglu(F.linear(x[tokens], gate_up[expert]), limit), down[expert])
-        out.index_add_(0, tokens, result * weights[tokens, choices, None])
+        out.index_add_(0, tokens, mlp(expert, x[tokens]) * weights[tokens, choices, None])
     return (out if addend is None else out.add_(addend)).to(x.dtype)

@@ -4,28 +4,51 @@ The grid is sized for the worst spread of pairs, and each program finds its own 
 host never learns the counts.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from disagg_kernels.moe import Limit, SoftLimits
 from disagg_kernels.triton_common import dot, load_tile, sigmoid
 
 
 @triton.jit
-def _activate(gate, up, LIMIT: tl.constexpr):
-    if LIMIT is not None:
-        gate = tl.minimum(gate, LIMIT, propagate_nan=tl.PropagateNan.ALL)
-        up = tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
-    return gate * sigmoid(gate) * up
+def _soft(x, LIMIT: tl.constexpr):
+    """LIMIT * tanh(x / LIMIT)."""
+    return (sigmoid(x * (2 / LIMIT)) * 2 - 1) * LIMIT
 
 
 @triton.jit
-def _swiglu(gate_up_ptr, out_ptr, WIDTH: tl.constexpr, LIMIT: tl.constexpr, BLOCK: tl.constexpr):
+def activate(gate, up, LIMIT: tl.constexpr, SOFT_GATE: tl.constexpr, SOFT_UP: tl.constexpr):
+    if LIMIT is not None:
+        gate = tl.minimum(gate, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+    if SOFT_UP is not None:
+        up = _soft(up, SOFT_UP)
+    if SOFT_GATE is not None:
+        opened = _soft(gate, SOFT_GATE) * sigmoid(gate)
+    else:
+        opened = gate * sigmoid(gate)
+    return opened * up
+
+
+def limit_constants(limit: Limit) -> tuple[float | None, float | None, float | None]:
+    """LIMIT, SOFT_GATE and SOFT_UP."""
+    return (None, *limit) if isinstance(limit, SoftLimits) else (limit, None, None)
+
+
+@triton.jit
+def _swiglu(
+    gate_up_ptr, out_ptr, WIDTH: tl.constexpr,
+    LIMIT: tl.constexpr, SOFT_GATE: tl.constexpr, SOFT_UP: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     lanes = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(gate_up_ptr + token * 2 * WIDTH + lanes, lanes < WIDTH).to(tl.float32)
     up = tl.load(gate_up_ptr + (token * 2 + 1) * WIDTH + lanes, lanes < WIDTH).to(tl.float32)
-    tl.store(out_ptr + token * WIDTH + lanes, _activate(gate, up, LIMIT), lanes < WIDTH)
+    activated = activate(gate, up, LIMIT, SOFT_GATE, SOFT_UP)
+    tl.store(out_ptr + token * WIDTH + lanes, activated, lanes < WIDTH)
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -46,7 +69,7 @@ def _group(experts_ptr, order_ptr, bounds_ptr, pairs, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _find_tile(bounds_ptr, tile, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr):
+def find_tile(bounds_ptr, tile, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr):
     """The tile's expert (EXPERTS or more if there is none), and its range of sorted pairs."""
     numbers = tl.arange(0, triton.next_power_of_2(EXPERTS))
     firsts = tl.load(bounds_ptr + numbers, numbers < EXPERTS, other=0)
@@ -62,14 +85,15 @@ def _find_tile(bounds_ptr, tile, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr):
 def _grouped_matmul(
     x_ptr, matrix_ptr, out_ptr, order_ptr, bounds_ptr, weights_ptr,
     EXPERTS: tl.constexpr, ACTIVE: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    LIMIT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    LIMIT: tl.constexpr, SOFT_GATE: tl.constexpr, SOFT_UP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """Without weights: tokens -> activations, in sorted order. With: activations -> each pair's
     weighted output, in the pairs' own order."""
     UP: tl.constexpr = weights_ptr is None
     OUTPUTS: tl.constexpr = BLOCK_N // 2 if UP else BLOCK_N
     column_tiles = tl.cdiv(N, OUTPUTS)
-    expert, first, end = _find_tile(bounds_ptr, tl.program_id(0) // column_tiles, EXPERTS, BLOCK_M)
+    expert, first, end = find_tile(bounds_ptr, tl.program_id(0) // column_tiles, EXPERTS, BLOCK_M)
     if expert >= EXPERTS:
         return
     places = first + tl.arange(0, BLOCK_M)
@@ -89,7 +113,7 @@ def _grouped_matmul(
         total = dot(x, tl.trans(load_tile(matrix_ptrs + base, real, depth, BLOCK_K)), total)
     if UP:
         gate, up = tl.split(tl.reshape(total, (BLOCK_M, OUTPUTS, 2)))
-        result, targets = _activate(gate, up, LIMIT), places
+        result, targets = activate(gate, up, LIMIT, SOFT_GATE, SOFT_UP), places
     else:
         result, targets = total * tl.load(weights_ptr + pairs)[:, None], pairs
     columns = left + tl.arange(0, OUTPUTS)[None, :]
@@ -111,10 +135,10 @@ def _combine(
     tl.store(out_ptr + token * WIDTH + lanes, total, lanes < WIDTH)
 
 
-def swiglu(gate_up: Tensor, limit: float | None) -> Tensor:
+def swiglu(gate_up: Tensor, limit: Limit) -> Tensor:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
-    _swiglu[(tokens, triton.cdiv(width, 1024))](gate_up, out, width, limit, 1024)
+    _swiglu[(tokens, triton.cdiv(width, 1024))](gate_up, out, width, *limit_constants(limit), 1024)
     return out
 
 
@@ -124,14 +148,12 @@ def moe_experts(
     weights: Tensor,
     gate_up: Tensor,
     down: Tensor,
-    limit: float | None,
+    limit: Limit,
     addend: Tensor | None,
 ) -> Tensor:
     count, hidden, width = down.shape
     pairs, active = experts.numel(), experts.shape[1]
-    order, bounds = experts.new_empty(pairs), experts.new_empty(count + 1)
-    _group[(count + 1,)](experts, order, bounds, pairs, 4096, num_warps=8)
-
+    order, bounds = sort_pairs(experts, count)
     block_m, block_n, block_k, warps, stages = _tiling(pairs / count, x.element_size())
     tiles = min(pairs, pairs // block_m + count)
     activations, outputs = x.new_empty(pairs, width), x.new_empty(pairs, hidden)
@@ -141,10 +163,24 @@ def moe_experts(
     ):
         _grouped_matmul[(tiles * triton.cdiv(matrix.shape[1], block_n),)](
             source, matrix, target, order, bounds, scale, count, active, target.shape[1],
-            source.shape[1], limit, block_m, block_n, block_k, num_warps=warps, num_stages=stages,
+            source.shape[1], *limit_constants(limit), block_m, block_n, block_k,
+            num_warps=warps, num_stages=stages,
         )  # fmt: skip
-    out = x.new_empty(x.shape)
-    _combine[(len(x), triton.cdiv(hidden, 1024))](outputs, addend, out, active, hidden, 1024)
+    return combine(outputs, active, addend, x.dtype)
+
+
+def sort_pairs(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Expert e's pairs are order[bounds[e] : bounds[e + 1]]."""
+    order, bounds = experts.new_empty(experts.numel()), experts.new_empty(count + 1)
+    _group[(count + 1,)](experts, order, bounds, len(order), 4096, num_warps=8)
+    return order, bounds
+
+
+def combine(outputs: Tensor, active: int, addend: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The sum of each token's rows of outputs [T * active, hidden]."""
+    tokens, hidden = len(outputs) // active, outputs.shape[1]
+    out = outputs.new_empty(tokens, hidden, dtype=dtype)
+    _combine[(tokens, triton.cdiv(hidden, 1024))](outputs, addend, out, active, hidden, 1024)
     return out
 
 

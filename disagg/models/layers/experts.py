@@ -1,0 +1,73 @@
+"""The routed experts of a layer, stacked. Each rank holds a share of every expert's width, so the
+ranks always have equal work."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from torch import Tensor
+
+from disagg.errors import ModelError
+from disagg.models.quantisation.matrices import can_merge, merged
+from disagg.models.ranks import Share
+from disagg.models.scope import Scope
+from disagg_kernels.moe import Limit
+from disagg_kernels.quantised import quantised_experts
+from disagg_kernels.quantised.matrix import Quantised
+
+_NAMES, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+
+
+def load_experts(
+    scope: Scope, count: int, hidden: int, width: int, limit: Limit
+) -> Callable[..., Tensor]:
+    """A function of x, the chosen experts, their weights and `addend`."""
+    share = scope.ranks.share(width, "channels of each expert")
+    gate, up, down = _NUMBERED if scope.has("0.w1") else _NAMES
+    first = _stacked(scope, count, (gate, up), share, hidden)
+    second = _stacked(scope, count, (down,), hidden, share)
+    mix: Callable[..., Tensor] = scope.kernels.moe_experts
+    if isinstance(first, Quantised) and isinstance(second, Quantised):
+        four_bit = first.four_bit and second.four_bit
+        mix = scope.kernels.bind(quantised_experts, device=scope.device, four_bit=four_bit)
+    elif type(first) is not type(second):
+        raise _unlike(scope, 0, down)
+    return partial(mix, gate_up=first, down=second, limit=limit)
+
+
+def _stacked(
+    scope: Scope, count: int, names: Sequence[str], rows: int | Share, columns: int | Share
+) -> Tensor | Quantised:
+    """[count, the named matrices' rows, columns], filled an expert at a time."""
+
+    def load(expert: int) -> Tensor | Quantised:
+        pieces = [scope.matrix(f"{expert}.{name}", rows, columns) for name in names]
+        if not can_merge(pieces[0], pieces[-1]):
+            raise _unlike(scope, expert, names[-1])
+        return merged(pieces)
+
+    first = load(0)
+    stacks = [x.new_empty(count, *x.shape) for x in _tensors(first)]
+    for expert in range(0 if stacks[0].is_meta else count):  # a dry run needs only the shapes
+        matrix = load(expert) if expert else first
+        if _layout(matrix) != _layout(first):
+            raise _unlike(scope, expert, names[0])
+        for stack, tensor in zip(stacks, _tensors(matrix), strict=True):
+            stack[expert] = tensor
+    if isinstance(first, Quantised):
+        return Quantised(stacks[0], stacks[1], first.block)
+    return stacks[0]
+
+
+def _tensors(matrix: Tensor | Quantised) -> tuple[Tensor, ...]:
+    return matrix[:2] if isinstance(matrix, Quantised) else (matrix,)
+
+
+def _layout(matrix: Tensor | Quantised) -> object:
+    return (matrix.four_bit, matrix.block) if isinstance(matrix, Quantised) else None
+
+
+def _unlike(scope: Scope, expert: int, name: str) -> ModelError:
+    return ModelError(
+        f"{scope.prefix}{expert}.{name} is not quantised as the layer's other experts are, "
+        "which is not implemented"
+    )

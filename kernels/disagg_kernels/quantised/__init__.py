@@ -1,0 +1,56 @@
+"""Products with weights that stay in 8 or 4 bits.
+
+Each stands for the product with the dequantised weights. For many 16-bit tokens and fp8 weights,
+a backend may first round the inputs to e4m3, with a scale for each token and block of columns.
+"""
+
+import torch
+from torch import Tensor
+
+from disagg_kernels.moe import Limit, check_mixture
+from disagg_kernels.operation import Form, operation, require, require_dense, require_shape
+from disagg_kernels.packing import E4M3
+from disagg_kernels.quantised.matrix import Quantised
+
+
+@operation(triton="triton")
+def quantised_linear(
+    form: Form, x: Tensor, matrix: Quantised, bias: Tensor | None = None
+) -> Tensor:
+    """x [T, columns] times the transpose of matrix [rows, columns], plus the bias."""
+    rows, columns = matrix.shape
+    require_shape("x", x, len(x), columns)
+    _check("matrix", matrix, rows, columns)
+    if bias is not None:
+        require_dense("bias", bias, rows)
+    return form(x, matrix, bias)
+
+
+@operation(triton="triton")
+def quantised_experts(
+    form: Form,
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    gate_up: Quantised,
+    down: Quantised,
+    limit: Limit,
+    addend: Tensor | None = None,
+) -> Tensor:
+    """As moe_experts: gate_up is [E, 2 * width, hidden], and down is [E, hidden, width]."""
+    count, hidden, width = down.shape
+    check_mixture(x, experts, weights, addend, hidden)
+    _check("gate_up", gate_up, count, 2 * width, hidden)
+    _check("down", down, count, hidden, width)
+    return form(x, experts, weights, gate_up, down, limit, addend)
+
+
+def _check(name: str, matrix: Quantised, *shape: int) -> None:
+    (values, scales, (block_rows, block_columns)), (*leading, rows, columns) = matrix, shape
+    formats = (E4M3, torch.float32), (torch.uint8, torch.uint8)
+    require((values.dtype, scales.dtype) in formats, f"{name} is neither fp8 nor MXFP4")
+    require_dense(name, values, *leading, rows, columns // 2 if matrix.four_bit else columns)
+    grid = -(-rows // block_rows), -(-columns // block_columns)
+    require_dense(f"the scales of {name}", scales, *leading, *grid)
+    regular = block_columns.bit_count() == 1 or (grid[1] == 1 and not matrix.four_bit)
+    require(regular, f"the blocks of {name} must be a power of two wide, or whole rows of fp8")

@@ -1,0 +1,26 @@
+import torch.nn.functional as F
+from torch import Tensor
+
+from disagg_kernels.moe import Limit
+from disagg_kernels.moe.reference import mixture, swiglu
+from disagg_kernels.quantised.matrix import Quantised
+
+
+def quantised_linear(x: Tensor, matrix: Quantised, bias: Tensor | None = None) -> Tensor:
+    return F.linear(x, matrix.dequantised(x.dtype), bias)
+
+
+def quantised_experts(
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    gate_up: Quantised,
+    down: Quantised,
+    limit: Limit,
+    addend: Tensor | None,
+) -> Tensor:
+    def mlp(expert: int, rows: Tensor) -> Tensor:
+        activations = swiglu(quantised_linear(rows, gate_up.expert(expert)), limit)
+        return quantised_linear(activations, down.expert(expert))
+
+    return mixture(x, experts, weights, mlp, addend)

@@ -1,0 +1,76 @@
+"""Launches the products of triton_product.py."""
+
+import torch
+import triton
+from torch import Tensor
+
+from disagg_kernels.moe import Limit
+from disagg_kernels.moe.triton_experts import combine, sort_pairs, swiglu
+from disagg_kernels.quantised.matrix import Quantised
+from disagg_kernels.quantised.tilings import EXPERTS, LINEAR, Tiling, choose
+from disagg_kernels.quantised.triton_product import expert_product, linear_product
+from disagg_kernels.quantised.triton_round import rounded
+
+LEAST_SPLIT_COLUMNS = 512
+
+
+def obstacle(device: torch.device, four_bit: bool) -> str | None:
+    nvidia = device.type == "cuda" and torch.version.cuda
+    if nvidia and not four_bit and torch.cuda.get_device_capability(device) < (8, 9):
+        return "Triton reads e4m3 only from compute capability 8.9"
+    return None
+
+
+def quantised_linear(
+    x: Tensor, matrix: Quantised, bias: Tensor | None, tiling: Tiling | None = None
+) -> Tensor:
+    tokens, (rows, columns) = len(x), matrix.shape
+    tiling = tiling or choose(LINEAR, matrix, tokens, x.dtype)
+    row_tiles = -(-rows // tiling.rows)
+    wanted = max(1, min(tiling.programs // row_tiles, columns // LEAST_SPLIT_COLUMNS))
+    span = -(-columns // (wanted * tiling.columns)) * tiling.columns
+    splits = -(-columns // span)
+    out = x.new_empty(tokens * splits, rows, dtype=torch.float32 if splits > 1 else x.dtype)
+    source, scales = rounded(x, matrix.block[1]) if tiling.rounds else (x, None)
+    linear_product[(-(-tokens // tiling.tokens) * row_tiles, splits)](
+        source, scales, matrix.values, matrix.scales, bias, out, source.stride(0), tokens, span,
+        rows, columns, *matrix.block, *tiling.constants,
+        num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    return combine(out, splits, None, x.dtype) if splits > 1 else out
+
+
+def quantised_experts(
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    gate_up: Quantised,
+    down: Quantised,
+    limit: Limit,
+    addend: Tensor | None,
+    tiling: Tiling | None = None,
+) -> Tensor:
+    count, pairs, active = len(down.values), experts.numel(), experts.shape[1]
+    order, bounds = sort_pairs(experts, count)
+
+    def product(
+        source: tuple[Tensor, Tensor | None], matrix: Quantised, cut: Tiling, scale: Tensor | None
+    ) -> Tensor:
+        _, rows, columns = matrix.shape
+        out, tiles = x.new_empty(pairs, rows), min(pairs, pairs // cut.tokens + count)
+        expert_product[(tiles * triton.cdiv(rows, cut.rows),)](
+            *source, matrix.values, matrix.scales, out, order, bounds, scale, count, active,
+            rows, columns, *matrix.block, *cut.constants,
+            num_warps=cut.warps, num_stages=cut.stages,
+        )  # fmt: skip
+        return out
+
+    first, second = (tiling or choose(EXPERTS, m, pairs / count, x.dtype) for m in (gate_up, down))
+    source = rounded(x, gate_up.block[1]) if first.rounds else (x, None)
+    gates = product(source, gate_up, first, None)
+    if second.rounds:
+        source = rounded(gates, down.block[1], gated=True, limit=limit)
+    else:
+        source = swiglu(gates, limit), None
+    del gates  # as large as the outputs, which can then take its memory
+    return combine(product(source, down, second, weights), active, addend, x.dtype)

@@ -1,0 +1,132 @@
+"""Products with quantised weights, against fp64 products with the numbers that they stand for."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from disagg_kernels.moe import SoftLimits
+from disagg_kernels.moe.reference import swiglu
+from disagg_kernels.quantised import quantised_experts, quantised_linear, tilings
+from disagg_kernels.quantised.matrix import Quantised
+from tests.support.tensors import assert_near
+
+E4M3, E2M1 = torch.float8_e4m3fn, [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+BLOCKS = {"rows": (1, None), "blocks": (128, 128), "thin": (2, 128), "narrow": (4, 16)}
+FORMATS = [*BLOCKS, "mxfp4"]
+
+
+def random_matrix(kind, device, *shape):
+    """A quantised matrix, and its weights worked out one by one. Neighbouring scales differ."""
+    *leading, rows, columns = shape
+    high, wide = BLOCKS.get(kind, (1, 32))
+    wide = wide or columns
+    grid = *leading, -(-rows // high), -(-columns // wide)
+    if kind == "mxfp4":
+        codes, scales = torch.randint(16, shape), torch.randint(119, 124, grid).byte()
+        values = (codes[..., 0::2] + 16 * codes[..., 1::2]).byte()
+        numbers = torch.tensor(E2M1)[codes % 8] * (1 - codes // 8 * 2)
+        factors = 2.0 ** (scales.double() - 127)
+    else:
+        values = numbers = (torch.randn(shape) * 100).clamp(-448, 448).to(E4M3)
+        scales = factors = (torch.rand(grid) + 0.2) / 100 / columns**0.5
+    each = factors[..., torch.arange(rows)[:, None] // high, torch.arange(columns) // wide]
+    matrix = Quantised(values.to(device), scales.to(device), (high, wide))
+    return matrix, (numbers.double() * each).to(device)
+
+
+def rounded(x, block_columns):
+    def one(block):
+        scale = (block.abs().amax(-1, keepdim=True) / 448).clamp_min(1e-30)
+        return (block * (1 / scale)).to(E4M3).double() * scale
+
+    return torch.cat([one(block) for block in x.float().split(block_columns, -1)], -1)
+
+
+def rounds(kernels, table, matrix, tokens, dtype):
+    return kernels.uses("triton") and tilings.choose(table, matrix, tokens, dtype).rounds
+
+
+def bound(kernels, operation, matrix):
+    return kernels.bind(operation, device=matrix.values.device, four_bit=matrix.four_bit)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize(
+    ("tokens", "rows", "columns"),
+    [
+        (1, 70, 1184),
+        (40, 136, 256),
+        (70, 130, 160),
+        pytest.param(1100, 260, 1056, marks=pytest.mark.slow),
+    ],
+)
+def test_linear(kernels, randn, dtype, device, kind, tokens, rows, columns):
+    """Partial blocks on both edges, split sums, and every tiling's way of scaling."""
+    matrix, weight = random_matrix(kind, device, rows, columns)
+    x, bias = randn(tokens, columns + 32)[:, 16:-16], randn(rows) if rows < 135 else None
+    x[-1] *= tokens == 1
+    out = bound(kernels, quantised_linear, matrix)(x, matrix, bias)
+    rounding = rounds(kernels, tilings.LINEAR, matrix, tokens, dtype)
+    x = rounded(x, matrix.block[1]) if rounding else x.double()
+    # The fp8 tensor cores sum in fewer bits than fp16 has.
+    precision = torch.bfloat16 if rounding and out.is_cuda else dtype
+    assert_near(out, x @ weight.T + (0 if bias is None else bias), precision)
+
+
+@pytest.mark.parametrize("kind", ["rows", "blocks", "mxfp4"])
+@pytest.mark.parametrize(
+    ("tokens", "limit"),
+    [(2, None), pytest.param(20, 0.8, marks=pytest.mark.slow), (75, SoftLimits(0.7, 1.5))],
+)
+def test_experts(kernels, randn, dtype, device, kind, tokens, limit):
+    if dtype == torch.float32 and tokens > 20 and device.type == "cpu":
+        tokens = 20  # fp32 has one tiling, and the interpreter pays for each of its small tiles
+    hidden, width = (160, 96) if device.type == "cpu" else (1184, 288)
+    gate_up, gate_up_weight = random_matrix(kind, device, 3, 2 * width, hidden)
+    down, down_weight = random_matrix(kind, device, 3, hidden, width)
+    x, weights, addend = randn(tokens, hidden), randn(tokens, 2).float(), randn(tokens, hidden) / 9
+    experts = torch.tensor([9.0, 1, 2], device=device).expand(tokens, -1).multinomial(2)
+    run = bound(kernels, quantised_experts, down)
+    out = run(x, experts.int(), weights, gate_up, down, limit, addend)
+
+    gates = torch.einsum("tcnk,tk->tcn", gate_up_weight[experts], x.double())
+    outputs = torch.einsum("tcnk,tck->tcn", down_weight[experts], swiglu(gates, limit).double())
+    expected = (outputs * weights[..., None]).sum(1) + addend
+    if not rounds(kernels, tilings.EXPERTS, down, tokens * 2 / 3, dtype):
+        return assert_near(out, expected, dtype)
+    # Rounding to e4m3 costs 2.7%, and the gate, the up and their product each bear it once.
+    assert (out - expected).norm() < 0.06 * expected.norm()
+    if device.type == "cpu":  # a GPU's sums differ enough to tip some of the second rounding
+        gates = torch.einsum("tcnk,tk->tcn", gate_up_weight[experts], rounded(x, gate_up.block[1]))
+        activations = rounded(swiglu(gates.to(dtype).float(), limit), down.block[1])
+        outputs = torch.einsum("tcnk,tck->tcn", down_weight[experts], activations)
+        assert_near(out, (outputs * weights[..., None]).sum(1) + addend, torch.bfloat16)
+
+
+@pytest.mark.parametrize("tokens", [3, 70])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_token_that_is_not_finite_stays_so_and_spoils_no_other(kernels, device, tokens, poison):
+    matrix, _ = random_matrix("rows", device, 32, 64)
+    x = torch.randn(tokens, 64, device=device).bfloat16()
+    x[1, 5] = poison
+    finite = bound(kernels, quantised_linear, matrix)(x, matrix).isfinite()
+    assert not finite[1].any() and finite[0].all() and finite[2:].all()
+
+
+def test_every_e4m3_value_is_read_exactly(kernels, device):
+    values = torch.arange(256, device=device).byte()
+    values = values.masked_fill(values % 128 == 127, 0).view(E4M3).view(16, 16)
+    matrix = Quantised(values, torch.ones(16, 1, device=device), (1, 16))
+    identity = F.one_hot(torch.arange(16, device=device)).bfloat16()
+    out = bound(kernels, quantised_linear, matrix)(identity, matrix)
+    assert torch.equal(out.T, values.bfloat16())
+
+
+def test_scales_that_do_not_fit_are_refused(kernels, device):
+    matrix, _ = random_matrix("blocks", device, 130, 256)
+    run, x = bound(kernels, quantised_linear, matrix), torch.ones(1, 256, device=device)
+    with pytest.raises(ValueError, match=r"scales of matrix has shape \(1, 2\), expected \(2, 2\)"):
+        run(x, matrix._replace(scales=matrix.scales[:1]))
+    with pytest.raises(ValueError, match="must be a power of two wide"):
+        run(x, matrix._replace(block=(128, 192)))

@@ -1,0 +1,109 @@
+"""Quantised copies of a checkpoint, as publishers write them, each beside an fp32 twin that holds
+the numbers which the copy stands for. The twin is what an oracle loads."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+E4M3, E2M1 = torch.float8_e4m3fn, torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+PROJECTIONS = r".*layers\.\d+\..*(_proj|_mqa|\.w[123k]|\.wq_b)\.weight"
+EXPERTS = r".*\.experts\.\d+\..*\.weight"
+
+
+def compressed(packing, weights, targets=("Linear",)):
+    group = dict(targets=list(targets), weights=dict(type="float", symmetric=True) | weights)
+    groups = dict(group_0=group)
+    return dict(quant_method="compressed-tensors", format=packing, config_groups=groups)
+
+
+def blocks(side):
+    return dict(quant_method="fp8", fmt="e4m3", weight_block_size=[side, side])
+
+
+CONFIGS = {
+    "block": blocks(128),
+    "small-block": blocks(16),  # so that tiny matrices have many, and partial ones
+    "exponents": blocks(32) | dict(scale_fmt="ue8m0"),
+    "tensor": dict(quant_method="fp8", activation_scheme="static"),
+    "channel": compressed("float-quantized", dict(num_bits=8, strategy="channel")),
+    "mxfp4": compressed(
+        "mxfp4-pack-quantized",
+        dict(num_bits=4, strategy="group", group_size=32),
+        [r"re:.*\.experts\..*"],
+    ),
+}
+
+
+def _fp8(weight, high, wide, scale_of=lambda largest: largest / 448):
+    """Block by block, with no reshaping to share a mistake with the loader."""
+    values, numbers = torch.empty_like(weight, dtype=E4M3), torch.empty_like(weight)
+    tops, lefts = range(0, weight.shape[0], high), range(0, weight.shape[1], wide)
+    scales = torch.empty(len(tops), len(lefts))
+    for i, top in enumerate(tops):
+        for j, left in enumerate(lefts):
+            at = slice(top, top + high), slice(left, left + wide)
+            scales[i, j] = scale_of(weight[at].abs().max().double())
+            values[at] = (weight[at] / scales[i, j]).clamp(-448, 448).to(E4M3)
+            numbers[at] = values[at].float() * scales[i, j]
+    return values, scales, numbers
+
+
+def _by_rows(weight):
+    scales = (weight.abs().amax(1, keepdim=True).double() / 448).float()
+    values = (weight / scales).clamp(-448, 448).to(E4M3)
+    return values, scales, values.float() * scales
+
+
+def _mxfp4(weight):
+    groups = weight.unflatten(1, (-1, 32))
+    exponents = (groups.abs().amax(2, keepdim=True) / 6).log2().ceil()
+    codes = ((groups.abs() / exponents.exp2())[..., None] - E2M1).abs().argmin(-1)
+    numbers = (E2M1[codes] * groups.sign() * exponents.exp2()).flatten(1)
+    codes = (codes + 8 * (groups < 0)).flatten(1)
+    packed = (codes[:, 0::2] + 16 * codes[:, 1::2]).byte()
+    return dict(weight_packed=packed, weight_scale=(exponents[..., 0] + 127).byte()), numbers
+
+
+def _quantise(scheme, weight):
+    """The module's tensors, and the numbers that they stand for."""
+    if scheme == "mxfp4":
+        return _mxfp4(weight)
+    if scheme == "channel":
+        values, scales, numbers = _by_rows(weight)
+        return dict(weight=values, weight_scale=scales), numbers
+    if scheme == "tensor":
+        values, scales, numbers = _fp8(weight, *weight.shape)
+        return dict(weight=values, weight_scale=scales[0, 0], input_scale=torch.ones(())), numbers
+    sides = CONFIGS[scheme]["weight_block_size"]
+    if scheme == "exponents":
+        values, scales, numbers = _fp8(weight, *sides, lambda x: (x / 448).log2().ceil().exp2())
+        return dict(weight=values, weight_scale_inv=(scales.log2() + 127).byte()), numbers
+    values, scales, numbers = _fp8(weight, *sides)
+    return dict(weight=values, weight_scale_inv=scales), numbers
+
+
+def make(source, out, scheme, spared=(), extra=None):
+    """The quantised folder and its twin. Modules whose names end in one of `spared` stay as they
+    are, and are listed in the config. `extra` tensors go to the quantised copy alone."""
+    folder, twin = (shutil.copytree(source, Path(out) / name) for name in (scheme, "twin"))
+    stored, plain, ignored = dict(extra or {}), {}, ["lm_head"]
+    for name, tensor in load_file(Path(source) / "model.safetensors").items():
+        module, tensors = name.removesuffix(".weight"), None
+        if module.endswith(tuple(spared)):
+            ignored.append(module)
+        elif re.fullmatch(EXPERTS if scheme == "mxfp4" else PROJECTIONS, name):
+            is_query = name.endswith("_res_proj.weight")  # a vector, in Kimi-K3
+            tensors, tensor = (None, tensor) if is_query else _quantise(scheme, tensor)
+        stored |= {f"{module}.{k}": v for k, v in tensors.items()} if tensors else {name: tensor}
+        plain[name] = tensor
+    save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
+    save_file(plain, twin / "model.safetensors", metadata={"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    listing = "modules_to_not_convert" if CONFIGS[scheme]["quant_method"] == "fp8" else "ignore"
+    config["quantization_config"] = CONFIGS[scheme] | {listing: ignored}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder, twin
