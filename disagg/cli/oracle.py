@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from disagg.errors import DisaggError
+from disagg.models.loader import dequantised_tensors
 
 # transformers' sparse attention is dense under a mask, so a long prompt goes in pieces.
 PIECE_TOKENS = 1024
@@ -44,8 +45,19 @@ def _load(folder: Path, device: str, dtype: str) -> "transformers.PreTrainedMode
     if config.model_type == "glm5_next":  # it has no causal-LM class
         loader = transformers.Glm5NextForConditionalGeneration
     direct = device if importlib.util.find_spec("accelerate") else None  # spares host memory
+    # transformers' own readers need more packages, and one takes partial blocks for smaller ones.
+    tensors = dequantised_tensors(folder, getattr(torch, dtype))
+    for section in (config, config.get_text_config()):
+        vars(section).pop("quantization_config", None)
+    if tensors is not None and loader is transformers.AutoModelForCausalLM:
+        loader = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     model, info = loader.from_pretrained(
-        folder, dtype=dtype, device_map=direct, output_loading_info=True
+        folder if tensors is None else None,
+        config=config,
+        state_dict=tensors,
+        dtype=dtype,
+        device_map=direct,
+        output_loading_info=True,
     )
     if missing := sorted(name for name in info["missing_keys"] if "visual." not in name):
         raise DisaggError(f"transformers cannot load this checkpoint: it lacks {missing[0]}")

@@ -3,10 +3,10 @@
 import importlib.util
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
 import numpy as np
@@ -28,6 +28,13 @@ TOLERANCE = 1e-3
 BF16_FACTOR = 1.5
 # A model with a context this short gets a smaller chunk, so that a prompt can span two.
 SHORT_CONTEXT = 8192
+_KIMI_K3_KEYS = (
+    "attn_res_block_size",
+    "gate_lower_bound",
+    "mla_use_output_gate",
+    "routed_expert_hidden_size",
+    "use_full_rank_gate",
+)
 
 
 class Run(NamedTuple):
@@ -72,14 +79,34 @@ def run_verification(config: ServeConfig) -> bool:
             TOLERANCE,
         ),
     ]
-    if importlib.util.find_spec("transformers"):
-        rounded = config.kv_cache_dtype != "auto"
+    if lacking := transformers_lacks(document):
+        print(f"transformers lacks {lacking}, so it was not compared")
+    elif importlib.util.find_spec("transformers"):
+        rounded = config.kv_cache_dtype != "auto" or _rounds_inputs(document, worker)
         checks += against_transformers(folder, [split], worker.device, worker.dtype, rounded)
     else:
         print("transformers is not installed (the `verify` extra), so it was not compared")
     for check in checks:
         print(check)
     return all(check.passed for check in checks)
+
+
+def transformers_lacks(document: Mapping[str, Any]) -> str | None:
+    """Its kimi_linear ignores Kimi-K3's keys in silence, and would be a false oracle."""
+    text = document.get("text_config") or document
+    settings = {**text, **(text.get("linear_attn_config") or {})}
+    extended = any(map(settings.get, _KIMI_K3_KEYS)) or text.get("hidden_act") == "situ"
+    name = document.get("model_type")
+    return "Kimi-K3" if name == "kimi_k3" or (name == "kimi_linear" and extended) else None
+
+
+def _rounds_inputs(document: Mapping[str, Any], worker: Endpoint) -> bool:
+    """Whether fp8 weights may meet fp8 inputs. transformers is given the weights dequantised."""
+    from disagg.models.loader import read_family
+    from disagg.models.quantisation.scheme import read_scheme
+
+    in_fp8 = any(not found.four_bit for found in read_scheme(read_family(document)[1]).targets)
+    return in_fp8 and worker.device == "cuda" and worker.dtype != "float32"
 
 
 def largest_gap(ours: list[Run], theirs: list[Run]) -> float:
@@ -99,8 +126,8 @@ def largest_gap(ours: list[Run], theirs: list[Run]) -> float:
 def against_transformers(
     folder: Path, groups: list[list[Run]], device: str, dtype: str, rounded: bool = False
 ) -> list[Check]:
-    """A check for each group of runs; transformers is given the tokens that they chose. It has no
-    cache `rounded` to 8 bits, so what that costs is reported, and held to no limit."""
+    """A check for each group of runs; transformers is given the tokens that they chose. It has
+    nothing `rounded` to 8 bits, so what that costs is reported, and held to no limit."""
     from disagg.cli.oracle import oracle_logprobs
 
     runs = [run for group in groups for run in group]
@@ -109,7 +136,7 @@ def against_transformers(
     exact = oracle_logprobs(folder, scored, device, "float32")
     ours = np.split(np.abs(np.concatenate([run.top_logprobs for run in runs]) - exact), ends)
     if rounded:
-        name = "the 8-bit cache against fp32 transformers, mean error"
+        name = "8-bit rounding against fp32 transformers, mean error"
         return [Check(name, error.mean(), math.inf) for error in ours]
     if dtype == "float32":
         return [Check("against transformers, largest error", e.max(), TOLERANCE) for e in ours]

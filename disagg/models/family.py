@@ -6,6 +6,8 @@ from disagg.models.model import Model
 from disagg.models.scope import Scope
 from disagg_kernels.packing import ScaleFormat
 
+SILU = "silu", "swish"
+
 
 class Family(NamedTuple):
     build: Callable[[Scope, Fields], Model]
@@ -15,3 +17,4 @@ class Family(NamedTuple):
     aliases: Mapping[str, str] | None = None
     # The default for a packed MLA cache; None for a family without MLA.
     scale_format: ScaleFormat | None = None
+    activations: tuple[str, ...] = SILU

@@ -40,7 +40,7 @@ def outline_model(
     """What load_model would build from this config.json, with tensors that have only shapes. It
     refuses the same configs and settings, in the same words."""
     family, config = read_family(document)
-    unimplemented.check_before_loading(config)
+    unimplemented.check_before_loading(config, family.activations)
     scheme = read_scheme(config)
     stored = document.get("dtype") or document.get("torch_dtype")
     root = Scope(
@@ -90,6 +90,9 @@ class _Shapes:
 
     def has(self, prefix: str) -> bool:
         return False
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        raise KeyError(name)
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return torch.empty(shape, dtype=self._dtype, device=META)

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 import xxhash
+from torch import Tensor
 
 from disagg import hub
 from disagg.cache.format import CacheFormat, choose_format
 from disagg.errors import ModelError
 from disagg.models import unimplemented
-from disagg.models.checkpoint import Checkpoint
+from disagg.models.checkpoint import FLOATS, Checkpoint
 from disagg.models.families import FAMILIES
 from disagg.models.family import Family
 from disagg.models.fields import Fields
@@ -47,7 +48,7 @@ def load_model(
     """This rank's share of the model. Loading calls no collective, and the digests are those of
     the whole model."""
     family, config = read_family(hub.read_json(folder / "config.json"))
-    unimplemented.check_before_loading(config)
+    unimplemented.check_before_loading(config, family.activations)
     cache_format = choose_format(kv_cache_dtype, kv_scale_format, family.scale_format)
     scheme = read_scheme(config)
     to_fp8 = quantises_while_loading(quantization, scheme)
@@ -82,3 +83,22 @@ def read_family(document: Mapping[str, Any]) -> tuple[Family, Fields]:
         outer = ("quantization_config", "tie_word_embeddings")
         values = text | {key: document[key] for key in outer if document.get(key)}
     return family, Fields(values, family.defaults, family.aliases)
+
+
+def dequantised_tensors(folder: Path, dtype: torch.dtype) -> dict[str, Tensor] | None:
+    """A quantised checkpoint as a plain one, for an oracle to load. None if it is plain already."""
+    scheme = read_scheme(read_family(hub.read_json(folder / "config.json"))[1])
+    if not scheme.targets:
+        return None
+    checkpoint, tensors = Checkpoint(folder), {}
+    for name in checkpoint.unread():
+        module, _, kind = name.rpartition(".")
+        shape, stored = checkpoint.shape_of(name), checkpoint.dtype_of(name)
+        if kind in ("weight", "weight_packed") and stored not in FLOATS:
+            columns = shape[1] * (1 if stored.is_floating_point else 2)
+            matrix = read_quantised(checkpoint, scheme, module, shape[0], columns)
+            assert matrix
+            tensors[f"{module}.weight"] = matrix.dequantised(dtype)
+        elif not kind.startswith("weight_scale"):
+            tensors[name] = checkpoint.read(name, shape)
+    return tensors

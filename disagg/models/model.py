@@ -9,7 +9,7 @@ from disagg.cache.pools import CachePools
 from disagg.models.fields import Fields
 from disagg.models.layers.block import Block
 from disagg.models.layers.norm import RmsNorm
-from disagg.models.layers.residual import Streams, Sum
+from disagg.models.layers.residual import Residual, Streams, Sum
 from disagg.models.layers.rope import Rope
 from disagg.models.layers.vocabulary import Vocabulary
 from disagg.models.scope import Scope
@@ -25,38 +25,45 @@ class Model:
         make_block: Callable[[Scope], Block],
         rope: Rope | None = None,
         streams: int | None = None,
+        make_residual: Callable[[Scope], Callable[[Tensor], Residual]] | None = None,
     ) -> None:
-        hidden = config.count("hidden_size")
+        self.hidden_size = hidden = config.count("hidden_size")
         self.vocab_size = config.count("vocab_size")
         self.max_positions = config.count("max_position_embeddings")
         self.device, self.dtype, self.kernels = root.device, root.dtype, root.kernels
         self.ranks, self._rope, self._streams = root.ranks, rope, streams
         # Before any tensor is read, and before the vocabulary: users size a group by its heads.
         root.ranks.share(config.count("num_attention_heads"), "attention heads")
+        if root.has("language_model"):  # the text half of a checkpoint that also has vision
+            root = root.at("language_model")
         body = root.at("model.language_model" if root.has("model.language_model") else "model")
         tied = config.flag("tie_word_embeddings", False)
         self._vocabulary = Vocabulary(root, body, self.vocab_size, hidden, tied=tied)
         self.blocks = [
             make_block(body.at_layer(layer)) for layer in range(config.count("num_hidden_layers"))
         ]
+        self._own_residual = make_residual(body) if make_residual else None
         self._norm = RmsNorm(body.at("norm"), hidden, config.number("rms_norm_eps"))
 
-    def cache_layout(self, page_size: int) -> CacheLayout:
+    def cache_layout(self, page_size: int, *, whole: bool = False) -> CacheLayout:
+        """This rank's, or that of the `whole` model on one rank."""
         declared = ((n, part) for n, b in enumerate(self.blocks) for part in b.attention.parts)
-        return CacheLayout(declared, page_size, self.ranks.size)
+        return CacheLayout(declared, page_size, 1 if whole else self.ranks.size)
 
     def forward(
         self, token_ids: Tensor, batch: Batch, cache: CachePools, wanted: Tensor | None = None
     ) -> Tensor:
         """The last hidden state of the `wanted` rows, or of every token."""
         step = Step(batch, cache, self._rope(batch.positions) if self._rope else None)
-        x = self._vocabulary.embed(token_ids)
-        residual = (
-            Streams(x, self._streams, self.kernels) if self._streams else Sum(x, self.kernels)
-        )
+        residual = self._start_residual(self._vocabulary.embed(token_ids))
         for block in self.blocks:
             block(residual, step, wanted if block is self.blocks[-1] else None)
         return residual.result()
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._vocabulary.logits(self._norm(hidden))
+
+    def _start_residual(self, x: Tensor) -> Residual:
+        if self._own_residual:
+            return self._own_residual(x)
+        return Streams(x, self._streams, self.kernels) if self._streams else Sum(x, self.kernels)

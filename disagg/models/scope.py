@@ -24,6 +24,9 @@ from disagg_kernels.quantised.matrix import Quantised
 class TensorSource(Protocol):
     def has(self, prefix: str) -> bool: ...
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """Of a tensor that it has."""
+
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
 
 
@@ -53,6 +56,9 @@ class Scope:
 
     def has(self, name: str) -> bool:
         return self.source.has(self.prefix + name)
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self.source.shape_of(self.prefix + name)
 
     def view(self, name: str, *shape: int | Share) -> Tensor:
         """This rank's part of the tensor as stored, for a caller that copies it into place."""

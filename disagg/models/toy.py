@@ -48,6 +48,9 @@ class _RandomTensors:
     def has(self, prefix: str) -> bool:
         return prefix == "model.language_model"
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return tuple(self.drawn[name].shape)
+
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = torch.randn(shape, generator=self._generator)
         if name.endswith("dt_bias"):

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from disagg.errors import ModelError
+from disagg.models.family import SILU
 from disagg.models.fields import Fields
 
 log = logging.getLogger(__name__)
@@ -58,17 +59,15 @@ _HARMLESS = re.compile(
 )
 # Vision, and fixed scales for rounding what is here either not rounded, or scaled token by token.
 _SKIPPED_TENSORS = re.compile(
-    r"(model\.)?visual\..*|.*\.rotary_emb\.inv_freq|"
+    r"((model\.)?visual|vision_tower|mm_projector)\..*|.*\.rotary_emb\.inv_freq|"
     r".*\.(input|activation|output|q|k|v|kv|prob)_scale(_ub)?"
 )
 
 
-def check_before_loading(config: Fields) -> None:
-    """What no family implements, and would otherwise show up as a puzzling tensor."""
-    config.only("hidden_act", "silu", "swish")
-    for key in ("dsa_config", "attn_res_block_size", "routed_expert_hidden_size"):
-        config.only(key, *_NEUTRAL[key])
-    config.section("linear_attn_config").only("use_full_rank_gate", False)
+def check_before_loading(config: Fields, activations: tuple[str, ...] = SILU) -> None:
+    """What would otherwise show up as a puzzling tensor, or only after a long load."""
+    config.only("hidden_act", *activations)
+    config.only("dsa_config")
 
 
 def check_unread_keys(config: Fields) -> None:

@@ -6,7 +6,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from disagg_kernels import attention, conv, hyper, indexer, kda, mla, moe, norm, quantised, rope
+from disagg_kernels import (
+    attention,
+    conv,
+    depth,
+    hyper,
+    indexer,
+    kda,
+    mla,
+    moe,
+    norm,
+    quantised,
+    rope,
+)
 from disagg_kernels.operation import Operation, P, R
 
 _BOUND_BY_LAYERS = (
@@ -17,6 +29,7 @@ _BOUND_BY_LAYERS = (
     mla.dense_mla_decode,
     mla.sparse_mla,
     indexer.index_select,
+    depth.depth_read,
     quantised.quantised_linear,
     quantised.quantised_experts,
 )

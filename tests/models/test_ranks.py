@@ -10,7 +10,7 @@ from disagg.models.checkpoint import Checkpoint
 from disagg.models.loader import load_model
 from disagg.models.ranks import Ranks
 from disagg_kernels.backends import Kernels
-from tests.oracle import quantised_models, tiny_models
+from tests.oracle import kimi_k3, quantised_models, tiny_models
 from tests.oracle.tiny_models import FAMILIES, prompt
 from tests.support.ranks import CPU, Group, score
 
@@ -38,8 +38,8 @@ def divisible(family, size):
     return dict(num_key_value_heads=size)
 
 
-def transformers_logprobs(folder):
-    return tiny_models.logprobs(tiny_models.load(folder), TOKENS[:1], [*TOKENS[1:], 0]).numpy()
+def oracle_logprobs(folder, load=tiny_models.load):
+    return tiny_models.logprobs(load(folder), TOKENS[:1], [*TOKENS[1:], 0]).numpy()
 
 
 def check(group, folder, expected=None, **settings):
@@ -61,7 +61,7 @@ def check(group, folder, expected=None, **settings):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(checkpoint, group, size, family):
     folder = checkpoint(family, **divisible(family, size))
-    check(group, folder, transformers_logprobs(folder))
+    check(group, folder, oracle_logprobs(folder))
 
 
 @pytest.mark.parametrize(
@@ -79,16 +79,21 @@ def test_quantised_with_shares_that_end_inside_blocks(
 ):
     source = checkpoint(family, **divisible(family, size))
     folder, twin = quantised_models.make(source, tmp_path, scheme)
-    check(group, folder, transformers_logprobs(twin))
+    check(group, folder, oracle_logprobs(twin))
 
 
 def test_quantising_while_loading_gives_one_model_on_any_ranks(checkpoint, group, size):
     check(group, checkpoint("glm5_next", **divisible("glm5_next", size)), quantization="fp8")
 
 
+def test_kimi_k3(tmp_path, group):
+    folder, twin = quantised_models.make(kimi_k3.make(tmp_path / "k3"), tmp_path, "mxfp4")
+    check(group, folder, oracle_logprobs(twin, kimi_k3.load))
+
+
 def test_a_bias_is_added_once(checkpoint, group, size):
     folder = checkpoint("llama", attention_bias=True, mlp_bias=True, **divisible("llama", size))
-    check(group, folder, transformers_logprobs(folder))
+    check(group, folder, oracle_logprobs(folder))
 
 
 def test_a_rank_uses_nothing_outside_its_share(checkpoint, monkeypatch):

@@ -1,28 +1,53 @@
-"""Kimi-Linear: KDA with the softplus gate, and dense MLA whose shared key is never rotated."""
+"""Kimi-Linear: KDA with the softplus gate, and dense MLA whose shared key is never rotated.
 
-from disagg.models.family import Family
+Kimi-K3 (text) is the same family with more keys set: the bounded gate, full-rank output gates,
+attention residuals, a latent MoE and SiTU.
+"""
+
+from disagg.models.family import SILU, Family
 from disagg.models.fields import Fields
+from disagg.models.layers.attention_residual import AttentionResiduals
 from disagg.models.layers.block import Attention, Block
 from disagg.models.layers.kda import Kda
 from disagg.models.layers.mla import Mla
 from disagg.models.layers.mlp import feed_forward
 from disagg.models.model import Model
 from disagg.models.scope import Scope
+from disagg_kernels.moe import SoftLimits
 
 
 def _build(root: Scope, config: Fields) -> Model:
     config.only("mla_use_nope", True)
-    config.section("linear_attn_config").only("gate_lower_bound")
-    is_kda = _kda_layers(config)
+    kda, is_kda = config.section("linear_attn_config"), _kda_layers(config)
+    bound = None if kda.get("gate_lower_bound") is None else kda.number("gate_lower_bound")
+    if bound is not None and bound >= 0:
+        raise kda.error("gate_lower_bound", "must be negative")
+    full_gate, limit = kda.flag("use_full_rank_gate", False), _soft_limits(config)
+    gated = config.flag("mla_use_output_gate", False)
+    latent = config.count("routed_expert_hidden_size", 0, least=0)
+
+    def attention(scope: Scope) -> Attention:
+        if is_kda[scope.layer]:
+            return Kda(scope, config, lower_bound=bound, full_gate=full_gate)
+        return Mla(scope, config, gated=gated)
 
     def block(scope: Scope) -> Block:
-        mixer = scope.at("self_attn")
-        attention: Attention = (
-            Kda(mixer, config, lower_bound=None) if is_kda[scope.layer] else Mla(mixer, config)
-        )
-        return Block(scope, config, attention, feed_forward(scope, config))
+        mixer = attention(scope.at("self_attn"))
+        return Block(scope, config, mixer, feed_forward(scope, config, limit, latent))
 
-    return Model(root, config, block)
+    if not config.get("attn_res_block_size"):
+        return Model(root, config, block)
+    return Model(root, config, block, make_residual=lambda body: AttentionResiduals(body, config))
+
+
+def _soft_limits(config: Fields) -> SoftLimits | None:
+    def limit(key: str) -> float | None:
+        if config.get(key) is not None and config.number(key) <= 0:
+            raise config.error(key, "must be positive")
+        return config.get(key) and config.number(key)
+
+    gate, up = limit("activation_situ_beta"), limit("activation_situ_linear_beta")
+    return SoftLimits(gate or 1.0, up) if config.get("hidden_act") == "situ" else None
 
 
 def _kda_layers(config: Fields) -> list[bool]:
@@ -60,4 +85,16 @@ KIMI_LINEAR = Family(
         num_experts_per_tok="num_experts_per_token",
     ),
     scale_format="pow2_fp32",
+    activations=(*SILU, "situ"),
+)
+KIMI_K3 = KIMI_LINEAR._replace(
+    defaults=dict(
+        rms_norm_eps=1e-6,
+        max_position_embeddings=4096,
+        first_k_dense_replace=0,
+        n_shared_experts=0,
+        n_group=1,
+        topk_group=1,
+        routed_scaling_factor=1.0,
+    )
 )

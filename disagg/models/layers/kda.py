@@ -1,5 +1,8 @@
 """Kimi delta attention: a convolution, a gated recurrence and a gated norm."""
 
+from dataclasses import replace
+from math import prod
+
 import torch
 from torch import Tensor
 
@@ -7,13 +10,18 @@ from disagg.cache.parts import CachePart
 from disagg.models.fields import Fields
 from disagg.models.layers.linear import Linear
 from disagg.models.layers.norm import RmsNorm
+from disagg.models.ranks import Share
 from disagg.models.scope import Scope
 from disagg.models.step import Step
 from disagg_kernels.kda import Decay, kda_decode, kda_prefill
 
 
 class Kda:
-    def __init__(self, scope: Scope, config: Fields, *, lower_bound: float | None) -> None:
+    """The output gate has rank `dim`, like the decay's, unless it is a `full_gate`."""
+
+    def __init__(
+        self, scope: Scope, config: Fields, *, lower_bound: float | None, full_gate: bool = False
+    ) -> None:
         kda, hidden = config.section("linear_attn_config"), config.count("hidden_size")
         heads = scope.ranks.share(
             kda.count("num_heads", config.get("linear_num_heads")), "KDA heads"
@@ -26,25 +34,29 @@ class Kda:
             kda_prefill, dtype=scope.dtype, head_dim=dim, lower_bound=lower_bound
         )
         self._decode = scope.kernels.bind(kda_decode, dtype=scope.dtype, head_dim=dim)
-        self._splits = [3 * width.count, dim, dim, heads.whole]
+        self._splits = [3 * width.count, dim, width.count if full_gate else dim, heads.whole]
         self._heads = heads.slice
+        gate: dict[str, int | Share] = {"g_proj": width} if full_gate else {"g_a_proj": dim}
         self._input = scope.linear(
             hidden,
+            bias=False,
             q_proj=width,
             k_proj=width,
             v_proj=width,
             f_a_proj=dim,
-            g_a_proj=dim,
+            **gate,
             b_proj=heads.whole,  # a share of it would leave the output's rows unaligned
         )
         self._decay_gate = Linear(scope.plain_matrix("f_b_proj", width, dim))
-        self._output_gate = Linear(scope.plain_matrix("g_b_proj", width, dim))
+        self._output_gate = (
+            None if full_gate else Linear(scope.plain_matrix("g_b_proj", width, dim))
+        )
         convs = [
             scope.tensor(f"{x}_conv1d.weight", width, taps, dtype=torch.float32) for x in "qkv"
         ]
         self._conv = torch.cat(convs).T.contiguous()
         self._decay = Decay(
-            scope.tensor("A_log", heads, dtype=torch.float32),
+            _a_log(scope, heads, may_be_padded=full_gate),
             scope.tensor("dt_bias", width, dtype=torch.float32).view(-1, dim),
             lower_bound,
         )
@@ -61,11 +73,11 @@ class Kda:
         kernels, head_shape = self._kernels, self._decay.bias.shape
         states, history = (step.cache.of(part, self._layer) for part in self.parts)
         history = history.flatten(2)
-        qkv, decay_input, gate_input, beta = self._input(x).split(self._splits, 1)
+        qkv, decay_input, gate, beta = self._input(x).split(self._splits, 1)
         beta = beta[:, self._heads]
         raw_decay = self._decay_gate(decay_input).unflatten(1, head_shape)
-        gate = self._output_gate(gate_input).unflatten(1, head_shape)
-        out = torch.empty_like(gate)
+        gate = (self._output_gate(gate) if self._output_gate else gate).unflatten(1, head_shape)
+        out = torch.empty_like(raw_decay)
         if decode := step.batch.decode:
             t = decode.tokens
             self._decode(
@@ -102,3 +114,10 @@ class Kda:
             )
             kernels.gated_norm(out[t], gate[t], self._norm.weight, self._norm.eps)
         return self._output(out.flatten(1))
+
+
+def _a_log(scope: Scope, heads: Share, *, may_be_padded: bool) -> Tensor:
+    """Kimi-K3 stores 128 values for its 96 heads; the first are the real ones."""
+    if may_be_padded and scope.has("A_log"):
+        heads = replace(heads, whole=max(heads.whole, prod(scope.shape_of("A_log"))))
+    return scope.tensor("A_log", heads, dtype=torch.float32)

@@ -26,6 +26,7 @@ class Mla:
         indexer: Indexer | None = None,
         gain: float = 1.0,
         latent_eps: float = 1e-6,
+        gated: bool = False,
     ) -> None:
         hidden = config.count("hidden_size")
         heads = scope.ranks.share(config.count("num_attention_heads"), "attention heads")
@@ -58,6 +59,7 @@ class Mla:
         expansion = scope.plain_matrix("kv_b_proj", heads * (nope + value), rank)
         self._expansion = expansion.view(heads.count, nope + value, rank)
         self._to_key, self._to_value = self._expansion.split([nope, value], 1)
+        self._gate = scope.linear(hidden, g_proj=heads * value) if gated else None
         self._output = scope.linear(heads * value, o_proj=hidden)
         self._scales = scope.cache_format.scales
         width, stored = rank + shared, scope.dtype
@@ -90,7 +92,7 @@ class Mla:
         if self._sparse:
             assert step.selection
             mixed = self._attend_selected(*self._absorb(q), cache, step.selection, scale)
-            return self._output(self._expand(mixed).flatten(1))
+            return self._project(self._expand(mixed), x)
         outputs = []
         if batch.decode:
             absorbed = self._absorb(q[batch.decode.tokens])
@@ -99,7 +101,11 @@ class Mla:
         if batch.prefill:
             t = batch.prefill.tokens
             outputs.append(self._prefill(q[t], cache, self._expansion, batch.prefill, scale))
-        return self._output(join_phases(outputs).flatten(1))
+        return self._project(join_phases(outputs), x)
+
+    def _project(self, values: Tensor, x: Tensor) -> Tensor:
+        values = values.flatten(1)
+        return self._output(self._gate(x).sigmoid_().mul_(values) if self._gate else values)
 
     def _absorb(self, q: Tensor) -> tuple[Tensor, Tensor]:
         """Queries [T, H, rank] that meet latents directly, and their part for the shared key."""

@@ -6,6 +6,7 @@ from torch import Tensor
 from disagg.models.fields import Fields
 from disagg.models.layers.experts import load_experts
 from disagg.models.layers.linear import Linear
+from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
 from disagg_kernels.moe import Limit, Routing
 
@@ -24,7 +25,9 @@ class Mlp:
 
 
 class Moe:
-    def __init__(self, scope: Scope, config: Fields, limit: Limit) -> None:
+    def __init__(
+        self, scope: Scope, config: Fields, limit: Limit, latent: int | None = None
+    ) -> None:
         hidden, width = config.count("hidden_size"), config.count("moe_intermediate_size")
         count = config.count("n_routed_experts")
         self._kernels, self._routing = scope.kernels, _routing(config, count)
@@ -35,7 +38,7 @@ class Moe:
         self._router = Linear(router.to(scope.device, self._router_dtype, copy=True))
         self._bias = scope.tensor("gate.e_score_correction_bias", count, dtype=torch.float32)
 
-        self._experts = load_experts(scope.at("experts"), count, hidden, width, limit)
+        self._experts = load_experts(scope.at("experts"), count, latent or hidden, width, limit)
         shared = width * config.count("n_shared_experts", 1, least=0)
         self._shared = Mlp(scope.at("shared_experts"), hidden, shared, limit) if shared else None
 
@@ -43,16 +46,43 @@ class Moe:
         logits = self._router.to_float32(x.to(self._router_dtype))
         experts, weights = self._kernels.moe_route(logits, self._bias, self._routing)
         shared = self._shared(x) if self._shared else None
+        return self._mix(x, experts, weights, shared)
+
+    def _mix(self, x: Tensor, experts: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
         return self._experts(x, experts, weights, addend=shared)
 
 
-def feed_forward(layer: Scope, config: Fields, limit: Limit = None) -> Mlp | Moe:
+class LatentMoe(Moe):
+    """The routed experts work in a narrower space. The router and the shared expert do not."""
+
+    def __init__(self, scope: Scope, config: Fields, limit: Limit, latent: int) -> None:
+        super().__init__(scope, config, limit, latent)
+        hidden, self._ranks = config.count("hidden_size"), scope.ranks
+        self._channels = scope.ranks.share(latent, "channels of the experts' latent")
+        self._down = Linear(scope.plain_matrix("routed_expert_down_proj", latent, hidden))
+        self._up = Linear(scope.plain_matrix("routed_expert_up_proj", hidden, self._channels))
+        self._norm = None
+        if config.flag("latent_moe_use_norm", False):
+            eps = config.number("rms_norm_eps")
+            self._norm = RmsNorm(scope.at("routed_expert_norm"), latent, eps)
+
+    def _mix(self, x: Tensor, experts: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
+        mixture = self._ranks.sum(self._experts(self._down(x), experts, weights))
+        if self._norm:
+            mixture = self._norm(mixture)
+        out = self._up(mixture[:, self._channels.slice])
+        return out if shared is None else out.add_(shared)
+
+
+def feed_forward(
+    layer: Scope, config: Fields, limit: Limit = None, latent: int | None = None
+) -> Mlp | Moe:
     """This layer's MLP or mixture, in a family that has both."""
     listed = config.per_layer("mlp_layer_types", {"dense": False, "sparse": True})
     leading_dense = config.count("first_k_dense_replace", least=0)
     scope = layer.at("mlp", "block_sparse_moe")
     if listed[layer.layer] if listed else layer.layer >= leading_dense:
-        return Moe(scope, config, limit)
+        return LatentMoe(scope, config, limit, latent) if latent else Moe(scope, config, limit)
     return Mlp(scope, config.count("hidden_size"), config.count("intermediate_size"), limit)
 
 

@@ -1,0 +1,71 @@
+"""Attention residuals. Every few layers the running sum is banked and starts again, and each
+sublayer reads a learned mixture of the bank and the sum. Nothing crosses tokens, so none is cached.
+"""
+
+import torch
+from torch import Tensor
+
+from disagg.models.fields import Fields
+from disagg.models.layers.residual import Inlet, Residual
+from disagg.models.scope import Scope
+from disagg_kernels.depth import depth_read
+
+
+class AttentionResiduals:
+    """The queries of the whole model. Called with a step's embeddings, it starts their residual."""
+
+    def __init__(self, body: Scope, config: Fields) -> None:
+        hidden, layers = config.count("hidden_size"), config.count("num_hidden_layers")
+
+        def query(scope: Scope, name: str) -> Tensor:
+            """The weight of the candidates' norm goes into the vector that they are dotted with."""
+            gain = scope.tensor(f"{name}_res_norm.weight", hidden, dtype=torch.float32)
+            return gain * scope.tensor(f"{name}_res_proj.weight", hidden, dtype=torch.float32)
+
+        self.queries = [
+            query(body.at_layer(layer), name)
+            for layer in range(layers)
+            for name in ("self_attention", "mlp")
+        ]
+        self.last_query = query(body, "output_attn")
+        self.reads_a_block = 2 * config.count("attn_res_block_size")
+        self.eps = config.number("rms_norm_eps")
+        self.mix = body.kernels.bind(depth_read)
+
+    def __call__(self, x: Tensor) -> Residual:
+        return _Banked(self, x)
+
+
+class _Banked:
+    """An output is added by the next read, in the same launch."""
+
+    def __init__(self, model: AttentionResiduals, x: Tensor) -> None:
+        self._model, self._sum = model, x
+        self._output: Tensor | None = None
+        self._bank = x.new_empty(-(-len(model.queries) // model.reads_a_block), *x.shape)
+        self._reads, self._banked, self._restarts = 0, 0, False
+
+    def read(self, inlet: Inlet) -> Tensor:
+        x = self._mixture(self._model.queries[self._reads], inlet.norm.weight)
+        self._restarts = self._reads % self._model.reads_a_block == 0
+        if self._restarts:
+            self._bank[self._banked] = self._sum
+            self._banked += 1
+        self._reads += 1
+        return x
+
+    def write(self, output: Tensor) -> None:
+        self._sum, self._output = (output, None) if self._restarts else (self._sum, output)
+
+    def keep(self, rows: Tensor) -> None:
+        self._sum, self._bank = self._sum.index_select(0, rows), self._bank.index_select(1, rows)
+        if self._output is not None:
+            self._output = self._output.index_select(0, rows)
+
+    def result(self) -> Tensor:
+        return self._mixture(self._model.last_query, None)
+
+    def _mixture(self, query: Tensor, norm_weight: Tensor | None) -> Tensor:
+        return self._model.mix(
+            self._sum, self._output, self._bank, self._banked, query, norm_weight, self._model.eps
+        )

@@ -1,0 +1,56 @@
+"""One program a token, which reads each candidate once and keeps a running softmax."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit
+def _shrink(x, eps, HIDDEN: tl.constexpr):
+    return tl.rsqrt(tl.sum(x * x) / HIDDEN + eps)
+
+
+@triton.jit(do_not_specialize=["banked"])
+def _depth_read(
+    x_ptr, addend_ptr, bank_ptr, query_ptr, norm_ptr, out_ptr, banked, eps, HIDDEN: tl.constexpr
+):
+    token, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(HIDDEN))
+    at, inside = token * HIDDEN + lanes, lanes < HIDDEN
+    query = tl.load(query_ptr + lanes, inside, other=0.0)
+    mixture = tl.load(x_ptr + at, inside, other=0.0).to(tl.float32)
+    if addend_ptr is not None:
+        mixture += tl.load(addend_ptr + at, inside, other=0.0)
+        tl.debug_barrier()  # a small row is loaded by several warps: none may see the sum
+        tl.store(x_ptr + at, mixture, inside)
+    best = tl.sum(mixture * query) * _shrink(mixture, eps, HIDDEN)
+    mass = tl.full((), 1.0, tl.float32)
+    for entry in range(banked):
+        row = entry * tl.num_programs(0) + token
+        candidate = tl.load(bank_ptr + row * HIDDEN + lanes, inside, other=0.0).to(tl.float32)
+        logit = tl.sum(candidate * query) * _shrink(candidate, eps, HIDDEN)
+        top = tl.maximum(best, logit)
+        old, new = tl.exp(best - top), tl.exp(logit - top)
+        mixture, mass, best = mixture * old + candidate * new, mass * old + new, top
+    mixture *= 1.0 / mass
+    if norm_ptr is not None:
+        mixture *= _shrink(mixture, eps, HIDDEN)
+        mixture *= tl.load(norm_ptr + lanes, inside, other=0.0)
+    tl.store(out_ptr + at, mixture, inside)
+
+
+def depth_read(
+    x: Tensor,
+    addend: Tensor | None,
+    bank: Tensor,
+    banked: int,
+    query: Tensor,
+    norm_weight: Tensor | None,
+    eps: float,
+) -> Tensor:
+    out, hidden = torch.empty_like(x), x.shape[1]
+    _depth_read[(len(x),)](
+        x, addend, bank, query, norm_weight, out, banked, eps, hidden,
+        num_warps=8 if hidden > 2048 else 4,
+    )  # fmt: skip
+    return out
