@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from disagg.errors import ModelError
 
@@ -15,14 +15,21 @@ _OTHER_FORMATS = ["*/*", "consolidated*"]
 
 def locate(model: str, revision: str | None = None) -> Path:
     """The model's folder. The network is used only if no whole copy is on disk."""
-    folder = Path(model).expanduser()
-    if not folder.is_dir():
-        if folder.exists() or model.startswith(("/", ".", "~")):
-            raise ModelError(f"model {model} not found: there is no such folder")
-        folder = _from_hub(model, revision)
+    folder = _local_folder(model) or _from_hub(model, revision)
     read_json(folder / "config.json")
     weight_files(folder)
     return folder.absolute()
+
+
+def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
+    """The model's config.json. Nothing else is downloaded, or need be there."""
+    if folder := _local_folder(model):
+        return read_json(folder / "config.json")
+    try:
+        file = hf_hub_download(model, "config.json", revision=revision)
+    except Exception as error:
+        raise _not_on_hub(model, error) from None
+    return read_json(Path(file))
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -50,6 +57,16 @@ def read_json(file: Path, *, optional: bool = False) -> dict[str, Any]:
     return document
 
 
+def _local_folder(model: str) -> Path | None:
+    """None if `model` may be a name on the hub."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists() or model.startswith(("/", ".", "~")):
+        raise ModelError(f"model {model} not found: there is no such folder")
+    return None
+
+
 def _from_hub(name: str, revision: str | None) -> Path:
     def snapshot(offline: bool) -> Path:
         return Path(
@@ -72,6 +89,11 @@ def _from_hub(name: str, revision: str | None) -> Path:
         pass
     try:
         return snapshot(offline=False)
-    except Exception as error:  # the hub client raises its own, httpx's and the system's
-        reason = str(error).strip().split("\n")[0]
-        raise ModelError(f"model {name} not found, as a folder or on the hub: {reason}") from None
+    except Exception as error:
+        raise _not_on_hub(name, error) from None
+
+
+def _not_on_hub(name: str, error: Exception) -> ModelError:
+    """The hub client raises its own errors, httpx's and the system's."""
+    reason = str(error).strip().split("\n")[0]
+    return ModelError(f"model {name} not found, as a folder or on the hub: {reason}")

@@ -7,11 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from disagg import hub
 from disagg.errors import ConfigError, ModelError
 from disagg.models.footprint import held_bytes
-from disagg.models.loader import load_model
+from disagg.models.loader import dequantised_tensors, load_model
 from disagg_kernels.backends import Kernels
-from tests.oracle import quantised_models, tiny_models
+from tests.oracle import make_slice, quantised_models, tiny_models
 from tests.oracle.quantised_models import blocks, compressed
 from tests.oracle.tiny_models import FAMILIES, assert_matches, prompt
 from tests.support.engines import make_engine, request, run
@@ -50,6 +51,22 @@ def test_edge_blocks_of_128_are_partial(checkpoint, tmp_path):
     """600 rows under 5 scales could also be read as blocks of 120."""
     source = checkpoint("deepseek_v3", hidden_size=160, intermediate_size=600, num_hidden_layers=2)
     check(*quantised_models.make(source, tmp_path, "block"))
+
+
+@pytest.mark.parametrize("fp8", make_slice.FP8_BLOCKS)
+def test_a_slice_in_fp8_is_the_same_slice_rounded(tmp_path, fp8):
+    widths = dict(
+        vocab_size=256, hidden_size=160, intermediate_size=144, moe_intermediate_size=16,
+        num_attention_heads=2, linear_num_heads=2, linear_head_dim=16, kv_lora_rank=96,
+        num_hidden_layers=4, num_experts=8,
+    )  # fmt: skip
+    make_slice.make("kimi-linear", tmp_path / "plain", **widths)
+    make_slice.make("kimi-linear", tmp_path / "fp8", fp8=fp8, **widths)
+    (plain,) = hub.weight_files(tmp_path / "plain")
+    rounded = dequantised_tensors(tmp_path / "fp8", torch.float32)
+    errors = [(rounded[name] - x).norm() / x.norm() for name, x in load_file(plain).items()]
+    assert 0.02 < max(errors) < 0.04
+    assert np.isfinite(score(tmp_path / "fp8", TOKENS).logprobs).all()
 
 
 def test_one_input_may_feed_quantised_and_plain_projections(checkpoint, tmp_path):

@@ -1,0 +1,73 @@
+"""`disagg serve --dry-run`: what each rank would hold, from the model's config.json alone."""
+
+import math
+
+from disagg import hub
+from disagg.config import ROLES, ServeConfig
+from disagg.engine.forecast import Forecast, forecast
+from disagg.errors import ConfigError
+from disagg.models.loader import read_family
+
+REQUEST_TOKENS = 8192
+
+
+def dry_run(
+    config: ServeConfig,
+    *,
+    prefill_ranks: int = 1,
+    decode_ranks: int = 1,
+    quantization: str | None = None,
+    request_tokens: int | None = None,
+    gpu_memory_gib: float | None = None,
+) -> bool:
+    """Prints the forecast, and returns whether a request of this length fits on every worker.
+
+    The request is by default of 8,192 tokens, or the longest allowed if that is less. The memory
+    is by default this machine's GPU's, or else an H100's.
+    """
+    if request_tokens is not None and request_tokens < 1:
+        raise ConfigError(f"--request-tokens must be at least 1, not {request_tokens}")
+    if gpu_memory_gib is not None and not 0 < gpu_memory_gib < math.inf:
+        raise ConfigError(f"--gpu-memory must be a positive number of GiB, not {gpu_memory_gib}")
+    document = hub.read_config(config.model)
+    positions = read_family(document)[1].count("max_position_embeddings")
+    tokens = request_tokens or min(REQUEST_TOKENS, config.max_model_len or positions)
+    memory = math.ceil(gpu_memory_gib * 2**30) if gpu_memory_gib else None
+    sizes = dict(zip(ROLES, (prefill_ranks, decode_ranks), strict=True))
+    forecasts = {
+        ranks: forecast(
+            document, config, tokens, ranks=ranks, quantization=quantization, memory_bytes=memory
+        )
+        for ranks in {sizes[role] for role in ROLES if config.workers(role)}
+    }
+    for role in filter(config.workers, ROLES):
+        print(f"{role}: {config.workers(role)} x {sizes[role]} ranks")
+        _describe(forecasts[sizes[role]], tokens)
+    moved = forecasts[decode_ranks].moved_bytes if config.prefill else 0
+    print(f"a prompt of {tokens:,} tokens moves {_size(moved)}")
+    return not any(found.obstacle for found in forecasts.values())
+
+
+def _describe(found: Forecast, tokens: int) -> None:
+    dtype = str(found.dtype).removeprefix("torch.")
+    rows = {
+        "memory": _size(found.memory_bytes),
+        "weights": f"{_size(found.weight_bytes)}, computing in {dtype}",
+        "working room": f"{_size(found.working_bytes)}, estimated",
+        "cache a token": _size(found.token_bytes),
+        "state a request": _size(found.state_bytes),
+        f"{tokens:,} tokens": _size(found.request_bytes),
+        "cache and state": f"{_size(found.cache_bytes)}, "
+        f"for {found.cache_tokens:,} tokens and {found.slots} requests",
+    }
+    print("  on each rank:")
+    for name, value in rows.items():
+        print(f"    {name:18}{value}")
+    print(f"  does not fit: {found.obstacle}" if found.obstacle else "  fits")
+
+
+def _size(count: int) -> str:
+    power = min(3, max(count.bit_length() - 1, 0) // 10)
+    if not power:
+        return f"{count:,} bytes"
+    return f"{count / 1024**power:,.1f} {'KMG'[power - 1]}iB ({count:,} bytes)"

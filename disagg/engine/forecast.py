@@ -1,0 +1,106 @@
+"""What a worker would hold, worked out from config.json alone."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+
+from disagg.config import EngineConfig
+from disagg.engine.sizing import MOST_SEQS, size_cache
+from disagg.engine.startup import CHUNK_SIZES, CPU_CACHE_BYTES, GPU_UNSEEN_BYTES, GPU_USABLE
+from disagg.errors import ConfigError
+from disagg.models.footprint import held_bytes, outline_model
+from disagg.models.ranks import Ranks
+
+H100_BYTES = 79 << 30
+# A worker measures its largest step. This allowance stands in for that: for each token of a chunk,
+# room for so many vectors of the hidden size.
+STEP_VECTORS = 64
+
+
+class Forecast(NamedTuple):
+    """Bytes are those of one rank, except for `moved_bytes`."""
+
+    dtype: torch.dtype
+    memory_bytes: int
+    weight_bytes: int
+    working_bytes: int  # an estimate: one step, the sampler, the CUDA context and a margin
+    token_bytes: int  # of paged cache
+    state_bytes: int  # of one request
+    request_bytes: int  # its pages and its state
+    moved_bytes: int  # what all ranks together receive of it, with replicated parts once
+    cache_bytes: int
+    cache_tokens: int
+    slots: int
+    obstacle: str | None  # why the request would not fit
+
+
+def forecast(
+    document: Mapping[str, Any],
+    config: EngineConfig,
+    request_tokens: int,
+    *,
+    ranks: int = 1,
+    quantization: str | None = None,
+    memory_bytes: int | None = None,
+) -> Forecast:
+    """For a GPU to each rank, unless the device is `cpu`. `memory_bytes` is each rank's."""
+    on_cpu = config.device == "cpu"
+    model = outline_model(
+        document,
+        _dtype(config.dtype, on_cpu, document),
+        kv_cache_dtype=config.kv_cache_dtype,
+        kv_scale_format=config.kv_scale_format,
+        quantization=quantization,
+        ranks=Ranks(0, ranks),
+    )
+    layout, weights = model.cache_layout(config.page_size), held_bytes(model)
+    whole = model.cache_layout(config.page_size, whole=True)
+    memory = memory_bytes or (psutil.virtual_memory().total // ranks if on_cpu else _gpu_bytes())
+    chunk = config.chunk_size or CHUNK_SIZES["cpu" if on_cpu else "cuda"]
+    working = chunk * STEP_VECTORS * model.hidden_size * model.dtype.itemsize
+    working += (config.max_seqs or MOST_SEQS) * model.vocab_size * 4
+    if not on_cpu:
+        working += GPU_UNSEEN_BYTES + memory - int(memory * GPU_USABLE)
+    left, request_pages = memory - weights - working, layout.pages_for(request_tokens)
+
+    pages, slots, obstacle = 0, 0, None
+    try:
+        budget = min(left, CPU_CACHE_BYTES) if on_cpu else left
+        sizes = size_cache(config, layout, model.max_positions, budget)
+        pages, slots = sizes.pages, sizes.slots
+        if request_tokens > sizes.max_model_len:
+            obstacle = f"a request can have at most {sizes.max_model_len:,} tokens"
+    except ConfigError as error:
+        obstacle = str(error)
+    cache = pages * layout.page_bytes + slots * layout.slot_bytes
+    if cache > left:
+        obstacle = f"each rank is {(cache - left) / 2**30:,.2f} GiB short"
+    return Forecast(
+        model.dtype,
+        memory,
+        weights,
+        working,
+        layout.page_bytes // layout.page_size,
+        layout.slot_bytes,
+        request_pages * layout.page_bytes + layout.slot_bytes,
+        request_pages * whole.page_bytes + whole.slot_bytes,
+        cache,
+        pages * layout.page_size,
+        slots,
+        obstacle,
+    )
+
+
+def _dtype(name: str, on_cpu: bool, document: Mapping[str, Any]) -> torch.dtype:
+    if name == "auto":
+        stored = document.get("dtype") or document.get("torch_dtype")
+        name = "float32" if on_cpu or stored == "float32" else "bfloat16"
+    return getattr(torch, name)
+
+
+def _gpu_bytes() -> int:
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_properties(0).total_memory
+    return H100_BYTES

@@ -1,0 +1,122 @@
+"""The dry run's figures against models that are really loaded."""
+
+import gc
+import shutil
+
+import pytest
+import torch
+
+from disagg import hub
+from disagg.cli.dry_run import dry_run
+from disagg.config import EngineConfig, ServeConfig
+from disagg.engine.forecast import forecast
+from disagg.errors import ConfigError, ModelError
+from disagg.models.loader import load_model
+from disagg.models.ranks import Ranks
+from disagg_kernels.backends import Kernels
+from tests.oracle import kimi_k3, make_slice, quantised_models
+from tests.oracle.tiny_models import FAMILIES, prompt
+from tests.support.engines import SMALL
+from tests.support.fleet import GREEDY, local_fleet, on_a_loop
+
+CPU = torch.device("cpu")
+
+
+def loaded_bytes(folder, dtype, ranks, **settings):
+    """Of the tensors that loading leaves alive, as the garbage collector sees them."""
+    gc.freeze()  # hides every object that exists now
+    try:
+        loaded = load_model(folder, CPU, dtype, Kernels(CPU), ranks=Ranks(0, ranks), **settings)
+        gc.collect()
+        storages = {x.untyped_storage() for x in gc.get_objects() if type(x) is torch.Tensor}
+    finally:
+        gc.unfreeze()
+    assert loaded.model.blocks
+    return sum(storage.nbytes() for storage in storages)
+
+
+def check(folder, dtype="float32", ranks=1, **settings):
+    config = EngineConfig(str(folder), dtype=dtype)
+    found = forecast(hub.read_config(str(folder)), config, 100, ranks=ranks, **settings)
+    assert found.weight_bytes == loaded_bytes(folder, getattr(torch, dtype), ranks, **settings)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_weight_bytes_of_every_family(checkpoint, family):
+    check(checkpoint(family))
+    check(checkpoint(family), "bfloat16", ranks=2, quantization="fp8")
+
+
+@pytest.mark.parametrize("scheme", quantised_models.CONFIGS)
+def test_weight_bytes_of_quantised_checkpoints(tmp_path, scheme):
+    source = kimi_k3.make(tmp_path / "k3", num_hidden_layers=3)
+    spared = "0.self_attn.b_proj", "shared_experts.down_proj"
+    folder, _ = quantised_models.make(source, tmp_path, scheme, spared)
+    check(folder, "bfloat16")
+    check(folder, "bfloat16", ranks=2)
+
+
+@on_a_loop
+async def test_cache_and_moved_bytes_are_a_real_fleets(checkpoint):
+    folder = checkpoint("glm5_next")
+    async with local_fleet(folder) as fleet:
+        await fleet.client.generate(prompt(71), **GREEDY)
+        engine = fleet.engine("decode")
+        labels = {"transport": "grpc"}
+        moved = engine.metrics.registry.get_sample_value("disagg_kv_transfer_bytes_total", labels)
+    document, config = hub.read_config(str(folder)), EngineConfig(str(folder), **SMALL)
+    one, two = (forecast(document, config, 71, ranks=ranks) for ranks in (1, 2))
+    assert one.moved_bytes == two.moved_bytes == one.request_bytes == moved
+    assert one.cache_bytes == sum(tensor.nbytes for tensor in engine.runner.cache.tensors)
+    assert two.token_bytes == one.token_bytes and two.state_bytes < 0.6 * one.state_bytes
+
+
+@pytest.fixture
+def config_only(tmp_path):
+    make_slice.write_config("kimi-linear", tmp_path)
+    return str(tmp_path)
+
+
+def test_whether_kimi_linear_fits(config_only, capsys):
+    """49.1 billion parameters, which is 91.5 GiB in bf16."""
+    config = ServeConfig(config_only)
+    assert not dry_run(config, gpu_memory_gib=79)
+    assert "91.5 GiB" in (printed := capsys.readouterr().out) and "does not fit" in printed
+    assert dry_run(config, gpu_memory_gib=79, quantization="fp8", request_tokens=64)
+    # 7 layers of 576 values a token; 20 of a state and a history of 3, for 32 heads of 128
+    moved = 64 * 7 * 576 * 2 + 20 * 32 * 128 * (128 * 4 + 3 * 3 * 2)
+    assert f"64 tokens moves 41.9 MiB ({moved:,} bytes)" in capsys.readouterr().out
+    assert not dry_run(config, gpu_memory_gib=79, prefill_ranks=2)
+    assert "prefill: 1 x 2 ranks" in (printed := capsys.readouterr().out) and "  fits" in printed
+    assert dry_run(ServeConfig(config_only, prefill=0), gpu_memory_gib=79, decode_ranks=2)
+    assert "moves 0 bytes" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("settings", "tokens", "reason"),
+    [
+        (dict(max_model_len=500), 501, "at most 500 tokens"),
+        (dict(cache_tokens=1 << 30), 1, "GiB short"),
+        (dict(max_model_len=2000), 1, "past the model's 1024 positions"),
+    ],
+)
+def test_why_it_does_not_fit(checkpoint, capsys, settings, tokens, reason):
+    config = ServeConfig(str(checkpoint("llama")), **settings)
+    assert not dry_run(config, request_tokens=tokens, gpu_memory_gib=8)
+    assert reason in capsys.readouterr().out
+
+
+def test_bad_input_is_named(checkpoint, tmp_path):
+    shutil.copy(checkpoint("llama") / "config.json", tmp_path)
+    config = ServeConfig(str(tmp_path))
+    assert dry_run(config)
+    for settings, named in [
+        (dict(decode_ranks=3), "--tensor-parallel 3 does not divide the 4 attention heads"),
+        (dict(request_tokens=0), "--request-tokens"),
+        (dict(gpu_memory_gib=float("nan")), "--gpu-memory"),
+        (dict(quantization="int4"), "--quantization int4"),
+    ]:
+        with pytest.raises(ConfigError, match=named):
+            dry_run(config, **settings)
+    with pytest.raises(ModelError, match="no such folder"):
+        dry_run(ServeConfig(str(tmp_path / "absent")))
