@@ -42,9 +42,9 @@ def floor_us(moved_bytes: float, operations: float = 0) -> float:
     return 1e6 * max(moved_bytes / BYTES_PER_SECOND, operations / OPERATIONS_PER_SECOND)
 
 
-def checked_error(*pairs: tuple[Tensor, Tensor]) -> float:
+def checked_error(*pairs: tuple[Tensor, Tensor], most: float = MOST_ERROR) -> float:
     """The worst of (ours, reference). A wrong kernel is not timed."""
     errors = [float((a.float() - b.float()).norm() / b.float().norm()) for a, b in pairs]
-    if not all(error < MOST_ERROR for error in errors):
+    if not all(error < most for error in errors):
         raise ArithmeticError(f"relative errors of {errors}")
     return max(errors)

@@ -36,6 +36,7 @@ def outline_model(
     kv_scale_format: str = "auto",
     quantization: str | None = None,
     ranks: Ranks = ONE_RANK,
+    kernels: Kernels | None = None,
 ) -> Model:
     """What load_model would build from this config.json, with tensors that have only shapes. It
     refuses the same configs and settings, in the same words."""
@@ -45,7 +46,7 @@ def outline_model(
     stored = document.get("dtype") or document.get("torch_dtype")
     root = Scope(
         _Shapes(_STORED.get(str(stored), torch.bfloat16)),
-        Kernels(torch.device("cpu")),
+        kernels or Kernels(torch.device("cpu")),
         META,
         dtype,
         choose_format(kv_cache_dtype, kv_scale_format, family.scale_format),

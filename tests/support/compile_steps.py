@@ -1,13 +1,16 @@
 """Compiles for an H100, without one, every Triton kernel that a slice's steps would launch.
 
-    python -m tests.support.compile_steps glm-slice
+    python -m tests.support.compile_steps glm-slice ['{"quantization": "fp8"}']
 
-Prints a JSON list of {kernel, shared_bytes, after_warm_up}, one for each compiled variant. Tensors
-are on the meta device, so they have real shapes, strides and alignments, and no data.
+Prints a JSON list of {kernel, shared_bytes, stack_bytes, after_warm_up}, one for each compiled
+variant. Tensors are on the meta device, so they have real shapes and strides, and no data.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from unittest import mock
 
 import torch
@@ -19,11 +22,11 @@ from disagg.cache.pools import CachePools
 from disagg.engine import warmup
 from disagg.engine.plan import Work
 from disagg.engine.runner import Runner
-from disagg.models.loader import read_family
-from disagg.models.scope import Scope
+from disagg.models.footprint import outline_model
+from disagg.models.ranks import Ranks
 from disagg_kernels import triton_common
 from disagg_kernels.backends import Kernels
-from tests.oracle import make_slice
+from tests.oracle import make_slice, quantised_models
 
 META = torch.device("meta")
 MULTIPROCESSORS = 132
@@ -42,15 +45,9 @@ class Driver:
         return GPUTarget("cuda", 90, 32)
 
 
-class Shapes:
-    def __init__(self, names):
-        self._names = names
-
-    def has(self, prefix):
-        return any(f"{name}.".startswith(f"{prefix}.") for name in self._names)
-
-    def read(self, name, shape):
-        return torch.empty(shape, device=META)
+class Unjoined(Ranks):
+    def sum(self, x):
+        return x
 
 
 class Launcher(Runner):
@@ -58,11 +55,28 @@ class Launcher(Runner):
         self.launch([work._replace(draw=None) for work in plan])
 
 
-def build(name):
-    fields = make_slice.FIELDS[name]
-    family, config = read_family(make_slice.build_config(name, fields))
-    source, kernels = Shapes(make_slice.tensor_shapes(name, fields)), Kernels(torch.device("cuda"))
-    return family.build(Scope(source, kernels, META, torch.bfloat16), config)
+def build(name, dtype="bfloat16", ranks=1, block_fp8=False, **settings):
+    if name == "k3-slice":
+        from tests.oracle import released
+
+        document = released.k3(layers=4)
+    else:
+        document = make_slice.build_config(name, make_slice.FIELDS[name])
+    if block_fp8:
+        document["quantization_config"] = quantised_models.CONFIGS["block"]
+    settings |= dict(ranks=Unjoined(0, ranks), kernels=Kernels(torch.device("cuda")))
+    return outline_model(document, getattr(torch, dtype), **settings)
+
+
+def stack_bytes(kernel):
+    """What a thread spills from its registers."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        )
+    return int(re.search(rb"STACK:(\d+)", usage)[1])
 
 
 def serve(model, layout):
@@ -78,13 +92,14 @@ def serve(model, layout):
         runner.run([work(cached, 1, decoding=True)] * count)
 
 
-def main(name):
+def main(name, settings="{}"):
     variants, warm = {}, False
 
     def compile_only(function, *args, grid, warmup, **kwargs):
         kernel = run(function, *args, grid=grid, warmup=True, **kwargs)
         row = dict(kernel=kernel.name, shared_bytes=kernel.metadata.shared, after_warm_up=warm)
-        variants.setdefault(kernel.hash, row)
+        if kernel.hash not in variants:
+            variants[kernel.hash] = row | dict(stack_bytes=stack_bytes(kernel))
 
     run, JITFunction.run = JITFunction.run, compile_only
     triton.runtime.driver.set_active(Driver())
@@ -92,7 +107,7 @@ def main(name):
         mock.patch.object(triton_common, "multiprocessors", lambda device: MULTIPROCESSORS),
         mock.patch.object(warmup, "Runner", Launcher),
     ):
-        model = build(name)
+        model = build(name, **json.loads(settings))
         layout = model.cache_layout(64)
         warmup.warm_up(model, layout, chunk_size=8192, max_seqs=256)
         warm = True
@@ -101,4 +116,4 @@ def main(name):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])
