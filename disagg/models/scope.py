@@ -1,18 +1,31 @@
-"""What a layer is built from: its place in the checkpoint, the device and the kernels."""
+"""What a layer is built from: its place in the checkpoint, its rank, the device and the kernels.
 
+An axis given as a `Share` is read only in part, so a layer shards itself by naming its heads or
+its width as one.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from disagg.cache.format import CacheFormat
-from disagg.models.layers.linear import Linear
+from disagg.models.layers.linear import Linear, Projection, SideBySide
+from disagg.models.quantisation.matrices import can_merge, in_fp8, merged, share_of
+from disagg.models.ranks import ONE_RANK, Ranks, Share
 from disagg_kernels.backends import Kernels
+from disagg_kernels.quantised import quantised_linear
+from disagg_kernels.quantised.matrix import Quantised
 
 
 class TensorSource(Protocol):
     def has(self, prefix: str) -> bool: ...
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """Of a tensor that it has."""
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
 
@@ -26,6 +39,10 @@ class Scope:
     cache_format: CacheFormat = field(default_factory=CacheFormat)
     prefix: str = ""
     layer: int = -1
+    ranks: Ranks = ONE_RANK
+    # A module's name, rows and columns -> its whole matrix, if that is stored quantised.
+    read_quantised: Callable[[str, int, int], Quantised | None] = lambda *_: None
+    to_fp8: bool = False  # the matrices that are not
 
     def at(self, *spellings: str) -> "Scope":
         """A submodule, under the first of its spellings that the checkpoint uses."""
@@ -40,21 +57,59 @@ class Scope:
     def has(self, name: str) -> bool:
         return self.source.has(self.prefix + name)
 
-    def view(self, name: str, *shape: int) -> Tensor:
-        """The tensor as stored, for a caller that copies it into place."""
-        return self.source.read(self.prefix + name, shape)
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self.source.shape_of(self.prefix + name)
 
-    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    def view(self, name: str, *shape: int | Share) -> Tensor:
+        """This rank's part of the tensor as stored, for a caller that copies it into place."""
+        axes = [Share.of(axis) for axis in shape]
+        whole = self.source.read(self.prefix + name, tuple(axis.whole for axis in axes))
+        return whole[tuple(axis.slice for axis in axes)]
+
+    def tensor(self, name: str, *shape: int | Share, dtype: torch.dtype | None = None) -> Tensor:
         return self.view(name, *shape).to(self.device, dtype or self.dtype, copy=True)
 
-    def empty(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+    def matrix(self, module: str, rows: int | Share, columns: int | Share) -> Tensor | Quantised:
+        """A module's weight, quantised if the checkpoint or --quantization says so."""
+        rows, columns = Share.of(rows), Share.of(columns)
+        if stored := self.read_quantised(self.prefix + module, rows.whole, columns.whole):
+            return share_of(stored, rows, columns, self.device)
+        if not self.to_fp8:
+            return self.tensor(f"{module}.weight", rows, columns)
+        # Whole rows, so that the scales, and with them the model, are those of any group's size.
+        whole_rows = in_fp8(self.view(f"{module}.weight", rows, columns.whole).to(self.device))
+        if columns.count == columns.whole:
+            return whole_rows
+        return share_of(whole_rows, Share.of(rows.count), columns, self.device)
 
-    def linear(self, inputs: int, *, bias: bool = False, **outputs: int) -> Linear:
-        """The named projections of one input, merged into one product."""
-        weight = torch.cat(
-            [self.tensor(f"{name}.weight", n, inputs) for name, n in outputs.items()]
-        )
-        if not bias:
-            return Linear(weight)
-        return Linear(weight, torch.cat([self.tensor(f"{x}.bias", n) for x, n in outputs.items()]))
+    def plain_matrix(self, module: str, rows: int | Share, columns: int | Share) -> Tensor:
+        """A weight that is used in the model's dtype, however it is stored."""
+        matrix = replace(self, to_fp8=False).matrix(module, rows, columns)
+        return matrix.dequantised(self.dtype) if isinstance(matrix, Quantised) else matrix
+
+    def linear(
+        self, inputs: int | Share, *, bias: bool = False, **outputs: int | Share
+    ) -> Projection:
+        """The named projections of one input, merged into as few products as their formats allow.
+        With a share of the inputs it gives one term of a sum over the ranks."""
+        matrices = {name: self.matrix(name, rows, inputs) for name, rows in outputs.items()}
+        runs: list[list[str]] = []
+        for name, matrix in matrices.items():
+            if runs and can_merge(matrices[runs[-1][0]], matrix):
+                runs[-1].append(name)
+            else:
+                runs.append([name])
+        products = []
+        for run in runs:
+            biases = None
+            if bias:
+                biases = torch.cat([self.tensor(f"{name}.bias", outputs[name]) for name in run])
+                biases *= Share.of(inputs).start == 0  # the sum has it once
+            products.append(self._product(merged([matrices[name] for name in run]), biases))
+        return products[0] if len(products) == 1 else SideBySide(products)
+
+    def _product(self, matrix: Tensor | Quantised, bias: Tensor | None) -> Projection:
+        if isinstance(matrix, Tensor):
+            return Linear(matrix, bias)
+        product = self.kernels.bind(quantised_linear, device=self.device, four_bit=matrix.four_bit)
+        return partial(product, matrix=matrix, bias=bias)

@@ -1,8 +1,11 @@
 """Grouped-query attention."""
 
+import math
+
 from torch import Tensor
 
 from disagg.cache.parts import CachePart
+from disagg.errors import ModelError
 from disagg.models.fields import Fields
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
@@ -16,27 +19,41 @@ def head_width(config: Fields) -> int:
     return config.count("head_dim", hidden // heads)
 
 
+def _cache_scale(scope: Scope, kind: str) -> float:
+    """What the checkpoint divides its keys (k) or values (v) by before rounding them to 8 bits."""
+    own = f"{kind}_scale"
+    spellings = own, f"attn.{own}", f"{kind}_proj.{own}", f"{kind}_proj.output_scale", "kv_scale"
+    name = next(filter(scope.has, spellings), None)
+    scale = float(scope.view(name, 1)) if name else 1.0
+    if not 0 < scale < math.inf:
+        raise ModelError(f"tensor {scope.prefix}{name} is {scale}, which cannot be a scale")
+    return scale if scope.cache_format.in_8_bits else 1.0
+
+
 class Gqa:
     def __init__(self, scope: Scope, config: Fields, *, head_norms: bool) -> None:
         hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
         kv_heads, dim = config.count("num_key_value_heads", heads), head_width(config)
         if heads % kv_heads:
             raise config.error("num_key_value_heads", f"must divide the {heads} query heads")
+        queries = scope.ranks.share(heads, "attention heads")
+        keys = scope.ranks.share(kv_heads, "key-value heads")
         stored = E4M3 if scope.cache_format.in_8_bits else scope.dtype
         bias = config.flag("attention_bias", False)
         self._kernels, self._layer = scope.kernels, scope.layer
         self._prefill = scope.kernels.bind(
             gqa_prefill, dtype=scope.dtype, key_dim=dim, value_dim=dim
         )
-        self._heads, self._dim = [heads, kv_heads, kv_heads], dim
+        self._heads, self._dim = [queries.count, keys.count, keys.count], dim
         self._qkv = scope.linear(
-            hidden, bias=bias, q_proj=heads * dim, k_proj=kv_heads * dim, v_proj=kv_heads * dim
+            hidden, bias=bias, q_proj=queries * dim, k_proj=keys * dim, v_proj=keys * dim
         )
-        self._output = scope.linear(heads * dim, bias=bias, o_proj=hidden)
+        self._output = scope.linear(queries * dim, bias=bias, o_proj=hidden)
         self._norms = [
             RmsNorm(scope.at(name), dim, config.number("rms_norm_eps"))
             for name in (("q_norm", "k_norm") if head_norms else ())
         ]
+        self._cache_scales = _cache_scale(scope, "k"), _cache_scale(scope, "v")
         self.parts = [
             CachePart(name, (kv_heads, dim), stored, tokens_per_entry=1, split_axis=0)
             for name in ("keys", "values")
@@ -45,7 +62,7 @@ class Gqa:
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         kernels, batch, scale = self._kernels, step.batch, self._dim**-0.5
         keys, values = (step.cache.of(part, self._layer) for part in self.parts)
-        cache = GqaCache(keys, values)
+        cache = GqaCache(keys, values, *self._cache_scales)
         q, k, v = self._qkv(x).view(len(x), -1, self._dim).split(self._heads, 1)
         if self._norms:
             q, k = self._norms[0](q), self._norms[1](k)

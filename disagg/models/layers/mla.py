@@ -26,11 +26,13 @@ class Mla:
         indexer: Indexer | None = None,
         gain: float = 1.0,
         latent_eps: float = 1e-6,
+        gated: bool = False,
     ) -> None:
-        hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+        hidden = config.count("hidden_size")
+        heads = scope.ranks.share(config.count("num_attention_heads"), "attention heads")
         rank, value = config.count("kv_lora_rank"), config.count("v_head_dim")
         nope, shared = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim", least=0)
-        config.only("num_key_value_heads", heads)
+        config.only("num_key_value_heads", heads.whole)
         self._kernels, self._layer = scope.kernels, scope.layer
         self._sparse, self._indexer, self._nope = sparse, indexer, nope
         self._scale = (nope + shared) ** -0.5 * gain
@@ -46,7 +48,7 @@ class Mla:
         queries, self._query = heads * (nope + shared), None
         if config.get("q_lora_rank") is None:
             self._input = scope.linear(hidden, q_proj=queries, kv_a_proj_with_mqa=rank + shared)
-            self._splits = [queries, rank, shared]
+            self._splits = [queries.count, rank, shared]
         else:
             q_rank = config.count("q_lora_rank")
             self._input = scope.linear(hidden, q_a_proj=q_rank, kv_a_proj_with_mqa=rank + shared)
@@ -54,9 +56,10 @@ class Mla:
             self._query_norm = RmsNorm(scope.at("q_a_layernorm"), q_rank, latent_eps)
             self._query = scope.linear(q_rank, q_b_proj=queries)
         self._latent_norm = RmsNorm(scope.at("kv_a_layernorm"), rank, latent_eps)
-        expansion = scope.tensor("kv_b_proj.weight", heads * (nope + value), rank)
-        self._expansion = expansion.view(heads, nope + value, rank)
+        expansion = scope.plain_matrix("kv_b_proj", heads * (nope + value), rank)
+        self._expansion = expansion.view(heads.count, nope + value, rank)
         self._to_key, self._to_value = self._expansion.split([nope, value], 1)
+        self._gate = scope.linear(hidden, g_proj=heads * value) if gated else None
         self._output = scope.linear(heads * value, o_proj=hidden)
         self._scales = scope.cache_format.scales
         width, stored = rank + shared, scope.dtype
@@ -89,7 +92,7 @@ class Mla:
         if self._sparse:
             assert step.selection
             mixed = self._attend_selected(*self._absorb(q), cache, step.selection, scale)
-            return self._output(self._expand(mixed).flatten(1))
+            return self._project(self._expand(mixed), x)
         outputs = []
         if batch.decode:
             absorbed = self._absorb(q[batch.decode.tokens])
@@ -98,7 +101,11 @@ class Mla:
         if batch.prefill:
             t = batch.prefill.tokens
             outputs.append(self._prefill(q[t], cache, self._expansion, batch.prefill, scale))
-        return self._output(join_phases(outputs).flatten(1))
+        return self._project(join_phases(outputs), x)
+
+    def _project(self, values: Tensor, x: Tensor) -> Tensor:
+        values = values.flatten(1)
+        return self._output(self._gate(x).sigmoid_().mul_(values) if self._gate else values)
 
     def _absorb(self, q: Tensor) -> tuple[Tensor, Tensor]:
         """Queries [T, H, rank] that meet latents directly, and their part for the shared key."""
