@@ -16,7 +16,6 @@ from statistics import median
 
 import numpy as np
 import torch
-from prometheus_client import Counter
 
 sys.path[0] = str(Path(__file__).parents[1])  # as a script, it would not find its own package
 
@@ -26,8 +25,8 @@ from disagg.cache.pools import Allocate, CachePools, private_memory
 from disagg.cluster.process import tune_process
 from disagg.keys import ClusterKeys
 from disagg.transfer import wire
-from disagg.transfer.copier import Copier
-from disagg.transfer.manifest import Cargo, Holding, manifest_of
+from disagg.transfer.copier import Copier, Landing
+from disagg.transfer.manifest import Holding, cargoes_of, manifest_of
 from disagg.transfer.mapped import Export, MappedSource
 from disagg.transfer.receiver import Receiver
 from disagg.transfer.source import Source
@@ -66,9 +65,10 @@ def send(pages: int, device: str, parent: Connection) -> None:
 
 async def seconds(source: Source, copier: Copier, pool: Pool, ends: list[Holding]) -> float:
     began = time.perf_counter()
-    cargo = Cargo(copier.cache.map, ends[1], manifest_of(LAYOUT, ends[0], pool, 0))
-    receiver = Receiver(cargo, source, copier, Counter("moved", "", ["transport"], registry=None))
-    receiver.fetch_rest()
+    (cargo,) = cargoes_of(copier.cache.map, 0, ends[1], manifest_of(LAYOUT, ends[0], [pool], 0))
+    receiver = Receiver(Landing(copier), lambda transport, count: None)
+    receiver.add(cargo, source)
+    receiver.fetch(None)
     assert await receiver.settled(60)
     return time.perf_counter() - began
 

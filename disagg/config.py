@@ -11,9 +11,10 @@ from disagg.errors import ConfigError
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
-CHOICES: dict[str, tuple[str | int, ...]] = {
+CHOICES: dict[str, tuple[str | int | None, ...]] = {
     "device": ("auto", "cpu", "cuda"),
-    "dtype": ("auto", "float32", "bfloat16"),
+    "dtype": ("auto", "float32", "bfloat16", "float16"),
+    "quantization": (None, "fp8"),
     "kv_cache_dtype": ("auto", "fp8", "fp8_ds_mla"),
     "kv_scale_format": ("auto", "pow2_fp32", "arbitrary_fp32"),
     "kernels": ("auto", "reference", "triton"),
@@ -43,6 +44,7 @@ class EngineConfig:
     max_queue: int = 1024
     kv_cache_dtype: str = "auto"
     kv_scale_format: str = "auto"
+    quantization: str | None = field(default=None, kw_only=True)
     no_prefix_cache: bool = field(default=False, kw_only=True)
     state_checkpoints: int | None = field(default=None, kw_only=True)
     local_prefill_below: int | str = field(default="auto", kw_only=True)
@@ -81,6 +83,10 @@ class ServeConfig(EngineConfig):
     cluster_tls_key: str | None = None
     cluster_tls_ca: str | None = None
 
+    tensor_parallel: int = 1
+    prefill_tensor_parallel: int | None = None
+    decode_tensor_parallel: int | None = None
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for role in ROLES:
@@ -89,6 +95,10 @@ class ServeConfig(EngineConfig):
 
     def workers(self, role: Role) -> int:
         return self.prefill if role == "prefill" else self.decode
+
+    def ranks(self, role: Role) -> int:
+        own = self.prefill_tensor_parallel if role == "prefill" else self.decode_tensor_parallel
+        return own or self.tensor_parallel
 
     def most_workers(self, role: Role) -> int | None:
         """None unless the role is autoscaled."""
@@ -124,7 +134,7 @@ def _check(name: str, value: Any, declared: Any) -> None:
     if type(value) not in allowed:
         raise ConfigError(f"{flag} must be {_KINDS[allowed[0]]}, not {value!r}")
     if name in CHOICES and value not in CHOICES[name]:
-        choices = ", ".join(map(str, CHOICES[name]))
+        choices = ", ".join(map(str, filter(None, CHOICES[name])))
         raise ConfigError(f"{flag} must be one of {choices}, not {value!r}")
     least = 0 if name in _MAY_BE_ZERO else 1
     if type(value) is int and value < least:

@@ -182,6 +182,10 @@ class Channel:
         method = self._channel.unary_unary(*args, **kwargs)
         return functools.partial(method, metadata=self._metadata)
 
+    def stream_unary(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        method = self._channel.stream_unary(*args, **kwargs)
+        return functools.partial(method, metadata=self._metadata)
+
     def unary_stream(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         method = self._channel.unary_stream(*args, **kwargs)
         return functools.partial(method, metadata=self._metadata)

@@ -14,6 +14,10 @@ def _one_of(name: str, default: object) -> str:
 
 Device = Annotated[str | None, Option(help=_one_of("device", "auto"))]
 Dtype = Annotated[str | None, Option(help=_one_of("dtype", "auto"))]
+Quantization = Annotated[
+    str | None, Option(help="fp8: quantise a 16-bit checkpoint while loading it.")
+]
+TensorParallel = Annotated[int | None, Option(help="Ranks in each worker. Default: 1.")]
 KvCacheDtype = Annotated[str | None, Option(help=_one_of("kv_cache_dtype", "auto, as --dtype"))]
 KvScaleFormat = Annotated[
     str | None, Option(help=_one_of("kv_scale_format", "auto, arbitrary_fp32 for GLM models"))

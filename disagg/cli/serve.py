@@ -5,11 +5,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Context, Exit, Option
 
 from disagg.cli import options
 from disagg.cli.local_secret import shared_with_this_user
 from disagg.config import ServeConfig
+from disagg.errors import ConfigError
 
 if TYPE_CHECKING:
     from disagg.gateway.server import Gateway
@@ -21,6 +22,10 @@ def _fleet(about: str) -> Any:
 
 def _reuse(about: str, *names: str, metavar: str | None = None) -> Any:
     return Option(*names, help=about, metavar=metavar, rich_help_panel="Prefix cache and hand-over")
+
+
+def _forecast(about: str, *names: str) -> Any:
+    return Option(*names, help=about, rich_help_panel="Dry run")
 
 
 def _door(about: str, *names: str, metavar: str = "FILE", envvar: str | None = None) -> Any:
@@ -45,6 +50,10 @@ def serve(
     ray_address: options.RayAddress = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    quantization: options.Quantization = None,
+    tensor_parallel: options.TensorParallel = None,
+    prefill_tensor_parallel: Annotated[int | None, Option(help="The same for one role.")] = None,
+    decode_tensor_parallel: Annotated[int | None, Option(help="The same for one role.")] = None,
     kv_cache_dtype: options.KvCacheDtype = None,
     kv_scale_format: options.KvScaleFormat = None,
     served_model_name: Annotated[str | None, Option(help="Default: MODEL.")] = None,
@@ -82,6 +91,13 @@ def serve(
     kv_transport: Annotated[
         str | None, _reuse("grpc, or auto: shared memory or CUDA IPC on one host. Default: auto.")
     ] = None,
+    dry_run: Annotated[
+        bool, _forecast("Print what each rank would hold, from config.json alone.", "--dry-run")
+    ] = False,
+    request_tokens: Annotated[int | None, _forecast("The request to size. Default: 8192.")] = None,
+    gpu_memory: Annotated[
+        float | None, _forecast("Each GPU's GiB. Default: this machine's, or an H100's.")
+    ] = None,
     max_prefill: Annotated[int | None, _fleet("Autoscale from --prefill up to this.")] = None,
     max_decode: Annotated[int | None, _fleet("Autoscale from --decode up to this.")] = None,
     autoscale_seconds: Annotated[
@@ -118,8 +134,16 @@ def serve(
     cluster_tls_ca: Annotated[str | None, _door("The authority that signed it.")] = None,
 ) -> None:
     """Start prefill workers, decode workers and a gateway."""
-    flags = {name: value for name, value in context.params.items() if name != "config"}
+    own = "config", "dry_run", "request_tokens", "gpu_memory"
+    flags = {name: value for name, value in context.params.items() if name not in own}
     settings = ServeConfig.load(config, flags)
+    if dry_run:
+        from disagg.cli import dry_run as forecast
+
+        fits = forecast.dry_run(settings, request_tokens=request_tokens, gpu_memory_gib=gpu_memory)
+        raise Exit(0 if fits else 1)
+    if request_tokens is not None or gpu_memory is not None:
+        raise ConfigError("--request-tokens and --gpu-memory are for --dry-run")
     os.environ.pop(options.API_KEY, None)  # or every process of a private Ray would inherit it
     with contextlib.suppress(KeyboardInterrupt):
         from disagg.cli.service import run_service

@@ -12,6 +12,8 @@ def verify(
     ray_address: options.RayAddress = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    quantization: options.Quantization = None,
+    tensor_parallel: options.TensorParallel = None,
     kv_cache_dtype: options.KvCacheDtype = None,
     kv_scale_format: options.KvScaleFormat = None,
     kernels: options.Kernels = None,

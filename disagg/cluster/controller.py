@@ -18,7 +18,7 @@ from disagg.cluster.keeper import Keeper
 from disagg.cluster.placement import capacity
 from disagg.cluster.resizing import Add, next_move
 from disagg.cluster.roster import Roster
-from disagg.cluster.worker_actor import WorkerSpec
+from disagg.cluster.spec import WorkerSpec
 from disagg.config import ROLES, Role
 from disagg.v1 import controller_pb2 as pb
 from disagg.v1.controller_pb2_grpc import add_ControllerServicer_to_server
@@ -100,11 +100,13 @@ class Controller:
         for role, count in asked.items():
             if (most := self._config.most_workers(role)) and count > most:
                 raise refuse(f"{role} is {count}, above --max-{role} {most}")
-        total = sum(asked.get(role, self._fleet.pools[role].wanted) for role in ROLES)
+        pools, ranks = self._fleet.pools, self._config.ranks
+        total = sum(asked.get(role, pools[role].wanted) * ranks(role) for role in ROLES)
+        unit = "workers" if max(map(ranks, ROLES)) == 1 else "ranks"
         # A cluster that was joined may grow, and a waiting actor is what makes it.
         if not self._config.ray_address and total > (room := self._capacity()):
             raise refuse(
-                f"{total} workers do not fit: the GPUs were divided for {room:g} at the start. "
+                f"{total} {unit} do not fit: the GPUs were divided for {room:g} at the start. "
                 "Start with --max-prefill or --max-decode to leave room"
             )
 
@@ -112,10 +114,15 @@ class Controller:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         return capacity(self._template.share, int(sum(node.get("GPU", 0) for node in nodes)))
 
+    def _has_room(self) -> bool:
+        """For one more worker, of either role."""
+        ranks = [self._config.ranks(cast(Role, member.role)) for member in self._fleet.workers]
+        return sum(ranks) + max(ranks) <= self._capacity()
+
     def _resize(self) -> None:
         workers = self._fleet.workers
         restarting = any(member.outdated for member in workers)
-        while move := next_move(self._fleet, restarting and len(workers) < self._capacity()):
+        while move := next_move(self._fleet, restarting and self._has_room()):
             if isinstance(move, Add):
                 member = workers.add(id=move.id, role=move.role)
                 self._roster.set_state(member, pb.WORKER_STATE_STARTING)

@@ -9,8 +9,10 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from disagg.cluster.controller import Controller
+from disagg.cluster.ranks import remove_group
 from disagg.cluster.roster import erase_roster
-from disagg.cluster.worker_actor import WorkerSpec, find_actor
+from disagg.cluster.spec import WorkerSpec
+from disagg.cluster.worker_actor import find_actor
 from disagg.logs import log_to_stderr
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ def remove_workers() -> None:
     for name in ray.util.list_named_actors():
         if name != NAME and (actor := find_actor(name)) is not None:
             ray.kill(actor)
+            remove_group(name)
     erase_roster()
 
 

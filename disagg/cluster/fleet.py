@@ -13,7 +13,7 @@ import ray
 
 from disagg.cluster.controller_actor import ON_THE_HEAD, controller_actor, remove_workers
 from disagg.cluster.placement import share_of
-from disagg.cluster.worker_actor import WorkerSpec
+from disagg.cluster.spec import WorkerSpec
 from disagg.config import ServeConfig
 from disagg.errors import DisaggError
 from disagg.keys import ClusterKeys

@@ -14,8 +14,10 @@ import grpc
 import ray
 
 from disagg import rpc
+from disagg.cluster.ranks import remove_group
 from disagg.cluster.roster import Roster
-from disagg.cluster.worker_actor import WorkerSpec, find_actor, worker_actor
+from disagg.cluster.spec import WorkerSpec
+from disagg.cluster.worker_actor import find_actor, worker_actor
 from disagg.v1 import controller_pb2 as pb
 from disagg.v1.worker_pb2 import GetStatusRequest, WorkerStatus
 from disagg.v1.worker_pb2_grpc import WorkerStub
@@ -59,6 +61,7 @@ class Keeper:
                 if self.member.endpoint.address:
                     await asyncio.wait_for(actor.drain.remote(seconds), seconds + KILL_SECONDS)
             ray.kill(actor)
+        remove_group(self.member.id)
         while find_actor(self.member.id) is not None:  # the next worker may take its name
             await asyncio.sleep(0.1)
 

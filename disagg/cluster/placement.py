@@ -1,4 +1,4 @@
-"""What each worker asks of the cluster."""
+"""What each rank of a worker asks of the cluster."""
 
 import math
 from typing import NamedTuple
@@ -15,9 +15,11 @@ class Share(NamedTuple):
 
 
 def share_of(config: ServeConfig, gpus: int, cores: int) -> Share:
-    """Workers get a GPU each while there are enough, and equal parts of one otherwise. An
+    """Ranks get a GPU each while there are enough, and equal parts of one otherwise. An
     autoscaled role counts at its largest."""
-    counts = [config.most_workers(role) or config.workers(role) for role in ROLES]
+    counts = [
+        (config.most_workers(role) or config.workers(role)) * config.ranks(role) for role in ROLES
+    ]
     if config.device == "cuda" and not gpus:
         raise ConfigError("--device cuda: Ray finds no GPU")
     if config.device == "cpu" or not gpus:
@@ -29,5 +31,5 @@ def share_of(config: ServeConfig, gpus: int, cores: int) -> Share:
 
 
 def capacity(share: Share, gpus: int) -> float:
-    """How many workers fit."""
+    """How many ranks fit."""
     return gpus * math.floor(1 / share.gpus) if share.gpus else math.inf

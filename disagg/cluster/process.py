@@ -1,13 +1,21 @@
-"""Settings of a whole worker process, made once its model is loaded."""
+"""Settings of a whole worker process."""
 
 import ctypes
 import gc
+import os
 import sys
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
+def prepare_process() -> None:
+    """Before torch is imported."""
+    # Idle OpenMP threads spin for milliseconds by default, on cores that the other role needs.
+    os.environ.setdefault("GOMP_SPINCOUNT", "500")
+
+
 def tune_process() -> None:
+    """Once the model is loaded."""
     # By default glibc gives each frame's memory back to the kernel, and faults it in again.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)

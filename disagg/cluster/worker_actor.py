@@ -6,17 +6,14 @@ import logging
 import os
 import signal
 import threading
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import ray
 
-from disagg import hub
-from disagg.cluster.placement import Share
-from disagg.cluster.process import tune_process
-from disagg.config import Role, ServeConfig
+from disagg.cluster.process import prepare_process, tune_process
+from disagg.cluster.ranks import follower_actors, placement_of, start_followers
+from disagg.cluster.spec import WorkerSpec
 from disagg.errors import DisaggError
-from disagg.keys import ClusterKeys
 from disagg.logs import log_to_stderr
 from disagg.v1.controller_pb2 import Endpoint
 
@@ -24,18 +21,6 @@ if TYPE_CHECKING:
     from disagg.worker.server import Worker
 
 log = logging.getLogger(__name__)
-
-# Idle OpenMP threads spin for milliseconds by default, on cores that the other role needs.
-_OPENMP_SPINS = "500"
-
-
-class WorkerSpec(NamedTuple):
-    id: str
-    role: Role
-    config: ServeConfig
-    folder: Path  # where the command found the model; another node may have to fetch its own
-    share: Share
-    keys: ClusterKeys
 
 
 def worker_actor(spec: WorkerSpec) -> Any:
@@ -45,9 +30,7 @@ def worker_actor(spec: WorkerSpec) -> Any:
         lifetime="detached",
         get_if_exists=True,
         max_restarts=-1,
-        num_cpus=0,
-        num_gpus=spec.share.gpus,
-        scheduling_strategy="SPREAD",
+        **placement_of(spec, rank=0),
     )
     return options.remote(spec)
 
@@ -106,25 +89,25 @@ class WorkerActor:
         )
 
     async def _start(self) -> Endpoint:
-        spec = self._spec
-        os.environ.setdefault("GOMP_SPINCOUNT", _OPENMP_SPINS)
+        spec, host = self._spec, ray.util.get_node_ip_address()
+        prepare_process()
+        self._followers = follower_actors(spec)
         # Imported here, so that the command and the controller never load torch.
         server = await asyncio.to_thread(importlib.import_module, "disagg.worker.server")
-        folder = spec.folder
-        if not folder.is_dir():
-            folder = await asyncio.to_thread(hub.locate, spec.config.model, folder.name)
-        self._worker: Worker = await server.Worker.load(
-            spec.role,
-            spec.config,
-            folder,
-            spec.keys,
-            spec.share.gpus,
-            spec.share.cpu_threads,
-            self._report,
-        )
+        seat = server.Seat.first(spec.ranks, host) if self._followers else None
+
+        async def load() -> None:
+            folder, (gpus, threads) = await asyncio.to_thread(spec.local_folder), spec.share
+            self._worker: Worker = await server.Worker.load(
+                spec.role, spec.config, folder, spec.keys, gpus, threads, self._report, seat
+            )
+
+        # The first rank to fail ends the start, since the others would wait for it for ever.
+        starts = start_followers(self._followers, host, seat.store_port if seat else 0)
+        _, followers = await asyncio.gather(load(), starts)
         tune_process()
         self._worker.thread.ended.add_done_callback(_exit_with_the_engine)
-        endpoint = await self._worker.listen(ray.util.get_node_ip_address())
+        endpoint = await self._worker.listen(host, followers=followers)
         self._address = endpoint.address
         return endpoint
 

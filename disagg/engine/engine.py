@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from disagg.cache.shared_units import SharedUnits
+from disagg.engine.group import Group
 from disagg.engine.plan import Work
 from disagg.engine.request import Admitted, Computed, Event, Failed, Request, Route, Sampled, Token
 from disagg.engine.runner import Runner
@@ -26,10 +27,16 @@ class Engine:
     host. A request that meets a stop token then runs one step too many, whose result is dropped."""
 
     def __init__(
-        self, runner: Runner, chunk_size: int, max_model_len: int, prefix_cache: bool = False
+        self,
+        runner: Runner,
+        chunk_size: int,
+        max_model_len: int,
+        prefix_cache: bool = False,
+        group: Group | None = None,
     ) -> None:
         cache = runner.cache
         self.runner, self.chunk_size, self.max_model_len = runner, chunk_size, max_model_len
+        self.group = group
         self.overlap = cache.device.type == "cuda"
         self._flight: _Flight | None = None
         self._last_read = 0.0
@@ -66,6 +73,13 @@ class Engine:
             yield imports + self._read(earlier)
         elif flight:
             yield [] if self.overlap else self._read(flight)
+
+    def resume(self, request: Request, computed: int, token: int | None) -> None:
+        """As the scheduler's, once each rank has pulled its share of the cache."""
+        if computed:
+            had = request.computed // self.runner.cache.layout.page_size
+            self.runner.spread(request.pages[had:], request.slot)
+        self.scheduler.resume(request, computed, token)
 
     def _launch(self, plan: dict[Request, Work]) -> _Flight:
         began, works = time.perf_counter(), list(plan.values())

@@ -1,6 +1,6 @@
 """Runs a step plan on one device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from disagg.engine.graphs import DecodeGraphs
 from disagg.engine.plan import AWAITED, Draw, StepPlan
 from disagg.engine.request import Token
 from disagg.engine.sampler import Sampler, Samples
+from disagg.engine.spread import spread
 from disagg.models.model import Model
 from disagg_kernels.batch import Batch, Span, upload
 
@@ -73,14 +74,23 @@ class Runner:
             hidden = self._forward(numbers, batch, rows)
         cache.copy_states([(w.slot, cache.slots + w.save) for w in plan if w.save is not None])
         if draws := [work.draw for work in plan if work.draw]:
-            logits = self.model.logits(hidden)
-            samples = self._sampler.sample(logits, draws, slots[drawing].tolist())
-            self._latest[drawn_slots] = samples.ids
-            samples = samples.to_host()
+            logits, ranks = self.model.logits(hidden), self.model.ranks
+            if ranks.rank == 0:  # alone, since two ranks could round a draw differently
+                samples = self._sampler.sample(logits, draws, slots[drawing].tolist())
+            ids = samples.ids if samples else self._ids.new_empty(len(draws))
+            self._latest[drawn_slots] = ranks.broadcast(ids, 0)
+            samples = samples.to_host() if samples else None
         return Launched(samples, draws, self._mark())
 
     def run(self, plan: StepPlan) -> list[Token | None]:
         return self.launch(plan).read()
+
+    def spread(self, pages: Sequence[int], slot: int) -> None:
+        if self.model.ranks.size > 1:
+            spread(self.cache, self.model.ranks, pages, slot)
+
+    def stop(self) -> None:
+        """There will be no more steps."""
 
     def _mark(self) -> Wait:
         """For all that has been launched so far."""

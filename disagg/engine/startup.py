@@ -11,12 +11,15 @@ from disagg.cache.parts import CacheLayout
 from disagg.cache.pools import Allocate, CachePools, private_memory
 from disagg.config import EngineConfig
 from disagg.engine.engine import Engine
+from disagg.engine.group import Group, Seat
+from disagg.engine.leader import Leader
 from disagg.engine.runner import Runner
 from disagg.engine.sizing import MOST_SEQS, count_checkpoints, size_cache
 from disagg.engine.warmup import warm_up
 from disagg.errors import ConfigError
 from disagg.models.loader import LoadedModel, load_model
 from disagg.models.model import Model
+from disagg.models.ranks import ONE_RANK
 from disagg_kernels.backends import BackendError, Kernels
 
 log = logging.getLogger(__name__)
@@ -35,9 +38,12 @@ def start_engine(
     *,
     decodes: bool = True,
     allocate: Allocate = private_memory,
+    seat: Seat | None = None,
 ) -> tuple[Engine, LoadedModel]:
-    """`gpu_share` is this worker's part of a GPU that several share."""
+    """`gpu_share` is this worker's part of a GPU that several share. With a `seat` it is one
+    rank, and only rank 0's engine is to be stepped."""
     device = _device(config.device)
+    group = Group(seat, device) if seat else None
     try:
         kernels = Kernels(device, config.kernels, config.kernel)
         dtype = _dtype(config.dtype, device, folder)
@@ -49,8 +55,10 @@ def start_engine(
             on_progress,
             kv_cache_dtype=config.kv_cache_dtype,
             kv_scale_format=config.kv_scale_format,
+            quantization=config.quantization,
+            ranks=group.ranks if group else ONE_RANK,
         )
-        engine = _around(loaded.model, config, gpu_share, decodes, allocate)
+        engine = _around(loaded.model, config, gpu_share, decodes, allocate, group)
     except BackendError as error:
         raise ConfigError(str(error)) from None
     except torch.OutOfMemoryError as error:
@@ -58,19 +66,25 @@ def start_engine(
             "the model, one step and the cache (--chunk-size, --cache-tokens, --max-seqs) do not "
             f"fit in GPU memory: {str(error).partition(' is free')[0]} is free"
         ) from None
-    for line in kernels.describe():
+    for line in kernels.describe() if not (seat and seat.rank) else ():
         log.info("kernels: %s", line)
     return engine, loaded
 
 
 def _around(
-    model: Model, config: EngineConfig, gpu_share: float, decodes: bool, allocate: Allocate
+    model: Model,
+    config: EngineConfig,
+    gpu_share: float,
+    decodes: bool,
+    allocate: Allocate,
+    group: Group | None,
 ) -> Engine:
     layout = model.cache_layout(config.page_size)
     chunk_size = config.chunk_size or CHUNK_SIZES[model.device.type]
     budget = CPU_CACHE_BYTES
     if model.device.type == "cuda":
         budget = _gpu_budget(model, layout, chunk_size, config.max_seqs or MOST_SEQS, gpu_share)
+    budget = group.least(budget) if group else budget
     pages, slots, max_model_len = size_cache(config, layout, model.max_positions, budget)
     checkpoints = count_checkpoints(config, layout, budget)
     cache = CachePools(layout, pages, slots, model.device, checkpoints, allocate)
@@ -83,11 +97,12 @@ def _around(
         checkpoints,
         cache.memory.nbytes >> 20,
     )
-    runner = Runner(model, cache)
+    runner = Leader(model, cache, group) if group and not group.rank else Runner(model, cache)
     # The reference backend reads lengths on the host, so its steps cannot be replayed.
-    if decodes and model.device.type == "cuda" and not model.kernels.uses("reference"):
+    capturable = group.capturable if group else model.device.type == "cuda"
+    if decodes and capturable and not model.kernels.uses("reference"):
         runner.capture_graphs(max_model_len)
-    return Engine(runner, chunk_size, max_model_len, not config.no_prefix_cache)
+    return Engine(runner, chunk_size, max_model_len, not config.no_prefix_cache, group)
 
 
 def _gpu_budget(model: Model, layout: CacheLayout, chunk: int, seqs: int, share: float) -> int:
@@ -114,4 +129,4 @@ def _dtype(name: str, device: torch.device, folder: Path) -> torch.dtype:
         config = hub.read_json(folder / "config.json")
         stored = config.get("dtype") or config.get("torch_dtype")
         name = "float32" if device.type == "cpu" or stored == "float32" else "bfloat16"
-    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
+    return getattr(torch, name)

@@ -58,12 +58,17 @@ class EngineThread:
         return self._inboxes[request]
 
     def resume(self, request: Request, computed: int, token: int | None) -> None:
-        self._commands.put(lambda: self.engine.scheduler.resume(request, computed, token))
+        self._commands.put(lambda: self.engine.resume(request, computed, token))
 
     def remove(self, request: Request) -> None:
         del self._inboxes[request]
         self._held.pop(request, None)
         self._commands.put(lambda: self.engine.scheduler.remove(request))
+
+    def abandon(self, error: Exception) -> None:
+        """No step starts after this. One that is running may never end, so it is not waited for."""
+        self._end(error)
+        self._commands.put(None)
 
     async def stop(self) -> None:
         self._commands.put(None)
@@ -81,9 +86,15 @@ class EngineThread:
                     idle = False
                     self._loop.call_soon_threadsafe(self._deliver, events)
                 self._step_began = None
+            if not self.ended.done():
+                self.engine.runner.stop()
         except Exception as error:
             failure = error
-        self._loop.call_soon_threadsafe(self.ended.set_result, failure)
+        self._loop.call_soon_threadsafe(self._end, failure)
+
+    def _end(self, failure: Exception | None) -> None:
+        if not self.ended.done():
+            self.ended.set_result(failure)
 
     def _obey(self, wait: bool) -> bool:
         """Carry out the waiting commands; False means stop."""

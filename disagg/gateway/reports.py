@@ -33,6 +33,7 @@ async def fleet_status(core: Core) -> dict[str, Any]:
             "role": member.role,
             "state": "unreachable" if state == "ready" and status is None else state,
             "pid": member.endpoint.pid or None,
+            "follower_pids": list(member.endpoint.follower_pids),
             "address": member.endpoint.address or None,
             "restarts": member.restarts,
             "outdated": member.outdated,

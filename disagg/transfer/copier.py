@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -63,14 +64,19 @@ class Landing:
                 self._running -= 1
 
     async def close(self) -> None:
-        """Waits for the copies that are running, even if it is cancelled."""
+        """Waits for the copies that are running."""
         with self._lock:
             self.open = False
-        cancelled = None
-        while self._running:
-            try:
-                await asyncio.sleep(0.001)
-            except asyncio.CancelledError as error:
-                cancelled = error
-        if cancelled:
-            raise cancelled
+        await despite_cancellation(lambda: not self._running)
+
+
+async def despite_cancellation(condition: Callable[[], bool]) -> None:
+    """Waits until it holds. A cancellation meanwhile takes effect only then."""
+    cancelled = None
+    while not condition():
+        try:
+            await asyncio.sleep(0.001)
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled

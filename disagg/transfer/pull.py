@@ -2,49 +2,53 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import grpc
-from prometheus_client import Counter
 
 from disagg import rpc
 from disagg.transfer import errors
+from disagg.transfer.delegation import Delegate, start_of
 from disagg.transfer.errors import TransferError
-from disagg.transfer.manifest import Cargo, Holding
-from disagg.transfer.receiver import Receiver
+from disagg.transfer.manifest import Holding
+from disagg.transfer.receiver import OnMoved, Receiver, receiving
 from disagg.transfer.seal import Seal
 from disagg.transfer.senders import Senders
-from disagg.v1.worker_pb2 import FirstToken, PrefillEvent, PrefillRequest
+from disagg.v1.worker_pb2 import FirstToken, PrefillEvent, PrefillRequest, ReceiveStart
 
 RUN = "/disagg.v1.Prefill/Run"
 
 
 async def pull(
     senders: Senders,
+    delegate: Callable[[ReceiveStart, OnMoved], list[Delegate]],
     address: str,
     request: PrefillRequest,
     holding: Holding,
-    moved: Counter,
+    on_moved: OnMoved,
     on_first_token: Callable[[FirstToken, int], Awaitable[None]],
 ) -> None:
-    """Returns once the first token and the whole cache have arrived. However it ends, no copy is
-    left running. `on_first_token` is also told how many tokens the sender had cached."""
+    """Returns once the first token has arrived, and every rank has its cache. However it ends, no
+    copy is left running. `on_first_token` is also told how many tokens the sender had cached."""
     call = _Call(senders.channels.to(address), request)
     try:
         await call.write(request)
         manifest = (await call.expect("manifest")).manifest
-        cargo = Cargo(senders.copier.cache.map, holding, manifest)
-        async with senders.source(address, manifest.pool, cargo.source.nbytes) as source:
-            receiver = Receiver(cargo, source, senders.copier, moved)
-            try:
-                while (event := await call.expect("ready", "first_token")).HasField("ready"):
+        async with AsyncExitStack() as stack:
+            own = receiving(senders, address, manifest, holding, on_moved)
+            receivers: list[Receiver | Delegate] = [await stack.enter_async_context(own)]
+            for other in delegate(start_of(address, manifest, holding), on_moved):
+                stack.push_async_callback(other.close)
+                receivers.append(other)
+            while (event := await call.expect("ready", "first_token")).HasField("ready"):
+                for receiver in receivers:
                     receiver.fetch(event.ready)
-                receiver.fetch_rest()
-                await on_first_token(event.first_token, manifest.cached_tokens)
+            for receiver in receivers:
+                receiver.fetch(None)
+            await on_first_token(event.first_token, manifest.cached_tokens)
+            for receiver in receivers:
                 while not await receiver.settled(errors.STALL_SECONDS / 6):
                     await call.write(PrefillRequest())
-            finally:
-                await receiver.close()
         await call.finish()
     finally:
         call.cancel()

@@ -1,33 +1,41 @@
-"""Copies one hand-over's cache as it becomes ready."""
+"""Copies one rank's share of a hand-over, as it becomes ready."""
 
 import asyncio
 import math
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 
-from prometheus_client import Counter
-
-from disagg.transfer.copier import Copier, Landing
-from disagg.transfer.manifest import Cargo
+from disagg.metrics import Transport
+from disagg.transfer.copier import Landing
+from disagg.transfer.manifest import Cargo, Holding, cargoes_of
+from disagg.transfer.senders import Senders
 from disagg.transfer.source import Source
-from disagg.v1.worker_pb2 import Ready
+from disagg.v1.worker_pb2 import Manifest, Ready
 from disagg_kernels.copy import Runs
+
+OnMoved = Callable[[Transport, int], None]
 
 
 class Receiver:
-    """It has at most `source.lanes` copies queued, so a long prompt holds up no other."""
+    """It has at most `lanes` copies queued on a source, so a long prompt holds up no other."""
 
-    def __init__(self, cargo: Cargo, source: Source, copier: Copier, moved: Counter) -> None:
-        self._cargo, self._source, self._landing = cargo, source, Landing(copier)
-        self._moved_bytes = moved.labels(source.transport)
-        self._lanes = asyncio.Semaphore(source.lanes)
+    def __init__(self, landing: Landing, on_moved: OnMoved) -> None:
+        self._landing, self._on_moved = landing, on_moved
+        self._ways: list[tuple[Cargo, Source, asyncio.Semaphore]] = []
         self._copies: list[asyncio.Task[None]] = []
 
-    def fetch(self, ready: Ready) -> None:
-        self._begin(self._cargo.take(ready.pages, ready.layers * self._source.by_layer))
+    def add(self, cargo: Cargo, source: Source) -> None:
+        self._ways.append((cargo, source, asyncio.Semaphore(source.lanes)))
 
-    def fetch_rest(self) -> None:
-        self._begin(self._cargo.take(0, math.inf))
+    def fetch(self, ready: Ready | None) -> None:
+        """None: all that is left."""
+        for cargo, source, lanes in self._ways:
+            reach = (ready.pages, ready.layers * source.by_layer) if ready else (0, math.inf)
+            if len((runs := cargo.take(*reach)).sizes):
+                copies = (self._copy(source, lanes, share) for share in source.split(runs))
+                self._copies += map(asyncio.create_task, copies)
 
-    async def settled(self, seconds: float) -> bool:
+    async def settled(self, seconds: float | None) -> bool:
         """Whether every copy so far has ended within this time. Raises the error of any."""
         if self._copies:
             done, pending = await asyncio.wait(
@@ -45,12 +53,22 @@ class Receiver:
                 copy.exception()  # or it would be logged
         await self._landing.close()
 
-    def _begin(self, runs: Runs) -> None:
-        if len(runs.sizes):
-            self._copies += map(asyncio.create_task, map(self._copy, self._source.split(runs)))
-
-    async def _copy(self, runs: Runs) -> None:
-        async with self._lanes:
-            loop, source = asyncio.get_running_loop(), self._source
+    async def _copy(self, source: Source, lanes: asyncio.Semaphore, runs: Runs) -> None:
+        async with lanes:
+            loop = asyncio.get_running_loop()
             await loop.run_in_executor(source.threads, source.copy, runs, self._landing)
-        self._moved_bytes.inc(int(runs.sizes.sum()))
+        self._on_moved(source.transport, int(runs.sizes.sum()))
+
+
+@asynccontextmanager
+async def receiving(
+    senders: Senders, address: str, manifest: Manifest, holding: Holding, on_moved: OnMoved
+) -> AsyncIterator[Receiver]:
+    """From the worker at `address`."""
+    receiver = Receiver(Landing(senders.copier), on_moved)
+    async with AsyncExitStack() as stack:
+        for cargo in cargoes_of(senders.copier.cache.map, senders.rank, holding, manifest):
+            source = senders.source(address, cargo.pool, cargo.pool_bytes)
+            receiver.add(cargo, await stack.enter_async_context(source))
+        stack.push_async_callback(receiver.close)
+        yield receiver

@@ -1,4 +1,4 @@
-"""A decode worker's way to each prefill worker's pool, kept for as long as that worker lives."""
+"""A decode rank's way to each prefill rank's pool, kept for as long as that worker lives."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,8 @@ class _Sender:
 
 
 class Senders:
-    def __init__(self, copier: Copier, keys: ClusterKeys, may_map: bool) -> None:
+    def __init__(self, copier: Copier, keys: ClusterKeys, may_map: bool, rank: int) -> None:
+        self.rank = rank
         self.copier, self.channels, self._keys = copier, rpc.Channels(keys), keys
         self._boot_id = boot_id() if may_map else ""
         self._known: dict[bytes, _Sender] = {}

@@ -125,18 +125,18 @@ class PrefillEvent(_message.Message):
     def __init__(self, manifest: _Optional[_Union[Manifest, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., first_token: _Optional[_Union[FirstToken, _Mapping]] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("parts", "pages", "slot", "pool", "cached_tokens")
+    __slots__ = ("parts", "pages", "slot", "pools", "cached_tokens")
     PARTS_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
-    POOL_FIELD_NUMBER: _ClassVar[int]
+    POOLS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     parts: _containers.RepeatedCompositeFieldContainer[ManifestPart]
     pages: _containers.RepeatedScalarFieldContainer[int]
     slot: int
-    pool: Pool
+    pools: _containers.RepeatedCompositeFieldContainer[Pool]
     cached_tokens: int
-    def __init__(self, parts: _Optional[_Iterable[_Union[ManifestPart, _Mapping]]] = ..., pages: _Optional[_Iterable[int]] = ..., slot: _Optional[int] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, parts: _Optional[_Iterable[_Union[ManifestPart, _Mapping]]] = ..., pages: _Optional[_Iterable[int]] = ..., slot: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[Pool, _Mapping]]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class ManifestPart(_message.Message):
     __slots__ = ("name", "rows", "row_bytes")
@@ -217,3 +217,63 @@ class Frame(_message.Message):
     payload: bytes
     checksum: int
     def __init__(self, payload: _Optional[bytes] = ..., checksum: _Optional[int] = ...) -> None: ...
+
+class AttendRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class RankInfo(_message.Message):
+    __slots__ = ("pid", "fingerprint", "pool")
+    class FingerprintEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    PID_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    fingerprint: _containers.ScalarMap[str, str]
+    pool: Pool
+    def __init__(self, pid: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ...) -> None: ...
+
+class ReceiveCommand(_message.Message):
+    __slots__ = ("start", "ready")
+    START_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    start: ReceiveStart
+    ready: Ready
+    def __init__(self, start: _Optional[_Union[ReceiveStart, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ...) -> None: ...
+
+class ReceiveStart(_message.Message):
+    __slots__ = ("address", "manifest", "pages", "slot", "skipped_pages")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_PAGES_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    manifest: Manifest
+    pages: _containers.RepeatedScalarFieldContainer[int]
+    slot: int
+    skipped_pages: int
+    def __init__(self, address: _Optional[str] = ..., manifest: _Optional[_Union[Manifest, _Mapping]] = ..., pages: _Optional[_Iterable[int]] = ..., slot: _Optional[int] = ..., skipped_pages: _Optional[int] = ...) -> None: ...
+
+class ReceiveReport(_message.Message):
+    __slots__ = ("moved_bytes", "failure", "message")
+    class MovedBytesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    MOVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    moved_bytes: _containers.ScalarMap[str, int]
+    failure: str
+    message: str
+    def __init__(self, moved_bytes: _Optional[_Mapping[str, int]] = ..., failure: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...

@@ -404,3 +404,124 @@ class Memory:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class RankStub:
+    """What rank 0 asks of its worker's other ranks. Steps reach them through torch.distributed.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Attend = channel.unary_stream(
+                '/disagg.v1.Rank/Attend',
+                request_serializer=disagg_dot_v1_dot_worker__pb2.AttendRequest.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_worker__pb2.RankInfo.FromString,
+                _registered_method=True)
+        self.Receive = channel.stream_unary(
+                '/disagg.v1.Rank/Receive',
+                request_serializer=disagg_dot_v1_dot_worker__pb2.ReceiveCommand.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_worker__pb2.ReceiveReport.FromString,
+                _registered_method=True)
+
+
+class RankServicer:
+    """What rank 0 asks of its worker's other ranks. Steps reach them through torch.distributed.
+    """
+
+    def Attend(self, request, context):
+        """Answers once, and stays open. When it ends, so does the group.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Receive(self, request_iterator, context):
+        """The rank copies its share of one hand-over. Closing the caller's side makes it give up. Once
+        it has answered, it writes nothing more.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_RankServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Attend': grpc.unary_stream_rpc_method_handler(
+                    servicer.Attend,
+                    request_deserializer=disagg_dot_v1_dot_worker__pb2.AttendRequest.FromString,
+                    response_serializer=disagg_dot_v1_dot_worker__pb2.RankInfo.SerializeToString,
+            ),
+            'Receive': grpc.stream_unary_rpc_method_handler(
+                    servicer.Receive,
+                    request_deserializer=disagg_dot_v1_dot_worker__pb2.ReceiveCommand.FromString,
+                    response_serializer=disagg_dot_v1_dot_worker__pb2.ReceiveReport.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'disagg.v1.Rank', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('disagg.v1.Rank', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Rank:
+    """What rank 0 asks of its worker's other ranks. Steps reach them through torch.distributed.
+    """
+
+    @staticmethod
+    def Attend(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/disagg.v1.Rank/Attend',
+            disagg_dot_v1_dot_worker__pb2.AttendRequest.SerializeToString,
+            disagg_dot_v1_dot_worker__pb2.RankInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Receive(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/disagg.v1.Rank/Receive',
+            disagg_dot_v1_dot_worker__pb2.ReceiveCommand.SerializeToString,
+            disagg_dot_v1_dot_worker__pb2.ReceiveReport.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

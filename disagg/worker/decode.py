@@ -7,18 +7,20 @@ import time
 import grpc
 
 from disagg.engine.request import Admitted, Event, Failed, Request, Route, Sampled
+from disagg.metrics import Transport
 from disagg.rpc import ACCEPTED, CallError, aborting
 from disagg.transfer.errors import TransferError
 from disagg.transfer.manifest import Holding
 from disagg.transfer.pull import pull
-from disagg.transfer.senders import Senders
 from disagg.v1.inference_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
     FINISH_REASON_UNSPECIFIED,
 )
 from disagg.v1.worker_pb2 import DecodeEvent, DecodeRequest, FirstToken, PrefillRequest
+from disagg.worker.followers import Followers
 from disagg.worker.jobs import Jobs, logprobs_of
+from disagg.worker.rank import Rank
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +35,9 @@ _FINISH = {
 
 class DecodeService:
     def __init__(
-        self, jobs: Jobs, fingerprint: dict[str, str], senders: Senders, local_below: int | str
+        self, jobs: Jobs, rank: Rank, followers: Followers, local_below: int | str
     ) -> None:
-        self._jobs, self._fingerprint, self._senders = jobs, fingerprint, senders
+        self._jobs, self._rank, self._followers = jobs, rank, followers
         self._engine, self._local_below = jobs.thread.engine, local_below
         self._page_size = self._engine.runner.cache.layout.page_size
 
@@ -98,10 +100,11 @@ class DecodeService:
 
         have, address = admitted.cached_tokens // self._page_size, message.prefill_address
         holding = Holding(admitted.pages[have:], admitted.slot, have)
-        asked = PrefillRequest(job=message.job, fingerprint=self._fingerprint, have_pages=have)
+        asked = PrefillRequest(job=message.job, fingerprint=self._rank.fingerprint, have_pages=have)
+        senders, delegate = self._rank.senders, self._followers.delegate
         for may_retry in (True, False):
             try:
-                await pull(self._senders, address, asked, holding, metrics.transfer_bytes, forward)
+                await pull(senders, delegate, address, asked, holding, self._count_moved, forward)
                 report.transferred_tokens = len(request.tokens) - admitted.cached_tokens
                 break
             except TransferError as error:
@@ -118,6 +121,9 @@ class DecodeService:
         if first_token is not None:
             report.transfer_seconds = time.perf_counter() - first_token_at
         return first_token, report
+
+    def _count_moved(self, transport: Transport, count: int) -> None:
+        self._engine.metrics.transfer_bytes.labels(transport).inc(count)
 
 
 async def _stream(

@@ -28,8 +28,8 @@ ANNOUNCED_BYTES = 2 << 20
 
 
 class PrefillService:
-    def __init__(self, jobs: Jobs, fingerprint: dict[str, str], pool: Pool) -> None:
-        self._jobs, self._fingerprint, self._pool = jobs, fingerprint, pool
+    def __init__(self, jobs: Jobs, fingerprint: dict[str, str], pools: list[Pool]) -> None:
+        self._jobs, self._fingerprint, self._pools = jobs, fingerprint, pools
         self._runner = jobs.thread.engine.runner
 
     def add_to(self, server: grpc.aio.Server) -> None:
@@ -62,7 +62,7 @@ class PrefillService:
         assert isinstance(admitted, Admitted)
         began, have = time.perf_counter(), message.have_pages
         holding = Holding(admitted.pages[have:], admitted.slot, have)
-        manifest = manifest_of(layout, holding, self._pool, admitted.cached_tokens)
+        manifest = manifest_of(layout, holding, self._pools, admitted.cached_tokens)
         await _write(context, seal.close(PrefillEvent(manifest=manifest)))
 
         ready = Ready(pages=admitted.cached_tokens // layout.page_size)

@@ -1,27 +1,25 @@
-"""A worker: one engine behind a gRPC server. It knows nothing of Ray."""
+"""A worker: one engine behind a gRPC server, on rank 0 of its group. It knows nothing of Ray."""
 
 import asyncio
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from disagg import rpc
-from disagg.cache.pools import private_memory
 from disagg.config import EngineConfig, Role
-from disagg.engine.startup import start_engine
+from disagg.engine.group import Seat
 from disagg.engine.thread import EngineThread
+from disagg.errors import ModelError
 from disagg.keys import ClusterKeys
-from disagg.transfer.copier import Copier
-from disagg.transfer.fingerprint import fingerprint
-from disagg.transfer.mapped import Export
-from disagg.transfer.senders import Senders
-from disagg.transfer.wire import READ, SERVER_THREADS, MemoryService
 from disagg.v1 import worker_pb2_grpc
 from disagg.v1.controller_pb2 import Endpoint
+from disagg.v1.worker_pb2 import Pool
 from disagg.worker.decode import DecodeService
+from disagg.worker.followers import Followers
 from disagg.worker.jobs import Jobs
 from disagg.worker.prefill import PrefillService
+from disagg.worker.rank import Rank, load_rank
 from disagg.worker.reports import Reports
 
 _FLUSH_SECONDS = 5.0
@@ -29,26 +27,18 @@ _FLUSH_SECONDS = 5.0
 
 class Worker:
     def __init__(
-        self,
-        jobs: Jobs,
-        copier: Copier,
-        export: Export | None,
-        identity: dict[str, str],
-        config: EngineConfig,
-        keys: ClusterKeys,
+        self, rank: Rank, config: EngineConfig, keys: ClusterKeys, cpu_threads: int | None
     ) -> None:
-        """A prefill worker is one with an `export`."""
-        self.thread, self._jobs, self._identity, self._export = jobs.thread, jobs, identity, export
+        self.rank, self.thread = rank, EngineThread(rank.engine, cpu_threads)
+        self._jobs = jobs = Jobs(self.thread, config.max_queue)
+        self._followers, self._pools = Followers(keys, self.thread.abandon), list[Pool]()
         self._listener = rpc.Listener.internal(keys)
-        self.senders = Senders(copier, keys, may_map=config.kv_transport == "auto")
         self._server = self._listener.server
         worker_pb2_grpc.add_WorkerServicer_to_server(Reports(jobs), self._server)
-        if export:
-            PrefillService(jobs, identity, export.pool).add_to(self._server)
-            read = MemoryService(copier, export.pool.id).read
-            self._memory = rpc.ThreadedListener(keys, READ, read, SERVER_THREADS)
+        if rank.pool:
+            PrefillService(jobs, rank.fingerprint, self._pools).add_to(self._server)
         else:
-            service = DecodeService(jobs, identity, self.senders, config.local_prefill_below)
+            service = DecodeService(jobs, rank, self._followers, config.local_prefill_below)
             worker_pb2_grpc.add_DecodeServicer_to_server(service, self._server)
 
     @classmethod
@@ -61,38 +51,32 @@ class Worker:
         gpu_share: float = 1.0,
         cpu_threads: int | None = None,
         on_progress: Callable[[float], None] | None = None,
+        seat: Seat | None = None,
     ) -> "Worker":
-        export = Export(mappable=config.kv_transport == "auto") if role == "prefill" else None
-        engine, loaded = await asyncio.to_thread(
-            start_engine,
-            config,
-            folder,
-            gpu_share,
-            on_progress,
-            decodes=role == "decode",
-            allocate=export.allocate if export else private_memory,
-        )
-        cache = engine.runner.cache
-        if export:
-            export.describe(cache)
-        copier = await asyncio.to_thread(Copier, cache)
-        jobs = Jobs(EngineThread(engine, cpu_threads), config.max_queue)
-        return cls(jobs, copier, export, fingerprint(loaded, cache.layout), config, keys)
+        arguments = role, config, folder, keys, gpu_share, on_progress, seat
+        return cls(await asyncio.to_thread(load_rank, *arguments), config, keys, cpu_threads)
 
-    async def listen(self, host: str, port: int = 0) -> Endpoint:
-        if self._export:
-            self._export.pool.address = self._memory.start(host)
+    async def listen(self, host: str, port: int = 0, followers: Sequence[str] = ()) -> Endpoint:
+        """`followers` are the addresses of the other ranks, in order."""
+        await self._followers.attend(followers)
+        infos = self._followers.infos
+        if any(info.fingerprint != self.rank.fingerprint for info in infos):
+            raise ModelError("the ranks of one worker have loaded different checkpoints")
+        self.rank.listen(host)
+        if self.rank.pool:
+            self._pools += [self.rank.pool, *(info.pool for info in infos)]
         address = await self._listener.start(host, port)
         engine, model = self.thread.engine, self.thread.engine.runner.model
         return Endpoint(
             address=address,
             pid=os.getpid(),
+            follower_pids=[info.pid for info in infos],
             max_model_len=engine.max_model_len,
             vocab_size=model.vocab_size,
             chunk_size=engine.chunk_size,
             device=model.device.type,
             dtype=str(model.dtype).removeprefix("torch."),
-            fingerprint=self._identity,
+            fingerprint=self.rank.fingerprint,
             page_size=engine.runner.cache.layout.page_size,
             prefix_pages=engine.runner.cache.pages if engine.scheduler.prefixes else 0,
         )
@@ -108,7 +92,6 @@ class Worker:
 
     async def stop(self) -> None:
         await self._server.stop(None)
-        if self._export:
-            await self._memory.stop()
-        await self.senders.close()
+        await self.rank.stop()
         await self.thread.stop()
+        await self._followers.close()

@@ -41,12 +41,13 @@ def test_a_worker_that_cannot_load_is_one_line(checkpoint, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
-def test_a_local_run_stays_on_loopback_and_out_of_home(checkpoint, tmp_path):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_local_run_stays_on_loopback_and_out_of_home(checkpoint, tmp_path, ranks):
     trace, home = tmp_path / "trace", tmp_path / "home"
     home.mkdir()
     calls = "trace=bind,connect,sendto,sendmsg,sendmmsg"
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-s", 0, "-e", calls, "-o", trace]
-    with serving(checkpoint("llama"), command=[*strace, *DISAGG], HOME=str(home)) as service:
+    with serving(checkpoint("llama"), "--tensor-parallel", ranks, command=[*strace, *DISAGG], HOME=str(home)) as service:
         assert service.client.generate([1, 2, 3], max_tokens=3).usage.transferred_tokens == 3
         assert service.get("metrics")[0] == 200
         service.descendants()[0].terminate()

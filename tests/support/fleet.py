@@ -25,10 +25,14 @@ from disagg.v1.worker_pb2_grpc import (
     add_PrefillServicer_to_server,
     add_WorkerServicer_to_server,
 )
+from disagg.worker.follower import Follower
+from disagg.worker.rank import load_rank
+from disagg.engine.group import Seat
 from disagg.worker.server import Worker
 from tests.support.engines import SMALL, poison
 from tests.support.wire import Wire
 
+HOST = "127.0.0.1"
 GREEDY = dict(temperature=0, max_tokens=6, logprobs=5)
 
 
@@ -57,7 +61,7 @@ class LocalFleet:
 
     def __init__(self, folder, settings):
         self.folder, self._settings = folder, SMALL | dict(grpc_port=0, http_port=0) | settings
-        self.workers, self.members, self._ports = {}, {}, {}
+        self.workers, self.followers, self.members, self._ports = {}, {}, {}, {}
         config = ServeConfig(str(folder), **self._settings)
         self.gateway = Gateway(ModelCard.read(folder, "tiny"), config, Doors.read(config))
         self.keys = self.gateway.doors.cluster
@@ -66,10 +70,19 @@ class LocalFleet:
     async def start(self, name, folder=None, port=0, prepare=lambda: None, **settings):
         folder, role = folder or self.folder, name.partition("-")[0]
         config = ServeConfig(str(folder), **self._settings | settings)
-        worker = self.workers[name] = await Worker.load(role, config, folder, self.keys)
-        poison(worker.thread.engine.runner.cache)
+        seat = Seat.first(config.ranks(role), HOST) if config.ranks(role) > 1 else None
+        seats = [seat._replace(rank=n, listener=None) for n in range(1, config.ranks(role))]
+        worker, *others = await asyncio.gather(
+            Worker.load(role, config, folder, self.keys, seat=seat),
+            *(asyncio.to_thread(load_rank, role, config, folder, self.keys, 1, None, s) for s in seats),
+        )
+        self.workers[name] = worker
+        self.followers[name] = [Follower(rank, self.keys) for rank in others]
+        for rank in (worker.rank, *others):
+            poison(rank.engine.runner.cache)
         prepare()
-        endpoint = await worker.listen("127.0.0.1", port)
+        addresses = [await follower.listen(HOST) for follower in self.followers[name]]
+        endpoint = await worker.listen(HOST, port, addresses)
         self._ports[name] = int(endpoint.address.rpartition(":")[2])
         self.members[name] = Member(id=name, role=role, state=WORKER_STATE_READY, endpoint=endpoint)
         self.announce()
@@ -77,6 +90,8 @@ class LocalFleet:
     async def kill(self, name):
         """Returns the port that it had. The gateway is not told."""
         await self.workers.pop(name).stop()
+        for follower in self.followers.pop(name):
+            await follower.stop()
         return self._ports[name]
 
     async def wire_to(self, name):
@@ -129,17 +144,18 @@ class LocalFleet:
         self.cleanup.push_async_callback(listener.server.stop, None)
         self.announce()
 
-    def intercept_frames(self, tamper):
+    def intercept_frames(self, tamper, rank=0):
         """Pass each read's list of frames through `tamper`, which may block."""
-        pool = self.pool()
+        pool = self.pool(rank)
         far = rpc.Connection(pool.address, self.keys, READ)
         proxy = rpc.ThreadedListener(self.keys, READ, lambda m: tamper(list(far.call(m))), 16)
         pool.address = proxy.start("127.0.0.1")
         self.cleanup.callback(far.close)
         self.cleanup.push_async_callback(proxy.stop)
 
-    def pool(self):
-        return self.workers["prefill"]._export.pool
+    def pool(self, rank=0):
+        """As the prefill worker describes it to receivers."""
+        return self.workers["prefill"]._pools[rank]
 
     def moved(self, transport):
         registry = self.engine("decode").metrics.registry

@@ -10,7 +10,6 @@ import grpc
 import numpy as np
 import pytest
 import torch
-from prometheus_client import Counter
 
 from disagg import rpc
 from disagg.cache.parts import CacheLayout, CachePart
@@ -47,7 +46,7 @@ POOL = Pool(id=b"pool", pages=7, states=2)
 
 
 def events(change=lambda manifest: None):
-    manifest = manifest_of(LAYOUT, SOURCE, POOL, cached_tokens=0)
+    manifest = manifest_of(LAYOUT, SOURCE, [POOL], cached_tokens=0)
     change(manifest)
     sent = dict(manifest=manifest), dict(ready=Ready(pages=2)), dict(first_token=TOKEN)
     return [Seal(REQUEST).close(PrefillEvent(**event)) for event in sent]
@@ -104,6 +103,7 @@ class HandOver:
         tensors = [tensor.zero_() for tensor in self._target.tensors]
         senders = SimpleNamespace(
             copier=self._copier,
+            rank=0,
             channels=SimpleNamespace(to=lambda _: Replay(messages or events())),
             source=lambda *arguments: contextlib.nullcontext(self._source),
         )
@@ -112,8 +112,7 @@ class HandOver:
             assert token == TOKEN
 
         try:
-            moved = Counter("moved", "", ["transport"], registry=None)
-            await pull(senders, "", asked, TARGET, moved, on_first_token)
+            await pull(senders, lambda *_: [], "", asked, TARGET, lambda *_: None, on_first_token)
         except TransferError as error:
             assert error.reason == "corrupt"
             return False
@@ -206,6 +205,7 @@ def test_every_single_bit_of_the_events_a_frame_and_a_read(run):
         lambda manifest: manifest.pages.__setitem__(1, POOL.pages),
         lambda manifest: setattr(manifest, "slot", POOL.states),
         lambda manifest: manifest.parts.pop(),
+        lambda manifest: manifest.pools.pop(),
         lambda manifest: setattr(manifest.parts[0], "row_bytes", 32),
     ],
 )

@@ -1,0 +1,28 @@
+"""All that a worker's actors are given."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from disagg import hub
+from disagg.cluster.placement import Share
+from disagg.config import Role, ServeConfig
+from disagg.keys import ClusterKeys
+
+
+class WorkerSpec(NamedTuple):
+    id: str
+    role: Role
+    config: ServeConfig
+    folder: Path  # where the command found the model
+    share: Share  # of each rank
+    keys: ClusterKeys
+
+    @property
+    def ranks(self) -> int:
+        return self.config.ranks(self.role)
+
+    def local_folder(self) -> Path:
+        """Another node may have to fetch its own copy."""
+        return (
+            self.folder if self.folder.is_dir() else hub.locate(self.config.model, self.folder.name)
+        )

@@ -1,0 +1,62 @@
+"""Rank 0's runner tells the other ranks all that it is told, as integers, and they follow."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from disagg.cache.pools import CachePools
+from disagg.engine.group import Group
+from disagg.engine.plan import Draw, StepPlan, Work
+from disagg.engine.request import SamplingParams
+from disagg.engine.runner import Launched, OnLayers, Runner
+from disagg.models.model import Model
+
+_STOP, _STEP, _SPREAD = range(3)
+_ANY_DRAW = Draw(SamplingParams(), number=0)  # only rank 0 samples
+
+
+class Leader(Runner):
+    def __init__(self, model: Model, cache: CachePools, group: Group) -> None:
+        super().__init__(model, cache)
+        self._group = group
+
+    def launch(self, plan: StepPlan, on_layers: OnLayers | None = None) -> Launched:
+        self._tell([_STEP], *(part for work in plan for part in _encode(work)))
+        return super().launch(plan, on_layers)
+
+    def spread(self, pages: Sequence[int], slot: int) -> None:
+        self._tell([_SPREAD, slot], pages)
+        super().spread(pages, slot)
+
+    def stop(self) -> None:
+        self._tell([_STOP])
+
+    def _tell(self, *parts: Sequence[int]) -> None:
+        self._group.tell(np.concatenate([np.asarray(part, np.int32) for part in parts]))
+
+
+def follow(runner: Runner, group: Group) -> None:
+    """Returns when the leader stops."""
+    while (message := group.hear())[0] != _STOP:
+        if message[0] == _STEP:
+            runner.launch(_decode(message[1:]))
+        else:
+            runner.spread(message[2:].tolist(), int(message[1]))
+
+
+def _encode(work: Work) -> tuple[Sequence[int], ...]:
+    sizes = len(work.tokens), len(work.pages)
+    flags = work.decoding, work.draw is not None
+    checkpoints = (-1 if number is None else number for number in (work.restore, work.save))
+    return [*sizes, work.cached, work.slot, *flags, *checkpoints], work.tokens, work.pages
+
+
+def _decode(numbers: np.ndarray) -> StepPlan:
+    plan = []
+    while len(numbers):
+        tokens, pages, cached, slot, decoding, draws, *checkpoints = numbers[:8].tolist()
+        _, tokens, pages, numbers = np.split(numbers, [8, 8 + tokens, 8 + tokens + pages])
+        restore, save = (None if number < 0 else number for number in checkpoints)
+        draw = _ANY_DRAW if draws else None
+        plan.append(Work(tokens.tolist(), cached, pages.tolist(), slot, bool(decoding), draw, restore, save))
+    return plan

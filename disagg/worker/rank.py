@@ -1,0 +1,63 @@
+"""What every rank of a worker has: an engine, and its end of the hand-overs."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from disagg import rpc
+from disagg.cache.pools import private_memory
+from disagg.config import EngineConfig, Role
+from disagg.engine.engine import Engine
+from disagg.engine.group import Seat
+from disagg.engine.startup import start_engine
+from disagg.keys import ClusterKeys
+from disagg.transfer.copier import Copier
+from disagg.transfer.fingerprint import fingerprint
+from disagg.transfer.mapped import Export
+from disagg.transfer.senders import Senders
+from disagg.transfer.wire import READ, SERVER_THREADS, MemoryService
+from disagg.v1.worker_pb2 import Pool
+
+
+class Rank(NamedTuple):
+    engine: Engine
+    fingerprint: dict[str, str]
+    senders: Senders
+    pool: Pool | None  # a prefill rank's, and the server that it is read from
+    memory: rpc.ThreadedListener | None
+
+    def listen(self, host: str) -> None:
+        if self.pool and self.memory:
+            self.pool.address = self.memory.start(host)
+
+    async def stop(self) -> None:
+        if self.memory:
+            await self.memory.stop()
+        await self.senders.close()
+
+
+def load_rank(
+    role: Role,
+    config: EngineConfig,
+    folder: Path,
+    keys: ClusterKeys,
+    gpu_share: float,
+    on_progress: Callable[[float], None] | None,
+    seat: Seat | None,
+) -> Rank:
+    """Blocks. With a seat, it waits for the group's other ranks."""
+    maps = config.kv_transport == "auto"
+    export = Export(mappable=maps) if role == "prefill" else None
+    allocate = export.allocate if export else private_memory
+    engine, loaded = start_engine(
+        config, folder, gpu_share, on_progress, decodes=not export, allocate=allocate, seat=seat
+    )
+    cache = engine.runner.cache
+    copier, identity = Copier(cache), fingerprint(loaded, cache.layout)
+    senders = Senders(copier, keys, may_map=maps, rank=seat.rank if seat else 0)
+    if not export:
+        return Rank(engine, identity, senders, None, None)
+    export.describe(cache)
+    read = MemoryService(copier, export.pool.id).read
+    memory = rpc.ThreadedListener(keys, READ, read, SERVER_THREADS)
+    return Rank(engine, identity, senders, export.pool, memory)

@@ -1,0 +1,27 @@
+"""--tensor-parallel with real Ray actors."""
+
+import pytest
+
+from tests.oracle import tiny_models
+from tests.oracle.tiny_models import assert_completion_matches, prompt
+from tests.support.service import disagg, serving
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(("prefill", "decode"), [(2, 2), (1, 2), (2, 1)])
+def test_against_transformers(checkpoint, prefill, decode):
+    folder, tokens = checkpoint("glm5_next"), prompt(131)
+    flags = "--tensor-parallel", prefill, "--decode-tensor-parallel", decode, "--chunk-size", 40
+    with serving(folder, *flags, "--device", "cpu") as service:
+        completion = service.client.generate(tokens, temperature=0, max_tokens=10, logprobs=10)
+        ranks = [1 + len(worker["follower_pids"]) for worker in service.workers().values()]
+    assert ranks == [prefill, decode] and completion.usage.transferred_tokens == len(tokens)
+    assert_completion_matches(tiny_models.load(folder), tokens, completion)
+
+
+def test_a_size_that_does_not_divide_is_one_line(checkpoint):
+    flags = "--tensor-parallel", 3, "--prefill", 0, "--grpc-port", 0, "--http-port", 0
+    result = disagg("serve", checkpoint("llama"), *flags)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "--tensor-parallel 3 does not divide the 4 attention heads" in result.stderr
