@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from disagg_kernels.moe import SoftLimits
 from disagg_kernels.moe.reference import swiglu
 from disagg_kernels.quantised import quantised_experts, quantised_linear, tilings
+from disagg_kernels.quantised import triton as triton_form
 from disagg_kernels.quantised.matrix import Quantised
 from tests.support.tensors import assert_near
 
@@ -53,15 +54,12 @@ def bound(kernels, operation, matrix):
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize(
     ("tokens", "rows", "columns"),
-    [
-        (1, 70, 1184),
-        (40, 136, 256),
-        (70, 130, 160),
-        pytest.param(1100, 260, 1056, marks=pytest.mark.slow),
-    ],
+    [(1, 70, 1184), (40, 136, 256), (70, 130, 160), (1100, 260, 1056)],
 )
 def test_linear(kernels, randn, dtype, device, kind, tokens, rows, columns):
     """Partial blocks on both edges, split sums, and every tiling's way of scaling."""
+    if device.type == "cpu" and tokens > 100:
+        pytest.skip("slow in the interpreter; the GPU runs it")
     matrix, weight = random_matrix(kind, device, rows, columns)
     x, bias = randn(tokens, columns + 32)[:, 16:-16], randn(rows) if rows < 135 else None
     x[-1] *= tokens == 1
@@ -71,6 +69,20 @@ def test_linear(kernels, randn, dtype, device, kind, tokens, rows, columns):
     # The fp8 tensor cores sum in fewer bits than fp16 has.
     precision = torch.bfloat16 if rounding and out.is_cuda else dtype
     assert_near(out, x @ weight.T + (0 if bias is None else bias), precision)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["rows", "blocks", "mxfp4"])
+def test_every_tiling_in_the_tables(device, kind):
+    """The first, of 16 tokens, also gets more tiles of tokens than make up a band."""
+    matrix, weight = random_matrix(kind, device, 260, 288)
+    span = tilings.scale_span(matrix)
+    listed = [*tilings.LINEAR[span].values(), *tilings.EXPERTS[span].values()]
+    for tiling in listed:
+        x = torch.randn(150 if tiling is listed[0] else 9, 288, device=device).bfloat16()
+        out = triton_form.quantised_linear(x, matrix, None, tiling)
+        x = rounded(x, matrix.block[1]) if tiling.rounds else x.double()
+        assert_near(out, x @ weight.T, torch.bfloat16)
 
 
 @pytest.mark.parametrize("kind", ["rows", "blocks", "mxfp4"])

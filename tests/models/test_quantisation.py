@@ -77,7 +77,9 @@ def test_one_input_may_feed_quantised_and_plain_projections(checkpoint, tmp_path
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["small-block", "channel", "mxfp4"])
 def test_on_triton(checkpoint, tmp_path, device, scheme):
-    folders = quantised_models.make(checkpoint("glm5_next"), tmp_path, scheme)
+    small = checkpoint("deepseek_v3", num_hidden_layers=2, n_routed_experts=8)
+    source = small if device.type == "cpu" else checkpoint("glm5_next")
+    folders = quantised_models.make(source, tmp_path, scheme)
     check(*folders, kernels="triton", device=device.type)
 
 
@@ -200,12 +202,32 @@ def test_a_flag_that_does_not_apply_is_refused(checkpoint, tmp_path):
 
 @pytest.mark.parametrize("backend", ["reference", pytest.param("triton", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", ["glm5_next", "deepseek_v32", "kimi_linear", "qwen3"])
-def test_float16_is_as_near_as_transformers_in_float16(checkpoint, family, backend):
+def test_float16_is_as_near_as_transformers_in_float16(checkpoint, device, family, backend):
     """Within top-k, where rounding cannot change the indexer's choice."""
+    if (family, backend, device.type) == ("glm5_next", "triton", "cpu"):
+        pytest.skip("hyper_read sums 16-bit products in fp32, which only a GPU can")
     folder, tokens = checkpoint(family), TOKENS[:15]
     exact, theirs = (
         tiny_models.logprobs(tiny_models.load(folder, dtype=d), tokens[:1], [*tokens[1:], 0])
         for d in (torch.float32, torch.float16)
     )
-    ours = torch.tensor(score(folder, tokens, dtype=torch.float16, backend=backend).logprobs)
+    ours = score(folder, tokens, dtype=torch.float16, backend=backend, device=device).logprobs
+    ours = torch.tensor(ours)
     assert (ours - exact).abs().mean() < 1.5 * (theirs - exact).abs().mean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("deepseek_v3", torch.float16), ("qwen3", torch.bfloat16)]
+)
+def test_all_in_8_bits_on_triton(checkpoint, device, family, dtype):
+    """Weights, cache, and the inputs of the first chunk. Rounding the inputs is one more error
+    like that of the weights, and independent errors add in squares."""
+    folder, tokens = checkpoint(family, num_hidden_layers=2), prompt(140)
+    settings = dict(dtype=dtype, device=device, quantization="fp8", kv_cache_dtype="fp8")
+    exact = score(folder, tokens).logprobs
+    ours, reference = (
+        np.abs(score(folder, tokens, backend=backend, **settings).logprobs - exact).mean()
+        for backend in ("triton", "reference")
+    )
+    assert ours < 2**0.5 * reference

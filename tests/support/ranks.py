@@ -25,22 +25,25 @@ class Scored(NamedTuple):
 
 
 @torch.inference_mode()
-def score(folder, tokens, ranks=ONE_RANK, dtype=torch.float32, backend="auto", **settings):
+def score(
+    folder, tokens, ranks=ONE_RANK, dtype=torch.float32, backend="auto", device=CPU, **settings
+):
     """The distribution after each token: two chunks of prefill, then three steps of decode."""
-    loaded = load_model(folder, CPU, dtype, Kernels(CPU, backend), ranks=ranks, **settings)
+    loaded = load_model(folder, device, dtype, Kernels(device, backend), ranks=ranks, **settings)
     model, layout = loaded.model, loaded.model.cache_layout(PAGE)
     pages = list(reversed(range(layout.pages_for(len(tokens)))))
-    cache, rows, cached = CachePools(layout, len(pages), 1, CPU), [], 0
+    cache, rows, cached = CachePools(layout, len(pages), 1, device), [], 0
     for tensor in cache.tensors:
         tensor.zero_()
     for end in (len(tokens) // 2, *range(len(tokens) - 3, len(tokens) + 1)):
-        batch = Batch.build([Span(cached, end - cached, pages, 0, end - cached == 1)], PAGE, CPU)
-        rows.append(model.logits(model.forward(torch.tensor(tokens[cached:end]), batch, cache)))
+        batch = Batch.build([Span(cached, end - cached, pages, 0, end - cached == 1)], PAGE, device)
+        ids = torch.tensor(tokens[cached:end], device=device)
+        rows.append(model.logits(model.forward(ids, batch, cache)))
         cached = end
     pools = zip(layout.parts, cache.tensors, strict=True)
     return Scored(
-        torch.cat(rows).log_softmax(-1).numpy(),
-        {p.part: tensor.float().numpy() for p, tensor in pools},
+        torch.cat(rows).log_softmax(-1).cpu().numpy(),
+        {p.part: tensor.float().cpu().numpy() for p, tensor in pools},
         (loaded.weights_digest, loaded.config_digest),
     )
 
