@@ -41,7 +41,7 @@ def dry_run(
         for ranks in {sizes[role] for role in ROLES if config.workers(role)}
     }
     for role in filter(config.workers, ROLES):
-        print(f"{role}: {config.workers(role)} x {sizes[role]} ranks")
+        print(f"{role}: workers {config.workers(role)}, ranks in each {sizes[role]}")
         _describe(forecasts[sizes[role]], tokens)
     moved = forecasts[decode_ranks].moved_bytes if config.prefill else 0
     print(f"a prompt of {tokens:,} tokens moves {_size(moved)}")
@@ -58,7 +58,8 @@ def _describe(found: Forecast, tokens: int) -> None:
         "state a request": _size(found.state_bytes),
         f"{tokens:,} tokens": _size(found.request_bytes),
         "cache and state": f"{_size(found.cache_bytes)}, "
-        f"for {found.cache_tokens:,} tokens and {found.slots} requests",
+        f"for {found.cache_tokens:,} tokens, {found.slots} requests "
+        f"and {found.checkpoints} checkpoints",
     }
     print("  on each rank:")
     for name, value in rows.items():

@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from disagg.config import EngineConfig
-from disagg.engine.sizing import MOST_SEQS, size_cache
+from disagg.engine.sizing import MOST_SEQS, count_checkpoints, size_cache
 from disagg.engine.startup import CHUNK_SIZES, CPU_CACHE_BYTES, GPU_UNSEEN_BYTES, GPU_USABLE
 from disagg.errors import ConfigError
 from disagg.models.footprint import held_bytes, outline_model
@@ -33,6 +33,7 @@ class Forecast(NamedTuple):
     cache_bytes: int
     cache_tokens: int
     slots: int
+    checkpoints: int  # states that the prefix cache may keep
     obstacle: str | None  # why the request would not fit
 
 
@@ -65,16 +66,17 @@ def forecast(
         working += GPU_UNSEEN_BYTES + memory - int(memory * GPU_USABLE)
     left, request_pages = memory - weights - working, layout.pages_for(request_tokens)
 
+    budget = min(left, CPU_CACHE_BYTES) if on_cpu else left
+    checkpoints = count_checkpoints(config, layout, budget)
     pages, slots, obstacle = 0, 0, None
     try:
-        budget = min(left, CPU_CACHE_BYTES) if on_cpu else left
         sizes = size_cache(config, layout, model.max_positions, budget)
         pages, slots = sizes.pages, sizes.slots
         if request_tokens > sizes.max_model_len:
             obstacle = f"a request can have at most {sizes.max_model_len:,} tokens"
     except ConfigError as error:
         obstacle = str(error)
-    cache = pages * layout.page_bytes + slots * layout.slot_bytes
+    cache = pages * layout.page_bytes + (slots + checkpoints) * layout.slot_bytes
     if cache > left:
         obstacle = f"each rank is {(cache - left) / 2**30:,.2f} GiB short"
     return Forecast(
@@ -89,6 +91,7 @@ def forecast(
         cache,
         pages * layout.page_size,
         slots,
+        checkpoints,
         obstacle,
     )
 

@@ -59,7 +59,7 @@ def test_weight_bytes_of_quantised_checkpoints(tmp_path, scheme):
 @on_a_loop
 async def test_cache_and_moved_bytes_are_a_real_fleets(checkpoint):
     folder = checkpoint("glm5_next")
-    async with local_fleet(folder) as fleet:
+    async with local_fleet(folder, kv_transport="grpc") as fleet:
         await fleet.client.generate(prompt(71), **GREEDY)
         engine = fleet.engine("decode")
         labels = {"transport": "grpc"}
@@ -87,7 +87,10 @@ def test_whether_kimi_linear_fits(config_only, capsys):
     moved = 64 * 7 * 576 * 2 + 20 * 32 * 128 * (128 * 4 + 3 * 3 * 2)
     assert f"64 tokens moves 41.9 MiB ({moved:,} bytes)" in capsys.readouterr().out
     assert not dry_run(config, gpu_memory_gib=79, prefill_ranks=2)
-    assert "prefill: 1 x 2 ranks" in (printed := capsys.readouterr().out) and "  fits" in printed
+    assert (
+        "prefill: workers 1, ranks in each 2" in (printed := capsys.readouterr().out)
+        and "  fits" in printed
+    )
     assert dry_run(ServeConfig(config_only, prefill=0), gpu_memory_gib=79, decode_ranks=2)
     assert "moves 0 bytes" in capsys.readouterr().out
 
