@@ -13,7 +13,7 @@ from tests.support.tensors import assert_near
 
 E4M3, E2M1 = torch.float8_e4m3fn, [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 BLOCKS = {"rows": (1, None), "blocks": (128, 128), "thin": (2, 128), "narrow": (4, 16)}
-FORMATS = [*BLOCKS, "mxfp4"]
+FORMATS = [pytest.param(x, marks=[pytest.mark.slow] * (x == "thin")) for x in (*BLOCKS, "mxfp4")]
 
 
 def random_matrix(kind, device, *shape):

@@ -75,7 +75,7 @@ async def test_packed_pages_cross_the_wire_as_they_are(checkpoint, family):
     folder, tokens = checkpoint(family), prompt(71)
     colocated = make_engine(folder, chunk_size=19, **PACKED)
     (expected,) = run(colocated, [request(tokens, GREEDY["max_tokens"])])
-    async with local_fleet(folder, chunk_size=19, **PACKED) as fleet:
+    async with local_fleet(folder, chunk_size=19, kv_transport="grpc", **PACKED) as fleet:
         completion = await fleet.client.generate(tokens, **GREEDY)
         registry = fleet.engine("decode").metrics.registry
         moved = registry.get_sample_value("disagg_kv_transfer_bytes_total", {"transport": "grpc"})

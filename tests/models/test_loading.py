@@ -1,5 +1,7 @@
 import json
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -130,6 +132,19 @@ def test_shards_load_as_the_same_weights(checkpoint, tmp_path):
     assert run(make_engine(tmp_path), [request(prompt(20))]) == run(
         make_engine(whole), [request(prompt(20))]
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_files_are_unmapped_as_loading_goes(checkpoint, tmp_path, monkeypatch):
+    def count_mapped(_):
+        maps = Path("/proc/self/maps").read_text()
+        counts.append(sum(str(file) in maps for file in files))
+
+    tiny_models.load(checkpoint("llama")).save_pretrained(tmp_path, max_shard_size="60KB")
+    files, counts = hub.weight_files(tmp_path), []
+    monkeypatch.setattr("disagg.models.checkpoint._MOST_MAPPED_BYTES", 0)
+    load(tmp_path, count_mapped)
+    assert len(files) > 8 and max(counts) == 1
 
 
 def test_the_digest_follows_the_weights_and_not_the_files(checkpoint, edited, tmp_path):

@@ -3,7 +3,7 @@
     python -m tests.support.compile_steps glm-slice ['{"quantization": "fp8"}']
 
 Prints a JSON list of {kernel, shared_bytes, stack_bytes, after_warm_up}, one for each compiled
-variant. Tensors are on the meta device, so they have real shapes and strides, and no data.
+variant. Tensors are on the meta device, with real shapes, strides and alignments, and no data.
 """
 
 import json
@@ -53,6 +53,9 @@ class Unjoined(Ranks):
 class Launcher(Runner):
     def run(self, plan):
         self.launch([work._replace(draw=None) for work in plan])
+
+    def _mark(self):
+        return lambda: None  # there is no stream to wait for
 
 
 def build(name, dtype="bfloat16", ranks=1, block_fp8=False, **settings):
