@@ -101,6 +101,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="throughput is run once")
     parser.add_argument("--profile", action="store_true", help="also list each one's kernels")
     parser.add_argument("--prefix-cache", action="store_true", help="vLLM's was off")
+    parser.add_argument("--quantization")
     parser.add_argument("--kv-cache-dtype", default="auto")
     parser.add_argument("--kernels", default="auto")
     parser.add_argument("--kernel", action="append", metavar="OP=BACKEND")
@@ -109,7 +110,8 @@ def main() -> None:
 
     config = EngineConfig(
         args.model, kernels=args.kernels, kernel=parse_kernels(args.kernel), chunk_size=8192,
-        max_seqs=128, no_prefix_cache=not args.prefix_cache, kv_cache_dtype=args.kv_cache_dtype,
+        max_seqs=128, quantization=args.quantization, kv_cache_dtype=args.kv_cache_dtype,
+        no_prefix_cache=not args.prefix_cache,
     )  # fmt: skip
     engine, _ = start_engine(config, hub.locate(args.model))
     cache, load, figures = engine.runner.cache, Load(engine, profile=False), {}

@@ -130,6 +130,7 @@ def main() -> None:
     parser.add_argument("--concurrency", type=int, default=32)
     parser.add_argument("--accuracy", action="store_true", help="score against transformers")
     parser.add_argument("--peer", action="store_true", help="time transformers' generate on a CPU")
+    parser.add_argument("--quantization")
     parser.add_argument("--kv-cache-dtype", default="auto")
     parser.add_argument("--kernels", default="auto")
     parser.add_argument("--kernel", action="append", metavar="OP=BACKEND")
@@ -140,6 +141,7 @@ def main() -> None:
         args.model,
         kernels=args.kernels,
         kernel=kernel,
+        quantization=args.quantization,
         kv_cache_dtype=args.kv_cache_dtype,
         grpc_port=0,
         http_port=0,
@@ -148,7 +150,7 @@ def main() -> None:
     print(json.dumps(figures, indent=1), flush=True)
     folder = hub.locate(args.model)
     if scored:
-        rounded = args.kv_cache_dtype != "auto"
+        rounded = args.kv_cache_dtype != "auto" or bool(args.quantization)
         checks = against_transformers(folder, scored, figures["device"], figures["dtype"], rounded)
         for name, check in zip(("the long prompt", "the concurrent ones"), checks, strict=True):
             print(f"{name}: {check}")

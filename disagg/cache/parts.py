@@ -18,6 +18,9 @@ class CachePart:
     dtype: torch.dtype
     tokens_per_entry: int | None  # None: one entry for each request, rather than pages of them
     split_axis: int | None = None  # the axis of `shape` that ranks divide; None: replicated
+    # Its layer can save a checkpoint of it this many tokens into a chunk, or more. None: only the
+    # runner can, at a chunk's end.
+    saved_from: int | None = None
 
     @property
     def paged(self) -> bool:
@@ -67,6 +70,12 @@ class CacheLayout:
         ]
         self.page_bytes = self._bytes(paged=True)
         self.slot_bytes = self._bytes(paged=False)
+
+    @property
+    def saved_from(self) -> int | None:
+        """That of the whole state."""
+        limits = [p.part.saved_from for p in self.parts if not p.part.paged]
+        return None if None in limits else max(filter(None, limits), default=1)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

@@ -14,9 +14,6 @@ REQUEST_TOKENS = 8192
 def dry_run(
     config: ServeConfig,
     *,
-    prefill_ranks: int = 1,
-    decode_ranks: int = 1,
-    quantization: str | None = None,
     request_tokens: int | None = None,
     gpu_memory_gib: float | None = None,
 ) -> bool:
@@ -33,17 +30,15 @@ def dry_run(
     positions = read_family(document)[1].count("max_position_embeddings")
     tokens = request_tokens or min(REQUEST_TOKENS, config.max_model_len or positions)
     memory = math.ceil(gpu_memory_gib * 2**30) if gpu_memory_gib else None
-    sizes = dict(zip(ROLES, (prefill_ranks, decode_ranks), strict=True))
+    sizes = {role: config.ranks(role) for role in ROLES}
     forecasts = {
-        ranks: forecast(
-            document, config, tokens, ranks=ranks, quantization=quantization, memory_bytes=memory
-        )
+        ranks: forecast(document, config, tokens, ranks=ranks, memory_bytes=memory)
         for ranks in {sizes[role] for role in ROLES if config.workers(role)}
     }
     for role in filter(config.workers, ROLES):
         print(f"{role}: workers {config.workers(role)}, ranks in each {sizes[role]}")
         _describe(forecasts[sizes[role]], tokens)
-    moved = forecasts[decode_ranks].moved_bytes if config.prefill else 0
+    moved = forecasts[sizes["decode"]].moved_bytes if config.prefill else 0
     print(f"a prompt of {tokens:,} tokens moves {_size(moved)}")
     return not any(found.obstacle for found in forecasts.values())
 

@@ -83,7 +83,8 @@ def run_verification(config: ServeConfig) -> bool:
     if lacking := transformers_lacks(document):
         print(f"transformers lacks {lacking}, so it was not compared")
     elif importlib.util.find_spec("transformers"):
-        rounded = config.kv_cache_dtype != "auto" or _rounds_inputs(document, worker)
+        rounded = config.kv_cache_dtype != "auto" or bool(config.quantization)
+        rounded |= _rounds_inputs(document, worker)
         checks += against_transformers(folder, [split], worker.device, worker.dtype, rounded)
     else:
         print("transformers is not installed (the `verify` extra), so it was not compared")

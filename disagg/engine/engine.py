@@ -8,8 +8,18 @@ from typing import NamedTuple
 from disagg.cache.shared_units import SharedUnits
 from disagg.engine.group import Group
 from disagg.engine.plan import Work
-from disagg.engine.request import Admitted, Computed, Event, Failed, Request, Route, Sampled, Token
-from disagg.engine.runner import Runner
+from disagg.engine.request import (
+    Admitted,
+    Computed,
+    Event,
+    Failed,
+    LayersLaunched,
+    Request,
+    Route,
+    Sampled,
+    Token,
+)
+from disagg.engine.runner import Runner, Wait
 from disagg.engine.scheduler import Scheduler
 from disagg.metrics import WorkerMetrics
 
@@ -38,13 +48,16 @@ class Engine:
         self.runner, self.chunk_size, self.max_model_len = runner, chunk_size, max_model_len
         self.group = group
         self.overlap = cache.device.type == "cuda"
+        # Takes the events that cannot wait for `step` to yield.
+        self.tell: Callable[[Events], object] = lambda events: None
         self._flight: _Flight | None = None
         self._last_read = 0.0
         self.scheduler = scheduler = Scheduler(
             cache.pages, cache.slots, cache.layout.page_size, chunk_size
         )
         if prefix_cache:
-            scheduler.cache_prefixes(cache.checkpoints if cache.layout.slot_bytes else None)
+            checkpoints = cache.checkpoints if cache.layout.slot_bytes else None
+            scheduler.cache_prefixes(checkpoints, cache.layout.saved_from)
         self.metrics = metrics = WorkerMetrics()
         metrics.waiting.set_function(lambda: len(scheduler.waiting))
         metrics.running.set_function(lambda: len(scheduler.admitted))
@@ -83,12 +96,19 @@ class Engine:
 
     def _launch(self, plan: dict[Request, Work]) -> _Flight:
         began, works = time.perf_counter(), list(plan.values())
-        tokens: Callable[[], list[Token | None]] = partial(self.runner.run, works)
+        ending = [r for r, work in plan.items() if r.route is Route.EXPORT and work.draw]
+        on_layers = partial(self._tell_layers, ending) if ending else None
+        tokens: Callable[[], list[Token | None]]
         if self.overlap:
-            tokens = self.runner.launch(works).read
+            tokens = self.runner.launch(works, on_layers).read
+        else:
+            tokens = partial(self.runner.run, works, on_layers)
         for request, work in plan.items():
             self.scheduler.advance(request, work)
         return _Flight(plan, tokens, began)
+
+    def _tell_layers(self, requests: list[Request], layers: int, wait: Wait) -> None:
+        self.tell([(request, LayersLaunched(layers, wait)) for request in requests])
 
     def _read(self, flight: _Flight) -> Events:
         plan, tokens, events = flight.plan, iter(flight.tokens()), Events()

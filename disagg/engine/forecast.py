@@ -43,7 +43,6 @@ def forecast(
     request_tokens: int,
     *,
     ranks: int = 1,
-    quantization: str | None = None,
     memory_bytes: int | None = None,
 ) -> Forecast:
     """For a GPU to each rank, unless the device is `cpu`. `memory_bytes` is each rank's."""
@@ -53,7 +52,7 @@ def forecast(
         _dtype(config.dtype, on_cpu, document),
         kv_cache_dtype=config.kv_cache_dtype,
         kv_scale_format=config.kv_scale_format,
-        quantization=quantization,
+        quantization=config.quantization,
         ranks=Ranks(0, ranks),
     )
     layout, weights = model.cache_layout(config.page_size), held_bytes(model)

@@ -48,15 +48,20 @@ def _encode(work: Work) -> tuple[Sequence[int], ...]:
     sizes = len(work.tokens), len(work.pages)
     flags = work.decoding, work.draw is not None
     checkpoints = (-1 if number is None else number for number in (work.restore, work.save))
-    return [*sizes, work.cached, work.slot, *flags, *checkpoints], work.tokens, work.pages
+    return (
+        [*sizes, work.cached, work.slot, *flags, work.save_offset, *checkpoints],
+        work.tokens,
+        work.pages,
+    )
 
 
 def _decode(numbers: np.ndarray) -> StepPlan:
     plan = []
     while len(numbers):
-        tokens, pages, cached, slot, decoding, draws, *checkpoints = numbers[:8].tolist()
-        _, tokens, pages, numbers = np.split(numbers, [8, 8 + tokens, 8 + tokens + pages])
+        tokens, pages, cached, slot, decoding, draws, offset, *checkpoints = numbers[:9].tolist()
+        _, tokens, pages, numbers = np.split(numbers, np.cumsum([9, tokens, pages]))
         restore, save = (None if number < 0 else number for number in checkpoints)
         draw = _ANY_DRAW if draws else None
-        plan.append(Work(tokens.tolist(), cached, pages.tolist(), slot, bool(decoding), draw, restore, save))
+        place = tokens.tolist(), cached, pages.tolist(), slot
+        plan.append(Work(*place, bool(decoding), draw, restore, save, offset))
     return plan

@@ -32,6 +32,7 @@ class Work(NamedTuple):
     draw: Draw | None  # None for a chunk that does not reach the end of its prompt
     restore: int | None = None  # a checkpoint to copy into the slot first
     save: int | None = None  # a checkpoint to copy the slot into afterwards
+    save_offset: int = 0  # unless 0, that is the state after this many of the tokens instead
 
 
 # Decoding requests come first.

@@ -36,9 +36,12 @@ class _Tenancy:
 
 
 class PrefixCache:
-    """`checkpoints` is None for a model without state."""
+    """`checkpoints` is None for a model without state. `saved_from` is its layout's."""
 
-    def __init__(self, pages: SharedUnits, page_size: int, checkpoints: int | None) -> None:
+    def __init__(
+        self, pages: SharedUnits, page_size: int, checkpoints: int | None, saved_from: int | None
+    ) -> None:
+        self._saved_from = saved_from
         self._pages, self._page_size, self._stateful = pages, page_size, checkpoints is not None
         self.checkpoints = SharedUnits(checkpoints or 0)
         self._tenants: dict[Request, _Tenancy] = {}
@@ -81,22 +84,27 @@ class PrefixCache:
             tenancy.wanted = sorted(page * size for page in boundaries if page > match.usable)
 
     def reach(self, request: Request, count: int) -> int:
-        """How many of its next `count` tokens one step may compute."""
-        wanted = self._tenants[request].wanted
-        return min(count, wanted[0] - request.computed) if wanted else count
+        """How many of its next `count` tokens one step may compute. A chunk ends at a checkpoint,
+        unless that is its only one and the layers can save it in passing."""
+        offsets = [position - request.computed for position in self._tenants[request].wanted]
+        if len(offsets) == 1 and self._saved_from is not None and offsets[0] >= self._saved_from:
+            return count
+        return min([count, *offsets])
 
-    def take_checkpoint(self, request: Request, end: int, decoding: bool) -> int | None:
-        """Where a step that ends at this position should copy the request's state."""
+    def take_checkpoint(self, request: Request, end: int, decoding: bool) -> tuple[int | None, int]:
+        """The `save` and `save_offset` of a step that ends at this position."""
         tenancy = self._tenants[request]
-        if tenancy.wanted[:1] == [end]:
-            del tenancy.wanted[0]
-        elif not decoding or end % self._page_size:
-            return None
+        if tenancy.wanted and tenancy.wanted[0] <= end:
+            position = tenancy.wanted.pop(0)
+        elif decoding and end % self._page_size == 0:
+            position = end
+        else:
+            return None, 0
         if not self.checkpoints.free:
-            return None
+            return None, 0
         (checkpoint,) = self.checkpoints.take(1)
-        tenancy.taken.append((end, checkpoint))
-        return checkpoint
+        tenancy.taken.append((position, checkpoint))
+        return checkpoint, position - request.computed if position < end else 0
 
     def publish(self, request: Request) -> None:
         """Every token that it has so far has its cache, and led to finite logits."""

@@ -15,6 +15,7 @@ from disagg.engine.request import Token
 from disagg.engine.sampler import Sampler, Samples
 from disagg.engine.spread import spread
 from disagg.models.model import Model
+from disagg.models.step import Saves
 from disagg_kernels.batch import Batch, Span, upload
 
 Wait = Callable[[], None]
@@ -71,8 +72,11 @@ class Runner:
         else:
             batch = Batch.build(spans, cache.layout.page_size, device)
             numbers, rows, drawn_slots = upload([tokens, ends[drawing] - 1, slots[drawing]], device)
-            hidden = self._forward(numbers, batch, rows)
-        cache.copy_states([(w.slot, cache.slots + w.save) for w in plan if w.save is not None])
+            after = (lambda layers: on_layers(layers, self._mark())) if on_layers else None
+            ids, saves = self._ids.index_select(0, numbers), self._saves(plan, batch)
+            hidden = self.model.forward(ids, batch, cache, rows, saves, after)
+        ending = [work for work in plan if not work.save_offset]
+        cache.copy_states([(w.slot, cache.slots + w.save) for w in ending if w.save is not None])
         if draws := [work.draw for work in plan if work.draw]:
             logits, ranks = self.model.logits(hidden), self.model.ranks
             if ranks.rank == 0:  # alone, since two ranks could round a draw differently
@@ -82,8 +86,8 @@ class Runner:
             samples = samples.to_host() if samples else None
         return Launched(samples, draws, self._mark())
 
-    def run(self, plan: StepPlan) -> list[Token | None]:
-        return self.launch(plan).read()
+    def run(self, plan: StepPlan, on_layers: OnLayers | None = None) -> list[Token | None]:
+        return self.launch(plan, on_layers).read()
 
     def spread(self, pages: Sequence[int], slot: int) -> None:
         if self.model.ranks.size > 1:
@@ -98,5 +102,12 @@ class Runner:
             return lambda: None
         return torch.cuda.current_stream().record_event().synchronize
 
-    def _forward(self, numbers: Tensor, batch: Batch, wanted: Tensor | None = None) -> Tensor:
-        return self.model.forward(self._ids.index_select(0, numbers), batch, self.cache, wanted)
+    def _saves(self, plan: StepPlan, batch: Batch) -> Saves | None:
+        chunks = [work for work in plan if not work.decoding]
+        if not batch.prefill or not any(work.save_offset for work in chunks):
+            return None
+        states = [self.cache.slots + (work.save or 0) for work in chunks]
+        return Saves(batch.prefill, [work.save_offset for work in chunks], states)
+
+    def _forward(self, numbers: Tensor, batch: Batch) -> Tensor:
+        return self.model.forward(self._ids.index_select(0, numbers), batch, self.cache)

@@ -25,9 +25,8 @@ class Scheduler:
         self.admitted: dict[Request, None] = {}  # oldest first
         self.preemptions = 0
 
-    def cache_prefixes(self, checkpoints: int | None) -> None:
-        """`checkpoints` is None for a model without state."""
-        self.prefixes = PrefixCache(self.pages, self._page_size, checkpoints)
+    def cache_prefixes(self, checkpoints: int | None, saved_from: int | None = None) -> None:
+        self.prefixes = PrefixCache(self.pages, self._page_size, checkpoints, saved_from)
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
@@ -145,9 +144,9 @@ class Scheduler:
             number = request.output_length + request.awaited
             draw = Draw(request.sampling, number, request.logprobs, history)
         tokens = [AWAITED] if request.awaited else request.tokens[request.computed : end]
-        save = self.prefixes.take_checkpoint(request, end, decoding) if self.prefixes else None
+        save = self.prefixes.take_checkpoint(request, end, decoding) if self.prefixes else (None, 0)
         place = request.computed, request.pages, request.slot
-        return Work(tokens, *place, decoding, draw, request.restore, save)
+        return Work(tokens, *place, decoding, draw, request.restore, *save)
 
     def _wants_a_step(self, request: Request) -> bool:
         return request.runnable and request.output_length + request.awaited < request.max_tokens

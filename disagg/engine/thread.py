@@ -24,6 +24,7 @@ class EngineThread:
     def __init__(self, engine: Engine, cpu_threads: int | None = None) -> None:
         self.engine = engine
         self._loop = asyncio.get_running_loop()
+        engine.tell = lambda events: self._loop.call_soon_threadsafe(self._deliver, events)
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._inboxes: dict[Request, asyncio.Queue[Event]] = {}
         self._held: dict[Request, list[Event]] = {}  # has those that have had a token
@@ -84,7 +85,7 @@ class EngineThread:
                 idle, self._step_began = True, time.monotonic()
                 for events in self.engine.step():
                     idle = False
-                    self._loop.call_soon_threadsafe(self._deliver, events)
+                    self.engine.tell(events)
                 self._step_began = None
             if not self.ended.done():
                 self.engine.runner.stop()

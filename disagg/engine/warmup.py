@@ -14,7 +14,7 @@ _COSTLIEST = SamplingParams(temperature=1.0, top_p=0.9, min_p=0.01, repetition_p
 
 def warm_up(model: Model, layout: CacheLayout, chunk_size: int, max_seqs: int) -> None:
     """Every request here has page 0 and slot 0; only the shapes matter."""
-    cache = CachePools(layout, pages=1, slots=1, device=model.device)
+    cache = CachePools(layout, pages=1, slots=1, device=model.device, checkpoints=1)
     for tensor in cache.tensors:
         tensor.zero_()
     runner = Runner(model, cache)
@@ -25,10 +25,15 @@ def warm_up(model: Model, layout: CacheLayout, chunk_size: int, max_seqs: int) -
         draw = Draw(_COSTLIEST, number=0, logprobs=1, history=[0])
         return Work(tokens, cached, pages, slot=0, decoding=decoding, draw=draw)
 
+    def prefill(cached: int, count: int) -> None:
+        runner.run([chunk := work(cached, count, decoding=False)])
+        if layout.slot_bytes and (offset := layout.saved_from) and offset < count:
+            runner.run([chunk._replace(save=0, save_offset=offset)])
+
     decode = work(_HISTORY_TOKENS, 1, decoding=True)
     runner.run([decode] * (max_seqs - 1) + [work(_HISTORY_TOKENS, chunk_size, decoding=False)])
     for count in range(_SHAPE_STEP, chunk_size + 1, _SHAPE_STEP):
-        runner.run([work(_HISTORY_TOKENS, count, decoding=False)])
+        prefill(_HISTORY_TOKENS, count)
     for power in range(min(chunk_size, _SHAPE_STEP).bit_length()):  # kernels differ by size
-        runner.run([work(0, 1 << power, decoding=False)])
-    runner.run([decode])
+        prefill(0, 1 << power)
+    runner.run([decode._replace(save=0)])

@@ -13,7 +13,7 @@ from disagg.models.layers.residual import Residual, Streams, Sum
 from disagg.models.layers.rope import Rope
 from disagg.models.layers.vocabulary import Vocabulary
 from disagg.models.scope import Scope
-from disagg.models.step import Step
+from disagg.models.step import Saves, Step
 from disagg_kernels.batch import Batch
 
 
@@ -51,12 +51,21 @@ class Model:
         return CacheLayout(declared, page_size, 1 if whole else self.ranks.size)
 
     def forward(
-        self, token_ids: Tensor, batch: Batch, cache: CachePools, wanted: Tensor | None = None
+        self,
+        token_ids: Tensor,
+        batch: Batch,
+        cache: CachePools,
+        wanted: Tensor | None = None,
+        saves: Saves | None = None,
+        after_layers: Callable[[int], None] | None = None,
     ) -> Tensor:
-        """The last hidden state of the `wanted` rows, or of every token."""
-        step = Step(batch, cache, self._rope(batch.positions) if self._rope else None)
+        """The last hidden state of the `wanted` rows, or of every token. `after_layers` is told
+        each time that more layers, but not all, have been launched."""
+        step = Step(batch, cache, self._rope(batch.positions) if self._rope else None, saves)
         residual = self._start_residual(self._vocabulary.embed(token_ids))
-        for block in self.blocks:
+        for launched, block in enumerate(self.blocks):
+            if launched and after_layers:
+                after_layers(launched)
             block(residual, step, wanted if block is self.blocks[-1] else None)
         return residual.result()
 

@@ -76,6 +76,12 @@ class Ranks:
         dist.all_gather(pieces, x, group=self._joined())
         return torch.cat(pieces, 1)
 
+    def broadcast(self, x: Tensor, source: int) -> Tensor:
+        """That rank's x, in place."""
+        if self.size > 1:
+            self._joined().broadcast(x, source).wait()
+        return x
+
     def _joined(self) -> dist.ProcessGroup:
         if self.group is None:  # torch would take None for the process's default group
             raise ConfigError(f"a step on {self.size} ranks needs their process group")

@@ -3,13 +3,37 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from disagg.cache.pools import CachePools
-from disagg_kernels.batch import Batch
+from disagg_kernels.batch import Batch, Sequences, upload
 from disagg_kernels.indexer import Selection
 from disagg_kernels.rope import Rotation
+
+
+class Saves:
+    """Checkpoints to take inside a step's chunks. For each prefilling sequence: after how many of
+    its tokens, or 0 for none, and into which row of the per-request pools."""
+
+    def __init__(self, prefill: Sequences, offsets: list[int], states: list[int]) -> None:
+        self.offsets, self.states, self._prefill = offsets, states, prefill
+        self._last_inputs: dict[int, list[Tensor]] = {}
+
+    def last_inputs(self, count: int) -> list[Tensor]:
+        """The step's `count` tokens before each checkpoint, and their places in a pool of rings,
+        [states * count]. A ring keeps position p in its row p % count."""
+        if count not in self._last_inputs:
+            prefill, offsets = self._prefill, np.array(self.offsets)
+            starts = prefill.tokens.start + np.cumsum([0, *prefill.lengths[:-1]])
+            within = offsets[:, None] - count + np.arange(count)
+            tokens = starts[:, None] + within
+            rows = (np.array(prefill.cached)[:, None] + within) % count
+            rows += count * np.array(self.states)[:, None]
+            chosen = [x[offsets > 0].ravel() for x in (tokens, rows)]
+            self._last_inputs[count] = upload(chosen, prefill.starts.device)
+        return self._last_inputs[count]
 
 
 @dataclass
@@ -17,6 +41,7 @@ class Step:
     batch: Batch
     cache: CachePools
     rotation: Rotation | None
+    saves: Saves | None = None
     # The latest indexer's choice, which layers without an indexer of their own reuse.
     selection: Selection | None = None
 

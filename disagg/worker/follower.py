@@ -23,13 +23,16 @@ class Follower:
         self._loop = asyncio.get_running_loop()
         # Gives None if the leader stopped or went away, or else the error that ended the steps.
         self.ended: asyncio.Future[Exception | None] = self._loop.create_future()
-        threading.Thread(target=self._run, args=(cpu_threads,), name="engine", daemon=True).start()
+        self._thread = threading.Thread(None, self._run, "engine", (cpu_threads,), daemon=True)
+        self._thread.start()
 
     async def listen(self, host: str) -> str:
         self.rank.listen(host)
         return await self._listener.start(host)
 
     async def stop(self) -> None:
+        """Once the leader has."""
+        await asyncio.to_thread(self._thread.join)
         await self._listener.server.stop(None)
         await self.rank.stop()
 

@@ -46,7 +46,7 @@ def test_cache_is_not_offered_for_import_while_a_step_may_write_to_it(checkpoint
     engine, order = make_engine(checkpoint("llama"), max_seqs=1), []
     engine.overlap, launch = True, engine.runner.launch
 
-    def launch_and_note_the_read(plan):
+    def launch_and_note_the_read(plan, _):
         read = launch(plan).read
         return SimpleNamespace(read=lambda: order.append("read") or read())
 
@@ -68,7 +68,7 @@ def test_non_finite_logits_fail_one_request_and_leave_nothing(checkpoint, family
     good = [token for token in prompt(40) if token != 7]
     (expected,) = run(engine, [request(good)])
     assert 7 not in ids(expected)
-    engine.runner.model._embedding[7] = torch.nan
+    engine.runner.model._vocabulary._embedding[7] = torch.nan
     bad, beside, after = run(engine, [request([*good, 7, 7]), request(good), request(good)])
     assert bad == [Failed("the model produced non-finite logits")]
     assert ids(beside) == ids(after) == ids(expected)
@@ -78,7 +78,7 @@ def test_the_plans_alone_drive_another_rank_to_the_same_cache(checkpoint):
     leader, follower = (make_engine(checkpoint("kimi_linear"), chunk_size=16) for _ in range(2))
     lead = leader.runner.run
 
-    def both(plan):
+    def both(plan, _):
         tokens = follower.runner.run(copy.deepcopy(plan))
         assert lead(plan) == tokens
         return tokens

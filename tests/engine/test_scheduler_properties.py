@@ -29,7 +29,9 @@ class World:
         self.scheduler = Scheduler(self.pages, self.slots, PAGE, self.chunk)
         self.stateful, self.histories, self.reused = seed % 8 < 6, [[]], 0
         if seed % 8 >= 2:
-            self.scheduler.cache_prefixes(rng.choice([0, 1, 4, 30]) if self.stateful else None)
+            self.scheduler.cache_prefixes(
+                rng.choice([0, 1, 4, 30]) if self.stateful else None, rng.choice([None, 1, 3])
+            )
         self.checkpoints = {}
         self.rows, self.states, self.penalties = {}, {}, {}
         self.overlap, self.unread, self.latest = seed % 2, {}, {}
@@ -70,7 +72,10 @@ class World:
             if (token := self.compute(work)) is not None:
                 drawn[request] = self.latest[work.slot] = token
             self.scheduler.advance(request, work)
-        self.checkpoints |= {w.save: self.states.get(w.slot) for w in plan.values()}
+        for work in plan.values():
+            if work.save is not None:
+                end = work.cached + work.save_offset if work.save_offset else None
+                self.checkpoints[work.save] = self.states[work.slot][:end]
         if self.overlap:  # tokens are read a step late, as on a GPU
             drawn, self.unread = self.unread, drawn
         for request, token in drawn.items():

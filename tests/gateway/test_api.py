@@ -197,7 +197,7 @@ async def test_cancels_deadlines_and_a_full_queue(folder):
 @on_a_loop
 async def test_non_finite_logits_are_an_internal_error(folder, role):
     async with local_fleet(folder) as fleet:
-        fleet.engine(role).runner.model._embedding[:] = torch.nan
+        fleet.engine(role).runner.model._vocabulary._embedding[:] = torch.nan
         with pytest.raises(RequestError, match="non-finite") as raised:
             await fleet.client.generate([1, 2], max_tokens=3)
         assert raised.value.code == Code.INTERNAL

@@ -142,7 +142,7 @@ async def test_prompts_that_arrive_during_a_long_step_count_as_queued(folder):
     async with local_fleet(folder, chunk_size=10) as fleet:
         thread, release = fleet.workers["prefill"].thread, threading.Event()
         runner = thread.engine.runner
-        runner.run = lambda plan, real=runner.run: release.wait(200) and real(plan)
+        runner.run = lambda plan, _, real=runner.run: release.wait(200) and real(plan)
         calls = [asyncio.create_task(fleet.client.generate(prompt(31), max_tokens=2))]
         try:
             await until(lambda: thread.queued_tokens == 20)

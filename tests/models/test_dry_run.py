@@ -2,6 +2,7 @@
 
 import gc
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from tests.oracle import kimi_k3, make_slice, quantised_models
 from tests.oracle.tiny_models import FAMILIES, prompt
 from tests.support.engines import SMALL
 from tests.support.fleet import GREEDY, local_fleet, on_a_loop
+from tests.support.service import disagg
 
 CPU = torch.device("cpu")
 
@@ -36,8 +38,8 @@ def loaded_bytes(folder, dtype, ranks, **settings):
 
 
 def check(folder, dtype="float32", ranks=1, **settings):
-    config = EngineConfig(str(folder), dtype=dtype)
-    found = forecast(hub.read_config(str(folder)), config, 100, ranks=ranks, **settings)
+    config = EngineConfig(str(folder), dtype=dtype, **settings)
+    found = forecast(hub.read_config(str(folder)), config, 100, ranks=ranks)
     assert found.weight_bytes == loaded_bytes(folder, getattr(torch, dtype), ranks, **settings)
 
 
@@ -82,16 +84,16 @@ def test_whether_kimi_linear_fits(config_only, capsys):
     config = ServeConfig(config_only)
     assert not dry_run(config, gpu_memory_gib=79)
     assert "91.5 GiB" in (printed := capsys.readouterr().out) and "does not fit" in printed
-    assert dry_run(config, gpu_memory_gib=79, quantization="fp8", request_tokens=64)
+    assert dry_run(replace(config, quantization="fp8"), gpu_memory_gib=79, request_tokens=64)
     # 7 layers of 576 values a token; 20 of a state and a history of 3, for 32 heads of 128
     moved = 64 * 7 * 576 * 2 + 20 * 32 * 128 * (128 * 4 + 3 * 3 * 2)
     assert f"64 tokens moves 41.9 MiB ({moved:,} bytes)" in capsys.readouterr().out
-    assert not dry_run(config, gpu_memory_gib=79, prefill_ranks=2)
+    assert not dry_run(replace(config, prefill_tensor_parallel=2), gpu_memory_gib=79)
     assert (
         "prefill: workers 1, ranks in each 2" in (printed := capsys.readouterr().out)
         and "  fits" in printed
     )
-    assert dry_run(ServeConfig(config_only, prefill=0), gpu_memory_gib=79, decode_ranks=2)
+    assert dry_run(ServeConfig(config_only, prefill=0, tensor_parallel=2), gpu_memory_gib=79)
     assert "moves 0 bytes" in capsys.readouterr().out
 
 
@@ -109,17 +111,25 @@ def test_why_it_does_not_fit(checkpoint, capsys, settings, tokens, reason):
     assert reason in capsys.readouterr().out
 
 
+def test_the_command(config_only):
+    flags = "--dry-run", "--gpu-memory", 79, "--tensor-parallel"
+    one, two = (disagg("serve", config_only, *flags, ranks) for ranks in (1, 2))
+    assert (one.returncode, two.returncode) == (1, 0) and "ranks in each 2" in two.stdout
+
+
 def test_bad_input_is_named(checkpoint, tmp_path):
     shutil.copy(checkpoint("llama") / "config.json", tmp_path)
     config = ServeConfig(str(tmp_path))
     assert dry_run(config)
     for settings, named in [
-        (dict(decode_ranks=3), "--tensor-parallel 3 does not divide the 4 attention heads"),
         (dict(request_tokens=0), "--request-tokens"),
         (dict(gpu_memory_gib=float("nan")), "--gpu-memory"),
-        (dict(quantization="int4"), "--quantization int4"),
     ]:
         with pytest.raises(ConfigError, match=named):
             dry_run(config, **settings)
+    with pytest.raises(ConfigError, match="--tensor-parallel 3 does not divide the 4 attention"):
+        dry_run(replace(config, decode_tensor_parallel=3))
+    with pytest.raises(ConfigError, match="--quantization must be one of fp8, not 'int4'"):
+        replace(config, quantization="int4")
     with pytest.raises(ModelError, match="no such folder"):
         dry_run(ServeConfig(str(tmp_path / "absent")))

@@ -47,7 +47,9 @@ def test_a_local_run_stays_on_loopback_and_out_of_home(checkpoint, tmp_path, ran
     home.mkdir()
     calls = "trace=bind,connect,sendto,sendmsg,sendmmsg"
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-s", 0, "-e", calls, "-o", trace]
-    with serving(checkpoint("llama"), "--tensor-parallel", ranks, command=[*strace, *DISAGG], HOME=str(home)) as service:
+    with serving(
+        checkpoint("llama"), "--tensor-parallel", ranks, command=[*strace, *DISAGG], HOME=str(home)
+    ) as service:
         assert service.client.generate([1, 2, 3], max_tokens=3).usage.transferred_tokens == 3
         assert service.get("metrics")[0] == 200
         service.descendants()[0].terminate()

@@ -83,7 +83,7 @@ def stack_bytes(kernel):
 
 
 def serve(model, layout):
-    runner = Launcher(model, CachePools(layout, 5000, 256, META))
+    runner = Launcher(model, CachePools(layout, 5000, 256, META, checkpoints=1))
 
     def work(cached, count, decoding=False):
         return Work([0] * count, cached, [0] * layout.pages_for(cached + count), 0, decoding, None)
@@ -91,6 +91,8 @@ def serve(model, layout):
     for shape in PREFILLS:
         runner.run([work(*shape)])
         runner.run([work(9, 1, decoding=True)] * 3 + [work(*shape), work(0, 5)])
+        if layout.slot_bytes and shape[1] > 16:
+            runner.run([work(*shape)._replace(save=0, save_offset=16)])
     for count, cached in DECODES:
         runner.run([work(cached, 1, decoding=True)] * count)
 

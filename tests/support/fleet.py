@@ -12,6 +12,7 @@ import grpc
 from disagg import rpc
 from disagg.client import AsyncClient
 from disagg.config import ServeConfig
+from disagg.engine.group import Seat
 from disagg.engine.scheduler import Scheduler
 from disagg.gateway.card import ModelCard
 from disagg.gateway.doors import Doors
@@ -27,7 +28,6 @@ from disagg.v1.worker_pb2_grpc import (
 )
 from disagg.worker.follower import Follower
 from disagg.worker.rank import load_rank
-from disagg.engine.group import Seat
 from disagg.worker.server import Worker
 from tests.support.engines import SMALL, poison
 from tests.support.wire import Wire
@@ -74,7 +74,10 @@ class LocalFleet:
         seats = [seat._replace(rank=n, listener=None) for n in range(1, config.ranks(role))]
         worker, *others = await asyncio.gather(
             Worker.load(role, config, folder, self.keys, seat=seat),
-            *(asyncio.to_thread(load_rank, role, config, folder, self.keys, 1, None, s) for s in seats),
+            *(
+                asyncio.to_thread(load_rank, role, config, folder, self.keys, 1, None, s)
+                for s in seats
+            ),
         )
         self.workers[name] = worker
         self.followers[name] = [Follower(rank, self.keys) for rank in others]
@@ -114,7 +117,7 @@ class LocalFleet:
 
     def slow_down(self, name, seconds=0.02):
         runner = self.engine(name).runner
-        runner.run = lambda plan, real=runner.run: time.sleep(seconds) or real(plan)
+        runner.run = lambda plan, _, real=runner.run: time.sleep(seconds) or real(plan)
 
     async def intercept(self, tamper):
         """Pass each hand-over's events through the async generator `tamper`."""

@@ -10,6 +10,7 @@ import pytest
 
 from disagg.client import RequestError
 from disagg.transfer import copier, errors, mapped, receiver, wire
+from disagg.worker import prefill
 from tests.oracle import tiny_models
 from tests.oracle.tiny_models import assert_completion_matches, prompt
 from tests.support import fleet as fleets
@@ -94,10 +95,29 @@ async def test_pages_leave_while_later_chunks_are_computed(folder, check, transp
     async with local_fleet(folder, chunk_size=40, kv_transport=transport) as fleet:
         runner, moving = fleet.engine("prefill").runner, threading.Event()
         run = runner.run
-        runner.run = lambda plan: run(plan) if not plan[0].cached or moving.wait(20) else 1 / 0
+        runner.run = lambda plan, _: run(plan) if not plan[0].cached or moving.wait(20) else 1 / 0
         call = asyncio.create_task(check(fleet))
         two_pages = 2 * runner.cache.layout.page_bytes
         await until(lambda: fleet.moved("grpc") + fleet.moved("shm") == two_pages)
+        moving.set()
+        await call
+
+
+@on_a_loop
+async def test_the_last_chunk_leaves_layer_by_layer(folder, check, device, monkeypatch):
+    monkeypatch.setattr(prefill, "ANNOUNCED_BYTES", 1)
+    async with local_fleet(folder, kv_transport="grpc", device=device.type) as fleet:
+        runner, moving = fleet.engine("prefill").runner, threading.Event()
+        last = runner.model.blocks[-1]
+        last.attention = lambda *x, real=last.attention: real(*x) if moving.wait(20) else 1 / 0
+        call = asyncio.create_task(check(fleet))
+        earlier = sum(
+            part.unit_bytes * (5 if part.part.paged else 1)
+            for part in runner.cache.layout.parts
+            for layer in part.layers
+            if runner.model.blocks[layer] is not last
+        )
+        await until(lambda: fleet.moved("grpc") == earlier)
         moving.set()
         await call
 
@@ -288,7 +308,7 @@ async def test_cancelling_a_stalled_transfer_frees_both_sides(folder):
         # The prefill worker stays busy with it, as it would with a long prompt.
         runner = fleet.engine("prefill").runner
         run = runner.run
-        runner.run = lambda plan: run(plan) if not plan[0].cached or resume.wait(20) else 1 / 0
+        runner.run = lambda plan, _: run(plan) if not plan[0].cached or resume.wait(20) else 1 / 0
         await fleet.intercept(holding(reached, asyncio.Event(), at="manifest"))
         call = asyncio.create_task(fleet.client.generate(PROMPT, **GREEDY))
         await reached.wait()
@@ -314,7 +334,7 @@ async def test_a_slow_step_is_not_a_stall(folder, check, monkeypatch):
         monkeypatch.setattr(errors, "STALL_SECONDS", 2.0)
         runner = fleet.engine("prefill").runner
         run = runner.run
-        runner.run = lambda plan: threading.Event().wait(3) or run(plan)
+        runner.run = lambda plan, _: threading.Event().wait(3) or run(plan)
         await check(fleet)
 
 
@@ -336,7 +356,7 @@ async def test_a_late_frame_cannot_reach_the_next_request(folder, check, monkeyp
         first.cancel()
         runner = fleet.engine("decode").runner
         run = runner.run
-        runner.run = lambda plan: release.set() or (run(plan) if dropped.wait(20) else 1 / 0)
+        runner.run = lambda plan, _: release.set() or (run(plan) if dropped.wait(20) else 1 / 0)
         await check(fleet)
 
 

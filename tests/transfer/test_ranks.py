@@ -67,7 +67,9 @@ async def test_the_other_ranks_go_on_from_the_token_that_rank_0_drew(checkpoint)
 @on_a_loop
 async def test_damage_on_one_rank_fails_the_hand_over_on_all(checkpoint):
     once = threading.Lock()
-    async with local_fleet(checkpoint("glm5_next"), tensor_parallel=2, kv_transport="grpc") as fleet:
+    async with local_fleet(
+        checkpoint("glm5_next"), tensor_parallel=2, kv_transport="grpc"
+    ) as fleet:
         fleet.intercept_frames(lambda frames: frames[1:] if once.acquire(False) else frames, rank=1)
         assert (await check(fleet)).usage.transferred_tokens == 71
         assert fleet.failures("corrupt") == 1

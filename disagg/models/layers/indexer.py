@@ -59,7 +59,9 @@ class Indexer:
                 "index_kpool_compress_ape", self._pool, dim, dtype=torch.float32
             )
         if self._pool > 1:
-            self.parts.append(CachePart("index_pending", (2, self._pool, dim), scope.dtype, None))
+            # It is empty at a page's end, so a checkpoint needs nothing of it.
+            shape = 2, self._pool, dim
+            self.parts.append(CachePart("index_pending", shape, scope.dtype, None, saved_from=1))
 
     def __call__(self, x: Tensor, query_latent: Tensor, step: Step) -> Selection:
         kernels = self._kernels

@@ -62,10 +62,11 @@ class Kda:
         )
         self._norm = RmsNorm(scope.at("o_norm"), dim, config.number("rms_norm_eps"))
         self._output = scope.linear(width, o_proj=hidden)
+        state, history = (heads.whole, dim, dim), (taps - 1, 3, heads.whole, dim)
         self.parts = [
-            CachePart("kda_state", (heads.whole, dim, dim), torch.float32, None, split_axis=0),
+            CachePart("kda_state", state, torch.float32, None, split_axis=0, saved_from=1),
             CachePart(
-                "conv_history", (taps - 1, 3, heads.whole, dim), scope.dtype, None, split_axis=2
+                "conv_history", history, scope.dtype, None, split_axis=2, saved_from=taps - 1
             ),
         ]
 
@@ -95,7 +96,10 @@ class Kda:
                 out=out[t],
             )
         if prefill := step.batch.prefill:
-            t = prefill.tokens
+            t, saves = prefill.tokens, step.saves
+            if saves:
+                tokens, rows = saves.last_inputs(len(self._conv) - 1)
+                history.flatten(0, 1)[rows] = qkv[tokens]
             mixed = kernels.conv(qkv[t], self._conv, history, prefill)
             q, k, v = mixed.view(-1, 3, *head_shape).unbind(1)
             self._prefill(
@@ -111,6 +115,9 @@ class Kda:
                 state_indices=prefill.slots,
                 has_initial_state=prefill.has_state,
                 out=out[t],
+                checkpoint_state=states if saves else None,
+                checkpoint_offsets=saves.offsets if saves else None,
+                checkpoint_state_indices=saves.states if saves else None,
             )
             kernels.gated_norm(out[t], gate[t], self._norm.weight, self._norm.eps)
         return self._output(out.flatten(1))

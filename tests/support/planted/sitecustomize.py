@@ -28,7 +28,7 @@ def plant():
 
     run, settled = Runner.run, Receiver.settled
 
-    def faulty_run(self, plan):
+    def faulty_run(self, plan, *rest):
         for work in plan:
             whole_prompt = list(work.tokens) if work.draw and not work.cached else None
             if whole_prompt == DEADLY:
@@ -38,7 +38,7 @@ def plant():
             midway = work.draw.number > 3 if work.decoding else work.cached
             while midway and held_at("decode" if work.decoding else "prefill"):
                 time.sleep(0.02)
-        return run(self, plan)
+        return run(self, plan, *rest)
 
     async def faulty_settled(self, seconds):
         while held_at("transfer"):
