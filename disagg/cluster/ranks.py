@@ -28,11 +28,17 @@ def placement_of(spec: WorkerSpec, rank: int) -> dict[str, Any]:
     options = {"num_cpus": 0, "num_gpus": spec.share.gpus}
     if spec.ranks == 1:
         return options | {"scheduling_strategy": "SPREAD"}
+    logging.getLogger("ray.actor").addFilter(_is_news)
     if (group := _find_group(spec.id)) is None:
         bundle = {"GPU": spec.share.gpus} if spec.share.gpus else {"CPU": 0.001}  # none is empty
         bundles = [bundle] * spec.ranks
         group = ray.util.placement_group(bundles, "PACK", name=spec.id, lifetime="detached")
     return options | {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, rank)}
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Ray warns that removing the placement group would end a detached actor, as it should."""
+    return not record.getMessage().startswith("Scheduling a restartable detached actor")
 
 
 def remove_group(worker: str) -> None:
@@ -53,12 +59,12 @@ def follower_actors(spec: WorkerSpec) -> list[Any]:
     ]
 
 
-async def start_followers(actors: list[Any], store_host: str, store_port: int) -> list[str]:
+async def start_followers(actors: list[Any], meeting: str) -> list[str]:
     """Their addresses."""
 
     async def start(rank: int, actor: Any) -> str:
         try:
-            address, error = await actor.start.remote(store_host, store_port)
+            address, error = await actor.start.remote(meeting)
         except ray.exceptions.RayError as death:
             error = f"rank {rank} failed to start: {' '.join(str(death).split())}"
         if error:
@@ -73,14 +79,14 @@ class FollowerActor:
         log_to_stderr(f"{spec.id}.{rank}")
         self._spec, self._rank = spec, rank
 
-    async def start(self, store_host: str, store_port: int) -> tuple[str, str]:
+    async def start(self, meeting: str) -> tuple[str, str]:
         """Its address, or why it has none."""
         try:
-            return await self._start(store_host, store_port), ""
+            return await self._start(meeting), ""
         except DisaggError as error:
             return "", str(error)
 
-    async def _start(self, store_host: str, store_port: int) -> str:
+    async def _start(self, meeting: str) -> str:
         spec, host = self._spec, ray.util.get_node_ip_address()
         prepare_process()
         await asyncio.to_thread(importlib.import_module, "disagg.worker.follower")
@@ -88,7 +94,7 @@ class FollowerActor:
         from disagg.worker.follower import Follower
         from disagg.worker.rank import load_rank
 
-        seat = Seat(self._rank, spec.ranks, host, store_host, store_port)
+        seat = Seat(self._rank, spec.ranks, host, meeting)
         folder = await asyncio.to_thread(spec.local_folder)
         arguments = spec.role, spec.config, folder, spec.keys, spec.share.gpus, None, seat
         rank = await asyncio.to_thread(load_rank, *arguments)

@@ -103,7 +103,7 @@ class WorkerActor:
             )
 
         # The first rank to fail ends the start, since the others would wait for it for ever.
-        starts = start_followers(self._followers, host, seat.store_port if seat else 0)
+        starts = start_followers(self._followers, seat.meeting if seat else "")
         _, followers = await asyncio.gather(load(), starts)
         tune_process()
         self._worker.thread.ended.add_done_callback(_exit_with_the_engine)

@@ -1,6 +1,7 @@
 """The ranks of one worker, joined by torch.distributed. Rank 0 leads."""
 
 import logging
+import os
 import socket
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -23,16 +24,29 @@ class Seat(NamedTuple):
     rank: int
     size: int
     host: str  # its own address
-    store_host: str  # rank 0's
-    store_port: int
-    listener: socket.socket | None = None  # rank 0's, on that port
+    meeting: str  # a file, or rank 0's address and port
+    descriptor: int | None = None  # rank 0's, of that file or listening on that port
 
     @classmethod
     def first(cls, size: int, host: str) -> "Seat":
-        """Left to itself, the store would listen on every interface."""
+        """A TCP store asks DNS for its clients' names, so a local run meets in a memory file."""
+        if host in ("127.0.0.1", "::1"):
+            descriptor = os.memfd_create("disagg-ranks")
+            return cls(0, size, host, f"/proc/{os.getpid()}/fd/{descriptor}", descriptor)
+        # Left to itself, the store would listen on every interface.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, 0), family=family)
-        return cls(0, size, host, host, listener.getsockname()[1], listener)
+        return cls(0, size, host, f"{host}:{listener.getsockname()[1]}", listener.detach())
+
+    def store(self) -> dist.Store:
+        if self.meeting.startswith("/"):
+            store = dist.FileStore(self.meeting)
+            store.set_timeout(_FOREVER)
+            return store
+        host, _, port = self.meeting.rpartition(":")
+        return dist.TCPStore(
+            host, int(port), None, not self.rank, _FOREVER, master_listen_fd=self.descriptor
+        )
 
 
 class Group:
@@ -41,13 +55,7 @@ class Group:
 
     def __init__(self, seat: Seat, device: torch.device) -> None:
         self.rank, self.size = seat.rank, seat.size
-        store = dist.TCPStore(
-            seat.store_host,
-            seat.store_port,
-            is_master=seat.listener is not None,
-            timeout=_FOREVER,
-            master_listen_fd=seat.listener.detach() if seat.listener else None,
-        )
+        store = seat.store()
         self._hosts = _gloo(dist.PrefixStore("hosts", store), seat)
         self.capturable = device.type == "cuda" and self._have_a_gpu_each(store)
         devices = (_nccl if self.capturable else _gloo)(dist.PrefixStore("devices", store), seat)

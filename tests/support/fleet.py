@@ -71,7 +71,7 @@ class LocalFleet:
         folder, role = folder or self.folder, name.partition("-")[0]
         config = ServeConfig(str(folder), **self._settings | settings)
         seat = Seat.first(config.ranks(role), HOST) if config.ranks(role) > 1 else None
-        seats = [seat._replace(rank=n, listener=None) for n in range(1, config.ranks(role))]
+        seats = [seat._replace(rank=n, descriptor=None) for n in range(1, config.ranks(role))]
         worker, *others = await asyncio.gather(
             Worker.load(role, config, folder, self.keys, seat=seat),
             *(

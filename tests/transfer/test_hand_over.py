@@ -108,14 +108,14 @@ async def test_the_last_chunk_leaves_layer_by_layer(folder, check, device, monke
     monkeypatch.setattr(prefill, "ANNOUNCED_BYTES", 1)
     async with local_fleet(folder, kv_transport="grpc", device=device.type) as fleet:
         runner, moving = fleet.engine("prefill").runner, threading.Event()
-        last = runner.model.blocks[-1]
-        last.attention = lambda *x, real=last.attention: real(*x) if moving.wait(20) else 1 / 0
+        *others, last = runner.model.blocks
+        runner.model.blocks[-1] = lambda *x: last(*x) if moving.wait(20) else 1 / 0
         call = asyncio.create_task(check(fleet))
         earlier = sum(
             part.unit_bytes * (5 if part.part.paged else 1)
             for part in runner.cache.layout.parts
             for layer in part.layers
-            if runner.model.blocks[layer] is not last
+            if layer < len(others)
         )
         await until(lambda: fleet.moved("grpc") == earlier)
         moving.set()

@@ -1,6 +1,7 @@
 """Workers of several ranks, joined by gloo, and hand-overs between groups of any two sizes."""
 
 import asyncio
+import socket
 import threading
 
 import pytest
@@ -98,3 +99,11 @@ async def test_pages_are_not_freed_under_another_ranks_copy(checkpoint, monkeypa
         assert [request.prompt_length for request in scheduler.admitted] == [70]
         finish.set()
         await second
+
+
+@pytest.mark.skipif(len(socket.if_nameindex()) > 1, reason="it asks DNS, so it needs no network")
+@on_a_loop
+async def test_ranks_meet_over_tcp_as_on_several_nodes(checkpoint, monkeypatch):
+    monkeypatch.setattr("tests.support.fleet.HOST", "127.0.0.2")
+    async with local_fleet(checkpoint("llama"), tensor_parallel=2) as fleet:
+        assert (await check(fleet)).usage.transferred_tokens == 71
