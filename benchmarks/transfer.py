@@ -64,10 +64,11 @@ def send(pages: int, device: str, parent: Connection) -> None:
 
 
 async def seconds(source: Source, copier: Copier, pool: Pool, ends: list[Holding]) -> float:
-    began = time.perf_counter()
+    """From the news that all is ready. The manifest comes before the prefill."""
     (cargo,) = cargoes_of(copier.cache.map, 0, ends[1], manifest_of(LAYOUT, ends[0], [pool], 0))
     receiver = Receiver(Landing(copier), lambda transport, count: None)
     receiver.add(cargo, source)
+    began = time.perf_counter()
     receiver.fetch(None)
     assert await receiver.settled(60)
     return time.perf_counter() - began

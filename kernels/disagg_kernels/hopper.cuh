@@ -173,13 +173,21 @@ DEVICE void hold_barrier_for_copies(u64* barrier) {
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" :: "r"(shared_address(barrier)) : "memory");
 }
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-// One thread starts it, on a barrier that it sets up for the purpose. The bytes end phase 0.
+// One thread starts it, on a barrier that it sets up for the purpose. The bytes end phase 0. They are
+// kept in L2 until `store_back` replaces them.
 DEVICE void copy_bulk(void* shared, const void* global, u32 bytes, u64* barrier) {
   asm volatile("mbarrier.init.shared::cta.b64 [%3], 1;\n"
                "fence.proxy.async.shared::cta;\n"
                "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
-               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               "{.reg .b64 policy; createpolicy.fractional.L2::evict_last.b64 policy, 1.0;\n"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1], %2, [%3], policy;}"
                :: "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(barrier)) : "memory");
+}
+DEVICE void store_back(float4* global, float4 x) {
+  asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_normal.b64 policy, 1.0;\n"
+               "st.global.L2::cache_hint.v4.f32 [%0], {%1, %2, %3, %4}, policy;}"
+               :: "l"(global), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w));
 }
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" :: "l"(global)); }
 // Of memory that this kernel does not write, and that this block will not read again.

@@ -1,5 +1,7 @@
 """--tensor-parallel with real Ray actors."""
 
+import re
+
 import pytest
 
 from tests.oracle import tiny_models
@@ -10,13 +12,18 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(("prefill", "decode"), [(2, 2), (1, 2), (2, 1)])
-def test_against_transformers(checkpoint, prefill, decode):
+def test_against_transformers(checkpoint, device, prefill, decode):
     folder, tokens = checkpoint("glm5_next"), prompt(131)
     flags = "--tensor-parallel", prefill, "--decode-tensor-parallel", decode, "--chunk-size", 40
-    with serving(folder, *flags, "--device", "cpu") as service:
+    with serving(folder, *flags, "--device", device.type, "--cache-tokens", 1024) as service:
         completion = service.client.generate(tokens, temperature=0, max_tokens=10, logprobs=10)
+        mapped = "cuda_ipc" if device.type == "cuda" else "shm"
+        moved = re.search(
+            rf'transport="{mapped}",worker="decode-0"}} (\S+)', service.get("metrics")[1]
+        )
         ranks = [1 + len(worker["follower_pids"]) for worker in service.workers().values()]
     assert ranks == [prefill, decode] and completion.usage.transferred_tokens == len(tokens)
+    assert float(moved[1]) > 0
     assert_completion_matches(tiny_models.load(folder), tokens, completion)
 
 

@@ -65,7 +65,7 @@ DEVICE void advance(Shared& shared, bool more_follow, float4* stored) {
     for (int half = 0; half < 2; half++) {
       float4 &x = s[half], y = k[half];
       x = {x.x + update * y.x, x.y + update * y.y, x.z + update * y.z, x.w + update * y.w};
-      if (stored) stored[place(pass, half)] = x;
+      if (stored) store_back(stored + place(pass, half), x);
       if (more_follow) shared.state[place(pass, half)] = x;
     }
     float output = q_scale * product(s, q);

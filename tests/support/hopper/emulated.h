@@ -211,6 +211,7 @@ inline uint4 load_once(const uint4* global) { return *global; }
 inline void copy_bulk(void* shared, const void* global, u32 bytes, u64* barrier) {
   memcpy(shared, global, bytes), barrier_init(barrier, 1), barrier_arrive(barrier);
 }
+inline void store_back(float4* global, float4 x) { *global = x; }
 inline void prefetch(const void*) {}
 inline void publish_to_wgmma() {}
 inline void wgmma_begin() {}
