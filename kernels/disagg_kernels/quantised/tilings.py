@@ -31,16 +31,16 @@ Table = dict[str, dict[float, Tiling]]
 LINEAR: Table = {
     "rows": {
         16: Tiling(16, 64, 256, 4, 4, programs=264),
-        64: Tiling(64, 64, 128, 4, 4, programs=264, weights_left=True),
+        64: Tiling(64, 64, 128, 4, 3, programs=264, weights_left=True),
         256: Tiling(64, 64, 256, 4, 3, rounds=True, programs=128),
         1024: Tiling(128, 128, 128, 8, 3, rounds=True),
-        inf: Tiling(128, 256, 128, 8, 4, rounds=True),
+        inf: Tiling(128, 256, 128, 8, 3, rounds=True),
     },
     "blocks": {
         16: Tiling(16, 64, 128, 4, 5, programs=264),
-        64: Tiling(64, 64, 128, 4, 4, programs=264, weights_left=True),
+        64: Tiling(64, 64, 128, 4, 3, programs=264, weights_left=True),
         256: Tiling(64, 64, 128, 4, 4, rounds=True, programs=128),
-        inf: Tiling(64, 128, 128, 4, 3, rounds=True),
+        inf: Tiling(128, 128, 128, 8, 3, rounds=True),
     },
     "groups": {
         16: Tiling(16, 64, 256, 4, 3, programs=264, weights_left=True),
@@ -52,14 +52,15 @@ LINEAR: Table = {
 EXPERTS: Table = {
     "rows": {
         8: Tiling(16, 64, 256, 4, 3),
-        16: Tiling(32, 64, 256, 4, 3, weights_left=True),
+        16: Tiling(32, 128, 128, 4, 3),
         48: Tiling(64, 128, 128, 4, 4, rounds=True),
-        inf: Tiling(128, 256, 128, 8, 4, rounds=True),
+        inf: Tiling(128, 256, 128, 8, 3, rounds=True),
     },
     "blocks": {
-        8: Tiling(16, 128, 128, 4, 3),
+        8: Tiling(16, 64, 128, 4, 5),
         16: Tiling(32, 64, 128, 4, 4, weights_left=True),
-        inf: Tiling(64, 128, 128, 4, 3, rounds=True),
+        128: Tiling(64, 128, 128, 4, 4, rounds=True),
+        inf: Tiling(128, 128, 128, 8, 3, rounds=True),
     },
     "groups": {
         8: Tiling(16, 64, 256, 4, 3, weights_left=True),
