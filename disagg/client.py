@@ -191,11 +191,15 @@ def _prompted(prompt: Prompt) -> pb.GenerateRequest:
     # Bytes would pass for token ids, and a lone message for a list of its keys.
     if isinstance(prompt, bytes | bytearray | Mapping) or not isinstance(prompt, Iterable):
         raise TypeError(f"give text, token ids or a list of messages, not {type(prompt).__name__}")
-    items: list[Any] = list(prompt)
-    are_messages = [issubclass(kind, Mapping) for kind in set(map(type, items))]
-    if not any(are_messages):
-        return pb.GenerateRequest(tokens=pb.TokenIds(ids=items))
-    if not all(are_messages):
+    items: list[Any] = prompt if isinstance(prompt, list) else list(prompt)
+    try:  # it is quicker to try a long list than to look through it
+        request = pb.GenerateRequest(tokens=pb.TokenIds())
+        request.tokens.ids.extend(items)
+        return request
+    except TypeError:
+        if not any(isinstance(item, Mapping) for item in items):
+            raise
+    if not all(isinstance(item, Mapping) for item in items):
         raise TypeError("messages cannot be mixed with anything else")
     return pb.GenerateRequest(chat=pb.Chat(messages=[pb.ChatMessage(**item) for item in items]))
 

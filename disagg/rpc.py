@@ -42,6 +42,14 @@ _CHANNEL = _SHARED | {
     "grpc.ssl_target_name_override": CLUSTER_TLS_NAME,
 }
 
+# A window that holds a whole read from the start, rather than one that grows with use.
+_BULK = {
+    "grpc.use_local_subchannel_pool": 1,
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 16 << 20,
+    "grpc.http2.max_frame_size": 4 << 20,
+}
+
 
 class CallError(Exception):
     """Ends the call being served with this status."""
@@ -202,7 +210,7 @@ class Connection:
     """To a ThreadedListener, over a socket of its own. `call` blocks."""
 
     def __init__(self, address: str, keys: ClusterKeys, method: str) -> None:
-        options = _CHANNEL | {"grpc.use_local_subchannel_pool": 1}
+        options = _CHANNEL | _BULK
         channel = _dial(grpc, address, keys, options)
         self.call: Callable[..., Iterator[bytes]]
         self.call = functools.partial(channel.unary_stream(method), metadata=_bearer(keys))

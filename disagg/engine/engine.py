@@ -97,12 +97,15 @@ class Engine:
     def _launch(self, plan: dict[Request, Work]) -> _Flight:
         began, works = time.perf_counter(), list(plan.values())
         ending = [r for r, work in plan.items() if r.route is Route.EXPORT and work.draw]
-        on_layers = partial(self._tell_layers, ending) if ending else None
-        tokens: Callable[[], list[Token | None]]
+        tell_layers = partial(self._tell_layers, ending) if ending else None
+        tokens: Callable[[], list[Token | None]] = partial(self.runner.run, works, tell_layers)
         if self.overlap:
-            tokens = self.runner.launch(works, on_layers).read
-        else:
-            tokens = partial(self.runner.run, works, on_layers)
+            # Told only afterwards: a transfer's threads would starve the launches of the GIL.
+            marks: list[tuple[int, Wait]] = []
+            note = (lambda *mark: marks.append(mark)) if ending else None
+            tokens = self.runner.launch(works, note).read
+            for mark in marks:
+                self._tell_layers(ending, *mark)
         for request, work in plan.items():
             self.scheduler.advance(request, work)
         return _Flight(plan, tokens, began)

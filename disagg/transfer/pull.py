@@ -1,6 +1,7 @@
 """The receiving end of one Prefill.Run call."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
@@ -17,6 +18,7 @@ from disagg.transfer.senders import Senders
 from disagg.v1.worker_pb2 import FirstToken, PrefillEvent, PrefillRequest, ReceiveStart
 
 RUN = "/disagg.v1.Prefill/Run"
+_SLOWEST_CLOCK = 0.999  # ours, against the sender's
 
 
 async def pull(
@@ -30,6 +32,7 @@ async def pull(
 ) -> None:
     """Returns once the first token has arrived, and every rank has its cache. However it ends, no
     copy is left running. `on_first_token` is also told how many tokens the sender had cached."""
+    began = time.monotonic()  # before the request can have arrived
     call = _Call(senders.channels.to(address), request)
     try:
         await call.write(request)
@@ -49,7 +52,8 @@ async def pull(
             for receiver in receivers:
                 while not await receiver.settled(errors.STALL_SECONDS / 6):
                     await call.write(PrefillRequest())
-        await call.finish()
+        if time.monotonic() - began > _SLOWEST_CLOCK * event.first_token.held_seconds:
+            await call.finish()
     finally:
         call.cancel()
 

@@ -191,14 +191,16 @@ class Ready(_message.Message):
     def __init__(self, pages: _Optional[int] = ..., layers: _Optional[int] = ...) -> None: ...
 
 class FirstToken(_message.Message):
-    __slots__ = ("id", "logprobs", "prefill_seconds")
+    __slots__ = ("id", "logprobs", "prefill_seconds", "held_seconds")
     ID_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    HELD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     id: int
     logprobs: _inference_pb2.TokenLogprobs
     prefill_seconds: float
-    def __init__(self, id: _Optional[int] = ..., logprobs: _Optional[_Union[_inference_pb2.TokenLogprobs, _Mapping]] = ..., prefill_seconds: _Optional[float] = ...) -> None: ...
+    held_seconds: float
+    def __init__(self, id: _Optional[int] = ..., logprobs: _Optional[_Union[_inference_pb2.TokenLogprobs, _Mapping]] = ..., prefill_seconds: _Optional[float] = ..., held_seconds: _Optional[float] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
     __slots__ = ("pool_id", "offsets", "sizes")

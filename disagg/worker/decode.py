@@ -52,14 +52,13 @@ class DecodeService:
                 admitted = await inbox.get()
                 assert isinstance(admitted, Admitted)
                 if not admitted.importing:
-                    return await _stream(inbox, context, admitted)
+                    return await _stream(inbox, context, DecodeEvent(), admitted)
                 first_token, report = await self._import(message, request, admitted, context)
-                if not report.finish:
-                    computed = len(request.tokens) if report.transferred_tokens else 0
-                    self._jobs.thread.resume(request, computed, first_token)
-                await context.write(report)
-                if not report.finish:
-                    await _stream(inbox, context, admitted if first_token is None else None)
+                if report.finish:
+                    return await context.write(report)
+                computed = len(request.tokens) if report.transferred_tokens else 0
+                self._jobs.thread.resume(request, computed, first_token)
+                await _stream(inbox, context, report, admitted if first_token is None else None)
 
     def _local_from(self, message: DecodeRequest) -> int:
         """The fewest cached tokens with which the rest of this prompt is computed here."""
@@ -127,11 +126,14 @@ class DecodeService:
 
 
 async def _stream(
-    inbox: asyncio.Queue[Event], context: grpc.aio.ServicerContext, prefilling: Admitted | None
+    inbox: asyncio.Queue[Event],
+    context: grpc.aio.ServicerContext,
+    message: DecodeEvent,
+    prefilling: Admitted | None,
 ) -> None:
-    """Tokens that pile up while a message is written go out together in the next.
-    `prefilling` is given if the first token is yet to come."""
-    began, message = time.perf_counter(), DecodeEvent()
+    """Tokens that pile up while a message is written go out together in the next. The first
+    are added to `message`. `prefilling` is given if the first token is yet to come."""
+    began = time.perf_counter()
     while True:
         event = await inbox.get()
         if isinstance(event, Admitted) and prefilling:

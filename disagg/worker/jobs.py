@@ -1,10 +1,11 @@
 """Between the wire's messages and the engine's requests."""
 
 import asyncio
+import time
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import grpc
 import numpy as np
@@ -18,11 +19,13 @@ from disagg.v1.worker_pb2 import Job
 
 @dataclass
 class Jobs:
-    """Admits jobs to one engine. A job's cache lives exactly as long as its `open` block."""
+    """Admits jobs to one engine. A job's cache lives as long as its `open` block, and until any
+    time that it is given in `held_until`."""
 
     thread: EngineThread
     max_queue: int
     draining: bool = False
+    held_until: dict[Request, float] = field(default_factory=dict)  # by time.monotonic
 
     @contextmanager
     def open(
@@ -49,6 +52,12 @@ class Jobs:
         try:
             yield request, inbox
         finally:
+            self._remove(request, self.held_until.pop(request, 0))
+
+    def _remove(self, request: Request, when: float) -> None:
+        if (left := when - time.monotonic()) > 0:  # asked again, since a timer may be early
+            asyncio.get_running_loop().call_later(max(left, 0.001), self._remove, request, when)
+        else:
             self.thread.remove(request)
 
     def _check(self, job: Job, tokens: np.ndarray, route: Route) -> None:

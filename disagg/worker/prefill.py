@@ -25,6 +25,8 @@ from disagg.worker.jobs import Jobs, logprobs_of
 
 # Layers are announced once they amount to about this much.
 ANNOUNCED_BYTES = 2 << 20
+# After the first token. A copy from mapped memory ends well within it, and so spares a round trip.
+HELD_SECONDS = 0.03
 
 
 class PrefillService:
@@ -57,6 +59,7 @@ class PrefillService:
         inbox: asyncio.Queue[Event],
         context: grpc.aio.ServicerContext,
     ) -> None:
+        arrived = time.monotonic()
         layout, seal = self._runner.cache.layout, Seal(message)
         admitted = await _next_event(inbox, context)
         assert isinstance(admitted, Admitted)
@@ -83,10 +86,12 @@ class PrefillService:
             await _write(context, seal.close(PrefillEvent(ready=ready)))
         if isinstance(event, Failed):
             raise CallError(grpc.StatusCode.INTERNAL, event.reason)
+        held_until = self._jobs.held_until[request] = time.monotonic() + HELD_SECONDS
         first_token = FirstToken(
             id=event.token.id,
             logprobs=logprobs_of(event.token),
             prefill_seconds=time.perf_counter() - began,
+            held_seconds=held_until - arrived,
         )
         await _write(context, seal.close(PrefillEvent(first_token=first_token)))
 

@@ -108,6 +108,7 @@ async def test_the_last_chunk_leaves_layer_by_layer(folder, check, device, monke
     monkeypatch.setattr(prefill, "ANNOUNCED_BYTES", 1)
     async with local_fleet(folder, kv_transport="grpc", device=device.type) as fleet:
         runner, moving = fleet.engine("prefill").runner, threading.Event()
+        fleet.engine("prefill").overlap = False  # or it would launch every layer first
         *others, last = runner.model.blocks
         runner.model.blocks[-1] = lambda *x: last(*x) if moving.wait(20) else 1 / 0
         call = asyncio.create_task(check(fleet))
@@ -205,6 +206,20 @@ async def test_a_copy_made_after_the_sender_let_go_is_not_used(
         assert fleet.failures("refused") == 1
 
 
+@on_a_loop
+async def test_a_quick_copy_needs_no_word_from_a_sender_that_keeps_its_promise(
+    folder, check, monkeypatch
+):
+    monkeypatch.setattr(prefill, "HELD_SECONDS", 60)
+    async with local_fleet(folder) as fleet:
+        await fleet.intercept(holding(asyncio.Event(), asyncio.Event()))
+        await check(fleet)
+        await asyncio.sleep(0.1)
+        thread = fleet.workers["prefill"].thread
+        (held,) = thread.engine.scheduler.admitted  # though the call has ended
+        thread.remove(held)
+
+
 def invent_a_token(event):
     event.first_token.id ^= 1
     return [event]
@@ -244,7 +259,10 @@ def promise_too_much(event):
     ],
 )
 @on_a_loop
-async def test_one_damaged_event_is_retried_and_bans_nothing(folder, check, kind, damage):
+async def test_one_damaged_event_is_retried_and_bans_nothing(
+    folder, check, kind, damage, monkeypatch
+):
+    monkeypatch.setattr(prefill, "HELD_SECONDS", 0)  # so that the call is read to its end
     damaged = False
 
     async def tamper(events):
@@ -395,7 +413,7 @@ async def test_a_prompt_too_long_for_the_prefill_worker_is_computed_locally(fold
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 @on_a_loop
-async def test_a_restart_on_the_same_address_mid_transfer(folder, check, role):
+async def test_a_restart_on_the_same_address_mid_transfer(folder, check, role, monkeypatch):
     reached, release = asyncio.Event(), asyncio.Event()
 
     async def tamper(events):
@@ -404,6 +422,7 @@ async def test_a_restart_on_the_same_address_mid_transfer(folder, check, role):
             if role == "prefill" and release.is_set() and not restarted:
                 return  # what a killed sender had not yet written is lost
 
+    monkeypatch.setattr(prefill, "HELD_SECONDS", 0)
     restarted = False
     async with local_fleet(folder) as fleet:
         await fleet.intercept(tamper)
