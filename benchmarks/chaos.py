@@ -1,6 +1,6 @@
 """Kills and freezes the processes of a 2 + 2 fleet under load, and checks every token.
 
-python benchmarks/chaos.py [--requests 2000] [--faults 36] [--seed 0] [--log FILE]
+python benchmarks/chaos.py [--requests 2000] [--faults 36] [--tensor-parallel 1] [--seed 0]
 
 Exits 1 on a wrong, lost or hung request, a page or slot that is not back, or memory that grew.
 """
@@ -119,7 +119,11 @@ class Faults:
     async def strike(self, number: int) -> None:
         victim = self._rng.choice(self._healthy(await self._service.status()))
         kind = "freeze" if number % 3 == 1 else "kill"
-        self._signal(victim["pid"], signal.SIGSTOP if kind == "freeze" else signal.SIGKILL)
+        pids = victim["pid"], *victim["follower_pids"]
+        self._signal(
+            pids[~number % len(pids)], signal.SIGSTOP if kind == "freeze" else signal.SIGKILL
+        )
+        self._struck.add(victim["pid"])
         self._timers.append(asyncio.create_task(self._time(victim["pid"], kind)))
 
     async def kill_the_controller(self) -> None:
@@ -139,7 +143,6 @@ class Faults:
         process = self._service.own(pid)
         assert process, f"process {pid} ended by itself"
         process.send_signal(number)
-        self._struck.add(pid)
 
     async def _time(self, pid: int, kind: str) -> None:
         """Until the controller has taken the worker out of the fleet, as /status shows."""
@@ -243,6 +246,7 @@ async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--faults", type=int, default=36, help="of workers; a third are freezes")
+    parser.add_argument("--tensor-parallel", type=int, default=1, help="ranks take turns to fail")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--log", type=Path, help="keep the service's log here")
     args = parser.parse_args()
@@ -250,7 +254,8 @@ async def main() -> None:
         parser.error(f"give at least one fault, and {CONCURRENCY} requests for each")
     with tempfile.TemporaryDirectory() as folder:
         write_toy_model(Path(folder))
-        async with serving(folder, FLEET.split(), args.log or Path(folder, "log")) as service:
+        flags = [*FLEET.split(), f"--tensor-parallel={args.tensor_parallel}"]
+        async with serving(folder, flags, args.log or Path(folder, "log")) as service:
             report = await run(service, args)
     print(json.dumps(report, indent=1))
     if found := complaints(report, args.requests):

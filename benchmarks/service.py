@@ -61,7 +61,9 @@ class Service:
     async def memory_mib(self) -> dict[str, float]:
         """Resident memory of each kind of process, with every worker up."""
         status = await self.until(lambda status: status["settled"])
-        kinds = {worker["pid"]: "workers" for worker in status["workers"]}
+        kinds = {
+            pid: "workers" for w in status["workers"] for pid in (w["pid"], *w["follower_pids"])
+        }
         kinds |= {status["controller"]["pid"]: "controller", self.process.pid: "gateway"}
         memory = dict.fromkeys(("gateway", "controller", "workers", "ray"), 0.0)
         for process in (self.process, *self.process.children(recursive=True)):

@@ -52,6 +52,11 @@ def aligned(*tensors: Tensor) -> bool:
     )
 
 
+def refuse_if(obstacle: str | None) -> None:
+    if obstacle:
+        raise ValueError(f"the hopper backend cannot serve this call: {obstacle}")
+
+
 def _read(path: str) -> str:
     return (files("disagg_kernels") / path).read_text()
 

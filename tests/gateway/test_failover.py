@@ -109,7 +109,7 @@ async def test_a_worker_that_is_cut_off_is_passed_over_until_it_answers(folder):
 @pytest.mark.faults
 @on_a_loop
 async def test_a_prefill_worker_that_is_cut_off_gives_way_to_another(folder):
-    async with local_fleet(folder, chunk_size=20) as fleet:
+    async with local_fleet(folder, chunk_size=20, no_prefix_cache=True) as fleet:
         expected = await fleet.client.generate(**SEEDED)
         await fleet.start("prefill-1")  # never picked yet, so it is next
         wire = await fleet.wire_to("prefill-1")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from disagg_kernels.batch import Sequences
-from disagg_kernels.cuda_program import CudaProgram, addresses, aligned, struct
+from disagg_kernels.cuda_program import CudaProgram, addresses, aligned, refuse_if, struct
 from disagg_kernels.indexer import Selection
 from disagg_kernels.indexer.slabs import slabs
 from disagg_kernels.operation import require
@@ -47,8 +47,7 @@ def index_select(
     selection: Selection,
 ) -> None:
     (_, heads, dim), per_page, keep = q.shape, cache.shape[1], top_k // pool
-    reason = obstacle(q.dtype, heads, dim, keep)
-    require(reason is None, f"the hopper backend cannot serve this call: {reason}")
+    refuse_if(obstacle(q.dtype, heads, dim, keep))
     require(aligned(q, cache), "every head and key must start on 16 bytes")
     require((per_page * pool).bit_count() == 1, "the page size must be a power of two")
     weights, table = head_weights.float(), sequences.page_table

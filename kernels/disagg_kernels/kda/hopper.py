@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from disagg_kernels.cuda_program import CudaProgram, addresses, aligned, struct
+from disagg_kernels.cuda_program import CudaProgram, addresses, aligned, refuse_if, struct
 from disagg_kernels.kda import Checkpoints, Decay
 from disagg_kernels.kda.triton_scan import new_maps, scan
 from disagg_kernels.operation import require
@@ -50,8 +50,7 @@ def kda_prefill(
     checkpoints: Checkpoints | None,
 ) -> None:
     tokens, heads, dim = q.shape
-    reason = obstacle(q.dtype, dim, decay.lower_bound)
-    require(reason is None, f"the hopper backend cannot serve this call: {reason}")
+    refuse_if(obstacle(q.dtype, dim, decay.lower_bound))
     require(aligned(q, k, v, raw_gate, out), "every token must start on 16 bytes")
     checkpoint_state, offsets, checkpoint_rows = checkpoints or (None, None, None)
     longest = -(-max(lengths) // CHUNK) + (checkpoints is not None)

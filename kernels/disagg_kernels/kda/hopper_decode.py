@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from disagg_kernels.batch import Sequences
-from disagg_kernels.cuda_program import CudaProgram, addresses, struct
+from disagg_kernels.cuda_program import CudaProgram, addresses, refuse_if, struct
 from disagg_kernels.kda import Decay
 from disagg_kernels.operation import require
 
@@ -43,8 +43,7 @@ def kda_decode(
 ) -> None:
     (heads, dim), by_token = decay.bias.shape, (qkv, raw_gate, raw_beta, output_gate)
     for x in (*by_token, norm_weight, conv_history, out):
-        reason = obstacle(x.dtype, dim)
-        require(reason is None, f"the hopper backend cannot serve this call: {reason}")
+        refuse_if(obstacle(x.dtype, dim))
     require(conv_weight.dtype == torch.float32, "conv_weight must be float32")
     tensors = (
         *by_token, norm_weight, decay.a_log, decay.bias, conv_weight, sequences.starts,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from disagg_kernels.attention.triton_split import Split, row_lookup
 from disagg_kernels.batch import Sequences
-from disagg_kernels.cuda_program import CudaProgram, addresses, aligned, struct
+from disagg_kernels.cuda_program import CudaProgram, addresses, aligned, refuse_if, struct
 from disagg_kernels.indexer import Selection
 from disagg_kernels.operation import require
 from disagg_kernels.triton_common import multiprocessors
@@ -38,8 +38,7 @@ def _attend(
     out: Tensor,
 ) -> None:
     (tokens, heads, rank), shared = q_latent.shape, q_shared.shape[2]
-    reason = obstacle(q_latent.dtype, rank, shared)
-    require(reason is None, f"the hopper backend cannot serve this call: {reason}")
+    refuse_if(obstacle(q_latent.dtype, rank, shared))
     require(aligned(q_latent, q_shared, cache), "every head and record must start on 16 bytes")
     table, owners, limits = row_lookup(rows)
     page = 1 if owners is None else cache.shape[1]
