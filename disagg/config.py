@@ -1,4 +1,4 @@
-"""The settings of `disagg serve`, from flags and from a YAML file."""
+"""The settings of `disagg serve` and `disagg gateway`, from flags and from a YAML file."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -20,15 +20,24 @@ CHOICES: dict[str, tuple[str | int | None, ...]] = {
     "kernels": ("auto", "reference", "triton"),
     "kv_transport": ("auto", "grpc"),
     "page_size": (16, 32, 64, 128),
+    "log_format": ("auto", "text", "json"),
 }
 _MAY_BE_ZERO = (
     "prefill", "grpc_port", "http_port", "max_queue", "drain_seconds", "state_checkpoints",
+    "controller_port",
 )  # fmt: skip
 _KINDS = {int: "a whole number", bool: "true or false", str: "text"}
 
 
 @dataclass(frozen=True)
-class EngineConfig:
+class _Checked:
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            _check(setting.name, getattr(self, setting.name), setting.type)
+
+
+@dataclass(frozen=True)
+class EngineConfig(_Checked):
     """What one worker needs. None leaves a size to the worker, which knows its memory."""
 
     model: str
@@ -50,28 +59,19 @@ class EngineConfig:
     local_prefill_below: int | str = field(default="auto", kw_only=True)
     kv_transport: str = field(default="auto", kw_only=True)
 
-    def __post_init__(self) -> None:
-        for setting in fields(self):
-            _check(setting.name, getattr(self, setting.name), setting.type)
 
-
-@dataclass(frozen=True)
-class ServeConfig(EngineConfig):
-    prefill: int = 1
-    decode: int = 1
+@dataclass(frozen=True, kw_only=True)
+class GatewayConfig(_Checked):
     host: str = "127.0.0.1"
     grpc_port: int = 50051
     http_port: int = 8000
-    ray_address: str | None = None
-    served_model_name: str | None = None
-    chat_template: str | None = None
-
-    max_prefill: int | None = None
-    max_decode: int | None = None
-    autoscale_seconds: int = 10
+    grpc_socket: str | None = None
+    http_socket: str | None = None
+    max_queue: int = 1024
     drain_seconds: int = 30
     worker_wait_seconds: int = 60
-    step_timeout_seconds: int = 300
+    log_format: str = "auto"
+    no_request_log: bool = False
 
     api_key: tuple[str, ...] = field(default=(), repr=False)
     api_key_file: str | None = None
@@ -83,12 +83,49 @@ class ServeConfig(EngineConfig):
     cluster_tls_key: str | None = None
     cluster_tls_ca: str | None = None
 
+
+@dataclass(frozen=True, kw_only=True)
+class SidecarConfig(GatewayConfig):
+    controller: str
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        host, _, port = self.controller.rpartition(":")
+        if not host or "/" in host or not port.isdecimal() or not 0 < int(port) <= 65535:
+            raise ConfigError(f"--controller must be HOST:PORT, not {self.controller!r}")
+
+    @classmethod
+    def load(cls, file: Path | None, flags: Mapping[str, Any]) -> "SidecarConfig":
+        values = _in_file(cls, file) | _given(flags)
+        if "controller" not in values:
+            raise ConfigError("give --controller HOST:PORT, which `disagg status` shows")
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class ServeConfig(GatewayConfig, EngineConfig):
+    prefill: int = 1
+    decode: int = 1
+    ray_address: str | None = None
+    pools: bool = False
+    controller_port: int = 0
+    watch_config: bool = False
+    served_model_name: str | None = None
+    chat_template: str | None = None
+
+    max_prefill: int | None = None
+    max_decode: int | None = None
+    autoscale_seconds: int = 10
+    step_timeout_seconds: int = 300
+
     tensor_parallel: int = 1
     prefill_tensor_parallel: int | None = None
     decode_tensor_parallel: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.pools and not self.ray_address:
+            raise ConfigError("--pools needs --ray-address: a private Ray has one node")
         for role in ROLES:
             if (most := self.most_workers(role)) and most < self.workers(role):
                 raise ConfigError(f"--max-{role} {most} is below --{role} {self.workers(role)}")
@@ -107,15 +144,24 @@ class ServeConfig(EngineConfig):
     @classmethod
     def load(cls, file: Path | None, flags: Mapping[str, Any]) -> "ServeConfig":
         """The file's keys, overridden by the flags that are not None."""
-        values = read_settings(file, {s.name: s.type for s in fields(cls)}) if file else {}
-        given = {name: value for name, value in flags.items() if value not in (None, ())}
+        values, given = _in_file(cls, file), _given(flags)
         kernel = parse_kernels(values.get("kernel")) | parse_kernels(given.get("kernel"))
         values |= given | {"kernel": kernel}
         if isinstance(below := values.get("local_prefill_below"), str) and below.isdecimal():
             values["local_prefill_below"] = int(below)
         if "model" not in values:
             raise ConfigError("name a model: disagg serve MODEL")
+        if values.get("watch_config") and not file:
+            raise ConfigError("--watch-config needs --config")
         return cls(**values)
+
+
+def _in_file(config: type[_Checked], file: Path | None) -> dict[str, Any]:
+    return read_settings(file, {s.name: s.type for s in fields(config)}) if file else {}
+
+
+def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value not in (None, ())}
 
 
 def _check(name: str, value: Any, declared: Any) -> None:

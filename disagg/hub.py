@@ -9,7 +9,8 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from disagg.errors import ModelError
 
 _INDEX = "model.safetensors.index.json"
-_WANTED = ["*.json", "*.jinja", "*.safetensors"]
+_SMALL = ["*.json", "*.jinja"]
+_WANTED = [*_SMALL, "*.safetensors"]
 _OTHER_FORMATS = ["*/*", "consolidated*"]
 
 
@@ -18,6 +19,13 @@ def locate(model: str, revision: str | None = None) -> Path:
     folder = _local_folder(model) or _from_hub(model, revision)
     read_json(folder / "config.json")
     weight_files(folder)
+    return folder.absolute()
+
+
+def locate_without_weights(model: str) -> Path:
+    """For a host that runs no worker."""
+    folder = _local_folder(model) or _from_hub(model, None, weights=False)
+    read_json(folder / "config.json")
     return folder.absolute()
 
 
@@ -67,13 +75,13 @@ def _local_folder(model: str) -> Path | None:
     return None
 
 
-def _from_hub(name: str, revision: str | None) -> Path:
+def _from_hub(name: str, revision: str | None, weights: bool = True) -> Path:
     def snapshot(offline: bool) -> Path:
         return Path(
             snapshot_download(
                 name,
                 revision=revision,
-                allow_patterns=_WANTED,
+                allow_patterns=_WANTED if weights else _SMALL,
                 ignore_patterns=_OTHER_FORMATS,
                 local_files_only=offline,
             )
@@ -81,7 +89,8 @@ def _from_hub(name: str, revision: str | None) -> Path:
 
     try:
         folder = snapshot(offline=True)
-        weight_files(folder)
+        if weights:
+            weight_files(folder)
         # Another program may have fetched the weights alone.
         if (folder / "config.json").exists() and (folder / "tokenizer_config.json").exists():
             return folder

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from disagg.config import ServeConfig
+from disagg.config import GatewayConfig
 from disagg.errors import ConfigError
 
 # Workers come and go at any address, so a cluster certificate is checked against this name.
@@ -71,7 +71,7 @@ class ClusterKeys:
     tls: TlsFiles | None = None
 
     @classmethod
-    def read(cls, config: ServeConfig) -> "ClusterKeys":
+    def read(cls, config: GatewayConfig) -> "ClusterKeys":
         tls = tls_files(config, "cluster_tls_cert", "cluster_tls_key", "cluster_tls_ca")
         if tls:
             _check_handshake(tls)
@@ -113,7 +113,7 @@ def checked_key(key: str, source: str) -> str:
     return key
 
 
-def tls_files(config: ServeConfig, *settings: str) -> TlsFiles | None:
+def tls_files(config: GatewayConfig, *settings: str) -> TlsFiles | None:
     paths = [getattr(config, name) for name in settings]
     if all(path is None for path in paths):
         return None

@@ -1,11 +1,14 @@
 """Every metric. Each process has a registry of its own; the gateway serves them together."""
 
+from collections.abc import Mapping, Sequence
 from typing import Literal, get_args
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client.core import GaugeMetricFamily
 
 STAGES = ("tokenize", "queue", "prefill", "transfer", "decode")
 OUTCOMES = ("stop", "length", "cancelled", "invalid", "refused", "error")
+WORKER_STATES = ("starting", "ready", "draining", "failed", "unreachable")
 Transport = Literal["grpc", "shm", "cuda_ipc"]
 TransferFailure = Literal["corrupt", "mismatch", "refused", "stalled", "unreachable"]
 
@@ -35,9 +38,26 @@ class GatewayMetrics:
         )
         self.migrations = counter("disagg_migrations_total", "Requests moved after a failure.")
         self.worker_restarts = counter("disagg_worker_restarts_total", "Workers restarted.")
+        self.ready = Gauge("disagg_gateway_ready", "1 while /ready is 200.", registry=registry)
+        self.controller_connected = Gauge(
+            "disagg_controller_connected", "1 while the controller is heard.", registry=registry
+        )
         _start_at_zero(self.stages, STAGES)
         _start_at_zero(self.requests, OUTCOMES)
         _start_at_zero(self.prompt_tokens, ("cached", "transferred", "local"))
+
+
+def fleet_metrics(states: Sequence[tuple[str, str]], wanted: Mapping[str, int]) -> list[Metric]:
+    """`states` has each worker's role and state."""
+    present = GaugeMetricFamily(
+        "disagg_workers", "Workers in each state.", labels=["role", "state"]
+    )
+    asked = GaugeMetricFamily("disagg_workers_wanted", "Workers asked for.", labels=["role"])
+    for role, count in sorted(wanted.items()):
+        asked.add_metric([role], count)
+        for state in WORKER_STATES:
+            present.add_metric([role, state], states.count((role, state)))
+    return [present, asked]
 
 
 class WorkerMetrics:
@@ -78,6 +98,7 @@ class WorkerMetrics:
             registry=registry,
             buckets=_SECONDS,
         )
+        _start_at_zero(self.step, ("prefill", "decode"))
         _start_at_zero(self.transfer_bytes, get_args(Transport))
         _start_at_zero(self.transfer_failures, get_args(TransferFailure))
 

@@ -6,7 +6,9 @@ import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import quote
 
 import grpc
 
@@ -90,6 +92,10 @@ class Listener:
         await self.server.start()
         return address
 
+    async def start_on_socket(self, path: Path) -> None:
+        _add_port(self.server, self._tls, f"unix:{quote(str(path))}")
+        await self.server.start()
+
 
 class ThreadedListener:
     """An internal server of one streaming method, which takes and gives bytes. Each call has a
@@ -126,12 +132,15 @@ class ThreadedListener:
 
 
 def _bind(server: grpc.Server | grpc.aio.Server, tls: TlsFiles | None, host: str, port: int) -> str:
-    address = join_address(host, port)
+    return join_address(host, _add_port(server, tls, join_address(host, port)))
+
+
+def _add_port(server: grpc.Server | grpc.aio.Server, tls: TlsFiles | None, address: str) -> int:
     if tls is None:
-        return join_address(host, server.add_insecure_port(address))
+        return server.add_insecure_port(address)
     cert, key, ca = tls.read()
     credentials = grpc.ssl_server_credentials([(key, cert)], ca, ca is not None)
-    return join_address(host, server.add_secure_port(address, credentials))
+    return server.add_secure_port(address, credentials)
 
 
 def _authorization(metadata: Any) -> str:

@@ -36,7 +36,7 @@ def demo(
 async def _chat(gateway: "Gateway") -> None:
     from prometheus_client.parser import text_string_to_metric_families
 
-    from disagg.gateway.reports import metrics_text
+    from disagg.gateway.reports import Exposition
 
     messages = []
     async with AsyncClient(gateway.grpc_address) as client:
@@ -49,7 +49,7 @@ async def _chat(gateway: "Gateway") -> None:
                 print(response.text, end="", flush=True)
             messages.append({"role": "assistant", "content": reply})
             print(f"\n  [{summary(response.finish)}]")
-    families = text_string_to_metric_families((await metrics_text(gateway.core)).decode())
+    families = text_string_to_metric_families((await Exposition(gateway.core).text()).decode())
     samples = (sample for family in families for sample in family.samples)
     moved = sum(s.value for s in samples if s.name == "disagg_kv_transfer_bytes_total")
     print(f"\n{moved:,.0f} bytes of cache moved from the prefill worker to the decode worker")

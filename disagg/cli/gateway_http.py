@@ -2,40 +2,53 @@
 
 import http.client
 import json
+import socket
 import ssl
 import urllib.error
-import urllib.parse
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from disagg.cli.local_secret import local_port
 from disagg.errors import DisaggError
 from disagg.keys import checked_key
 
 DEFAULT_ADDRESS = "127.0.0.1:8000"
 ANSWER_SECONDS = 30
 
-_THIS_HOST = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
+
+class _OverSocket(urllib.request.BaseHandler):
+    """Opens `unix:PATH/ROUTE`."""
+
+    def __init__(self, tls: ssl.SSLContext | None) -> None:
+        self._tls = tls
+
+    def unix_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
+        path, _, route = request.full_url.removeprefix("unix:").rpartition("/")
+        stream = socket.socket(socket.AF_UNIX)
+        stream.settimeout(ANSWER_SECONDS)
+        stream.connect(path)
+        connection = http.client.HTTPConnection("localhost")
+        connection.sock = stream
+        if self._tls:
+            connection.sock = self._tls.wrap_socket(stream, server_hostname="localhost")
+        headers = dict(request.header_items(), Connection="close")
+        connection.request(request.get_method(), f"/{route}", request.data, headers)
+        if (answer := connection.getresponse()).status >= 400:
+            raise urllib.error.HTTPError(path, answer.status, answer.reason, answer.headers, answer)
+        return answer
 
 
 class GatewayHttp:
     def __init__(self, address: str, tls_ca: Path | None) -> None:
-        scheme = "" if "://" in address else "https://" if tls_ca else "http://"
+        complete = "://" in address or address.startswith("unix:")
+        scheme = "" if complete else "https://" if tls_ca else "http://"
         self.url = scheme + address.rstrip("/")
         try:
             self._tls = ssl.create_default_context(cafile=tls_ca) if tls_ca else None
         except OSError as error:
             raise DisaggError(f"--tls-ca {tls_ca}: {error.strerror}") from None
-
-    @property
-    def local_port(self) -> int | None:
-        """The port, if the address is this host's own."""
-        try:
-            url = urllib.parse.urlsplit(self.url)
-            return url.port if url.hostname in _THIS_HOST else None
-        except ValueError:
-            return None
 
     def ask(self, route: str, key: str | None, body: dict[str, int] | None = None) -> Any:
         """A GET, or with a body a POST."""
@@ -48,9 +61,9 @@ class GatewayHttp:
         self, route: str, key: str | None, body: dict[str, int] | None, read: Callable[[Any], Any]
     ) -> Any:
         url, data = f"{self.url}/{route}", None if body is None else json.dumps(body).encode()
-        proxies = urllib.request.ProxyHandler({} if self.local_port else None)
+        proxies = urllib.request.ProxyHandler({} if local_port(url) else None)
         opener = urllib.request.build_opener(
-            proxies, urllib.request.HTTPSHandler(context=self._tls)
+            proxies, urllib.request.HTTPSHandler(context=self._tls), _OverSocket(self._tls)
         )
         try:
             request = urllib.request.Request(url, data, {"Content-Type": "application/json"})

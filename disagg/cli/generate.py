@@ -13,7 +13,9 @@ from disagg.v1.inference_pb2 import Finish
 
 def generate(
     prompt: Annotated[str, Argument(help="What to say; - reads standard input.")],
-    address: Annotated[str, Option(help="The gateway's gRPC address.")] = DEFAULT_ADDRESS,
+    address: Annotated[
+        str, Option(help="The gateway's gRPC address, or unix:PATH.")
+    ] = DEFAULT_ADDRESS,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     tokens: Annotated[bool, Option("--tokens", help="Read and print token ids.")] = False,
     system: Annotated[str | None, Option(help="A system message.")] = None,
@@ -23,6 +25,7 @@ def generate(
     top_k: Annotated[int | None, Option(min=0)] = None,
     seed: Annotated[int | None, Option(min=0)] = None,
     stop: Annotated[list[str] | None, Option(help="End at this string. Repeatable.")] = None,
+    request_id: Annotated[str | None, Option(help="Its name in the logs.")] = None,
     api_key: options.ApiKey = None,
     tls: options.Tls = False,
     tls_ca: options.TlsCa = None,
@@ -44,6 +47,7 @@ def generate(
             top_k=top_k,
             seed=seed,
             stop=stop,
+            request_id=request_id,
         )
         try:
             for response in stream:

@@ -1,22 +1,40 @@
-"""How `disagg scale` learns the random secret of the same user's `disagg serve` on this host."""
+"""How other commands learn the random secret of the same user's `disagg serve` on this host."""
 
 import contextlib
 import logging
 import os
 import tempfile
+import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
 
 log = logging.getLogger(__name__)
 
+_THIS_HOST = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
 
-def secret_file(http_port: int) -> Path:
-    return Path(tempfile.gettempdir(), f"disagg-{os.getuid()}-{http_port}.secret")
+
+def secret_file(port: int) -> Path:
+    return Path(tempfile.gettempdir(), f"disagg-{os.getuid()}-{port}.secret")
+
+
+def local_port(url: str) -> int | None:
+    """The port, if the address is this host's own."""
+    try:
+        parts = urllib.parse.urlsplit(url)
+        return parts.port if parts.hostname in _THIS_HOST else None
+    except ValueError:
+        return None
+
+
+def own_secret_file(url: str) -> Path | None:
+    """Of the service whose HTTP gateway or controller is at `url`."""
+    port = local_port(url)
+    return secret_file(port) if port and secret_file(port).exists() else None
 
 
 @contextlib.contextmanager
-def shared_with_this_user(secret: str, http_port: int) -> Iterator[None]:
-    file = secret_file(http_port)
+def shared_with_this_user(secret: str, port: int) -> Iterator[None]:
+    file = secret_file(port)
     try:
         file.unlink(missing_ok=True)
         # Exclusive, so that it is never written through a link or a file that someone planted.

@@ -6,6 +6,7 @@ import typer
 
 from disagg.cli.bench import bench
 from disagg.cli.demo import demo
+from disagg.cli.gateway import gateway
 from disagg.cli.generate import generate
 from disagg.cli.resize import restart, scale
 from disagg.cli.serve import serve
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, status, scale, restart, verify, bench, demo):
+for command in (serve, gateway, generate, status, scale, restart, verify, bench, demo):
     app.command()(command)
 
 

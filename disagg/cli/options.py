@@ -1,7 +1,7 @@
 """Flags that several commands share. None means "not given", so that a file's value can stand."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -39,8 +39,51 @@ RayAddress = Annotated[
 
 API_KEY = "DISAGG_API_KEY"  # unlike a flag, the environment is hidden from other users
 ApiKey = Annotated[str | None, Option(envvar=API_KEY, help="If the gateway asks for one.")]
-HttpAddress = Annotated[str, Option(help="The gateway's HTTP address; https://... for TLS.")]
+HttpAddress = Annotated[str, Option(help="The gateway's HTTP address, https://... or unix:PATH.")]
 Tls = Annotated[bool, Option("--tls", help="Use TLS.")]
 TlsCa = Annotated[
     Path | None, Option(help="Use TLS, and trust this PEM file in place of the usual authorities.")
 ]
+
+
+def _door(about: str, *names: str, metavar: str = "FILE", envvar: str | None = None) -> Any:
+    return Option(
+        *names, help=about, metavar=metavar, envvar=envvar, rich_help_panel="Keys and TLS"
+    )
+
+
+# What `serve` and `gateway` share.
+Config = Annotated[
+    Path | None, Option(help="A YAML file with these flags as keys; a flag overrides it.")
+]
+Host = Annotated[str | None, Option(help="Where to listen. Default: 127.0.0.1.")]
+GrpcPort = Annotated[int | None, Option(help="0 picks a free one. Default: 50051.")]
+HttpPort = Annotated[int | None, Option(help="0 picks a free one. Default: 8000.")]
+UnixSocket = Annotated[
+    str | None, Option(metavar="PATH", help="A Unix socket, in place of the port.")
+]
+LogFormat = Annotated[
+    str | None, Option(help=_one_of("log_format", "auto, text on a terminal and JSON otherwise"))
+]
+NoRequestLog = Annotated[
+    bool | None, Option("--no-request-log", help="Leave out the lines for each request.")
+]
+ApiKeys = Annotated[
+    list[str] | None,
+    _door("A key that clients must send. Repeatable.", metavar="KEY", envvar=API_KEY),
+]
+ApiKeyFile = Annotated[str | None, _door("Such keys, one a line.")]
+AllowUnauthenticated = Annotated[
+    bool | None,
+    _door("Allow a --host beyond loopback with no key.", "--allow-unauthenticated", metavar=""),
+]
+TlsCert = Annotated[str | None, _door("The gateway's PEM certificate chain.")]
+PrivateKey = Annotated[str | None, _door("Its private key.")]
+ClusterSecretFile = Annotated[
+    str | None,
+    _door("The secret of internal calls. Default: a random one, shared on this host with you."),
+]
+ClusterTlsCert = Annotated[
+    str | None, _door("For mutual TLS on internal calls: a certificate for the name disagg.")
+]
+ClusterTlsCa = Annotated[str | None, _door("The authority that signed it.")]

@@ -8,7 +8,7 @@ from typer import Option
 
 from disagg.cli import options
 from disagg.cli.gateway_http import DEFAULT_ADDRESS, GatewayHttp
-from disagg.cli.local_secret import secret_file
+from disagg.cli.local_secret import own_secret_file
 from disagg.errors import DisaggError
 from disagg.keys import read_secret
 
@@ -70,7 +70,7 @@ def _change(
 
 
 def _own_secret_file(gateway: GatewayHttp) -> Path:
-    if gateway.local_port and (file := secret_file(gateway.local_port)).exists():
+    if file := own_secret_file(gateway.url):
         return file
     raise DisaggError(
         f"no `disagg serve` of yours is ready on this host at {gateway.url}: check --address, "

@@ -1,8 +1,8 @@
 import asyncio
 import contextlib
 import os
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Exit, Option
@@ -28,26 +28,33 @@ def _forecast(about: str, *names: str) -> Any:
     return Option(*names, help=about, rich_help_panel="Dry run")
 
 
-def _door(about: str, *names: str, metavar: str = "FILE", envvar: str | None = None) -> Any:
-    return Option(
-        *names, help=about, metavar=metavar, envvar=envvar, rich_help_panel="Keys and TLS"
-    )
-
-
 def serve(
     context: Context,
     model: Annotated[str | None, Argument(help="A Hugging Face name or a folder.")] = None,
-    config: Annotated[
-        Path | None, Option(help="A YAML file with these flags as keys; a flag overrides it.")
-    ] = None,
+    config: options.Config = None,
     prefill: Annotated[
         int | None, Option(help="Prefill workers; with 0, decode workers do both. Default: 1.")
     ] = None,
     decode: Annotated[int | None, Option(help="Decode workers. Default: 1.")] = None,
-    host: Annotated[str | None, Option(help="Where to listen. Default: 127.0.0.1.")] = None,
-    grpc_port: Annotated[int | None, Option(help="0 picks a free one. Default: 50051.")] = None,
-    http_port: Annotated[int | None, Option(help="0 picks a free one. Default: 8000.")] = None,
+    host: options.Host = None,
+    grpc_port: options.GrpcPort = None,
+    http_port: options.HttpPort = None,
+    grpc_socket: options.UnixSocket = None,
+    http_socket: options.UnixSocket = None,
+    log_format: options.LogFormat = None,
+    no_request_log: options.NoRequestLog = None,
     ray_address: options.RayAddress = None,
+    pools: Annotated[
+        bool | None,
+        Option("--pools", help="Put each rank on a node with its role as a Ray resource."),
+    ] = None,
+    controller_port: Annotated[
+        int | None, Option(help="Where sidecars find the controller. Default: a free one.")
+    ] = None,
+    watch_config: Annotated[
+        bool | None,
+        Option("--watch-config", help="Resize when the file's prefill or decode changes."),
+    ] = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
     quantization: options.Quantization = None,
@@ -113,25 +120,15 @@ def serve(
     step_timeout_seconds: Annotated[
         int | None, _fleet("A worker whose step takes longer is restarted. Default: 300.")
     ] = None,
-    api_key: Annotated[
-        list[str] | None,
-        _door("A key that clients must send. Repeatable.", metavar="KEY", envvar=options.API_KEY),
-    ] = None,
-    api_key_file: Annotated[str | None, _door("Such keys, one a line.")] = None,
-    allow_unauthenticated: Annotated[
-        bool | None,
-        _door("Allow a --host beyond loopback with no key.", "--allow-unauthenticated", metavar=""),
-    ] = None,
-    tls_cert: Annotated[str | None, _door("The gateway's PEM certificate chain.")] = None,
-    tls_key: Annotated[str | None, _door("Its private key.")] = None,
-    cluster_secret_file: Annotated[
-        str | None, _door("The secret of internal calls. Default: a random one.")
-    ] = None,
-    cluster_tls_cert: Annotated[
-        str | None, _door("For mutual TLS on internal calls: a certificate for the name disagg.")
-    ] = None,
-    cluster_tls_key: Annotated[str | None, _door("Its private key.")] = None,
-    cluster_tls_ca: Annotated[str | None, _door("The authority that signed it.")] = None,
+    api_key: options.ApiKeys = None,
+    api_key_file: options.ApiKeyFile = None,
+    allow_unauthenticated: options.AllowUnauthenticated = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.PrivateKey = None,
+    cluster_secret_file: options.ClusterSecretFile = None,
+    cluster_tls_cert: options.ClusterTlsCert = None,
+    cluster_tls_key: options.PrivateKey = None,
+    cluster_tls_ca: options.ClusterTlsCa = None,
 ) -> None:
     """Start prefill workers, decode workers and a gateway."""
     own = "config", "dry_run", "request_tokens", "gpu_memory"
@@ -148,11 +145,21 @@ def serve(
     with contextlib.suppress(KeyboardInterrupt):
         from disagg.cli.service import run_service
 
-        run_service(settings, partial(_announce_and_wait, settings))
+        reread = partial(ServeConfig.load, config, flags)
+        run_service(settings, partial(_announce_and_wait, settings, reread), brief=False)
 
 
-async def _announce_and_wait(settings: ServeConfig, gateway: "Gateway") -> None:
-    shared = shared_with_this_user(gateway.doors.cluster.secret, gateway.http_port)
-    with contextlib.nullcontext() if settings.cluster_secret_file else shared:
+async def _announce_and_wait(
+    settings: ServeConfig, reread: Callable[[], ServeConfig], gateway: "Gateway"
+) -> None:
+    from disagg.cli.config_watch import resize_with_the_file
+
+    controller_port = int(gateway.core.fleet.controller.rpartition(":")[2])
+    with contextlib.ExitStack() as shared:
+        for port in (gateway.http_port, controller_port):
+            if port and not settings.cluster_secret_file:
+                shared.enter_context(shared_with_this_user(gateway.doors.cluster.secret, port))
         print(f"ready: gRPC on {gateway.grpc_address}, HTTP on {gateway.http_url}", flush=True)
+        if settings.watch_config:
+            await resize_with_the_file(gateway.core.fleet, settings, reread)
         await asyncio.Event().wait()

@@ -15,9 +15,10 @@ import ray
 from disagg import rpc
 from disagg.cluster.autoscaling import Autoscaler, decode_load, prefill_load
 from disagg.cluster.keeper import Keeper
+from disagg.cluster.nodes import leaving_nodes, node_resources, nodes_of
 from disagg.cluster.placement import capacity
 from disagg.cluster.resizing import Add, next_move
-from disagg.cluster.roster import Roster
+from disagg.cluster.roster import Roster, saved_model_files
 from disagg.cluster.spec import WorkerSpec
 from disagg.config import ROLES, Role
 from disagg.v1 import controller_pb2 as pb
@@ -44,7 +45,8 @@ class Controller:
         else:
             for role in ROLES:
                 self._set_size(role, self._config.workers(role))
-        port = int(info.address.rpartition(":")[2] or 0)
+            self._fleet.model_digest = saved_model_files().digest
+        port = int(info.address.rpartition(":")[2] or self._config.controller_port)
         info.address = await self._listener.start(ray.util.get_node_ip_address(), port)
         info.pid = os.getpid()
         self._roster.save()
@@ -59,6 +61,8 @@ class Controller:
                 if most := self._config.most_workers(role):
                     scaler = Autoscaler(most, self._config.autoscale_seconds)
                     self._tasks.create_task(self._autoscale(role, scaler))
+            if self._config.ray_address:
+                self._tasks.create_task(self._vacate_leaving_nodes())
             while True:
                 self._resize()
                 await self._roster.changed.wait()
@@ -68,6 +72,11 @@ class Controller:
             changed = self._roster.changed
             await context.write(self._fleet)
             await changed.wait()
+
+    async def GetModelFiles(
+        self, request: pb.GetModelFilesRequest, context: grpc.aio.ServicerContext
+    ) -> pb.ModelFiles:
+        return await asyncio.to_thread(saved_model_files)
 
     async def Scale(self, request: pb.ScaleRequest, context: grpc.aio.ServicerContext) -> pb.Fleet:
         asked = {role: getattr(request, role) for role in ROLES if request.HasField(role)}
@@ -111,12 +120,20 @@ class Controller:
             )
 
     def _capacity(self) -> float:
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        return capacity(self._template.share, int(sum(node.get("GPU", 0) for node in nodes)))
+        gpus = sum(node.get("GPU", 0) for node in node_resources())
+        return capacity(self._template.share, int(gpus))
 
     def _has_room(self) -> bool:
         """For one more worker, of either role."""
-        ranks = [self._config.ranks(cast(Role, member.role)) for member in self._fleet.workers]
+        roles = [cast(Role, member.role) for member in self._fleet.workers]
+        if self._config.pools:
+            nodes = node_resources()
+            return all(
+                (roles.count(role) + 1) * self._config.ranks(role)
+                <= sum(node.get(role, 0) for node in nodes)
+                for role in set(roles)
+            )
+        ranks = [self._config.ranks(role) for role in roles]
         return sum(ranks) + max(ranks) <= self._capacity()
 
     def _resize(self) -> None:
@@ -142,6 +159,15 @@ class Controller:
             self._roster.save()
 
         self._tasks.create_task(keep())
+
+    async def _vacate_leaving_nodes(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            if leaving := await asyncio.to_thread(leaving_nodes):
+                for name, keeper in self._keepers.items():
+                    if keeper.member.state != pb.WORKER_STATE_DRAINING and nodes_of(name) & leaving:
+                        log.info("draining %s, whose node is leaving", name)
+                        keeper.retire()
 
     async def _autoscale(self, role: Role, scaler: Autoscaler) -> None:
         size = self._fleet.pools[role]

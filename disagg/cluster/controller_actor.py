@@ -32,12 +32,16 @@ def controller_actor(template: WorkerSpec, owner: PlacementGroup) -> Any:
     return options.remote(template, owner)
 
 
-def remove_workers() -> None:
+def worker_actors() -> dict[str, Any]:
     """Each service has a Ray namespace of its own, so every name in it is ours."""
-    for name in ray.util.list_named_actors():
-        if name != NAME and (actor := find_actor(name)) is not None:
-            ray.kill(actor)
-            remove_group(name)
+    actors = {name: find_actor(name) for name in ray.util.list_named_actors() if name != NAME}
+    return {name: actor for name, actor in actors.items() if actor is not None}
+
+
+def remove_workers() -> None:
+    for name, actor in worker_actors().items():
+        ray.kill(actor)
+        remove_group(name)
     erase_roster()
 
 
@@ -45,7 +49,7 @@ class ControllerActor:
     """Ray wraps and pickles every method of an actor, so the controller itself is not one."""
 
     async def __init__(self, template: WorkerSpec, owner: PlacementGroup) -> None:  # type: ignore[misc]
-        log_to_stderr(NAME)
+        log_to_stderr(NAME, template.config)
         self._address: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._task = asyncio.create_task(self._run(template, owner))
 

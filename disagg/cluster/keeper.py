@@ -14,6 +14,7 @@ import grpc
 import ray
 
 from disagg import rpc
+from disagg.cluster.nodes import is_placed
 from disagg.cluster.ranks import remove_group
 from disagg.cluster.roster import Roster
 from disagg.cluster.spec import WorkerSpec
@@ -101,6 +102,8 @@ class Keeper:
         return False
 
     async def _start(self, actor: Any) -> pb.Endpoint:
+        if self._spec.config.pools:
+            await self._wait_for_a_node(actor)
         await self._read_progress(actor)
         starting = asyncio.wrap_future(actor.start.remote().future())
         try:
@@ -111,6 +114,18 @@ class Keeper:
         if isinstance(started := starting.result(), str):
             raise _Unfit(started)
         return started
+
+    async def _wait_for_a_node(self, actor: Any) -> None:
+        """For as long as it takes: a node may have to be bought, or to pull an image."""
+        member, began = self.member, time.monotonic()
+        note = f"waiting for room in the {member.role} pool"
+        while not is_placed(actor) and find_actor(member.id) is not None:
+            if time.monotonic() - began > STEADY_SECONDS and member.error != note:
+                log.warning("%s is %s", member.id, note)
+                self._roster.set_state(member, pb.WORKER_STATE_STARTING, note)
+            await asyncio.sleep(PROGRESS_SECONDS)
+        if member.error == note:
+            self._roster.set_state(member, pb.WORKER_STATE_STARTING)
 
     async def _read_progress(self, actor: Any) -> None:
         try:

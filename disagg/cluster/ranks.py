@@ -25,13 +25,14 @@ log = logging.getLogger(__name__)
 
 def placement_of(spec: WorkerSpec, rank: int) -> dict[str, Any]:
     """Options for that rank's actor."""
-    options = {"num_cpus": 0, "num_gpus": spec.share.gpus}
+    place: dict[str, float] = {spec.role: 1} if spec.config.pools else {}
+    options = {"num_cpus": 0, "num_gpus": spec.share.gpus, "resources": place}
     if spec.ranks == 1:
         return options | {"scheduling_strategy": "SPREAD"}
     logging.getLogger("ray.actor").addFilter(_is_news)
     if (group := _find_group(spec.id)) is None:
         bundle = {"GPU": spec.share.gpus} if spec.share.gpus else {"CPU": 0.001}  # none is empty
-        bundles = [bundle] * spec.ranks
+        bundles = [bundle | place] * spec.ranks
         group = ray.util.placement_group(bundles, "PACK", name=spec.id, lifetime="detached")
     return options | {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, rank)}
 
@@ -44,6 +45,13 @@ def _is_news(record: logging.LogRecord) -> bool:
 def remove_group(worker: str) -> None:
     if group := _find_group(worker):
         ray.util.remove_placement_group(group)
+
+
+def nodes_of_group(worker: str) -> set[str]:
+    group = _find_group(worker)
+    return set(
+        ray.util.placement_group_table(group)["bundles_to_node_id"].values() if group else ()
+    )
 
 
 def _find_group(worker: str) -> PlacementGroup | None:
@@ -76,7 +84,7 @@ async def start_followers(actors: list[Any], meeting: str) -> list[str]:
 
 class FollowerActor:
     async def __init__(self, spec: WorkerSpec, rank: int) -> None:  # type: ignore[misc]
-        log_to_stderr(f"{spec.id}.{rank}")
+        log_to_stderr(f"{spec.id}.{rank}", spec.config)
         self._spec, self._rank = spec, rank
 
     async def start(self, meeting: str) -> tuple[str, str]:

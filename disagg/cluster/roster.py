@@ -10,10 +10,11 @@ from disagg.v1.controller_pb2 import (
     WORKER_STATE_READY,
     Fleet,
     Member,
+    ModelFiles,
     WorkerState,
 )
 
-_STORE = "disagg"
+_STORE, _MODEL = "disagg", "/model"
 
 
 class Roster:
@@ -23,6 +24,8 @@ class Roster:
 
     def set_state(self, member: Member, state: WorkerState, error: str = "") -> None:
         member.state, member.error = state, error
+        if all(worker.state == WORKER_STATE_READY for worker in self.fleet.workers):
+            self.fleet.opened = True
         if state not in (WORKER_STATE_READY, WORKER_STATE_DRAINING):
             member.ClearField("endpoint")
         self.save()
@@ -38,8 +41,18 @@ class Roster:
         self.changed = asyncio.Event()
 
 
+def save_model_files(files: ModelFiles) -> None:
+    """Not an argument of the controller's actor: Ray loses a large one with its owner."""
+    internal_kv._internal_kv_put(_key() + _MODEL, files.SerializeToString(), namespace=_STORE)
+
+
+def saved_model_files() -> ModelFiles:
+    return ModelFiles.FromString(internal_kv._internal_kv_get(_key() + _MODEL, namespace=_STORE))
+
+
 def erase_roster() -> None:
-    internal_kv._internal_kv_del(_key(), namespace=_STORE)
+    for key in (_key(), _key() + _MODEL):
+        internal_kv._internal_kv_del(key, namespace=_STORE)
 
 
 def _key() -> str:

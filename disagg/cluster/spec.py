@@ -22,7 +22,7 @@ class WorkerSpec(NamedTuple):
         return self.config.ranks(self.role)
 
     def local_folder(self) -> Path:
-        """Another node may have to fetch its own copy."""
-        return (
-            self.folder if self.folder.is_dir() else hub.locate(self.config.model, self.folder.name)
-        )
+        """Another node may have to fetch its own copy. With pools, the command fetched none."""
+        if self.folder.is_dir() and not self.config.pools:
+            return self.folder
+        return hub.locate(self.config.model, self.folder.name)

@@ -52,7 +52,7 @@ class WorkerActor:
         return actor
 
     def __init__(self, spec: WorkerSpec) -> None:
-        log_to_stderr(spec.id)
+        log_to_stderr(spec.id, spec.config)
         self._loop = asyncio.get_running_loop()
         self._spec, self._progress, self._address = spec, 0.0, ""
         self._started: asyncio.Task[Endpoint] | None = None

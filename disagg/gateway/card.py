@@ -1,5 +1,7 @@
 """What the gateway knows of a model from its small files."""
 
+import hashlib
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,8 +10,17 @@ from disagg import hub
 from disagg.errors import ModelError
 from disagg.gateway.chat import ChatRenderer, renderer_for
 from disagg.gateway.text import Vocabulary
+from disagg.v1.controller_pb2 import ModelFiles
 from disagg.v1.inference_pb2 import Sampling
 
+_TEMPLATE = "chat_template.jinja"
+_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    _TEMPLATE,
+)
 _NEUTRAL: dict[str, Any] = dict(
     temperature=1.0,
     top_p=1.0,
@@ -54,3 +65,23 @@ class ModelCard:
             defaults,
             frozenset(end_tokens),
         )
+
+    @classmethod
+    def unpack(cls, packed: ModelFiles) -> "ModelCard":
+        try:
+            with tempfile.TemporaryDirectory(prefix="disagg") as folder:
+                for name in set(_FILES) & set(packed.files):
+                    Path(folder, name).write_bytes(packed.files[name])
+                return cls.read(Path(folder), packed.name)
+        except OSError as error:
+            raise ModelError(f"cannot unpack the model's tokenizer: {error}") from None
+
+
+def pack_card(folder: Path, name: str, chat_template: str | None = None) -> ModelFiles:
+    """All that `ModelCard.read` reads, for a gateway that has no copy of the model."""
+    paths = {file: folder / file for file in _FILES if (folder / file).exists()}
+    if chat_template:
+        paths[_TEMPLATE] = Path(chat_template)
+    packed = ModelFiles(name=name, files={file: path.read_bytes() for file, path in paths.items()})
+    packed.digest = hashlib.sha256(packed.SerializeToString(deterministic=True)).hexdigest()
+    return packed

@@ -2,17 +2,20 @@
 
 import asyncio
 import time
+import uuid
 
 import grpc
 
-from disagg.config import ServeConfig
+from disagg.config import GatewayConfig
 from disagg.gateway.card import ModelCard
 from disagg.gateway.completion import Completion
 from disagg.gateway.fleet_view import FleetView
 from disagg.gateway.intake import Intake
 from disagg.gateway.relay import Relay, Send
+from disagg.gateway.validation import LONGEST_NAME
 from disagg.keys import ClusterKeys
-from disagg.metrics import GatewayMetrics
+from disagg.logs import fields, request_log
+from disagg.metrics import STAGES, GatewayMetrics
 from disagg.rpc import CallError
 from disagg.v1.inference_pb2 import FINISH_REASON_STOP, Finish, GenerateRequest
 
@@ -23,34 +26,52 @@ _OUTCOMES = {
 
 
 class Core:
-    def __init__(self, card: ModelCard, config: ServeConfig, keys: ClusterKeys) -> None:
-        self.card, self.metrics = card, GatewayMetrics()
+    def __init__(self, card: ModelCard | None, config: GatewayConfig, keys: ClusterKeys) -> None:
+        """A sidecar starts with no card, and is given the controller's."""
+        self.is_sidecar, self._card, self.metrics = card is None, card, GatewayMetrics()
         self.fleet = FleetView(keys, config.worker_wait_seconds, self.metrics.worker_restarts)
-        self._intake, self._last_try = Intake(card, config.max_queue), asyncio.Lock()
+        self._intake, self._last_try = Intake(config.max_queue), asyncio.Lock()
+        self.metrics.controller_connected.set_function(lambda: self.fleet.connected)
+
+    @property
+    def card(self) -> ModelCard:
+        if self._card is None:
+            message = f"the controller at {self.fleet.controller} has not answered yet"
+            raise CallError(grpc.StatusCode.UNAVAILABLE, message)
+        return self._card
+
+    def adopt(self, card: ModelCard) -> None:
+        self._card = card
 
     async def generate(self, request: GenerateRequest, send: Send) -> None:
         """Sends each response in turn, or raises CallError. Cancelling it frees the workers."""
-        outcome = "error"
+        request.request_id = request.request_id or uuid.uuid4().hex
+        outcome, details = "error", dict[str, object]()
         try:
             finish = await self._generate(request, send)
             outcome = "stop" if finish.reason == FINISH_REASON_STOP else "length"
+            details = {field.name: count for field, count in finish.usage.ListFields()}
+            details |= {f"{s}_seconds": round(finish.stage_seconds[s], 4) for s in STAGES}
         except CallError as error:
             outcome = _OUTCOMES.get(error.code, "error")
+            details = {"status": error.code.name}  # its message may quote the request
             raise
         except asyncio.CancelledError:
             outcome = "cancelled"
             raise
         finally:
             self.metrics.requests.labels(outcome).inc()
+            about = fields(request_id=request.request_id[:LONGEST_NAME], outcome=outcome, **details)
+            request_log.info("request ended", extra=about)
 
     async def _generate(self, request: GenerateRequest, send: Send) -> Finish:
         arrived = time.perf_counter()
         if (limits := self.fleet.limits) is None:
             with self._intake.waiting():
                 limits = await self.fleet.wait_until_ready()
-        began = time.perf_counter()
-        job = await self._intake.job_for(request, limits)
+        began, card, epoch = time.perf_counter(), self.card, self.fleet.epoch
+        job = await self._intake.job_for(request, card, limits)
         completion = Completion(
-            request, job, self.card.vocabulary, self.metrics, arrived, time.perf_counter() - began
+            request, job, card.vocabulary, self.metrics, arrived, time.perf_counter() - began
         )
-        return await Relay(self.fleet, self._intake, self._last_try, completion, send).run()
+        return await Relay(self.fleet, epoch, self._intake, self._last_try, completion, send).run()

@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 from typing import NamedTuple
 
-from disagg.config import ServeConfig
+from disagg.config import GatewayConfig
 from disagg.errors import ConfigError
 from disagg.keys import ClusterKeys, Lock, TlsFiles, checked_key, read_keys, tls_files
 
@@ -19,13 +19,13 @@ class Doors(NamedTuple):
     cluster: ClusterKeys
 
     @classmethod
-    def read(cls, config: ServeConfig) -> "Doors":
+    def read(cls, config: GatewayConfig) -> "Doors":
         keys = [checked_key(key, "--api-key") for key in config.api_key]
         if config.api_key_file is not None:
             keys += read_keys(Path(config.api_key_file))
         if tls := tls_files(config, "tls_cert", "tls_key"):
             tls.context()
-        if not _is_loopback(config.host):
+        if not (config.grpc_socket and config.http_socket) and not _is_loopback(config.host):
             if not keys and not config.allow_unauthenticated:
                 raise ConfigError(
                     f"--host {config.host} lets other machines in: give --api-key or "

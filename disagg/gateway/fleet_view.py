@@ -33,6 +33,10 @@ class FleetView:
     ) -> None:
         self.latest = pb.Fleet()
         self.members: list[pb.Member] = []
+        self.controller = ""  # its address, as this gateway reaches it
+        self.connected = False
+        self.epoch = 0  # grows when the fleet turns to another model
+        self._fingerprint: dict[str, str] = {}
         self.limits: Limits | None = None  # known once every worker has been up
         self.channels = rpc.Channels(keys)
         self.load: Counter[str] = Counter()  # this gateway's unfinished work on each worker
@@ -47,30 +51,31 @@ class FleetView:
     def ready(self) -> bool:
         return self.limits is not None and bool(self._usable("decode"))
 
-    async def follow(self, controller: str) -> None:
-        """Runs until cancelled. While the controller is away, its last word stands."""
-        while True:
-            self.latest.version = 0  # the next controller may be another service's
-            with contextlib.suppress(grpc.aio.AioRpcError):
-                stub = ControllerStub(self.channels.to(controller))
-                async for fleet in stub.Watch(pb.WatchRequest(), wait_for_ready=True):
-                    self.update(fleet)
-            await asyncio.sleep(RETRY_SECONDS)
+    def forget_model(self) -> None:
+        """No request that began before this may go on: its tokens would mean something else."""
+        self.epoch += 1
+        self.limits, self._fingerprint = None, {}
 
     async def command(self, method: str, request: Any) -> None:
         """Ask the controller for a change. On return this view shows that it was asked for."""
         away = rpc.CallError(grpc.StatusCode.UNAVAILABLE, "the controller does not answer")
-        if not self.latest.controller.address:
+        if not self.controller:
             raise away
-        call = getattr(ControllerStub(self.channels.to(self.latest.controller.address)), method)
+        call = getattr(ControllerStub(self.channels.to(self.controller)), method)
         try:
-            self.update(await call(request, wait_for_ready=True, timeout=CONTROLLER_WAIT_SECONDS))
+            fleet = await call(request, wait_for_ready=True, timeout=CONTROLLER_WAIT_SECONDS)
         except grpc.aio.AioRpcError as error:
             raise rpc.verdict_in(error) or away from None
+        if fleet.model_digest == self.latest.model_digest:  # else its card has yet to be read
+            self.update(fleet)
 
     def update(self, fleet: pb.Fleet) -> None:
         if fleet.version < self.latest.version:  # a command's answer overtook it
             return
+        if fleet.fingerprint:
+            if self._fingerprint and self._fingerprint != dict(fleet.fingerprint):
+                self.forget_model()
+            self._fingerprint = dict(fleet.fingerprint)
         known = {member.id: member for member in self.members}
         self.latest, self.members = fleet, list(fleet.workers)
         self.affinity.follow(self.members)
@@ -78,7 +83,7 @@ class FleetView:
             self._restarts.inc(max(0, member.restarts - known.get(member.id, member).restarts))
         decoders = [m.endpoint for m in self.members if m.role == "decode" and m.endpoint.address]
         all_up = all(member.state == pb.WORKER_STATE_READY for member in self.members)
-        if decoders and (all_up or self.limits):
+        if decoders and (all_up or fleet.opened or self.limits):
             self.limits = Limits(decoders[0].vocab_size, min(d.max_model_len for d in decoders))
         self._wake()
 

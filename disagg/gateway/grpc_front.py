@@ -51,9 +51,10 @@ class GrpcFront:
     async def GetModelInfo(
         self, message: bytes, context: grpc.aio.ServicerContext
     ) -> pb.GetModelInfoResponse:
-        card, fleet = self._core.card, self._core.fleet
+        fleet = self._core.fleet
         async with rpc.aborting(context):
             limits = fleet.limits or await fleet.wait_until_ready()
+        card = self._core.card
         return pb.GetModelInfoResponse(
             name=card.name, model_type=card.model_type, **limits._asdict()
         )

@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 from disagg.config import ROLES
 from disagg.gateway.core import Core
 from disagg.gateway.doors import Doors
-from disagg.gateway.reports import fleet_status, metrics_text
+from disagg.gateway.reports import Exposition, fleet_status
 from disagg.rpc import CallError
 from disagg.v1.controller_pb2 import RestartRequest, ScaleRequest
 
@@ -28,6 +28,8 @@ _STATUSES = {
 
 
 def http_app(core: Core, doors: Doors, is_ready: Callable[[], bool]) -> web.Application:
+    exposition = Exposition(core)
+
     async def health(request: web.Request) -> web.Response:
         return web.Response(text="alive\n")
 
@@ -41,7 +43,7 @@ def http_app(core: Core, doors: Doors, is_ready: Callable[[], bool]) -> web.Appl
 
     async def metrics(request: web.Request) -> web.Response:
         return web.Response(
-            body=await metrics_text(core), headers={"Content-Type": _PROMETHEUS_TEXT}
+            body=await exposition.text(), headers={"Content-Type": _PROMETHEUS_TEXT}
         )
 
     async def scale(request: web.Request) -> web.Response:

@@ -20,12 +20,12 @@ MOST_BACKLOG_BYTES = 256 << 20
 
 
 class Intake:
-    def __init__(self, card: ModelCard, max_queue: int) -> None:
-        self._card, self._max_queue = card, max_queue
+    def __init__(self, max_queue: int) -> None:
+        self._max_queue = max_queue
         self._large = ThreadPoolExecutor(LARGE_THREADS, "tokenizer")
         self._backlog_bytes = self._waiting = 0
 
-    async def job_for(self, request: GenerateRequest, limits: Limits) -> Job:
+    async def job_for(self, request: GenerateRequest, card: ModelCard, limits: Limits) -> Job:
         size = request.ByteSize()
         threads = self._large if size > LARGE_BYTES else None
         if threads and self._backlog_bytes + size > MOST_BACKLOG_BYTES:
@@ -34,7 +34,7 @@ class Intake:
         self._backlog_bytes += size
         try:
             loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(threads, make_job, request, self._card, limits)
+            return await loop.run_in_executor(threads, make_job, request, card, limits)
         finally:
             self._backlog_bytes -= size
 

@@ -12,6 +12,7 @@ from disagg import rpc
 from disagg.gateway.completion import Completion
 from disagg.gateway.fleet_view import FleetView
 from disagg.gateway.intake import Intake
+from disagg.logs import fields
 from disagg.v1.controller_pb2 import Member
 from disagg.v1.inference_pb2 import Finish, GenerateResponse
 from disagg.v1.worker_pb2 import DecodeEvent, DecodeRequest
@@ -36,13 +37,14 @@ class Relay:
     def __init__(
         self,
         fleet: FleetView,
+        epoch: int,
         intake: Intake,
         last_try: asyncio.Lock,
         completion: Completion,
         send: Send,
     ) -> None:
         self._fleet, self._intake, self._last_try = fleet, intake, last_try
-        self._completion, self._send = completion, send
+        self._epoch, self._completion, self._send = epoch, completion, send
         self._losses, self._accepted, self._has_turn = 0, False, False
         self._unplaced_since = time.monotonic()
         self._keys: list[bytes] = []  # of the job's pages
@@ -71,6 +73,9 @@ class Relay:
             if self._losses == MOST_LOSSES - 1:
                 self._has_turn = await self._last_try.acquire()
                 self._unplaced_since = time.monotonic()
+            if self._fleet.epoch != self._epoch:
+                self._end_turn()
+                raise rpc.CallError(grpc.StatusCode.UNAVAILABLE, "the fleet has changed its model")
             self._fleet.affinity.extend(self._keys, self._completion.job)
             if decoders := self._fleet.pick("decode", self._keys):
                 return decoders[0]
@@ -152,10 +157,10 @@ class Relay:
             return
         self._accepted, self._unplaced_since = True, time.monotonic()
         self._losses += not self._fleet.is_leaving(decoder)
-        request_id = self._completion.job.request_id
+        about = fields(request_id=self._completion.job.request_id, worker=decoder.id)
         if self._losses == MOST_LOSSES:
             message = f"the request lost {MOST_LOSSES} workers in a row, and may be the cause"
-            log.error("request %r: %s", request_id, message)
+            log.error("%s", message, extra=about)
             raise rpc.CallError(grpc.StatusCode.UNAVAILABLE, message) from None
-        log.warning("request %r: lost %s; moving it", request_id, decoder.id)
+        log.warning("the request lost its worker; moving it", extra=about)
         self._completion.count_migration()

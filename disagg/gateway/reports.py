@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import grpc
 from prometheus_client import Metric, generate_latest
-from prometheus_client.parser import text_string_to_metric_families
 
 from disagg.gateway.core import Core
+from disagg.gateway.totals import Totals
+from disagg.metrics import fleet_metrics
 from disagg.v1.controller_pb2 import WORKER_STATE_READY, Fleet, Member, WorkerState
 from disagg.v1.worker_pb2 import GetMetricsRequest, GetStatusRequest, WorkerStatus
 from disagg.v1.worker_pb2_grpc import WorkerStub
@@ -27,11 +28,10 @@ class _Families(NamedTuple):
 async def fleet_status(core: Core) -> dict[str, Any]:
     fleet, workers = core.fleet.latest, []
     for member, status in await _ask_workers(core, fleet, "GetStatus", GetStatusRequest()):
-        state = WorkerState.Name(member.state).removeprefix("WORKER_STATE_").lower()
         entry = {
             "id": member.id,
             "role": member.role,
-            "state": "unreachable" if state == "ready" and status is None else state,
+            "state": _state(member, status),
             "pid": member.endpoint.pid or None,
             "follower_pids": list(member.endpoint.follower_pids),
             "address": member.endpoint.address or None,
@@ -55,20 +55,51 @@ async def fleet_status(core: Core) -> dict[str, Any]:
     }
 
 
-async def metrics_text(core: Core) -> bytes:
-    """The gateway's series and every worker's. A worker that does not answer is left out."""
-    families = {family.name: family for family in core.metrics.registry.collect()}
-    for member, answer in await _ask_workers(
-        core, core.fleet.latest, "GetMetrics", GetMetricsRequest()
-    ):
-        labels = {"role": member.role, "worker": member.id}
-        for family in text_string_to_metric_families(answer.text if answer else ""):
-            samples = [s._replace(labels=s.labels | labels) for s in family.samples]
-            family.samples = []
-            families.setdefault(family.name, family).samples += samples
-    for family in families.values():
-        family.samples = [s for s in family.samples if not s.name.endswith("_created")]
-    return generate_latest(_Families([family for family in families.values() if family.samples]))
+class Exposition:
+    """The gateway's series, and the fleet's unless it is a sidecar: those must be counted once."""
+
+    def __init__(self, core: Core) -> None:
+        self._core, self._totals = core, dict[str, Totals]()
+        self._turn = asyncio.Lock()  # an older answer must not be stored after a newer one
+
+    async def text(self) -> bytes:
+        families = {family.name: family for family in self._core.metrics.registry.collect()}
+        if self._core.is_sidecar:
+            del families["disagg_worker_restarts"]
+        else:
+            async with self._turn:
+                for family in await self._of_the_fleet():
+                    if families.setdefault(family.name, family) is not family:
+                        families[family.name].samples += family.samples
+        for family in families.values():
+            family.samples = [s for s in family.samples if not s.name.endswith("_created")]
+        return generate_latest(_Families([f for f in families.values() if f.samples]))
+
+    async def _of_the_fleet(self) -> list[Metric]:
+        fleet = self._core.fleet.latest
+        answers = await _ask_workers(self._core, fleet, "GetMetrics", GetMetricsRequest())
+        states = [(member.role, _state(member, answer)) for member, answer in answers]
+        families = fleet_metrics(states, {role: size.wanted for role, size in fleet.pools.items()})
+        self._totals = {m.id: self._totals.get(m.id) or Totals() for m in fleet.workers}
+        for member, answer in answers:
+            totals, process = (
+                self._totals[member.id],
+                (member.endpoint.address, member.endpoint.pid),
+            )
+            totals.update(process, answer.text if answer else None)
+            families += totals.collect({"role": member.role, "worker": member.id})
+        return families
+
+
+async def requests_are_open(core: Core) -> bool:
+    """On any worker, from any gateway."""
+    answers = await _ask_workers(core, core.fleet.latest, "GetStatus", GetStatusRequest())
+    return any(status and status.requests_open for _, status in answers)
+
+
+def _state(member: Member, answer: Any) -> str:
+    state = WorkerState.Name(member.state).removeprefix("WORKER_STATE_").lower()
+    return "unreachable" if state == "ready" and answer is None else state
 
 
 async def _ask_workers(

@@ -2,19 +2,21 @@
 
 import asyncio
 import logging
-import socket
+from pathlib import Path
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from disagg import rpc
-from disagg.config import ServeConfig
+from disagg.config import GatewayConfig
 from disagg.errors import ConfigError
 from disagg.gateway.card import ModelCard
 from disagg.gateway.core import Core
 from disagg.gateway.doors import Doors
 from disagg.gateway.grpc_front import GrpcFront
 from disagg.gateway.http_front import http_app
+from disagg.gateway.ports import socket_path
+from disagg.gateway.watch import watch_controller
 
 _http_log = logging.getLogger(__name__)
 # aiohttp would quote a malformed request, and with it any key or prompt. Its sender gets a 400.
@@ -23,59 +25,79 @@ _http_log.addFilter(
 )
 
 
-def check_ports(host: str, grpc_port: int, http_port: int) -> None:
-    """Fail now, and in one line, rather than after the workers have loaded."""
-    if grpc_port == http_port != 0:
-        raise ConfigError(f"--grpc-port and --http-port are both {grpc_port}")
-    for flag, port in (("--grpc-port", grpc_port), ("--http-port", http_port)):
-        try:
-            with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind((host, port))
-        except OSError as error:
-            address = rpc.join_address(host, port)
-            raise ConfigError(f"cannot listen on {address} ({flag}): {error.strerror}") from None
-
-
 class Gateway:
-    def __init__(self, card: ModelCard, config: ServeConfig, doors: Doors) -> None:
+    def __init__(self, card: ModelCard | None, config: GatewayConfig, doors: Doors) -> None:
         self.core, self.doors, self._config = Core(card, config, doors.cluster), doors, config
         self._grpc = GrpcFront(self.core, doors)
         app = http_app(self.core, doors, self._is_ready)
         self._http = web.AppRunner(app, access_log=None, logger=_http_log)
         self._draining = False
         self._tasks: list[asyncio.Task[None]] = []
+        self._sockets: list[Path] = []
+        self.core.metrics.ready.set_function(self._is_ready)
 
     @property
     def http_url(self) -> str:
+        if self._config.http_socket:
+            return self.http_address
         return f"{'https' if self.doors.tls else 'http'}://{self.http_address}"
 
     async def listen(self) -> None:
-        host, tls = self._config.host, self.doors.tls.context() if self.doors.tls else None
         await self._grpc.set_ready(False)
         await self._http.setup()
         try:
-            await web.TCPSite(self._http, host, self._config.http_port, ssl_context=tls).start()
-            self.grpc_address = await self._grpc.listener.start(host, self._config.grpc_port)
+            self.http_address = await self._listen_for_http()
+            self.grpc_address = await self._listen_for_grpc()
         except (OSError, RuntimeError) as error:
-            raise ConfigError(f"cannot listen on {host}: {error}") from None
-        self.http_port: int = self._http.addresses[0][1]
-        self.http_address = rpc.join_address(host, self.http_port)
+            raise ConfigError(f"cannot listen on {self._config.host}: {error}") from None
         self._tasks.append(asyncio.create_task(self._publish_health()))
 
-    def follow(self, controller: str) -> None:
-        self._tasks.append(asyncio.create_task(self.core.fleet.follow(controller)))
+    def follow(self, controller: str) -> asyncio.Task[None]:
+        """The task ends only with an error."""
+        self._tasks.append(asyncio.create_task(watch_controller(self.core, controller)))
+        return self._tasks[-1]
 
-    async def stop(self) -> None:
+    async def drain(self) -> None:
         """Refuse new requests, and give running ones a while to finish."""
+        grace = self._config.drain_seconds if self.core.fleet.limits else None
         self._draining = True
         await self._grpc.set_ready(False)
-        await self._grpc.server.stop(self._config.drain_seconds if self.core.fleet.limits else None)
+        await self._grpc.server.stop(grace)
+
+    async def stop(self) -> None:
+        if not self._draining:
+            await self.drain()
+        await self._grpc.server.stop(None)
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._http.cleanup()
         await self.core.fleet.close()
+        for path in self._sockets:
+            path.unlink(missing_ok=True)
+
+    async def _listen_for_http(self) -> str:
+        config, tls = self._config, self.doors.tls.context() if self.doors.tls else None
+        self.http_port: int | None = None
+        if config.http_socket:
+            path = socket_path(config.http_socket)
+            await web.UnixSite(self._http, path, ssl_context=tls).start()
+            return self._own(path)
+        await web.TCPSite(self._http, config.host, config.http_port, ssl_context=tls).start()
+        self.http_port = port = self._http.addresses[0][1]
+        return rpc.join_address(config.host, port)
+
+    async def _listen_for_grpc(self) -> str:
+        if self._config.grpc_socket:
+            path = socket_path(self._config.grpc_socket)
+            await self._grpc.listener.start_on_socket(path)
+            return self._own(path)
+        return await self._grpc.listener.start(self._config.host, self._config.grpc_port)
+
+    def _own(self, path: Path) -> str:
+        self._sockets.append(path)
+        path.chmod(0o660)  # the application beside a sidecar may share its group, and not its user
+        return f"unix:{path}"
 
     def _is_ready(self) -> bool:
         return self.core.fleet.ready and not self._draining

@@ -2,7 +2,6 @@
 
 import math
 import secrets
-import uuid
 from collections.abc import Callable, Sequence, Sized
 from typing import NamedTuple
 
@@ -54,7 +53,7 @@ def make_job(request: GenerateRequest, card: ModelCard, limits: Limits) -> Job:
     if request.logprobs > (most := min(MOST_LOGPROBS, limits.vocab_size)):
         raise _invalid(f"logprobs is {request.logprobs}; the limit is {most}")
     return Job(
-        request_id=request.request_id or uuid.uuid4().hex,
+        request_id=request.request_id,
         tokens=tokens,
         prompt_length=len(tokens),
         max_tokens=_max_tokens(request, len(tokens), limits.max_model_len),

@@ -24,6 +24,27 @@ class WatchRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class GetModelFilesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ModelFiles(_message.Message):
+    __slots__ = ("name", "files", "digest")
+    class FilesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    files: _containers.ScalarMap[str, bytes]
+    digest: str
+    def __init__(self, name: _Optional[str] = ..., files: _Optional[_Mapping[str, bytes]] = ..., digest: _Optional[str] = ...) -> None: ...
+
 class ScaleRequest(_message.Message):
     __slots__ = ("prefill", "decode")
     PREFILL_FIELD_NUMBER: _ClassVar[int]
@@ -37,7 +58,7 @@ class RestartRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Fleet(_message.Message):
-    __slots__ = ("workers", "pools", "fingerprint", "controller", "version")
+    __slots__ = ("workers", "pools", "fingerprint", "controller", "version", "model_digest", "opened")
     class PoolsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -57,12 +78,16 @@ class Fleet(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     CONTROLLER_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    OPENED_FIELD_NUMBER: _ClassVar[int]
     workers: _containers.RepeatedCompositeFieldContainer[Member]
     pools: _containers.MessageMap[str, PoolSize]
     fingerprint: _containers.ScalarMap[str, str]
     controller: ControllerInfo
     version: int
-    def __init__(self, workers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., pools: _Optional[_Mapping[str, PoolSize]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., controller: _Optional[_Union[ControllerInfo, _Mapping]] = ..., version: _Optional[int] = ...) -> None: ...
+    model_digest: str
+    opened: bool
+    def __init__(self, workers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., pools: _Optional[_Mapping[str, PoolSize]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., controller: _Optional[_Union[ControllerInfo, _Mapping]] = ..., version: _Optional[int] = ..., model_digest: _Optional[str] = ..., opened: _Optional[bool] = ...) -> None: ...
 
 class PoolSize(_message.Message):
     __slots__ = ("wanted", "least")

@@ -39,6 +39,11 @@ class ControllerStub:
                 request_serializer=disagg_dot_v1_dot_controller__pb2.WatchRequest.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_controller__pb2.Fleet.FromString,
                 _registered_method=True)
+        self.GetModelFiles = channel.unary_unary(
+                '/disagg.v1.Controller/GetModelFiles',
+                request_serializer=disagg_dot_v1_dot_controller__pb2.GetModelFilesRequest.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_controller__pb2.ModelFiles.FromString,
+                _registered_method=True)
         self.Scale = channel.unary_unary(
                 '/disagg.v1.Controller/Scale',
                 request_serializer=disagg_dot_v1_dot_controller__pb2.ScaleRequest.SerializeToString,
@@ -56,6 +61,13 @@ class ControllerServicer:
 
     def Watch(self, request, context):
         """The fleet now, and again after every change.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetModelFiles(self, request, context):
+        """What a gateway needs to turn text into tokens and back.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -81,6 +93,11 @@ def add_ControllerServicer_to_server(servicer, server):
                     servicer.Watch,
                     request_deserializer=disagg_dot_v1_dot_controller__pb2.WatchRequest.FromString,
                     response_serializer=disagg_dot_v1_dot_controller__pb2.Fleet.SerializeToString,
+            ),
+            'GetModelFiles': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetModelFiles,
+                    request_deserializer=disagg_dot_v1_dot_controller__pb2.GetModelFilesRequest.FromString,
+                    response_serializer=disagg_dot_v1_dot_controller__pb2.ModelFiles.SerializeToString,
             ),
             'Scale': grpc.unary_unary_rpc_method_handler(
                     servicer.Scale,
@@ -120,6 +137,33 @@ class Controller:
             '/disagg.v1.Controller/Watch',
             disagg_dot_v1_dot_controller__pb2.WatchRequest.SerializeToString,
             disagg_dot_v1_dot_controller__pb2.Fleet.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetModelFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/disagg.v1.Controller/GetModelFiles',
+            disagg_dot_v1_dot_controller__pb2.GetModelFilesRequest.SerializeToString,
+            disagg_dot_v1_dot_controller__pb2.ModelFiles.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,6 +7,7 @@ import time
 import grpc
 
 from disagg.engine.request import Admitted, Event, Failed, Request, Route, Sampled
+from disagg.logs import fields
 from disagg.metrics import Transport
 from disagg.rpc import ACCEPTED, CallError, aborting
 from disagg.transfer.errors import TransferError
@@ -115,7 +116,8 @@ class DecodeService:
                 again = address if error.reason == "corrupt" else ""
                 address = (message.spare_prefill_address or again) if may_retry else ""
                 plan = f"trying {address}" if address else "prefilling here"
-                log.warning("request %r: %s; %s", message.job.request_id, error, plan)
+                about = fields(request_id=message.job.request_id, reason=error.reason)
+                log.warning("%s; %s", error, plan, extra=about)
                 if not address or report.finish:
                     break
         if first_token is not None:

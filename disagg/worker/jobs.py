@@ -11,6 +11,7 @@ import numpy as np
 
 from disagg.engine.request import Event, Request, Route, SamplingParams, Token
 from disagg.engine.thread import EngineThread
+from disagg.logs import fields, request_log
 from disagg.rpc import CallError
 from disagg.v1.inference_pb2 import TokenLogprobs
 from disagg.v1.worker_pb2 import Job
@@ -45,6 +46,8 @@ class Jobs:
             salt=job.cache_salt,
             local_from=local_from,
         )
+        about = fields(request_id=job.request_id, route=route.name.lower(), tokens=len(tokens))
+        request_log.info("request taken", extra=about)
         inbox = self.thread.add(request)
         try:
             yield request, inbox

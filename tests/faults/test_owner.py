@@ -19,7 +19,7 @@ def test_a_killed_command_leaves_nothing_on_a_cluster(checkpoint, with_controlle
         controller, *workers = (
             psutil.Process(actor["pid"]) for actor in (status["controller"], *status["workers"])
         )
-        assert cluster.leftovers() == 4
+        assert cluster.leftovers() == 5
         if with_controller:
             controller.kill()
         service.process.kill()
