@@ -2,24 +2,29 @@ PYTHON ?= python3
 VENV ?= .venv
 # Extra arguments for pip, such as a pin of torch.
 PIP_ARGS ?=
+# A folder with KubeRay's and Prometheus Operator's CRDs, for the chart's tests.
+CRDS ?= $(wildcard ../shared/crds)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos protos/disagg/v1/*.proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
 
-.PHONY: demo test test-faults test-slow test-gpu lint protos check-protos
+.PHONY: demo test test-faults test-slow test-deploy test-gpu lint dashboards protos check-protos
 
 demo: $(INSTALLED)
 	$(BIN)/disagg demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not faults"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not faults and not deploy"
 
 test-faults: $(INSTALLED)
 	$(BIN)/pytest -m faults
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow
+
+test-deploy: $(INSTALLED)
+	PATH="$$PATH:/usr/sbin" tests/deploy/isolated $(BIN)/pytest -m deploy $(if $(CRDS),--crds=$(CRDS))
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest --gpu
@@ -29,6 +34,9 @@ lint: $(INSTALLED) check-protos
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+dashboards: $(INSTALLED)
+	$(BIN)/python deploy/grafana/generate.py
 
 protos: $(INSTALLED)
 	$(call PROTOC,.)

@@ -5,6 +5,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the GPU tests, and only those")
+    parser.addoption("--crds", help="a folder with the CRDs of KubeRay and Prometheus Operator")
 
 
 def pytest_configure(config):

@@ -50,6 +50,12 @@ class GatewayHttp:
         except OSError as error:
             raise DisaggError(f"--tls-ca {tls_ca}: {error.strerror}") from None
 
+    def trust_only(self, certificate: Path) -> None:
+        """For this host's own gateway, whose certificate names it as others reach it."""
+        self._tls = ssl.create_default_context(cafile=certificate.expanduser())
+        self._tls.check_hostname = False
+        self._tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+
     def ask(self, route: str, key: str | None, body: dict[str, int] | None = None) -> Any:
         """A GET, or with a body a POST."""
         return self._call(route, key, body, json.load)

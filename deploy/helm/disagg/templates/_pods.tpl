@@ -1,0 +1,87 @@
+{{- define "disagg.podBasics" -}}
+automountServiceAccountToken: false
+enableServiceLinks: false
+securityContext: {{ toJson .Values.podSecurityContext }}
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "disagg.containerBasics" -}}
+image: {{ include "disagg.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+securityContext: {{ toJson .Values.securityContext }}
+{{- end }}
+
+{{/* Takes the root and the component's name. */}}
+{{- define "disagg.podMetadata" -}}
+{{- $root := first . -}}
+labels:
+  {{- include "disagg.labels" $root | nindent 2 }}
+  app.kubernetes.io/component: {{ last . }}
+  disagg/fleet: {{ include "disagg.name" $root }}
+annotations:
+  {{- /* A change replaces the pods. The sizes are left out: the service follows them as it runs. */}}
+  checksum/settings: {{ list (include "disagg.settings" $root) $root.Values.secrets | toJson | sha256sum | quote }}
+  {{- with $root.Values.podAnnotations }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- end }}
+
+{{- define "disagg.rayEnv" -}}
+- name: POD_IP
+  valueFrom: {fieldRef: {fieldPath: status.podIP}}
+- name: POD_CPUS
+  valueFrom: {resourceFieldRef: {containerName: ray, resource: requests.cpu}}
+- {name: HOME, value: /tmp}
+- {name: HF_HOME, value: /mnt/models/huggingface}
+{{- if or .Values.secrets.hubToken.value .Values.secrets.hubToken.existingSecret }}
+- name: HF_TOKEN
+  valueFrom:
+    secretKeyRef: {{- include "disagg.secretKeyRef" (list . "hubToken") | nindent 6 }}
+{{- end }}
+{{- with .Values.env }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{/* KubeRay leaves a command alone that has `ray start` in it. Nothing of ours passes through
+the object store, and Ray's HTTP agent is not installed. */}}
+{{- define "disagg.rayStart" -}}
+ulimit -n hard; {{ . }} --node-ip-address=$POD_IP --num-cpus=$POD_CPUS --object-store-memory=100000000 --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0
+{{- end }}
+
+{{- define "disagg.rayMounts" -}}
+- {name: tmp, mountPath: /tmp}
+- {name: shared-memory, mountPath: /dev/shm}
+- {name: models, mountPath: /mnt/models}
+{{- end }}
+
+{{- define "disagg.rayVolumes" -}}
+{{- $cache := .Values.modelCache -}}
+- {name: tmp, emptyDir: {}}
+- {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: {{ .Values.sharedMemory }}}}
+- name: models
+  {{- if and $cache.existingClaim $cache.hostPath }}
+  {{- fail "give modelCache.existingClaim or modelCache.hostPath, not both" }}
+  {{- else if $cache.existingClaim }}
+  persistentVolumeClaim: {claimName: {{ quote $cache.existingClaim }}}
+  {{- else if $cache.hostPath }}
+  hostPath: {path: {{ quote $cache.hostPath }}, type: Directory}
+  {{- else }}
+  emptyDir: {}
+  {{- end }}
+{{- end }}
+
+{{- define "disagg.settings" -}}
+{{- $own := dict
+  "model" (required "name a model: --set model=NAME" .Values.model)
+  "device" (eq .Values.accelerator "cpu" | ternary "cpu" "cuda")
+  "prefill_tensor_parallel" .Values.prefill.tensorParallel
+  "decode_tensor_parallel" .Values.decode.tensorParallel
+  "drain_seconds" .Values.drainSeconds -}}
+{{ merge $own .Values.settings | toYaml }}
+{{- end }}

@@ -1,0 +1,14 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "disagg.name" . }}
+  labels:
+    {{- include "disagg.labels" . | nindent 4 }}
+data:
+  serve.yaml: |
+    prefill: {{ .Values.prefill.replicas }}
+    decode: {{ .Values.decode.replicas }}
+    {{- include "disagg.settings" . | nindent 4 }}
+  gateway.yaml: |
+    {{- $settings := include "disagg.settings" . | fromYaml }}
+    {{- pick $settings "drain_seconds" "max_queue" "worker_wait_seconds" "log_format" "no_request_log" | toYaml | nindent 4 }}

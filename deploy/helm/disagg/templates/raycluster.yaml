@@ -1,0 +1,24 @@
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: {{ include "disagg.name" . }}
+  labels:
+    {{- include "disagg.labels" . | nindent 4 }}
+spec:
+  rayVersion: 2.61.0
+  authOptions: {mode: token}
+  # Or an upgrade would leave the pods as they are. A change of replicas replaces none.
+  upgradeStrategy: {type: Recreate}
+  headGroupSpec:
+    rayStartParams: {}
+    # The head is ready only once the workers are, and they join through this name.
+    headService:
+      spec: {clusterIP: None, publishNotReadyAddresses: true}
+    template: {{- include "disagg.headPod" . | nindent 6 }}
+  workerGroupSpecs:
+    {{- range $role := list "prefill" "decode" }}
+    - groupName: {{ $role }}
+      replicas: {{ (get $.Values $role).replicas }}
+      rayStartParams: {}
+      template: {{- include "disagg.workerPod" (list $ $role) | nindent 8 }}
+    {{- end }}

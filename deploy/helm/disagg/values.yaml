@@ -1,0 +1,105 @@
+# A Hugging Face name, or a folder under /mnt/models on modelCache.existingClaim.
+model: ""
+# nvidia, amd or cpu.
+accelerator: nvidia
+# Other keys of `disagg serve --config`, such as {kv_cache_dtype: fp8}.
+settings: {}
+
+# Build it from deploy/Dockerfile; none is published.
+image:
+  repository: disagg
+  # Default: the chart's appVersion, then -cuda, -rocm or -cpu.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# A replica is one worker in one pod, with tensorParallel GPUs. With no prefill replica, decode
+# workers do both.
+prefill:
+  replicas: 1
+  tensorParallel: 1
+  resources:
+    requests: {cpu: 4, memory: 16Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+decode:
+  replicas: 1
+  tensorParallel: 1
+  resources:
+    requests: {cpu: 4, memory: 16Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+# The head pod needs no GPU. It runs Ray's head with the controller, and the gateway beside them.
+head:
+  resources:
+    requests: {cpu: 1, memory: 4Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+gateway:
+  resources:
+    requests: {cpu: 1, memory: 512Mi}
+
+service:
+  type: ClusterIP
+  grpcPort: 50051
+  httpPort: 8000
+  annotations: {}
+
+# For running requests, when a pod stops.
+drainSeconds: 30
+# /dev/shm, for NCCL and Ray. What is used of it counts as the pod's memory.
+sharedMemory: 8Gi
+
+modelCache:
+  # A claim that every pod can mount at once. Without one, each pod downloads its own copy.
+  existingClaim: ""
+  # A folder of the node in its place, writable by user 1000.
+  hostPath: ""
+
+# Each is a `value`, or a `key` of an `existingSecret`. With neither, the API key and the cluster
+# secret are drawn at install, and kept over upgrades.
+secrets:
+  apiKey: {value: "", existingSecret: "", key: api-key}
+  clusterSecret: {value: "", existingSecret: "", key: cluster-secret}
+  hubToken: {value: "", existingSecret: "", key: hub-token}
+
+networkPolicy:
+  enabled: true
+  # Who may reach the gateway, as NetworkPolicy peers. Default: the pods of this namespace.
+  clients:
+    - podSelector: {}
+  # Who may reach /metrics.
+  scrapers:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+
+monitoring:
+  # For these two, `auto` means: if the cluster has Prometheus Operator.
+  podMonitor: auto
+  rules: auto
+  # What your Prometheus selects them by, such as {release: kube-prometheus-stack}.
+  labels: {}
+  interval: 15s
+  # A ConfigMap for Grafana's dashboard loader.
+  dashboards: true
+  dashboardLabels: {grafana_dashboard: "1"}
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 1000
+  runAsGroup: 1000
+  fsGroup: 1000
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+
+# For every Ray container.
+env: []
+podAnnotations: {}

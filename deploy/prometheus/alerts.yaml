@@ -1,0 +1,1 @@
+../helm/disagg/alerts.yaml

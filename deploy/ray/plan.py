@@ -1,0 +1,72 @@
+"""What the cluster file asks of the hosts. `ray up` leaves a copy of it in the home folder."""
+
+import hashlib
+import json
+import math
+import socket
+from pathlib import Path
+from typing import Any
+
+from disagg.config import ROLES, ServeConfig
+from disagg.errors import ConfigError
+
+HOME = Path.home() / ".disagg"
+CLUSTER_FILE = Path.home() / "ray_bootstrap_config.yaml"
+
+
+class Plan:
+    def __init__(self, cluster: dict[str, Any]) -> None:
+        provider = cluster["provider"]
+        ours = provider.get("disagg") or {}
+        if unknown := set(ours) - {"pools", "serve"}:
+            raise ConfigError(f"provider.disagg takes pools and serve, not {unknown.pop()!r}")
+        self.head: str | None = provider.get("head_ip")  # a cloud has none, and no pools either
+        self.hosts = [self.head, *provider["worker_ips"]] if self.head else []
+        self.pools: dict[str, list[str]] = ours.get("pools") or {}
+        for role, hosts in self.pools.items():
+            if role not in ROLES or not isinstance(hosts, list):
+                raise ConfigError(f"pools has a list for prefill and one for decode, not {role!r}")
+            if strangers := [host for host in hosts if host not in self.hosts]:
+                raise ConfigError(f"{strangers[0]} is in the {role} pool, but not in worker_ips")
+        given = (ours.get("serve") or {}).items()
+        self.settings: dict[str, Any] = {
+            "host": "0.0.0.0",
+            "controller_port": 7000,
+            "api_key_file": str(HOME / "api-key"),
+            "cluster_secret_file": str(HOME / "cluster-secret"),
+            **{role: len(self.pools.get(role, ())) for role in ROLES if self.head},
+            **{str(key).replace("-", "_"): value for key, value in given},
+            "pools": True,
+            "watch_config": True,
+            "ray_address": "auto",
+        }
+        if self.settings.get("model") in (None, "MODEL"):
+            raise ConfigError("name a model in the cluster file, as provider.disagg.serve.model")
+        for role in ROLES:
+            if self.head and not self.pools.get(role) and (role == "decode" or self.settings[role]):
+                raise ConfigError(f"the {role} pool has no host")
+
+    @classmethod
+    def read(cls) -> "Plan":
+        return cls(json.loads(CLUSTER_FILE.read_bytes()))
+
+    def config(self) -> ServeConfig:
+        """Checked as `disagg serve` will check it."""
+        draft = HOME / "serve.draft.yaml"
+        draft.write_text(json.dumps(self.settings, indent=2))
+        return ServeConfig.load(draft, {})
+
+    def places(self, config: ServeConfig, address: str, gpus: int) -> dict[str, int]:
+        """How many ranks of each role the host takes: one a GPU, or its part of those asked for."""
+        own = [r for r in ROLES if address in map(socket.gethostbyname, self.pools.get(r, ()))]
+        places = {}
+        for role in own:
+            ranks = (config.most_workers(role) or config.workers(role)) * config.ranks(role)
+            places[role] = max(math.ceil(ranks / len(self.pools[role])), gpus // len(own), 1)
+        return places
+
+
+def stamp(*facts: object) -> str:
+    """Changes with the facts, and with the installed source."""
+    installed = (HOME / "venv/installed").read_text()
+    return hashlib.sha256(json.dumps([installed, facts], sort_keys=True).encode()).hexdigest()[:32]
