@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 import urllib.request
 
 import pytest
@@ -32,8 +31,9 @@ def named(host, *parts):
     return [p for p in alive(host.processes()) if set(parts) <= {p.name(), *p.cmdline()}]
 
 
-def others(host):
-    return [process for process in alive(host.processes()) if process.name() not in ("sshd", "ssh")]
+def cluster_processes(host):
+    """Ray's log monitor, which holds nothing, stays for a minute longer than these."""
+    return [p for p in alive(host.processes()) if p.name().startswith(("ray", "gcs_server"))]
 
 
 def test_up_generate_up_again_and_down(checkpoint, tmp_path):
@@ -80,10 +80,8 @@ def test_up_generate_up_again_and_down(checkpoint, tmp_path):
         with Client(f"{HEAD}:50051", api_key=key) as client:
             assert client.generate(PROMPT, **GREEDY).token_ids == first.token_ids
 
+        assert all(map(cluster_processes, rig.hosts.values()))
         assert launch("down", model)[0] == 0
         wait_for(lambda: not named(rig.hosts[HEAD], "supervise"), 20)
         assert not is_listening(HEAD, 50051)
-        deadline = time.monotonic() + 100  # the other host waits a minute for its head
-        while left := [p for host in rig.hosts.values() for p in others(host)]:
-            assert time.monotonic() < deadline, [(p, p.cmdline()) for p in left]
-            time.sleep(1)
+        wait_for(lambda: not any(map(cluster_processes, rig.hosts.values())))

@@ -37,6 +37,7 @@ class SshHosts:
         """With no index to reach, its pip finds the dependencies installed, and disagg not."""
         offline = dict(PIP_NO_INDEX=1, PIP_NO_BUILD_ISOLATION=0, PYTHONPATH=self._dependencies())
         variables = QUIET_RAY | offline | dict(PATH=self._path, HF_HUB_OFFLINE=1)
+        variables["RAY_gcs_rpc_server_reconnect_timeout_s"] = 20  # a host's wait for a lost head
         options = [
             f"ListenAddress={address}:22",
             f"AuthorizedKeysFile={self.key}.pub",

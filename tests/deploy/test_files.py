@@ -1,0 +1,80 @@
+"""The deployment files, as far as they can be checked with no other program."""
+
+import importlib.util
+import re
+
+import pytest
+import yaml
+from ray.autoscaler._private.util import prepare_config, validate_config
+
+from disagg.config import ServeConfig
+from disagg.errors import ConfigError
+from disagg.metrics import GatewayMetrics, WorkerMetrics, fleet_metrics
+from tests.support.hosts import ROOT
+
+
+def script(path):
+    spec = importlib.util.spec_from_file_location("script", ROOT / "deploy" / path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def cluster_file(name="cluster.yaml"):
+    return yaml.safe_load((ROOT / "deploy" / name).read_text().replace("MODEL", "m"))
+
+
+def plan_for(**ours):
+    cluster = cluster_file()
+    cluster["provider"] |= dict(head_ip="127.0.0.2", worker_ips=["127.0.0.3", "127.0.0.4"])
+    cluster["provider"]["disagg"] |= ours
+    return script("ray/plan.py").Plan(cluster)
+
+
+@pytest.mark.parametrize("name", ["cluster.yaml", "cluster-aws.yaml"])
+def test_a_cluster_file_meets_rays_schema(name):
+    cluster = cluster_file(name)
+    validate_config(prepare_config(cluster))
+    assert all((ROOT / source).exists() for source in cluster["file_mounts"].values())
+    assert ServeConfig(**script("ray/plan.py").Plan(cluster).settings).pools
+
+
+def test_hosts_take_a_rank_for_each_gpu_or_their_part_of_those_asked_for():
+    pools = dict(prefill=["127.0.0.3"], decode=["127.0.0.3", "127.0.0.4"])
+    plan = plan_for(pools=pools, serve={"model": "m", "decode-tensor-parallel": 2})
+    config = ServeConfig(**plan.settings)
+    assert (config.prefill, config.decode) == (1, 2)
+    assert plan.places(config, "127.0.0.2", gpus=8) == {}
+    assert plan.places(config, "127.0.0.3", gpus=8) == dict(prefill=4, decode=4)
+    assert plan.places(config, "127.0.0.4", gpus=8) == dict(decode=8)
+    assert plan.places(config, "127.0.0.4", gpus=0) == dict(decode=2)
+
+
+@pytest.mark.parametrize(
+    ("ours", "named"),
+    [
+        (dict(pools=dict(decode=["127.0.0.9"])), "127.0.0.9 is in the decode pool, but not"),
+        (dict(pools=dict(prefill=["127.0.0.3"])), "the decode pool has no host"),
+        (dict(pools=dict(decoder=["127.0.0.3"])), "not 'decoder'"),
+        (dict(pools={}, serve=dict(model="MODEL")), "name a model"),
+        (dict(model="m"), "takes pools and serve"),
+    ],
+)
+def test_a_mistake_in_the_cluster_file_is_named(ours, named):
+    with pytest.raises(ConfigError, match=named):
+        plan_for(**ours)
+
+
+def test_the_dashboards_are_current():
+    source = script("grafana/generate.py")
+    written = {file.name: file.read_text() for file in source.FOLDER.iterdir()}
+    assert written == {f"disagg-{n}.json": source.dashboard(n) for n in source.DASHBOARDS}
+
+
+def test_the_manual_names_every_metric_and_alert():
+    manual = (ROOT / "docs/metrics.md").read_text()
+    registries = GatewayMetrics().registry, WorkerMetrics().registry
+    families = [*fleet_metrics([], {}), *(f for each in registries for f in each.collect())]
+    names = {family.name + "_total" * (family.type == "counter") for family in families}
+    assert names == set(re.findall(r"`(disagg_\w+)", manual))
+    alerts = re.findall(r"alert: (\w+)", (ROOT / "deploy/prometheus/alerts.yaml").read_text())
+    assert set(alerts) == set(re.findall(r"`(Disagg\w+)`", manual))
