@@ -3,9 +3,10 @@ from dataclasses import fields
 
 import pytest
 
+from disagg.cli.gateway import gateway
 from disagg.cli.serve import serve
-from disagg.cluster.placement import Share, share_of
-from disagg.config import ServeConfig
+from disagg.cluster.placement import Share, share_in_pools, share_of
+from disagg.config import ServeConfig, SidecarConfig
 from disagg.errors import ConfigError
 
 
@@ -67,6 +68,8 @@ def test_a_file_in_a_legacy_encoding_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("text", "named"),
     [
+        ("pools: true", "--pools needs --ray-address"),
+        ("log_format: xml", "--log-format must be one of auto, text, json"),
         ("pagesize: 16", "unknown key 'pagesize'; did you mean 'page_size'"),
         ("page_size: 48", "--page-size must be one of 16, 32, 64, 128"),
         ("chunk_size: 0", "--chunk-size must be at least 1"),
@@ -100,3 +103,20 @@ def test_workers_share_gpus_only_when_they_must():
     assert share_of(ServeConfig("m", device="cpu", decode=2), gpus=1, cores=8) == Share(0, 4)
     with pytest.raises(ConfigError, match="no GPU"):
         share_of(ServeConfig("m", device="cuda"), gpus=0, cores=8)
+
+
+def test_ranks_divide_the_most_crowded_node_of_the_pools():
+    def share(*nodes, **settings):
+        return share_in_pools(ServeConfig("m", **settings), [{"CPU": 2}, *nodes], 2)
+
+    roomy = {"GPU": 8, "CPU": 64, "decode": 8}
+    assert share(roomy, {"GPU": 1, "prefill": 1}).gpus == 1
+    assert share(roomy, {"GPU": 1, "prefill": 1, "decode": 1}).gpus == 0.5
+    assert share(roomy, device="cpu") == Share(0, 4)
+    with pytest.raises(ConfigError, match="no GPU on 1 of the pools' 2 nodes"):
+        share(roomy, {"CPU": 8, "prefill": 1})
+
+
+def test_every_flag_of_the_sidecar_is_a_key():
+    flags = set(inspect.signature(gateway).parameters) - {"context", "config"}
+    assert flags == {field.name for field in fields(SidecarConfig)}

@@ -33,11 +33,11 @@ spec:
       resources: {{ toJson $resources }}
       # The controller watches the worker, and the kubelet only Ray. KubeRay's own probes would
       # ask Ray's HTTP agent.
-      readinessProbe: &raylet
+      readinessProbe: &{{ $role }}Raylet
         exec: {command: [sh, -c, "grep -qs '^[0-9]* (raylet) [^Z]' /proc/[0-9]*/stat"]}
         timeoutSeconds: 10
         failureThreshold: 12
-      livenessProbe: *raylet
+      livenessProbe: *{{ $role }}Raylet
       volumeMounts: {{- include "disagg.rayMounts" $root | nindent 8 }}
   volumes: {{- include "disagg.rayVolumes" $root | nindent 4 }}
 {{- end }}
