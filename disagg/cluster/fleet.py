@@ -18,7 +18,7 @@ from disagg.cluster.controller_actor import (
     remove_workers,
     worker_actors,
 )
-from disagg.cluster.nodes import node_resources
+from disagg.cluster.nodes import is_placed, node_resources
 from disagg.cluster.placement import Share, share_in_pools, share_of
 from disagg.cluster.roster import save_model_files
 from disagg.cluster.spec import WorkerSpec
@@ -65,7 +65,7 @@ async def drain_fleet(seconds: float) -> None:
     """Lets other gateways' requests finish. The controller goes first, or it would start more."""
     if (controller := find_actor(NAME)) is not None:
         ray.kill(controller)
-    drains = [actor.drain.remote(seconds) for actor in worker_actors().values()]
+    drains = [actor.drain.remote(seconds) for actor in worker_actors().values() if is_placed(actor)]
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(asyncio.gather(*drains, return_exceptions=True), seconds)
 
@@ -95,11 +95,12 @@ async def _a_node_in_each_pool(config: ServeConfig) -> list[dict[str, float]]:
 async def _kill_when_frozen(controller: Any) -> None:
     while True:
         answer = asyncio.wrap_future(controller.address.remote().future())
+        # A dead one is Ray's to restart.
+        answer.add_done_callback(lambda done: done.cancelled() or done.exception())
         # Counted in ticks, so that a pause of this process is not held against the controller.
         for _ in range(FROZEN_SECONDS):
             await asyncio.sleep(1)
             if answer.done():
-                answer.exception()  # a dead one is Ray's to restart
                 break
         else:
             log.warning("the controller is frozen, or Ray's head is gone; killing the controller")

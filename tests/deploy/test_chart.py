@@ -11,6 +11,7 @@ import yaml
 from disagg.config import CHOICES, ServeConfig, SidecarConfig
 from tests.support.hosts import ROOT, needs, needs_isolation
 from tests.support.kubernetes import CHART, api_server, pod_templates, rendered, run, sets
+from tests.support.service import wait_for
 
 pytestmark = pytest.mark.deploy
 
@@ -29,7 +30,8 @@ def cluster(request, tmp_path_factory):
     with api_server(tmp_path_factory.mktemp("api")) as cluster:
         for file in Path(crds).glob("*.yaml"):
             cluster.attempt("kubectl", "apply", "--server-side", "-f", file).check_returncode()
-        cluster("kubectl", "wait", "--for=condition=Established", "crd", "--all")
+        established = "kubectl", "wait", "--for=condition=Established", "crd", "--all"
+        wait_for(lambda: cluster.attempt(*established).returncode == 0)  # it fails with no status
         yield cluster
 
 

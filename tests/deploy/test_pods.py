@@ -110,3 +110,4 @@ def test_the_pods_serve_resize_and_stop(checkpoint, tmp_path):
         responses += stream
         assert [token for response in responses for token in response.token_ids] == expected
         assert head.exits() == [0, 0]
+        assert "never retrieved" not in head.running["ray"].output()
