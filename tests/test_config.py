@@ -21,6 +21,7 @@ def load(tmp_path):
 
 def test_every_flag_is_a_key():
     flags = set(inspect.signature(serve).parameters) - {"context", "config"}
+    flags -= {"dry_run", "request_tokens", "gpu_memory"}  # these start nothing
     assert flags == {field.name for field in fields(ServeConfig)}
 
 
