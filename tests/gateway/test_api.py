@@ -32,7 +32,7 @@ def script(fleet, text, prompt_length):
     for role in fleet.workers:
         runner = fleet.engine(role).runner
 
-        def run(plan, real=runner.run):
+        def run(plan, _, real=runner.run):
             draws = [work.draw for work in plan if work.draw]
             return [t._replace(id=said[d.number]) for t, d in zip(real(plan), draws, strict=True)]
 
