@@ -4,8 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
-
 from disagg.errors import ModelError
 
 _INDEX = "model.safetensors.index.json"
@@ -33,6 +31,8 @@ def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
     """The model's config.json. Nothing else is downloaded, or need be there."""
     if folder := _local_folder(model):
         return read_json(folder / "config.json")
+    from huggingface_hub import hf_hub_download
+
     try:
         file = hf_hub_download(model, "config.json", revision=revision)
     except Exception as error:
@@ -76,6 +76,8 @@ def _local_folder(model: str) -> Path | None:
 
 
 def _from_hub(name: str, revision: str | None, weights: bool = True) -> Path:
+    from huggingface_hub import snapshot_download  # slow, and a sidecar has no use for it
+
     def snapshot(offline: bool) -> Path:
         return Path(
             snapshot_download(

@@ -1,6 +1,7 @@
 """What the gateway knows of a model from its small files."""
 
 import hashlib
+import json
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +14,11 @@ from disagg.gateway.text import Vocabulary
 from disagg.v1.controller_pb2 import ModelFiles
 from disagg.v1.inference_pb2 import Sampling
 
-_TEMPLATE = "chat_template.jinja"
+_TEMPLATE, _TOKENIZER = "chat_template.jinja", "tokenizer.json"
 _FILES = (
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
+    _TOKENIZER,
     "tokenizer_config.json",
     _TEMPLATE,
 )
@@ -45,7 +46,7 @@ class ModelCard:
     def read(cls, folder: Path, name: str, chat_template: str | None = None) -> "ModelCard":
         config = hub.read_json(folder / "config.json")
         generation = hub.read_json(folder / "generation_config.json", optional=True)
-        family, tokenizer = str(config.get("model_type")), folder / "tokenizer.json"
+        family, tokenizer = str(config.get("model_type")), folder / _TOKENIZER
         given = {key: generation[key] for key in _NEUTRAL if generation.get(key) is not None}
         if given.get("top_k") == -1:  # some publishers' way to say "all"
             del given["top_k"]
@@ -83,5 +84,20 @@ def pack_card(folder: Path, name: str, chat_template: str | None = None) -> Mode
     if chat_template:
         paths[_TEMPLATE] = Path(chat_template)
     packed = ModelFiles(name=name, files={file: path.read_bytes() for file, path in paths.items()})
+    if _TOKENIZER in paths:
+        packed.files[_TOKENIZER] = _compact(hub.read_json(paths[_TOKENIZER]))
     packed.digest = hashlib.sha256(packed.SerializeToString(deterministic=True)).hexdigest()
     return packed
+
+
+def _compact(tokenizer: dict[str, Any]) -> bytes:
+    """The library reads merges as pairs or as lines. Lines take half the memory to load, but
+    cannot hold a space, and one that starts like a merges.txt is skipped."""
+    merges = tokenizer["model"].get("merges") or []
+    if all(isinstance(pair, list) for pair in merges):
+        lines = [" ".join(pair) for pair in merges]
+        if lines and all(
+            line.count(" ") == 1 and not line.startswith("#version") for line in lines
+        ):
+            tokenizer["model"]["merges"] = lines
+    return json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":")).encode()
