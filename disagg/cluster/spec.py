@@ -22,7 +22,8 @@ class WorkerSpec(NamedTuple):
         return self.config.ranks(self.role)
 
     def local_folder(self) -> Path:
-        """Another node may have to fetch its own copy. With pools, the command fetched none."""
-        if self.folder.is_dir() and not self.config.pools:
+        """Another node may have to fetch its own copy. With pools, the command got no weights."""
+        from_the_hub = self.folder.parent.name == "snapshots"
+        if self.folder.is_dir() and not (self.config.pools and from_the_hub):
             return self.folder
         return hub.locate(self.config.model, self.folder.name)

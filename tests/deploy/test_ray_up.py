@@ -36,7 +36,7 @@ def cluster_processes(host):
     return [p for p in alive(host.processes()) if p.name().startswith(("ray", "gcs_server"))]
 
 
-def test_up_generate_up_again_and_down(checkpoint, tmp_path):
+def test_up_again_changed_down_and_up(checkpoint, tmp_path):
     needs("sshd", "rsync")
     needs_isolation()
     with ssh_hosts(tmp_path) as rig:
@@ -80,8 +80,17 @@ def test_up_generate_up_again_and_down(checkpoint, tmp_path):
         with Client(f"{HEAD}:50051", api_key=key) as client:
             assert client.generate(PROMPT, **GREEDY).token_ids == first.token_ids
 
+        def serves(model):
+            assert launch("up", model)[0] == 0
+            with Client(f"{HEAD}:50051", api_key=key) as client:
+                assert client.model_info().name == str(model)
+                return client.generate(PROMPT, **GREEDY).token_ids
+
+        assert serves(checkpoint("llama")) != first.token_ids
+
         assert all(map(cluster_processes, rig.hosts.values()))
         assert launch("down", model)[0] == 0
         wait_for(lambda: not named(rig.hosts[HEAD], "supervise"), 20)
         assert not is_listening(HEAD, 50051)
         wait_for(lambda: not any(map(cluster_processes, rig.hosts.values())))
+        assert serves(model) == first.token_ids

@@ -10,6 +10,10 @@ import pytest
 import transformers
 
 from disagg import hub
+from disagg.cluster.placement import Share
+from disagg.cluster.spec import WorkerSpec
+from disagg.config import ServeConfig
+from disagg.keys import ClusterKeys
 from tests.support.service import disagg, serving
 
 pytestmark = pytest.mark.slow
@@ -41,6 +45,15 @@ def test_smollm2_says_what_transformers_says():
             assert completion.token_ids == expected.tolist()
             assert completion.text == tokenizer.decode(expected, skip_special_tokens=True)
             assert completion.usage.transferred_tokens == length
+
+
+def test_with_pools_only_the_workers_fetch_the_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    folder = hub.locate_without_weights(SMOLLM2)
+    assert (folder / "tokenizer.json").exists() and not list(folder.glob("*.safetensors"))
+    config = ServeConfig(SMOLLM2, ray_address="auto", pools=True)
+    spec = WorkerSpec("decode-0", "decode", config, folder, Share(0, 1), ClusterKeys())
+    assert hub.weight_files(spec.local_folder()) == [folder / "model.safetensors"]
 
 
 def test_the_demo():
