@@ -4,12 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
-
 from disagg.errors import ModelError
 
 _INDEX = "model.safetensors.index.json"
-_WANTED = ["*.json", "*.jinja", "*.safetensors"]
+_SMALL = ["*.json", "*.jinja"]
+_WANTED = [*_SMALL, "*.safetensors"]
 _OTHER_FORMATS = ["*/*", "consolidated*"]
 
 
@@ -21,10 +20,19 @@ def locate(model: str, revision: str | None = None) -> Path:
     return folder.absolute()
 
 
+def locate_without_weights(model: str) -> Path:
+    """For a host that runs no worker."""
+    folder = _local_folder(model) or _from_hub(model, None, weights=False)
+    read_json(folder / "config.json")
+    return folder.absolute()
+
+
 def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
     """The model's config.json. Nothing else is downloaded, or need be there."""
     if folder := _local_folder(model):
         return read_json(folder / "config.json")
+    from huggingface_hub import hf_hub_download
+
     try:
         file = hf_hub_download(model, "config.json", revision=revision)
     except Exception as error:
@@ -67,13 +75,15 @@ def _local_folder(model: str) -> Path | None:
     return None
 
 
-def _from_hub(name: str, revision: str | None) -> Path:
+def _from_hub(name: str, revision: str | None, weights: bool = True) -> Path:
+    from huggingface_hub import snapshot_download  # slow, and a sidecar has no use for it
+
     def snapshot(offline: bool) -> Path:
         return Path(
             snapshot_download(
                 name,
                 revision=revision,
-                allow_patterns=_WANTED,
+                allow_patterns=_WANTED if weights else _SMALL,
                 ignore_patterns=_OTHER_FORMATS,
                 local_files_only=offline,
             )
@@ -81,7 +91,8 @@ def _from_hub(name: str, revision: str | None) -> Path:
 
     try:
         folder = snapshot(offline=True)
-        weight_files(folder)
+        if weights:
+            weight_files(folder)
         # Another program may have fetched the weights alone.
         if (folder / "config.json").exists() and (folder / "tokenizer_config.json").exists():
             return folder

@@ -1,5 +1,8 @@
 """What the gateway knows of a model from its small files."""
 
+import hashlib
+import json
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,8 +11,17 @@ from disagg import hub
 from disagg.errors import ModelError
 from disagg.gateway.chat import ChatRenderer, renderer_for
 from disagg.gateway.text import Vocabulary
+from disagg.v1.controller_pb2 import ModelFiles
 from disagg.v1.inference_pb2 import Sampling
 
+_TEMPLATE, _TOKENIZER = "chat_template.jinja", "tokenizer.json"
+_FILES = (
+    "config.json",
+    "generation_config.json",
+    _TOKENIZER,
+    "tokenizer_config.json",
+    _TEMPLATE,
+)
 _NEUTRAL: dict[str, Any] = dict(
     temperature=1.0,
     top_p=1.0,
@@ -34,7 +46,7 @@ class ModelCard:
     def read(cls, folder: Path, name: str, chat_template: str | None = None) -> "ModelCard":
         config = hub.read_json(folder / "config.json")
         generation = hub.read_json(folder / "generation_config.json", optional=True)
-        family, tokenizer = str(config.get("model_type")), folder / "tokenizer.json"
+        family, tokenizer = str(config.get("model_type")), folder / _TOKENIZER
         given = {key: generation[key] for key in _NEUTRAL if generation.get(key) is not None}
         if given.get("top_k") == -1:  # some publishers' way to say "all"
             del given["top_k"]
@@ -54,3 +66,38 @@ class ModelCard:
             defaults,
             frozenset(end_tokens),
         )
+
+    @classmethod
+    def unpack(cls, packed: ModelFiles) -> "ModelCard":
+        try:
+            with tempfile.TemporaryDirectory(prefix="disagg") as folder:
+                for name in set(_FILES) & set(packed.files):
+                    Path(folder, name).write_bytes(packed.files[name])
+                return cls.read(Path(folder), packed.name)
+        except OSError as error:
+            raise ModelError(f"cannot unpack the model's tokenizer: {error}") from None
+
+
+def pack_card(folder: Path, name: str, chat_template: str | None = None) -> ModelFiles:
+    """All that `ModelCard.read` reads, for a gateway that has no copy of the model."""
+    paths = {file: folder / file for file in _FILES if (folder / file).exists()}
+    if chat_template:
+        paths[_TEMPLATE] = Path(chat_template)
+    packed = ModelFiles(name=name, files={file: path.read_bytes() for file, path in paths.items()})
+    if _TOKENIZER in paths:
+        packed.files[_TOKENIZER] = _compact(hub.read_json(paths[_TOKENIZER]))
+    packed.digest = hashlib.sha256(packed.SerializeToString(deterministic=True)).hexdigest()
+    return packed
+
+
+def _compact(tokenizer: dict[str, Any]) -> bytes:
+    """The library reads merges as pairs or as lines. Lines take half the memory to load, but
+    cannot hold a space, and one that starts like a merges.txt is skipped."""
+    merges = tokenizer["model"].get("merges") or []
+    if all(isinstance(pair, list) for pair in merges):
+        lines = [" ".join(pair) for pair in merges]
+        if lines and all(
+            line.count(" ") == 1 and not line.startswith("#version") for line in lines
+        ):
+            tokenizer["model"]["merges"] = lines
+    return json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":")).encode()
