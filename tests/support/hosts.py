@@ -13,6 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from disagg.cluster import janitor
+
 ROOT = Path(__file__).parents[2]
 # Ray would otherwise aim sockets at addresses outside, to learn its own and to report usage.
 QUIET_RAY = dict(
@@ -106,6 +108,9 @@ def running(command, log, **options):
     try:
         yield started
     finally:
+        # A change of user undoes --kill-child, and the next test needs the ports.
+        inside = started.processes() if process.poll() is None else []
+        janitor.end(inside)
         process.kill()
         process.wait()
         print(f"--- {log}\n{started.output()[-6000:]}")

@@ -6,9 +6,7 @@ interpreter, and a pod's address is one of loopback's.
 
 import base64
 import contextlib
-import os
 import re
-import sys
 import urllib.request
 
 from tests.support.hosts import QUIET_RAY, apart, running, write_program, write_quiet_ray
@@ -79,7 +77,7 @@ class Pod:
         }
         if "/tmp" in mounts:  # with this in its home, Ray's head asks no cloud for metadata
             (mounts["/tmp"] / "ray_bootstrap_config.yaml").write_text("{}")
-        path = f"{node.folder}/bin:{os.path.dirname(sys.executable)}:/usr/bin:/bin"
+        mounts["/run/bin"], path = node.folder / "bin", "/run/bin:/usr/bin:/bin"
         environment = user_environment(PATH=path, **QUIET_RAY, **self._added) | variables
         mounts["/etc/hosts"] = node.folder / "hosts"
         command = apart(self._folder / f"container-{name}", mounts, self._as_its_user(command))
