@@ -2,10 +2,10 @@
 
 import json
 from dataclasses import fields
+from importlib import metadata
 from pathlib import Path
 
 import pytest
-import ray
 import yaml
 
 from disagg.config import CHOICES, ServeConfig, SidecarConfig
@@ -125,7 +125,7 @@ def test_the_chart_agrees_with_the_code(tmp_path):
     for name in set(settings) & set(CHOICES):
         assert settings[name]["enum"] == list(filter(None, CHOICES[name]))
     objects = rendered("model=m", "settings.cache_tokens=2000000", "settings.max_queue=0")
-    assert objects["RayCluster", "disagg"]["spec"]["rayVersion"][:4] == ray.__version__[:4]
+    assert objects["RayCluster", "disagg"]["spec"]["rayVersion"][:4] == metadata.version("ray")[:4]
     for name, text in objects["ConfigMap", "disagg"]["data"].items():
         (tmp_path / name).write_text(text)
     assert ServeConfig.load(tmp_path / "serve.yaml", {}).cache_tokens == 2_000_000

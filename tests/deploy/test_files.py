@@ -1,16 +1,25 @@
 """The deployment files, as far as they can be checked with no other program."""
 
 import importlib.util
+import json
 import re
+import subprocess
+import sys
 
 import pytest
 import yaml
-from ray.autoscaler._private.util import prepare_config, validate_config
 
 from disagg.config import ServeConfig
 from disagg.errors import ConfigError
 from disagg.metrics import GatewayMetrics, WorkerMetrics, fleet_metrics
 from tests.support.hosts import ROOT
+
+# In a process of its own: Ray reads its switches as it is imported.
+VALIDATE = """
+import json, sys
+from ray.autoscaler._private.util import prepare_config, validate_config
+validate_config(prepare_config(json.loads(sys.argv[1])))
+"""
 
 
 def script(path):
@@ -33,7 +42,7 @@ def plan_for(**ours):
 @pytest.mark.parametrize("name", ["cluster.yaml", "cluster-aws.yaml"])
 def test_a_cluster_file_meets_rays_schema(name):
     cluster = cluster_file(name)
-    validate_config(prepare_config(cluster))
+    subprocess.run([sys.executable, "-c", VALIDATE, json.dumps(cluster)], check=True)
     assert all((ROOT / source).exists() for source in cluster["file_mounts"].values())
     assert ServeConfig(**script("ray/plan.py").Plan(cluster).settings).pools
 

@@ -51,7 +51,7 @@ annotations:
 {{/* KubeRay leaves a command alone that has `ray start` in it. Nothing of ours passes through
 the object store, and Ray's HTTP agent is not installed. */}}
 {{- define "disagg.rayStart" -}}
-ulimit -n hard; {{ . }} --node-ip-address=$POD_IP --num-cpus=$POD_CPUS --object-store-memory=100000000 --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0
+ulimit -Sn 65536 || true; {{ . }} --node-ip-address=$POD_IP --num-cpus=$POD_CPUS --object-store-memory=100000000 --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0
 {{- end }}
 
 {{- define "disagg.rayMounts" -}}
