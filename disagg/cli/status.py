@@ -32,7 +32,7 @@ def status(
         if as_json:
             print(json.dumps(document, indent=2))
         else:
-            console.print(_picture(document), crop=False)
+            console.print(_picture(document), soft_wrap=True)
         return
     readings = _readings(gateway, api_key, interval)
     with contextlib.suppress(KeyboardInterrupt):
@@ -44,7 +44,7 @@ def status(
             if as_json:
                 print(json.dumps(reading), flush=True)
             else:
-                console.print(_timed_picture(reading), "", crop=False)
+                console.print(_timed_picture(reading), "", soft_wrap=True)
 
 
 def _readings(gateway: GatewayHttp, key: str | None, seconds: float) -> Iterator[dict[str, Any]]:
