@@ -29,6 +29,7 @@ def size_cache(config: EngineConfig, layout: CacheLayout, positions: int, budget
     else:
         left = budget - (slots + checkpoints) * layout.slot_bytes
         pages = left // max(layout.page_bytes, 1)
+        # More than this many whole contexts would only be memory lost.
         useful = slots if config.no_prefix_cache else slots + MOST_SEQS
         pages = min(pages, useful * layout.pages_for(context))
     if pages < 1:

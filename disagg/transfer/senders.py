@@ -70,8 +70,11 @@ class Senders:
         """A dead worker's pool is let go at once, since its successor needs the memory."""
         try:
             with contextlib.suppress(grpc.aio.AioRpcError):
-                async for _ in WorkerStub(self.channels.to(address)).Pulse(GetStatusRequest()):
-                    pass
+                pulse = WorkerStub(self.channels.to(address)).Pulse(GetStatusRequest())
+                async for status in pulse:
+                    if status.draining:  # an open call would hold up its exit
+                        pulse.cancel()
+                        break
         finally:
             sender = self._known.pop(pool_id)
             await sender.unused.wait()
