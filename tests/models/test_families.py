@@ -10,6 +10,8 @@ from tests.oracle.tiny_models import FAMILIES, assert_matches, prompt
 from tests.support.engines import make_engine, poison, request, run
 
 YARN = dict(rope_type="yarn", rope_theta=5e4, factor=4.0, original_max_position_embeddings=32)
+# The interpreter takes up to a minute over a family. These two have most of the kernels.
+QUICK = "glm5_next", "qwen3"
 
 
 def check(folder, lengths, max_tokens=6, **settings):
@@ -28,7 +30,10 @@ def test_any_chunk_size(checkpoint, family, chunk_size):
     check(checkpoint(family), [1, 70, 17, 3], chunk_size=chunk_size)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in FAMILIES],
+)
 def test_on_triton_in_mixed_batches(checkpoint, device, family):
     lengths = [3, 22] if device.type == "cpu" else [1, 70, 3, 150, 17]
     settings = dict(device=device.type, kernels="triton", chunk_size=19)
