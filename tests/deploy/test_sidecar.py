@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -135,7 +136,10 @@ def test_one_request_id_is_in_the_logs_of_every_process(fleet, tmp_path):
 def test_watch_shows_a_resize_that_the_file_asks_for(fleet):
     ours, theirs = pty.openpty()
     command = [*DISAGG, "status", "--watch", "--interval", "0.2", "--address", fleet.http_address]
-    watch = subprocess.Popen(command, stdout=theirs, env=user_environment(TERM="xterm"))
+    # A shell's background job inherits SIGINT ignored.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    environment = user_environment(TERM="xterm")
+    watch = subprocess.Popen(command, stdout=theirs, env=environment, preexec_fn=heed)
     screen = bytearray()
 
     def shows(text):
