@@ -17,7 +17,7 @@ CHOICES: dict[str, tuple[str | int | None, ...]] = {
     "quantization": (None, "fp8"),
     "kv_cache_dtype": ("auto", "fp8", "fp8_ds_mla"),
     "kv_scale_format": ("auto", "pow2_fp32", "arbitrary_fp32"),
-    "kernels": ("auto", "reference", "triton"),
+    "kernels": ("auto", "reference", "triton", "aiter"),
     "kv_transport": ("auto", "grpc"),
     "page_size": (16, 32, 64, 128),
     "log_format": ("auto", "text", "json"),
