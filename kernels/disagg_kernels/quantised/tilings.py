@@ -64,8 +64,9 @@ EXPERTS: Table = {
     },
     "groups": {
         8: Tiling(16, 64, 256, 4, 3, weights_left=True),
-        48: Tiling(64, 64, 128, 4, 3, weights_left=True),
-        inf: Tiling(128, 128, 128, 8, 3, weights_left=True),
+        16: Tiling(32, 64, 128, 4, 4, weights_left=True),
+        96: Tiling(64, 64, 128, 4, 3, weights_left=True),
+        inf: Tiling(256, 128, 64, 8, 3, weights_left=True),
     },
 }
 _FP32 = Tiling(16, 64, 32, 4, 1)
