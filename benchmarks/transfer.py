@@ -6,7 +6,6 @@ The cache has glm-slice's parts, random contents and shuffled pages. Every copy 
 """
 
 import argparse
-import asyncio
 import multiprocessing
 import sys
 import time
@@ -16,6 +15,7 @@ from statistics import median
 
 import numpy as np
 import torch
+import uvloop
 
 sys.path[0] = str(Path(__file__).parents[1])  # as a script, it would not find its own package
 
@@ -108,7 +108,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
     print(torch.cuda.get_device_name() if args.device == "cuda" else "CPU")
-    asyncio.run(measure(args.tokens, args.device))
+    uvloop.run(measure(args.tokens, args.device))
 
 
 if __name__ == "__main__":

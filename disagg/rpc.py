@@ -44,12 +44,9 @@ _CHANNEL = _SHARED | {
     "grpc.ssl_target_name_override": CLUSTER_TLS_NAME,
 }
 
-# A window that holds a whole read from the start, rather than one that grows with use.
 _BULK = {
-    "grpc.use_local_subchannel_pool": 1,
-    "grpc.http2.bdp_probe": 0,
-    "grpc.http2.lookahead_bytes": 16 << 20,
-    "grpc.http2.max_frame_size": 4 << 20,
+    "grpc.use_local_subchannel_pool": 1,  # a socket of its own
+    "SingleThreadedUnaryStream": 1,  # or each call starts a thread, which every message crosses
 }
 
 

@@ -15,7 +15,7 @@ STAGING_BYTES = 8 << 20
 
 
 class Copier:
-    """For any thread. A copy has ended when its method returns."""
+    """For any thread. A copy has ended when its method returns, unless that gives an event."""
 
     def __init__(self, cache: CachePools) -> None:
         self.cache, self._base = cache, cache.memory.data_ptr()
@@ -36,12 +36,20 @@ class Copier:
     def scatter(self, runs: Runs, source: int) -> None:
         self._copy(runs, source, self._base)
 
+    def launch_scatter(self, runs: Runs, source: int) -> torch.cuda.Event:
+        return self._launch(runs, source, self._base)
+
     def _copy(self, runs: Runs, source: int, target: int) -> None:
         if self._stream is None:
-            return copy_runs(runs, source, target, self.cache.device)
+            copy_runs(runs, source, target, self.cache.device)
+        else:
+            self._launch(runs, source, target).synchronize()
+
+    def _launch(self, runs: Runs, source: int, target: int) -> torch.cuda.Event:
+        assert self._stream
         with torch.cuda.stream(self._stream):
             copy_runs(runs, source, target, self.cache.device)
-        self._stream.synchronize()
+        return self._stream.record_event()
 
 
 class Landing:
@@ -51,6 +59,13 @@ class Landing:
     def __init__(self, copier: Copier) -> None:
         self.copier, self.open = copier, True
         self._lock, self._running = threading.Lock(), 0
+        self._launched: torch.cuda.Event | None = None  # the latest, which ends last
+
+    def launch(self, runs: Runs, source: int) -> torch.cuda.Event:
+        """On a GPU, and only from the thread that closes it."""
+        assert self.open
+        self._launched = self.copier.launch_scatter(runs, source)
+        return self._launched
 
     def write(self, runs: Runs, source: int) -> None:
         with self._lock:
@@ -67,7 +82,8 @@ class Landing:
         """Waits for the copies that are running."""
         with self._lock:
             self.open = False
-        await despite_cancellation(lambda: not self._running)
+        launched = self._launched
+        await despite_cancellation(lambda: not self._running and (not launched or launched.query()))
 
 
 async def despite_cancellation(condition: Callable[[], bool]) -> None:

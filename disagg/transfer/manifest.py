@@ -18,6 +18,7 @@ from disagg.v1.worker_pb2 import Manifest, ManifestPart, Pool
 from disagg_kernels.copy import Runs
 
 _MOST_BYTES = 1 << 48  # of a pool
+_NO_PAGE = 1 << 62  # past them all: state is ready only with its layer
 
 
 class Holding(NamedTuple):
@@ -40,34 +41,41 @@ def manifest_of(
     )
 
 
-class _Rows(NamedTuple):
-    """Of one part. Offsets are [layers, units]; each row is one run, or several."""
+class _Within(NamedTuple):
+    """What moves of each row of a part: `repeats` runs, at equal steps from the first."""
 
-    described: PartLayout
-    numbers: np.ndarray  # of the units, among those that move
-    sources: np.ndarray
-    targets: np.ndarray
-    within: Runs  # of each row
-    left: np.ndarray  # not yet taken
+    source: int
+    target: int
+    size: int
+    repeats: int = 1
+    source_step: int = 0
+    target_step: int = 0
 
 
 class Cargo:
     """What this rank has yet to copy from one of the sender's. Where a row is written follows from
-    the receiver's own holding; the manifest only says where it is read."""
+    the receiver's own holding; the manifest only says where it is read.
 
-    def __init__(self, pool: Pool, nbytes: int, rows: list[_Rows], skipped_pages: int) -> None:
-        self.pool, self.pool_bytes, self._rows, self._skipped = pool, nbytes, rows, skipped_pages
+    `rows` has a column for each layer of each page or state: its layer, its page of the prompt,
+    and a _Within that counts from the start of the pools. It is built while the prompt is computed,
+    so that little is left to do afterwards."""
+
+    def __init__(self, pool: Pool, nbytes: int, rows: np.ndarray) -> None:
+        self.pool, self.pool_bytes, self._rows = pool, nbytes, rows
+        self._left = np.ones(rows.shape[1], bool)
 
     def take(self, pages: int, layers: float) -> Runs:
         """What is left of the prompt's first `pages` pages, and of the model's first `layers`."""
-        runs = []
-        for described, numbers, sources, targets, within, left in self._rows:
-            ready = (np.array(described.layers) < layers)[:, None]
-            ready = (ready | described.part.paged & (numbers < pages - self._skipped)) & left
-            left ^= ready
-            starts = (sources[ready, None] + within.sources, targets[ready, None] + within.targets)
-            runs.append(Runs.equal(starts[0].ravel(), starts[1].ravel(), within.sizes[0]))
-        return Runs.join(runs)
+        ready = ((self._rows[0] < layers) | (self._rows[1] < pages)) & self._left
+        self._left ^= ready
+        taken = self._rows[2:].compress(ready, axis=1)
+        sources, targets, sizes, repeats, source_steps, target_steps = taken
+        if repeats.max(initial=1) == 1:
+            return Runs(sources, targets, sizes)
+        row = np.repeat(np.arange(len(repeats)), repeats)
+        nth = np.arange(len(row)) - (repeats.cumsum() - repeats)[row]
+        starts = sources[row] + nth * source_steps[row], targets[row] + nth * target_steps[row]
+        return Runs(*starts, sizes[row])
 
 
 def cargoes_of(ours: PoolMap, rank: int, holding: Holding, manifest: Manifest) -> list[Cargo]:
@@ -79,18 +87,24 @@ def cargoes_of(ours: PoolMap, rank: int, holding: Holding, manifest: Manifest) -
         rows = []
         for number, described in enumerate(ours.layout.parts):
             there, here = pages if described.part.paged else slots
-            numbers = np.arange(len(here))
+            units = np.arange(len(here))
             if described.part.split_axis is not None:
                 within = _overlap(theirs.layout.parts[number], sender, described, rank)
             else:
-                numbers = numbers[share_of(rank, ours.layout.ranks)]
+                units = units[share_of(rank, ours.layout.ranks)]
                 nearest = rank * len(maps) // ours.layout.ranks
-                within = _whole(described) if sender == nearest else None
-            if within and len(numbers):
-                ends = theirs.offsets(number, there[numbers]), ours.offsets(number, here[numbers])
-                rows.append(_Rows(described, numbers, *ends, within, np.ones(ends[0].shape, bool)))
+                within = _Within(0, 0, described.unit_bytes) if sender == nearest else None
+            if within and len(units):
+                columns = np.broadcast_arrays(
+                    np.array(described.layers)[:, None],
+                    units + holding.skipped_pages if described.part.paged else _NO_PAGE,
+                    theirs.offsets(number, there[units]) + within.source,
+                    ours.offsets(number, here[units]) + within.target,
+                    *within[2:],
+                )
+                rows.append(np.stack(columns).reshape(len(columns), -1))
         if rows:
-            cargoes.append(Cargo(pool, theirs.nbytes, rows, holding.skipped_pages))
+            cargoes.append(Cargo(pool, theirs.nbytes, np.concatenate(rows, axis=1)))
     return cargoes
 
 
@@ -113,11 +127,7 @@ def _checked_maps(layout: CacheLayout, holding: Holding, manifest: Manifest) -> 
     return maps
 
 
-def _whole(described: PartLayout) -> Runs:
-    return Runs.equal(np.zeros(1, np.int64), np.zeros(1, np.int64), described.unit_bytes)
-
-
-def _overlap(theirs: PartLayout, sender: int, ours: PartLayout, rank: int) -> Runs | None:
+def _overlap(theirs: PartLayout, sender: int, ours: PartLayout, rank: int) -> _Within | None:
     """The heads that two ranks have in common, within one row at each end."""
     assert ours.part.split_axis is not None
     axis = ours.part.split_axis + ours.part.paged
@@ -126,12 +136,11 @@ def _overlap(theirs: PartLayout, sender: int, ours: PartLayout, rank: int) -> Ru
     if first >= end:
         return None
     if sent == held:
-        return _whole(ours)
-    outer = np.arange(prod(ours.unit_shape[:axis]))
-    head_bytes = ours.unit_bytes // (len(outer) * held)
-    sources = (outer * sent + first - sender * sent) * head_bytes
-    targets = (outer * held + first - rank * held) * head_bytes
-    return Runs.equal(sources, targets, (end - first) * head_bytes)
+        return _Within(0, 0, ours.unit_bytes)
+    repeats = prod(ours.unit_shape[:axis])
+    head = ours.unit_bytes // (repeats * held)
+    starts = (first - sender * sent) * head, (first - rank * held) * head
+    return _Within(*starts, (end - first) * head, repeats, sent * head, held * head)
 
 
 def _parts(layout: CacheLayout, holding: Holding) -> list[ManifestPart]:

@@ -8,9 +8,11 @@ import logging
 import mmap
 import os
 import secrets
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +26,9 @@ from disagg.v1.worker_pb2 import MemoryFile, Pool
 from disagg_kernels.copy import Runs
 
 log = logging.getLogger(__name__)
+
+# Most copies on a GPU end within this, which is less than it takes to wake a thread and hear back.
+POLL_SECONDS = 0.0003
 
 
 def boot_id() -> str:
@@ -85,6 +90,15 @@ class MappedSource:
 
     def split(self, runs: Runs) -> list[Runs]:
         return [runs]
+
+    def begin(self, runs: Runs, landing: Landing) -> Callable[[], None] | None:
+        if self.transport == "shm":
+            return partial(self.copy, runs, landing)
+        ended, until = landing.launch(runs, self._address), time.perf_counter() + POLL_SECONDS
+        while not ended.query():
+            if time.perf_counter() > until:
+                return ended.synchronize
+        return None
 
     def copy(self, runs: Runs, landing: Landing) -> None:
         landing.write(runs, self._address)

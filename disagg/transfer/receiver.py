@@ -55,8 +55,8 @@ class Receiver:
 
     async def _copy(self, source: Source, lanes: asyncio.Semaphore, runs: Runs) -> None:
         async with lanes:
-            loop = asyncio.get_running_loop()
-            await loop.run_in_executor(source.threads, source.copy, runs, self._landing)
+            if rest := source.begin(runs, self._landing):
+                await asyncio.get_running_loop().run_in_executor(source.threads, rest)
         self._on_moved(source.transport, int(runs.sizes.sum()))
 
 

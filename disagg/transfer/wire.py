@@ -5,9 +5,10 @@ takes it all the way at each end, since a frame that changes cores costs more th
 """
 
 import queue
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 import grpc
 import numpy as np
@@ -25,6 +26,8 @@ from disagg_kernels.copy import Runs
 
 READ = "/disagg.v1.Memory/Read"
 LANES = 6  # connections to each sender
+# Each read ends in a launch, which on a shared GPU waits for its turn, so few and large is best.
+SMALL_READ_BYTES = 4 << 20
 # Reads served at once, each with one staging buffer. A receiver that stops holds LANES of them.
 SERVER_THREADS = 64
 
@@ -74,9 +77,13 @@ class WireSource:
         runs = runs.cut(FRAME_BYTES)
         total, most = int(runs.sizes.sum()), STAGING_BYTES - FRAME_BYTES
         reads = LANES * -(-total // (LANES * most))
-        read = (runs.sizes.cumsum() - runs.sizes) // max(-(-total // reads), FRAME_BYTES)
+        reads = min(reads, -(-total // min(SMALL_READ_BYTES, most)))
+        read = (runs.sizes.cumsum() - runs.sizes) // -(-total // reads)
         cuts = np.flatnonzero(np.diff(read)) + 1
         return [Runs(*share) for share in zip(*(np.split(x, cuts) for x in runs), strict=True)]
+
+    def begin(self, runs: Runs, landing: Landing) -> Callable[[], None]:
+        return partial(self.copy, runs, landing)
 
     def copy(self, runs: Runs, landing: Landing) -> None:
         offsets, sizes = (x.astype("<i8").tobytes() for x in (runs.sources, runs.sizes))
