@@ -7,7 +7,7 @@ from typing import Any
 from disagg.errors import ModelError
 
 _INDEX = "model.safetensors.index.json"
-_SMALL = ["*.json", "*.jinja"]
+_SMALL = ["*.json", "*.jinja", "tiktoken.model"]
 _WANTED = [*_SMALL, "*.safetensors"]
 _OTHER_FORMATS = ["*/*", "consolidated*"]
 
@@ -38,6 +38,15 @@ def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
     except Exception as error:
         raise _not_on_hub(model, error) from None
     return read_json(Path(file))
+
+
+def end_tokens(folder: Path) -> frozenset[int]:
+    config, found = read_json(folder / "config.json"), set[int]()
+    generation = read_json(folder / "generation_config.json", optional=True)
+    for source in (generation, config, config.get("text_config") or {}):
+        ends = source.get("eos_token_id")
+        found.update([ends] if isinstance(ends, int) else ends or ())
+    return frozenset(found)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -94,7 +103,7 @@ def _from_hub(name: str, revision: str | None, weights: bool = True) -> Path:
         if weights:
             weight_files(folder)
         # Another program may have fetched the weights alone.
-        if (folder / "config.json").exists() and (folder / "tokenizer_config.json").exists():
+        if (folder / "config.json").exists() and _has_its_tokenizer(folder):
             return folder
     except (OSError, ValueError, ModelError):
         pass
@@ -102,6 +111,11 @@ def _from_hub(name: str, revision: str | None, weights: bool = True) -> Path:
         return snapshot(offline=False)
     except Exception as error:
         raise _not_on_hub(name, error) from None
+
+
+def _has_its_tokenizer(folder: Path) -> bool:
+    kind = read_json(folder / "tokenizer_config.json").get("tokenizer_class")
+    return kind != "TikTokenTokenizer" or (folder / "tiktoken.model").exists()
 
 
 def _not_on_hub(name: str, error: Exception) -> ModelError:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from disagg.cache.shared_units import SharedUnits
 from disagg.engine.group import Group
-from disagg.engine.plan import Work
+from disagg.engine.masks import Masks
+from disagg.engine.plan import Draw, Work
 from disagg.engine.request import (
     Admitted,
     Computed,
@@ -52,6 +53,7 @@ class Engine:
         self.tell: Callable[[Events], object] = lambda events: None
         self._flight: _Flight | None = None
         self._last_read = 0.0
+        self.masks = Masks()
         self.scheduler = scheduler = Scheduler(
             cache.pages, cache.slots, cache.layout.page_size, chunk_size
         )
@@ -72,10 +74,14 @@ class Engine:
         """Yields admissions and results. If it yields nothing, there is nothing to do until the
         scheduler is told something."""
         preemptions, earlier = self.scheduler.preemptions, self._flight
+        if self.masks.requests:
+            self.masks.ration(self.scheduler.admitted, self.overlap)
         admitted, plan = self.scheduler.schedule()
         self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
         admissions, imports = Events(), Events()
         for r in admitted:
+            if r.constraint:
+                self.masks.requests[r] = r.constraint
             event = Admitted(tuple(r.pages), r.slot, r.computed, r.route is Route.IMPORT)
             (imports if earlier and event.importing else admissions).append((r, event))
         if admissions:
@@ -95,7 +101,11 @@ class Engine:
         self.scheduler.resume(request, computed, token)
 
     def _launch(self, plan: dict[Request, Work]) -> _Flight:
-        began, works = time.perf_counter(), list(plan.values())
+        began, works, launch = time.perf_counter(), list(plan.values()), self.runner.launch
+        if self.masks.requests and self.overlap:
+            launch = partial(launch, masked=partial(self._masked_draws, plan))
+        elif self.masks.requests:
+            works = [self.masks.apply(request, work) for request, work in plan.items()]
         ending = [r for r, work in plan.items() if r.route is Route.EXPORT and work.draw]
         tell_layers = partial(self._tell_layers, ending) if ending else None
         tokens: Callable[[], list[Token | None]] = partial(self.runner.run, works, tell_layers)
@@ -103,12 +113,21 @@ class Engine:
             # Told only afterwards: a transfer's threads would starve the launches of the GIL.
             marks: list[tuple[int, Wait]] = []
             note = (lambda *mark: marks.append(mark)) if ending else None
-            tokens = self.runner.launch(works, note).read
+            tokens = launch(works, note).read
             for mark in marks:
                 self._tell_layers(ending, *mark)
         for request, work in plan.items():
             self.scheduler.advance(request, work)
         return _Flight(plan, tokens, began)
+
+    def _masked_draws(self, plan: dict[Request, Work]) -> list[Draw]:
+        """The device has this step's model to run meanwhile, so it loses nothing by the wait."""
+        awaited = {}
+        if (earlier := self._flight) and any(r.awaited and r in plan for r in self.masks.requests):
+            drawers = (request for request, work in earlier.plan.items() if work.draw)
+            awaited = dict(zip(drawers, earlier.tokens(), strict=True))
+        works = (self.masks.apply(r, work, awaited.get(r)) for r, work in plan.items())
+        return [work.draw for work in works if work.draw]
 
     def _tell_layers(self, requests: list[Request], layers: int, wait: Wait) -> None:
         self.tell([(request, LayersLaunched(layers, wait)) for request in requests])
@@ -118,6 +137,8 @@ class Engine:
         phase = "decode" if all(work.decoding for work in plan.values()) else "prefill"
         began, self._last_read = max(flight.began, self._last_read), time.perf_counter()
         self.metrics.step.labels(phase).observe(self._last_read - began)
+        if phase == "decode":
+            self.masks.step_seconds = self._last_read - began
         for request, work in plan.items():
             exported = request.route is Route.EXPORT
             if not work.draw:
@@ -128,7 +149,10 @@ class Engine:
             if not request.awaited:  # it has been removed
                 continue
             self.scheduler.receive(request, token.id if token else None)
-            if token:
+            if (constraint := request.constraint) and constraint.failed_by(work.draw.number):
+                token = None
+                events.append((request, Failed(constraint.failure)))
+            elif token:
                 finish = request.finish_after(token.id, request.output_length)
                 events.append((request, Sampled(token, finish)))
             else:

@@ -6,9 +6,9 @@ import numpy as np
 
 from disagg.cache.pools import CachePools
 from disagg.engine.group import Group
-from disagg.engine.plan import Draw, StepPlan, Work
-from disagg.engine.request import SamplingParams
-from disagg.engine.runner import Launched, OnLayers, Runner
+from disagg.engine.plan import Draw, Scoring, StepPlan, Work
+from disagg.engine.request import PromptScores, SamplingParams
+from disagg.engine.runner import Launched, MaskedDraws, OnLayers, Runner
 from disagg.models.model import Model
 
 _STOP, _STEP, _SPREAD = range(3)
@@ -20,9 +20,11 @@ class Leader(Runner):
         super().__init__(model, cache)
         self._group = group
 
-    def launch(self, plan: StepPlan, on_layers: OnLayers | None = None) -> Launched:
+    def launch(
+        self, plan: StepPlan, on_layers: OnLayers | None = None, masked: MaskedDraws | None = None
+    ) -> Launched:
         self._tell([_STEP], *(part for work in plan for part in _encode(work)))
-        return super().launch(plan, on_layers)
+        return super().launch(plan, on_layers, masked)
 
     def spread(self, pages: Sequence[int], slot: int) -> None:
         self._tell([_SPREAD, slot], pages)
@@ -48,8 +50,9 @@ def _encode(work: Work) -> tuple[Sequence[int], ...]:
     sizes = len(work.tokens), len(work.pages)
     flags = work.decoding, work.draw is not None
     checkpoints = (-1 if number is None else number for number in (work.restore, work.save))
+    scored = len(work.scoring.following) if work.scoring else 0
     return (
-        [*sizes, work.cached, work.slot, *flags, work.save_offset, *checkpoints],
+        [*sizes, work.cached, work.slot, *flags, work.save_offset, scored, *checkpoints],
         work.tokens,
         work.pages,
     )
@@ -58,10 +61,12 @@ def _encode(work: Work) -> tuple[Sequence[int], ...]:
 def _decode(numbers: np.ndarray) -> StepPlan:
     plan = []
     while len(numbers):
-        tokens, pages, cached, slot, decoding, draws, offset, *checkpoints = numbers[:9].tolist()
-        _, tokens, pages, numbers = np.split(numbers, np.cumsum([9, tokens, pages]))
+        head = numbers[:10].tolist()
+        tokens, pages, cached, slot, decoding, draws, offset, scored, *checkpoints = head
+        _, tokens, pages, numbers = np.split(numbers, np.cumsum([len(head), tokens, pages]))
         restore, save = (None if number < 0 else number for number in checkpoints)
         draw = _ANY_DRAW if draws else None
         place = tokens.tolist(), cached, pages.tolist(), slot
-        plan.append(Work(*place, bool(decoding), draw, restore, save, offset))
+        scoring = Scoring([0] * scored, PromptScores.blank(scored, 0)) if scored else None
+        plan.append(Work(*place, bool(decoding), draw, restore, save, offset, scoring))
     return plan

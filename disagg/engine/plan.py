@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from disagg.engine.request import SamplingParams
+from disagg.engine.request import PromptScores, SamplingParams
 
 # In a decoding request's tokens: what the last step drew for it, which the host has not yet read.
 AWAITED = -1
@@ -21,6 +21,13 @@ class Draw(NamedTuple):
     mask: bytes | None = None
 
 
+class Scoring(NamedTuple):
+    """Log-probabilities to take at a chunk's first tokens."""
+
+    following: Sequence[int]  # the prompt's token after each of those
+    into: PromptScores
+
+
 class Work(NamedTuple):
     """One request's share of a step."""
 
@@ -33,6 +40,7 @@ class Work(NamedTuple):
     restore: int | None = None  # a checkpoint to copy into the slot first
     save: int | None = None  # a checkpoint to copy the slot into afterwards
     save_offset: int = 0  # unless 0, that is the state after this many of the tokens instead
+    scoring: Scoring | None = None
 
 
 # Decoding requests come first.

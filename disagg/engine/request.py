@@ -5,6 +5,15 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from disagg.engine.constraint import Constraint
+
+
+class LogitBias(NamedTuple):
+    ids: np.ndarray  # int64, none twice
+    values: np.ndarray  # float32
+
 
 class SamplingParams(NamedTuple):
     temperature: float = 0.0
@@ -15,10 +24,27 @@ class SamplingParams(NamedTuple):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    logit_bias: LogitBias | None = None
 
     @property
     def penalised(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+
+class PromptScores(NamedTuple):
+    """Row n is about the token after the nth. The steps that compute a prompt fill these in."""
+
+    logprobs: np.ndarray  # [rows]
+    top_ids: np.ndarray  # [rows, alternatives]
+    top_logprobs: np.ndarray
+
+    @classmethod
+    def blank(cls, rows: int, alternatives: int) -> "PromptScores":
+        shape = rows, alternatives
+        return cls(np.full(rows, np.nan, "f4"), np.zeros(shape, "i4"), np.zeros(shape, "f4"))
+
+    def rows(self, start: int, end: int) -> "PromptScores":
+        return PromptScores(*(column[start:end] for column in self))
 
 
 class Route(Enum):
@@ -39,6 +65,8 @@ class Request:
     salt: str = ""  # only requests with the same share a prefix
     # An import that finds at least this many of its tokens cached is computed here instead.
     local_from: int | None = None
+    constraint: Constraint | None = None
+    prompt_scores: PromptScores | None = None  # whole once the first token has been sampled
 
     # The scheduler's.
     computed: int = 0  # tokens whose cache exists
@@ -49,10 +77,16 @@ class Request:
     restore: int | None = None  # the checkpoint that its next step starts from
     runnable: bool = False
     sampler_primed: bool = False
+    held: bool = False  # it sits out steps until its mask is ready
 
     @property
     def output_length(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def scoring(self) -> bool:
+        """Every token of its prompt has to be computed, for its logits."""
+        return self.prompt_scores is not None and not self.output_length
 
     def finish_after(self, token: int, output_length: int) -> Literal["stop", "length"] | None:
         """Why the request ends, if `token` is the last of `output_length` tokens."""

@@ -13,6 +13,7 @@ from disagg.engine.graphs import DecodeGraphs
 from disagg.engine.plan import AWAITED, Draw, StepPlan
 from disagg.engine.request import Token
 from disagg.engine.sampler import Sampler, Samples
+from disagg.engine.scorer import Scores, score, scored_rows
 from disagg.engine.spread import spread
 from disagg.models.model import Model
 from disagg.models.step import Saves
@@ -21,6 +22,8 @@ from disagg_kernels.batch import Batch, Span, upload
 Wait = Callable[[], None]
 # Told how many layers have been launched, and how to wait for them.
 OnLayers = Callable[[int, Wait], None]
+# Gives the step's draws with their masks. It is called once the model has been launched.
+MaskedDraws = Callable[[], list[Draw]]
 
 
 class Launched(NamedTuple):
@@ -29,11 +32,14 @@ class Launched(NamedTuple):
     samples: Samples | None
     draws: list[Draw]
     wait: Wait
+    scores: Sequence[Scores] = ()
 
     def read(self) -> list[Token | None]:
         """A token for each draw, None if its logits were not finite. It waits for this step, whose
         cache is then settled, and not for any launched after it."""
         self.wait()
+        for slab in self.scores:
+            slab.deliver()
         return self.samples.read(self.draws) if self.samples else []
 
 
@@ -54,9 +60,12 @@ class Runner:
         )
 
     @torch.inference_mode()
-    def launch(self, plan: StepPlan, on_layers: OnLayers | None = None) -> Launched:
+    def launch(
+        self, plan: StepPlan, on_layers: OnLayers | None = None, masked: MaskedDraws | None = None
+    ) -> Launched:
         """Queue the step. On a GPU nothing here waits for the device."""
         cache, device, samples = self.cache, self.model.device, None
+        scores: Sequence[Scores] = ()
         cache.copy_states(
             [(cache.slots + w.restore, w.slot) for w in plan if w.restore is not None]
         )
@@ -71,20 +80,26 @@ class Runner:
             (drawn_slots,) = upload([slots], device)
         else:
             batch = Batch.build(spans, cache.layout.page_size, device)
-            numbers, rows, drawn_slots = upload([tokens, ends[drawing] - 1, slots[drawing]], device)
+            scored = scored_rows(plan)
+            wanted = np.concatenate([ends[drawing] - 1, *scored])
+            numbers, rows, drawn_slots = upload([tokens, wanted, slots[drawing]], device)
             after = (lambda layers: on_layers(layers, self._mark())) if on_layers else None
             ids, saves = self._ids.index_select(0, numbers), self._saves(plan, batch)
             hidden = self.model.forward(ids, batch, cache, rows, saves, after)
+            if scored:
+                scores = score(self.model, hidden[len(drawn_slots) :], plan)
+                hidden = hidden[: len(drawn_slots)]
         ending = [work for work in plan if not work.save_offset]
         cache.copy_states([(w.slot, cache.slots + w.save) for w in ending if w.save is not None])
         if draws := [work.draw for work in plan if work.draw]:
             logits, ranks = self.model.logits(hidden), self.model.ranks
             if ranks.rank == 0:  # alone, since two ranks could round a draw differently
+                draws = masked() if masked else draws
                 samples = self._sampler.sample(logits, draws, slots[drawing].tolist())
             ids = samples.ids if samples else self._ids.new_empty(len(draws))
             self._latest[drawn_slots] = ranks.broadcast(ids, 0)
             samples = samples.to_host() if samples else None
-        return Launched(samples, draws, self._mark())
+        return Launched(samples, draws, self._mark(), scores)
 
     def run(self, plan: StepPlan, on_layers: OnLayers | None = None) -> list[Token | None]:
         return self.launch(plan, on_layers).read()

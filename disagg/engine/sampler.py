@@ -1,4 +1,4 @@
-"""Batched sampling on the device: penalties, mask, temperature, top-k, top-p, min-p, a draw."""
+"""Batched sampling on the device: bias, penalties, mask, temperature, top-k, top-p, min-p."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -49,6 +49,7 @@ class Samples(NamedTuple):
 class Sampler:
     def __init__(self, slots: int, vocab_size: int, device: torch.device) -> None:
         self._device = device
+        self._bits = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8, device=device)
         # For penalties: twice a token's count in the output, plus 1 if it is in the prompt.
         self._seen = torch.empty(slots, vocab_size, dtype=torch.int32, device=device)
 
@@ -56,17 +57,18 @@ class Sampler:
         """logits is [rows, vocabulary] in fp32, and is left as it is."""
         penalised = [row for row, d in enumerate(draws) if d.sampling.penalised]
         masked = [row for row, d in enumerate(draws) if d.mask is not None]
+        biased = [row for row, d in enumerate(draws) if d.sampling.logit_bias]
         random = [row for row, d in enumerate(draws) if d.sampling.temperature >= _GREEDY_BELOW]
-        scores = logits.clone() if penalised or masked else logits
+        scores = logits.clone() if penalised or masked or biased else logits
+        if biased:
+            self._add_bias(scores, draws)
         if penalised:
             for row in penalised:
                 self._prime(slots[row], draws[row])
             rows, own_slots = self._upload(penalised), self._upload([slots[r] for r in penalised])
             scores[rows] = self._penalise(scores[rows], [draws[r] for r in penalised], own_slots)
-        for row in masked:
-            bits = np.frombuffer(draws[row].mask or b"", np.uint8)
-            allowed = np.unpackbits(bits, count=logits.shape[1], bitorder="little")
-            scores[row].masked_fill_(self._upload(allowed) == 0, -torch.inf)
+        if masked:
+            self._mask(scores, masked, draws)
         ids = scores.argmax(1)
         if random:
             chosen = self._upload(random)
@@ -80,6 +82,21 @@ class Sampler:
             top = everything.topk(min(max(wanted), logits.shape[1]))
             logprobs = everything.gather(1, ids[:, None])[:, 0], top.values, top.indices
         return Samples(ids, logits.sum(1).isfinite(), logprobs)
+
+    def _add_bias(self, scores: Tensor, draws: Sequence[Draw]) -> None:
+        biases = {row: bias for row, d in enumerate(draws) if (bias := d.sampling.logit_bias)}
+        places = np.concatenate([row * scores.shape[1] + bias.ids for row, bias in biases.items()])
+        values = np.concatenate([bias.values for bias in biases.values()])
+        scores.view(-1).index_add_(0, self._upload(places), self._upload(values))
+
+    def _mask(self, scores: Tensor, rows: list[int], draws: Sequence[Draw]) -> None:
+        """The masks cross to the device as bits."""
+        width = -(-scores.shape[1] // 8)
+        joined = bytearray().join((draws[r].mask or b"")[:width].ljust(width, b"\0") for r in rows)
+        packed = self._upload(np.frombuffer(joined, np.uint8)).view(-1, width, 1)
+        allowed = (packed & self._bits).flatten(1)[:, : scores.shape[1]].bool()
+        chosen = self._upload(rows)
+        scores.index_copy_(0, chosen, scores.index_select(0, chosen).where(allowed, -torch.inf))
 
     def _prime(self, slot: int, draw: Draw) -> None:
         if draw.history is not None:

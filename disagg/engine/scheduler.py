@@ -11,7 +11,7 @@ from collections import deque
 
 from disagg.cache.allocator import Allocator
 from disagg.cache.shared_units import SharedUnits
-from disagg.engine.plan import AWAITED, Draw, Work
+from disagg.engine.plan import AWAITED, Draw, Scoring, Work
 from disagg.engine.prefix_cache import NO_MATCH, PrefixCache
 from disagg.engine.request import Request, Route
 
@@ -58,7 +58,7 @@ class Scheduler:
         admitted = self._admit()
         decodes, prompts = {}, {}
         for request in self.admitted:
-            if not self._wants_a_step(request) or self._pages_short(request):
+            if request.held or not self._wants_a_step(request) or self._pages_short(request):
                 continue
             pending = len(request.tokens) + request.awaited - request.computed
             if pending == 1 and request.output_length + request.awaited:
@@ -100,7 +100,7 @@ class Scheduler:
         """In order of arrival, but for those that wait for a prefix which is being computed."""
         admitted, passed_over, leaders = [], [], None
         while self.waiting and self.slots.free and not (request := self.waiting[0]).awaited:
-            if self.prefixes:
+            if self.prefixes and not request.scoring:
                 leaders = self.prefixes.leaders() if leaders is None else leaders
                 if self.prefixes.follows(request, leaders):
                     passed_over.append(self.waiting.popleft())
@@ -113,8 +113,8 @@ class Scheduler:
         return admitted
 
     def _seat(self, request: Request) -> bool:
-        match, route = self.prefixes.match(request) if self.prefixes else NO_MATCH, request.route
-        enough = request.local_from
+        match = self.prefixes.match(request) if self.prefixes and not request.scoring else NO_MATCH
+        route, enough = request.route, request.local_from
         if (
             route is Route.IMPORT
             and enough is not None
@@ -146,7 +146,8 @@ class Scheduler:
         tokens = [AWAITED] if request.awaited else request.tokens[request.computed : end]
         save = self.prefixes.take_checkpoint(request, end, decoding) if self.prefixes else (None, 0)
         place = request.computed, request.pages, request.slot
-        return Work(tokens, *place, decoding, draw, request.restore, *save)
+        scoring = None if decoding else _scoring(request, end)
+        return Work(tokens, *place, decoding, draw, request.restore, *save, scoring)
 
     def _wants_a_step(self, request: Request) -> bool:
         return request.runnable and request.output_length + request.awaited < request.max_tokens
@@ -168,6 +169,13 @@ class Scheduler:
         self.slots.release([request.slot])
         request.pages, request.slot, request.computed = [], -1, 0
         request.runnable = request.sampler_primed = False
+
+
+def _scoring(request: Request, end: int) -> Scoring | None:
+    following = request.tokens[request.computed + 1 : end + 1] if request.scoring else ()
+    if not following or request.prompt_scores is None:
+        return None
+    return Scoring(following, request.prompt_scores.rows(request.computed, end))
 
 
 def _share_chunk(pending: dict[Request, int], budget: int) -> dict[Request, int]:

@@ -26,6 +26,7 @@ class EngineThread:
         self._loop = asyncio.get_running_loop()
         engine.tell = lambda events: self._loop.call_soon_threadsafe(self._deliver, events)
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        engine.masks.wake = lambda: self._commands.put(lambda: None)
         self._inboxes: dict[Request, asyncio.Queue[Event]] = {}
         self._held: dict[Request, list[Event]] = {}  # has those that have had a token
         self._release: asyncio.TimerHandle | None = None

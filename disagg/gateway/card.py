@@ -54,17 +54,13 @@ class ModelCard:
             defaults = Sampling(**_NEUTRAL | given)
         except (TypeError, ValueError) as error:
             raise ModelError(f"generation_config.json has a bad sampling value: {error}") from None
-        end_tokens: set[int] = set()
-        for source in (generation, config, config.get("text_config") or {}):
-            ends = source.get("eos_token_id")
-            end_tokens.update([ends] if isinstance(ends, int) else ends or ())
         return cls(
             name,
             family,
             Vocabulary(tokenizer) if tokenizer.exists() else None,
             renderer_for(family, folder, chat_template),
             defaults,
-            frozenset(end_tokens),
+            hub.end_tokens(folder),
         )
 
     @classmethod

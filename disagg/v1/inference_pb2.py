@@ -24,43 +24,55 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64isagg/v1/inference.proto\x12\tdisagg.v1\"\x8d\x02\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12%\n\x06tokens\x18\x03 \x01(\x0b\x32\x13.disagg.v1.TokenIdsH\x00\x12\x1f\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x0f.disagg.v1.ChatH\x00\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.disagg.v1.Sampling\x12%\n\x08stopping\x18\x06 \x01(\x0b\x32\x13.disagg.v1.Stopping\x12\x15\n\x08logprobs\x18\x07 \x01(\rH\x01\x88\x01\x01\x12\x12\n\ncache_salt\x18\x08 \x01(\tB\x08\n\x06promptB\x0b\n\t_logprobs\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"0\n\x04\x43hat\x12(\n\x08messages\x18\x01 \x03(\x0b\x32\x16.disagg.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xcc\x02\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x02H\x00\x88\x01\x01\x12\x12\n\x05top_p\x18\x02 \x01(\x02H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\rH\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x02H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x02H\x05\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x07 \x01(\x02H\x06\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x08 \x01(\x02H\x07\x88\x01\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penalty\"l\n\x08Stopping\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04stop\x18\x02 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x03 \x03(\r\x12\x12\n\nignore_eos\x18\x04 \x01(\x08\x42\r\n\x0b_max_tokens\"\x82\x01\n\x10GenerateResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12*\n\x08logprobs\x18\x03 \x03(\x0b\x32\x18.disagg.v1.TokenLogprobs\x12!\n\x06\x66inish\x18\x04 \x01(\x0b\x32\x11.disagg.v1.Finish\"G\n\rTokenLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"\xc3\x01\n\x06\x46inish\x12\'\n\x06reason\x18\x01 \x01(\x0e\x32\x17.disagg.v1.FinishReason\x12\x1f\n\x05usage\x18\x02 \x01(\x0b\x32\x10.disagg.v1.Usage\x12:\n\rstage_seconds\x18\x03 \x03(\x0b\x32#.disagg.v1.Finish.StageSecondsEntry\x1a\x33\n\x11StageSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x80\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x1a\n\x12transferred_tokens\x18\x04 \x01(\r\x12\x12\n\nmigrations\x18\x05 \x01(\r\"\x15\n\x13GetModelInfoRequest\"c\n\x14GetModelInfoResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nmodel_type\x18\x02 \x01(\t\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x12\n\nvocab_size\x18\x04 \x01(\r*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xa3\x01\n\tInference\x12\x45\n\x08Generate\x12\x1a.disagg.v1.GenerateRequest\x1a\x1b.disagg.v1.GenerateResponse0\x01\x12O\n\x0cGetModelInfo\x12\x1e.disagg.v1.GetModelInfoRequest\x1a\x1f.disagg.v1.GetModelInfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64isagg/v1/inference.proto\x12\tdisagg.v1\"\xd4\x02\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12%\n\x06tokens\x18\x03 \x01(\x0b\x32\x13.disagg.v1.TokenIdsH\x00\x12\x1f\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x0f.disagg.v1.ChatH\x00\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.disagg.v1.Sampling\x12%\n\x08stopping\x18\x06 \x01(\x0b\x32\x13.disagg.v1.Stopping\x12\x15\n\x08logprobs\x18\x07 \x01(\rH\x01\x88\x01\x01\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x1c\n\x0fprompt_logprobs\x18\t \x01(\rH\x02\x88\x01\x01\x12\x13\n\x0bjson_schema\x18\n \x01(\tB\x08\n\x06promptB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\xfb\x01\n\x04\x43hat\x12(\n\x08messages\x18\x01 \x03(\x0b\x32\x16.disagg.v1.ChatMessage\x12\x1e\n\x05tools\x18\x02 \x03(\x0b\x32\x0f.disagg.v1.Tool\x12*\n\x0btool_choice\x18\x03 \x01(\x0e\x32\x15.disagg.v1.ToolChoice\x12\x15\n\rrequired_tool\x18\x04 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x17\n\x0ftemplate_kwargs\x18\x06 \x01(\t\x12\x13\n\x0bparse_reply\x18\x07 \x01(\x08\x42\x16\n\x14_parallel_tool_calls\"\x8c\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12\'\n\ntool_calls\x18\x04 \x03(\x0b\x32\x13.disagg.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\"r\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x0b\x64\x65scription\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x13\n\x06strict\x18\x04 \x01(\x08H\x01\x88\x01\x01\x42\x0e\n\x0c_descriptionB\t\n\x07_strict\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"\xb6\x03\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x02H\x00\x88\x01\x01\x12\x12\n\x05top_p\x18\x02 \x01(\x02H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\rH\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x02H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x02H\x05\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x07 \x01(\x02H\x06\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x08 \x01(\x02H\x07\x88\x01\x01\x12\x36\n\nlogit_bias\x18\t \x03(\x0b\x32\".disagg.v1.Sampling.LogitBiasEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penalty\"l\n\x08Stopping\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04stop\x18\x02 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x03 \x03(\r\x12\x12\n\nignore_eos\x18\x04 \x01(\x08\x42\r\n\x0b_max_tokens\"\xf2\x01\n\x10GenerateResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12*\n\x08logprobs\x18\x03 \x03(\x0b\x32\x18.disagg.v1.TokenLogprobs\x12!\n\x06\x66inish\x18\x04 \x01(\x0b\x32\x11.disagg.v1.Finish\x12\x11\n\treasoning\x18\x05 \x01(\t\x12\'\n\ntool_calls\x18\x06 \x03(\x0b\x32\x13.disagg.v1.ToolCall\x12\x32\n\x0fprompt_logprobs\x18\x07 \x01(\x0b\x32\x19.disagg.v1.PromptLogprobs\"\\\n\x0ePromptLogprobs\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"G\n\rTokenLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x0f\n\x07top_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"\xc3\x01\n\x06\x46inish\x12\'\n\x06reason\x18\x01 \x01(\x0e\x32\x17.disagg.v1.FinishReason\x12\x1f\n\x05usage\x18\x02 \x01(\x0b\x32\x10.disagg.v1.Usage\x12:\n\rstage_seconds\x18\x03 \x03(\x0b\x32#.disagg.v1.Finish.StageSecondsEntry\x1a\x33\n\x11StageSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x80\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x1a\n\x12transferred_tokens\x18\x04 \x01(\r\x12\x12\n\nmigrations\x18\x05 \x01(\r\"\x15\n\x13GetModelInfoRequest\"c\n\x14GetModelInfoResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nmodel_type\x18\x02 \x01(\t\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x12\n\nvocab_size\x18\x04 \x01(\r*Y\n\nToolChoice\x12\x1b\n\x17TOOL_CHOICE_UNSPECIFIED\x10\x00\x12\x14\n\x10TOOL_CHOICE_NONE\x10\x01\x12\x18\n\x14TOOL_CHOICE_REQUIRED\x10\x02*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xa3\x01\n\tInference\x12\x45\n\x08Generate\x12\x1a.disagg.v1.GenerateRequest\x1a\x1b.disagg.v1.GenerateResponse0\x01\x12O\n\x0cGetModelInfo\x12\x1e.disagg.v1.GetModelInfoRequest\x1a\x1f.disagg.v1.GetModelInfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'disagg.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_FINISH_STAGESECONDSENTRY']._loaded_options = None
   _globals['_FINISH_STAGESECONDSENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=1537
-  _globals['_FINISHREASON']._serialized_end=1632
+  _globals['_TOOLCHOICE']._serialized_start=2394
+  _globals['_TOOLCHOICE']._serialized_end=2483
+  _globals['_FINISHREASON']._serialized_start=2485
+  _globals['_FINISHREASON']._serialized_end=2580
   _globals['_GENERATEREQUEST']._serialized_start=41
-  _globals['_GENERATEREQUEST']._serialized_end=310
-  _globals['_TOKENIDS']._serialized_start=312
-  _globals['_TOKENIDS']._serialized_end=335
-  _globals['_CHAT']._serialized_start=337
-  _globals['_CHAT']._serialized_end=385
-  _globals['_CHATMESSAGE']._serialized_start=387
-  _globals['_CHATMESSAGE']._serialized_end=431
-  _globals['_SAMPLING']._serialized_start=434
-  _globals['_SAMPLING']._serialized_end=766
-  _globals['_STOPPING']._serialized_start=768
-  _globals['_STOPPING']._serialized_end=876
-  _globals['_GENERATERESPONSE']._serialized_start=879
-  _globals['_GENERATERESPONSE']._serialized_end=1009
-  _globals['_TOKENLOGPROBS']._serialized_start=1011
-  _globals['_TOKENLOGPROBS']._serialized_end=1082
-  _globals['_FINISH']._serialized_start=1085
-  _globals['_FINISH']._serialized_end=1280
-  _globals['_FINISH_STAGESECONDSENTRY']._serialized_start=1229
-  _globals['_FINISH_STAGESECONDSENTRY']._serialized_end=1280
-  _globals['_USAGE']._serialized_start=1283
-  _globals['_USAGE']._serialized_end=1411
-  _globals['_GETMODELINFOREQUEST']._serialized_start=1413
-  _globals['_GETMODELINFOREQUEST']._serialized_end=1434
-  _globals['_GETMODELINFORESPONSE']._serialized_start=1436
-  _globals['_GETMODELINFORESPONSE']._serialized_end=1535
-  _globals['_INFERENCE']._serialized_start=1635
-  _globals['_INFERENCE']._serialized_end=1798
+  _globals['_GENERATEREQUEST']._serialized_end=381
+  _globals['_TOKENIDS']._serialized_start=383
+  _globals['_TOKENIDS']._serialized_end=406
+  _globals['_CHAT']._serialized_start=409
+  _globals['_CHAT']._serialized_end=660
+  _globals['_CHATMESSAGE']._serialized_start=663
+  _globals['_CHATMESSAGE']._serialized_end=803
+  _globals['_TOOL']._serialized_start=805
+  _globals['_TOOL']._serialized_end=919
+  _globals['_TOOLCALL']._serialized_start=921
+  _globals['_TOOLCALL']._serialized_end=976
+  _globals['_SAMPLING']._serialized_start=979
+  _globals['_SAMPLING']._serialized_end=1417
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1248
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1296
+  _globals['_STOPPING']._serialized_start=1419
+  _globals['_STOPPING']._serialized_end=1527
+  _globals['_GENERATERESPONSE']._serialized_start=1530
+  _globals['_GENERATERESPONSE']._serialized_end=1772
+  _globals['_PROMPTLOGPROBS']._serialized_start=1774
+  _globals['_PROMPTLOGPROBS']._serialized_end=1866
+  _globals['_TOKENLOGPROBS']._serialized_start=1868
+  _globals['_TOKENLOGPROBS']._serialized_end=1939
+  _globals['_FINISH']._serialized_start=1942
+  _globals['_FINISH']._serialized_end=2137
+  _globals['_FINISH_STAGESECONDSENTRY']._serialized_start=2086
+  _globals['_FINISH_STAGESECONDSENTRY']._serialized_end=2137
+  _globals['_USAGE']._serialized_start=2140
+  _globals['_USAGE']._serialized_end=2268
+  _globals['_GETMODELINFOREQUEST']._serialized_start=2270
+  _globals['_GETMODELINFOREQUEST']._serialized_end=2291
+  _globals['_GETMODELINFORESPONSE']._serialized_start=2293
+  _globals['_GETMODELINFORESPONSE']._serialized_end=2392
+  _globals['_INFERENCE']._serialized_start=2583
+  _globals['_INFERENCE']._serialized_end=2746
 # @@protoc_insertion_point(module_scope)

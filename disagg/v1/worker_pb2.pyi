@@ -44,7 +44,7 @@ class WorkerMetrics(_message.Message):
     def __init__(self, text: _Optional[str] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("request_id", "tokens", "prompt_length", "max_tokens", "sampling", "stop_tokens", "logprobs", "cache_salt")
+    __slots__ = ("request_id", "tokens", "prompt_length", "max_tokens", "sampling", "stop_tokens", "logprobs", "cache_salt", "prompt_logprobs", "grammar")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,8 @@ class Job(_message.Message):
     STOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
     prompt_length: int
@@ -61,7 +63,9 @@ class Job(_message.Message):
     stop_tokens: _containers.RepeatedScalarFieldContainer[int]
     logprobs: int
     cache_salt: str
-    def __init__(self, request_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    prompt_logprobs: int
+    grammar: str
+    def __init__(self, request_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., cache_salt: _Optional[str] = ..., prompt_logprobs: _Optional[int] = ..., grammar: _Optional[str] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
     __slots__ = ("job", "prefill_address", "spare_prefill_address", "accepted_before", "prefill_cached_tokens")
@@ -78,7 +82,7 @@ class DecodeRequest(_message.Message):
     def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., prefill_address: _Optional[str] = ..., spare_prefill_address: _Optional[str] = ..., accepted_before: _Optional[bool] = ..., prefill_cached_tokens: _Optional[int] = ...) -> None: ...
 
 class DecodeEvent(_message.Message):
-    __slots__ = ("token_ids", "logprobs", "finish", "prefill_seconds", "transfer_seconds", "transferred_tokens", "cached_tokens")
+    __slots__ = ("token_ids", "logprobs", "finish", "prefill_seconds", "transfer_seconds", "transferred_tokens", "cached_tokens", "prompt_logprobs")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +90,7 @@ class DecodeEvent(_message.Message):
     TRANSFER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TRANSFERRED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]
     finish: _inference_pb2.FinishReason
@@ -93,7 +98,8 @@ class DecodeEvent(_message.Message):
     transfer_seconds: float
     transferred_tokens: int
     cached_tokens: int
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprobs, _Mapping]]] = ..., finish: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., prefill_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ..., transferred_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+    prompt_logprobs: _inference_pb2.PromptLogprobs
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprobs, _Mapping]]] = ..., finish: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., prefill_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ..., transferred_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Union[_inference_pb2.PromptLogprobs, _Mapping]] = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
     __slots__ = ("job", "fingerprint", "have_pages")
@@ -191,16 +197,18 @@ class Ready(_message.Message):
     def __init__(self, pages: _Optional[int] = ..., layers: _Optional[int] = ...) -> None: ...
 
 class FirstToken(_message.Message):
-    __slots__ = ("id", "logprobs", "prefill_seconds", "held_seconds")
+    __slots__ = ("id", "logprobs", "prefill_seconds", "held_seconds", "prompt_logprobs")
     ID_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     HELD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     id: int
     logprobs: _inference_pb2.TokenLogprobs
     prefill_seconds: float
     held_seconds: float
-    def __init__(self, id: _Optional[int] = ..., logprobs: _Optional[_Union[_inference_pb2.TokenLogprobs, _Mapping]] = ..., prefill_seconds: _Optional[float] = ..., held_seconds: _Optional[float] = ...) -> None: ...
+    prompt_logprobs: _inference_pb2.PromptLogprobs
+    def __init__(self, id: _Optional[int] = ..., logprobs: _Optional[_Union[_inference_pb2.TokenLogprobs, _Mapping]] = ..., prefill_seconds: _Optional[float] = ..., held_seconds: _Optional[float] = ..., prompt_logprobs: _Optional[_Union[_inference_pb2.PromptLogprobs, _Mapping]] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
     __slots__ = ("pool_id", "offsets", "sizes")

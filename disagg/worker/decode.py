@@ -20,7 +20,7 @@ from disagg.v1.inference_pb2 import (
 )
 from disagg.v1.worker_pb2 import DecodeEvent, DecodeRequest, FirstToken, PrefillRequest
 from disagg.worker.followers import Followers
-from disagg.worker.jobs import Jobs, logprobs_of
+from disagg.worker.jobs import Jobs, logprobs_of, prompt_logprobs_of
 from disagg.worker.rank import Rank
 
 log = logging.getLogger(__name__)
@@ -45,21 +45,23 @@ class DecodeService:
     async def Generate(self, message: DecodeRequest, context: grpc.aio.ServicerContext) -> None:
         route = Route.IMPORT if message.prefill_address else Route.LOCAL
         async with aborting(context):
+            constraint = await self._jobs.grammars.constraint_for(message.job)
             job = self._jobs.open(
-                message.job, route, message.accepted_before, self._local_from(message)
+                message.job, route, constraint, message.accepted_before, self._local_from(message)
             )
             with job as (request, inbox):
                 await context.send_initial_metadata([(ACCEPTED, "1")])
                 admitted = await inbox.get()
                 assert isinstance(admitted, Admitted)
                 if not admitted.importing:
-                    return await _stream(inbox, context, DecodeEvent(), admitted)
+                    return await _stream(request, inbox, context, DecodeEvent(), admitted)
                 first_token, report = await self._import(message, request, admitted, context)
                 if report.finish:
                     return await context.write(report)
                 computed = len(request.tokens) if report.transferred_tokens else 0
                 self._jobs.thread.resume(request, computed, first_token)
-                await _stream(inbox, context, report, admitted if first_token is None else None)
+                prefilling = admitted if first_token is None else None
+                await _stream(request, inbox, context, report, prefilling)
 
     def _local_from(self, message: DecodeRequest) -> int:
         """The fewest cached tokens with which the rest of this prompt is computed here."""
@@ -96,6 +98,8 @@ class DecodeService:
             event.cached_tokens = cached_tokens
             if token.HasField("logprobs"):
                 event.logprobs.append(token.logprobs)
+            if token.HasField("prompt_logprobs"):
+                event.prompt_logprobs.CopyFrom(token.prompt_logprobs)
             await context.write(event)
 
         have, address = admitted.cached_tokens // self._page_size, message.prefill_address
@@ -128,6 +132,7 @@ class DecodeService:
 
 
 async def _stream(
+    request: Request,
     inbox: asyncio.Queue[Event],
     context: grpc.aio.ServicerContext,
     message: DecodeEvent,
@@ -148,6 +153,8 @@ async def _stream(
             if prefilling:
                 message.prefill_seconds = time.perf_counter() - began
                 message.cached_tokens, prefilling = prefilling.cached_tokens, None
+                if scores := prompt_logprobs_of(request):
+                    message.prompt_logprobs.CopyFrom(scores)
         last = message.finish or isinstance(event, Failed)
         full = len(message.token_ids) == MOST_TOKENS_A_MESSAGE
         if message.token_ids and (inbox.empty() or full or last):

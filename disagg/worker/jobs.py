@@ -10,12 +10,22 @@ from dataclasses import dataclass, field
 import grpc
 import numpy as np
 
-from disagg.engine.request import Event, Request, Route, SamplingParams, Token
+from disagg.engine.constraint import Constraint
+from disagg.engine.request import (
+    Event,
+    LogitBias,
+    PromptScores,
+    Request,
+    Route,
+    SamplingParams,
+    Token,
+)
 from disagg.engine.thread import EngineThread
 from disagg.logs import fields, request_log
 from disagg.rpc import CallError
-from disagg.v1.inference_pb2 import TokenLogprobs
+from disagg.v1.inference_pb2 import PromptLogprobs, Sampling, TokenLogprobs
 from disagg.v1.worker_pb2 import Job
+from disagg.worker.grammars import Grammars
 
 
 @dataclass
@@ -25,12 +35,18 @@ class Jobs:
 
     thread: EngineThread
     max_queue: int
+    grammars: Grammars
     draining: bool = False
     held_until: dict[Request, float] = field(default_factory=dict)  # by time.monotonic
 
     @contextmanager
     def open(
-        self, job: Job, route: Route, accepted_before: bool = False, local_from: int | None = None
+        self,
+        job: Job,
+        route: Route,
+        constraint: Constraint | None,
+        accepted_before: bool = False,
+        local_from: int | None = None,
     ) -> Iterator[tuple[Request, asyncio.Queue[Event]]]:
         if self.draining:
             raise CallError(grpc.StatusCode.UNAVAILABLE, "this worker is draining")
@@ -42,13 +58,16 @@ class Jobs:
             tokens=array("I", tokens.tobytes()),
             prompt_length=job.prompt_length,
             max_tokens=job.max_tokens,
-            sampling=SamplingParams(*(getattr(job.sampling, f) for f in SamplingParams._fields)),
+            sampling=_sampling(job.sampling),
             stop_tokens=frozenset(job.stop_tokens),
             logprobs=job.logprobs if job.HasField("logprobs") else None,
             route=route,
             salt=job.cache_salt,
             local_from=local_from,
+            constraint=constraint,
         )
+        if job.HasField("prompt_logprobs") and not request.output_length:
+            request.prompt_scores = PromptScores.blank(len(tokens) - 1, job.prompt_logprobs)
         about = fields(request_id=job.request_id, route=route.name.lower(), tokens=len(tokens))
         request_log.info("request taken", extra=about)
         inbox = self.thread.add(request)
@@ -68,7 +87,7 @@ class Jobs:
         total = job.prompt_length + job.max_tokens
         if not 0 < job.prompt_length <= len(job.tokens) < total:
             raise CallError(grpc.StatusCode.INVALID_ARGUMENT, "the job has nothing to generate")
-        if tokens.max() >= engine.runner.model.vocab_size:
+        if max([tokens.max(), *job.sampling.logit_bias]) >= engine.runner.model.vocab_size:
             raise CallError(grpc.StatusCode.INVALID_ARGUMENT, "a token is outside the vocabulary")
         needed = len(job.tokens) if route is Route.EXPORT else total
         if needed > engine.max_model_len:
@@ -82,6 +101,22 @@ class Jobs:
         if crowded or len(scheduler.waiting) >= max(self.max_queue, 1):
             message = f"the queue is full (--max-queue {self.max_queue})"
             raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+
+
+def _sampling(message: Sampling) -> SamplingParams:
+    values = {name: getattr(message, name) for name in SamplingParams._fields}
+    bias = dict(values.pop("logit_bias"))
+    arrays = np.array(list(bias), np.int64), np.array(list(bias.values()), np.float32)
+    return SamplingParams(**values, logit_bias=LogitBias(*arrays) if bias else None)
+
+
+def prompt_logprobs_of(request: Request) -> PromptLogprobs | None:
+    """Once its first token has been sampled here."""
+    if (scores := request.prompt_scores) is None:
+        return None
+    if not np.isfinite(scores.logprobs).all():
+        raise CallError(grpc.StatusCode.INTERNAL, "the model produced non-finite logits")
+    return PromptLogprobs(**{name: x.ravel().tolist() for name, x in scores._asdict().items()})
 
 
 def logprobs_of(token: Token) -> TokenLogprobs | None:

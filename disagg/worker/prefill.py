@@ -21,7 +21,7 @@ from disagg.transfer.fingerprint import differences
 from disagg.transfer.manifest import Holding, manifest_of
 from disagg.transfer.seal import Seal
 from disagg.v1.worker_pb2 import FirstToken, Pool, PrefillEvent, PrefillRequest, Ready
-from disagg.worker.jobs import Jobs, logprobs_of
+from disagg.worker.jobs import Jobs, logprobs_of, prompt_logprobs_of
 
 # Layers are announced once they amount to about this much.
 ANNOUNCED_BYTES = 2 << 20
@@ -47,7 +47,8 @@ class PrefillService:
                 raise CallError(grpc.StatusCode.INVALID_ARGUMENT, "the call has no request")
             if different := differences(self._fingerprint, message.fingerprint):
                 raise CallError(grpc.StatusCode.FAILED_PRECONDITION, f"workers differ: {different}")
-            with self._jobs.open(message.job, Route.EXPORT) as (request, inbox):
+            constraint = await self._jobs.grammars.constraint_for(message.job)
+            with self._jobs.open(message.job, Route.EXPORT, constraint) as (request, inbox):
                 await self._stream(message, request, inbox, context)
                 while await _read(context) is not None:
                     pass
@@ -90,6 +91,7 @@ class PrefillService:
         first_token = FirstToken(
             id=event.token.id,
             logprobs=logprobs_of(event.token),
+            prompt_logprobs=prompt_logprobs_of(request),
             prefill_seconds=time.perf_counter() - began,
             held_seconds=held_until - arrived,
         )

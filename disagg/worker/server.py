@@ -17,6 +17,7 @@ from disagg.v1.controller_pb2 import Endpoint
 from disagg.v1.worker_pb2 import Pool
 from disagg.worker.decode import DecodeService
 from disagg.worker.followers import Followers
+from disagg.worker.grammars import Grammars
 from disagg.worker.jobs import Jobs
 from disagg.worker.prefill import PrefillService
 from disagg.worker.rank import Rank, load_rank
@@ -27,10 +28,15 @@ _FLUSH_SECONDS = 5.0
 
 class Worker:
     def __init__(
-        self, rank: Rank, config: EngineConfig, keys: ClusterKeys, cpu_threads: int | None
+        self,
+        rank: Rank,
+        config: EngineConfig,
+        keys: ClusterKeys,
+        cpu_threads: int | None,
+        grammars: Grammars | None = None,
     ) -> None:
         self.rank, self.thread = rank, EngineThread(rank.engine, cpu_threads)
-        self._jobs = jobs = Jobs(self.thread, config.max_queue)
+        self._jobs = jobs = Jobs(self.thread, config.max_queue, grammars or Grammars())
         self._followers, self._pools = Followers(keys, self.thread.abandon), list[Pool]()
         self._listener = rpc.Listener.internal(keys)
         self._server = self._listener.server
@@ -54,7 +60,10 @@ class Worker:
         seat: Seat | None = None,
     ) -> "Worker":
         arguments = role, config, folder, keys, gpu_share, on_progress, seat
-        return cls(await asyncio.to_thread(load_rank, *arguments), config, keys, cpu_threads)
+        rank = await asyncio.to_thread(load_rank, *arguments)
+        vocab_size = rank.engine.runner.model.vocab_size
+        grammars = await asyncio.to_thread(Grammars.read, folder, vocab_size)
+        return cls(rank, config, keys, cpu_threads, grammars)
 
     async def listen(self, host: str, port: int = 0, followers: Sequence[str] = ()) -> Endpoint:
         """`followers` are the addresses of the other ranks, in order."""
@@ -79,6 +88,7 @@ class Worker:
             fingerprint=self.rank.fingerprint,
             page_size=engine.runner.cache.layout.page_size,
             prefix_pages=engine.runner.cache.pages if engine.scheduler.prefixes else 0,
+            shapes_output=True,
         )
 
     async def drain(self, seconds: float) -> None:

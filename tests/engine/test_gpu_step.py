@@ -2,11 +2,12 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 
-from disagg.engine.plan import Draw, Work
-from disagg.engine.request import SamplingParams
+from disagg.engine.plan import Draw, Scoring, Work
+from disagg.engine.request import LogitBias, PromptScores, SamplingParams
 from disagg.engine.runner import Runner
 from tests.oracle.tiny_models import prompt
 from tests.support.engines import make_engine
@@ -27,10 +28,12 @@ def runner(checkpoint, family):
 
 def test_a_mixed_step_does_not_wait_for_the_device(runner):
     sampling = SamplingParams(temperature=1, top_p=0.9, top_k=9, repetition_penalty=1.2)
+    sampling = sampling._replace(logit_bias=LogitBias(np.array([9]), np.ones(1, np.float32)))
+    scoring = Scoring(prompt(25)[1:], PromptScores.blank(24, 2))
     draw = Draw(sampling, 0, logprobs=3, history=[1, 2], mask=b"\x0f")
     plan = [
         Work([5], 40, [0, 1, 2], 0, True, draw),
-        Work(prompt(25), 20, [3, 4, 5], 1, False, draw),
+        Work(prompt(25), 20, [3, 4, 5], 1, False, draw, scoring=scoring),
     ]
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -1,9 +1,10 @@
+import numpy as np
 import pytest
 import torch
 from transformers.generation import logits_process as hf
 
 from disagg.engine.plan import Draw
-from disagg.engine.request import SamplingParams
+from disagg.engine.request import LogitBias, SamplingParams
 from disagg.engine.sampler import Sampler
 
 VOCAB = 24
@@ -80,6 +81,19 @@ def test_a_mask_binds_its_own_request_only(logits):
     draws = [Draw(SamplingParams(temperature=50), n, mask=mask) for n in range(40)]
     *masked, free = sample(logits, [*draws, Draw(SamplingParams(), 0)])
     assert {token.id for token in masked} == {3, 17} and free.id == logits.argmax()
+
+
+def test_a_bias_moves_its_own_draw_and_no_log_probability(logits):
+    best, second = logits.flatten().topk(2).indices.tolist()
+
+    def biased(token, value):
+        bias = LogitBias(np.array([token]), np.array([value], np.float32))
+        return Draw(SamplingParams(logit_bias=bias), 0, logprobs=0)
+
+    draws = [biased(best, -100), Draw(SamplingParams(), 0), biased(7, 100)]
+    banned, free, forced = sample(logits, draws)
+    assert (banned.id, free.id, forced.id) == (second, best, 7)
+    assert forced.logprob == pytest.approx(float(logits.flatten().log_softmax(0)[7]), abs=1e-5)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

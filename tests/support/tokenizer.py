@@ -6,6 +6,7 @@ import shutil
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+END = 256
 TEMPLATE = (
     "{% for m in messages %}"
     "{% if m.role not in ['user', 'system'] %}{{ raise_exception('no role ' + m.role) }}{% endif %}"
@@ -19,6 +20,17 @@ def write_tokenizer(folder):
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    return folder
+
+
+def with_end_token(checkpoint, folder, family, markers=(), template=TEMPLATE):
+    """A model of 288 ids. The bytes are followed by its end, then by these special tokens."""
+    with_tokenizer(checkpoint(family, vocab_size=288), folder)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<end>", *markers])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": END}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     return folder
 
 

@@ -1,0 +1,57 @@
+"""The log-probabilities of a prompt's own tokens."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from disagg.engine.plan import StepPlan
+from disagg.engine.request import PromptScores
+from disagg.models.model import Model
+from disagg_kernels.batch import upload
+
+# A whole chunk's logits would take gigabytes.
+SLAB_ROWS = 256
+
+
+class Scores(NamedTuple):
+    """One slab's, on their way to the host."""
+
+    columns: list[Tensor]
+    into: PromptScores
+
+    def deliver(self) -> None:
+        """Once the device has got this far."""
+        for target, column in zip(self.into, self.columns, strict=True):
+            target[:] = column.numpy()
+
+
+def scored_rows(plan: StepPlan) -> list[np.ndarray]:
+    """Of the step's tokens, for each chunk that is scored."""
+    rows, start = [], 0
+    for work in plan:
+        if work.scoring:
+            rows.append(start + np.arange(len(work.scoring.following)))
+        start += len(work.tokens)
+    return rows
+
+
+def score(model: Model, hidden: Tensor, plan: StepPlan) -> list[Scores]:
+    """`hidden` has the `scored_rows`. Every rank has a share of the logits, so all call this."""
+    scorings, slabs = [work.scoring for work in plan if work.scoring], []
+    targets = upload([np.asarray(scoring.following) for scoring in scorings], model.device)
+    chunks = hidden.split([len(ids) for ids in targets])
+    for scoring, chunk, ids in zip(scorings, chunks, targets, strict=True):
+        for start in range(0, len(ids), SLAB_ROWS):
+            end = start + SLAB_ROWS
+            logits = model.logits(chunk[start:end])
+            if model.ranks.rank == 0:
+                slabs.append(_score_slab(logits, ids[start:end], scoring.into.rows(start, end)))
+    return slabs
+
+
+def _score_slab(logits: Tensor, ids: Tensor, into: PromptScores) -> Scores:
+    logprobs = logits.log_softmax(1)
+    top = logprobs.topk(into.top_ids.shape[1])
+    columns = logprobs.gather(1, ids[:, None].long())[:, 0], top.indices, top.values
+    return Scores([column.to("cpu", non_blocking=True) for column in columns], into)

@@ -1,0 +1,63 @@
+"""Compiles a job's grammar, away from the engine's thread and the event loop."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.tiktoken import lltokenizer_from_encoding
+
+from disagg import hub, tiktoken_model
+from disagg.engine.constraint import Constraint
+from disagg.errors import ModelError
+from disagg.rpc import CallError
+from disagg.v1.worker_pb2 import Job
+
+THREADS = 2
+_LIMITS = LLParserLimits(verbose_errors=False)  # or an error would quote the output
+
+
+class Grammars:
+    def __init__(self, tokenizer: LLTokenizer | None = None, lack: str = "no tokenizer") -> None:
+        self._tokenizer, self._lack = tokenizer, lack
+        self._threads = ThreadPoolExecutor(THREADS, "grammars")
+
+    @classmethod
+    def read(cls, folder: Path, vocab_size: int) -> "Grammars":
+        """A tokenizer that cannot be used fails only the requests that need it."""
+        if not (ends := sorted(hub.end_tokens(folder))):
+            return cls(lack="no end-of-sequence token")
+        try:
+            if (file := folder / "tokenizer.json").exists():
+                return cls(_from_json(file.read_text(encoding="utf-8"), vocab_size, ends))
+            if (folder / tiktoken_model.FILE).exists():
+                encoding = tiktoken_model.read_encoding(folder)
+                size = max(vocab_size, encoding.n_vocab)
+                return cls(lltokenizer_from_encoding(encoding, n_vocab=size, eos_token=ends))
+        except (OSError, ValueError, ModelError) as error:
+            return cls(lack=f"a tokenizer that grammars cannot use ({error})")
+        return cls()
+
+    async def constraint_for(self, job: Job) -> Constraint | None:
+        if not job.grammar:
+            return None
+        output, loop = job.tokens[job.prompt_length :], asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads, self.compile, job.grammar, output)
+
+    def compile(self, grammar: str, output: list[int]) -> Constraint:
+        if self._tokenizer is None:
+            message = f"the output cannot be constrained: this model has {self._lack}"
+            raise CallError(grpc.StatusCode.INVALID_ARGUMENT, message)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        if (constraint := Constraint(matcher, output)).failure:
+            raise CallError(grpc.StatusCode.INVALID_ARGUMENT, constraint.failure)
+        return constraint
+
+
+def _from_json(source: str, vocab_size: int, ends: list[int]) -> LLTokenizer:
+    """A model may have more ids than its tokenizer, which are then never allowed, or fewer."""
+    try:
+        return LLTokenizer(source, n_vocab=vocab_size, eos_token=ends)
+    except ValueError:
+        return LLTokenizer(source, eos_token=ends)

@@ -1,0 +1,82 @@
+"""Masks, on every way that a request can take through an engine."""
+
+import json
+import re
+import threading
+
+import pytest
+from llguidance import LLMatcher
+
+from disagg.engine import masks
+from disagg.engine.request import Failed, SamplingParams
+from disagg.worker.grammars import Grammars
+from tests.oracle.tiny_models import prompt
+from tests.support.engines import ids, make_engine, request, run
+from tests.support.tokenizer import END, with_end_token
+
+PATTERN = r"([a-f]{2}-[0-9]{3};){3,5}"
+
+
+@pytest.fixture(scope="module")
+def folder(checkpoint, tmp_path_factory):
+    return with_end_token(checkpoint, tmp_path_factory.mktemp("ending"), "kimi_linear")
+
+
+def constrained(folder, length, grammar=None):
+    constraint = Grammars.read(folder, 288).compile(
+        grammar or LLMatcher.grammar_from_regex(PATTERN), []
+    )
+    sampling = SamplingParams(temperature=1, top_p=0.9, seed=length, repetition_penalty=1.2)
+    return request(prompt(length), 40, sampling=sampling, stop_tokens={END}, constraint=constraint)
+
+
+def outputs(folder, device, overlap, **settings):
+    engine = make_engine(folder, device=device.type, **settings)
+    engine.overlap = overlap
+    requests = [request(prompt(12), 30), *(constrained(folder, n) for n in (20, 9, 30))]
+    return [ids(tokens) for tokens in run(engine, requests)], engine.scheduler.preemptions
+
+
+@pytest.mark.parametrize("share", [0, 1e9], ids=["aside", "within the step"])
+def test_output_obeys_its_grammar_however_it_is_scheduled(folder, device, share, monkeypatch):
+    expected, _ = outputs(folder, device, overlap=False)
+    for *text, end in expected[1:]:
+        assert re.fullmatch(PATTERN, bytes(text).decode()) and end == END
+    (alone,) = run(make_engine(folder, device=device.type), [request(prompt(12), 30)])
+    assert expected[0] == ids(alone)
+    monkeypatch.setattr(masks, "HIDDEN_SHARE", share)
+    cramped, preemptions = outputs(folder, device, overlap=True, cache_tokens=112)
+    assert cramped == expected and preemptions
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_others_go_on_while_a_costly_mask_is_computed(folder, device, overlap):
+    engine, release = make_engine(folder, device=device.type), threading.Event()
+    engine.overlap, slow, other = overlap, constrained(folder, 9), request(prompt(12), 10)
+    advance, slow.constraint.seconds = slow.constraint.advance, 1e6
+    slow.constraint.advance = lambda tokens: release.wait(60) and advance(tokens)
+    for each in (slow, other):
+        engine.scheduler.add(each)
+    while list(engine.step()):
+        pass
+    assert (slow.output_length, other.output_length) == (1, 10)
+    woken = threading.Event()
+    engine.masks.wake = woken.set
+    release.set()
+    assert woken.wait(60)
+    while slow in engine.scheduler.admitted:
+        list(engine.step())
+    assert re.fullmatch(PATTERN, bytes(slow.tokens[9:-1]).decode())
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_grammar_that_fails_midway_fails_its_request_alone(folder, device, overlap):
+    """After "ab" it needs more parser items than the library allows."""
+    rules = "".join(f'\nr{n}: "x" "{n}"' for n in range(3000))
+    lark = f"start: /[aA]/ /[bB]/ /[cC]/ ({'|'.join(f'r{n}' for n in range(3000))}){rules}"
+    engine = make_engine(folder, device=device.type)
+    engine.overlap = overlap
+    doomed = constrained(folder, 9, json.dumps({"grammars": [{"lark_grammar": lark}]}))
+    (*tokens, failure), other = run(engine, [doomed, request(prompt(12), 10)])
+    assert isinstance(failure, Failed) and "cannot be held" in failure.reason
+    assert b"abc".startswith(bytes(ids(tokens)).lower()) and tokens and len(other) == 10
