@@ -2,8 +2,8 @@
 
 from disagg.cache.parts import CacheLayout
 from disagg.cache.pools import CachePools
-from disagg.engine.plan import Draw, Work
-from disagg.engine.request import SamplingParams
+from disagg.engine.plan import Draw, Scoring, Work
+from disagg.engine.request import PromptScores, SamplingParams
 from disagg.engine.runner import Runner
 from disagg.models.model import Model
 
@@ -22,7 +22,7 @@ def warm_up(model: Model, layout: CacheLayout, chunk_size: int, max_seqs: int) -
     def work(cached: int, count: int, decoding: bool) -> Work:
         tokens = [n % model.vocab_size for n in range(count)]
         pages = [0] * layout.pages_for(cached + count)
-        draw = Draw(_COSTLIEST, number=0, logprobs=1, history=[0])
+        draw = Draw(_COSTLIEST, number=0, logprobs=1, history=[0], mask=b"\1")
         return Work(tokens, cached, pages, slot=0, decoding=decoding, draw=draw)
 
     def prefill(cached: int, count: int) -> None:
@@ -31,7 +31,9 @@ def warm_up(model: Model, layout: CacheLayout, chunk_size: int, max_seqs: int) -
             runner.run([chunk._replace(save=0, save_offset=offset)])
 
     decode = work(_HISTORY_TOKENS, 1, decoding=True)
-    runner.run([decode] * (max_seqs - 1) + [work(_HISTORY_TOKENS, chunk_size, decoding=False)])
+    longest = work(_HISTORY_TOKENS, chunk_size, decoding=False)
+    scoring = Scoring(longest.tokens, PromptScores.blank(chunk_size, alternatives=1))
+    runner.run([decode] * (max_seqs - 1) + [longest._replace(scoring=scoring)])
     for count in range(_SHAPE_STEP, chunk_size + 1, _SHAPE_STEP):
         prefill(_HISTORY_TOKENS, count)
     for power in range(min(chunk_size, _SHAPE_STEP).bit_length()):  # kernels differ by size
