@@ -1,5 +1,6 @@
 """A typed client for the gRPC API: `Client`, and `AsyncClient` with the same methods."""
 
+import json
 import os
 import re
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
@@ -18,13 +19,14 @@ __all__ = ["AsyncClient", "Client", "Completion", "Options", "Prompt", "RequestE
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 
-# Text, token ids, or chat messages with a role and a content.
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+# Text, token ids, or chat messages with ChatMessage's fields.
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 _Tls = bool | str | os.PathLike[str]
 
 
 class Options(TypedDict, total=False):
-    """The fields of GenerateRequest, Sampling and Stopping. None leaves one unset."""
+    """The fields of GenerateRequest, Sampling, Stopping and Chat. None leaves one unset. A field
+    that holds JSON may be given as a mapping."""
 
     max_tokens: int | None
     stop: str | Sequence[str] | None
@@ -41,6 +43,16 @@ class Options(TypedDict, total=False):
     logprobs: int | None
     request_id: str | None
     cache_salt: str | None
+    logit_bias: Mapping[int, float] | None
+    prompt_logprobs: int | None
+    json_schema: str | Mapping[str, Any] | None
+    # These are Chat's.
+    tools: Sequence[pb.Tool | Mapping[str, Any]] | None
+    tool_choice: str | None  # "auto", "none" or "required"
+    required_tool: str | None
+    parallel_tool_calls: bool | None
+    template_kwargs: str | Mapping[str, Any] | None
+    parse_reply: bool | None
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,9 @@ class Completion:
     finish_reason: str  # "stop" or "length"
     usage: pb.Usage
     stage_seconds: dict[str, float]
+    reasoning: str = ""
+    tool_calls: Sequence[pb.ToolCall] = ()
+    prompt_logprobs: pb.PromptLogprobs | None = None
 
 
 class RequestError(Exception):
@@ -177,12 +192,31 @@ def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
     for name, value in options.items():
         if name not in Options.__annotations__:
             raise TypeError(f"unknown option {name!r}")
-        owners = request.sampling, request.stopping, request
+        if value is None:
+            continue
+        if name in pb.Chat.DESCRIPTOR.fields_by_name and not request.HasField("chat"):
+            raise TypeError(f"{name}: the prompt must be a list of messages")
+        owners = request.sampling, request.stopping, request, request.chat
         owner: Any = next(m for m in owners if name in m.DESCRIPTOR.fields_by_name)
-        value = [value] if name == "stop" and isinstance(value, str) else value
         with _naming(name):
-            owner.MergeFrom(type(owner)(**{name: value}))
+            owner.MergeFrom(type(owner)(**{name: _as_field(name, value)}))
+    if request.chat.required_tool and not request.chat.tool_choice:
+        request.chat.tool_choice = pb.TOOL_CHOICE_REQUIRED
     return request
+
+
+def _as_field(name: str, value: Any) -> Any:
+    if name == "stop" and isinstance(value, str):
+        return [value]
+    if name == "tool_choice":
+        return "TOOL_CHOICE_" + ("UNSPECIFIED" if value == "auto" else str(value).upper())
+    if name == "tools":
+        return [
+            {k: _as_field(k, v) for k, v in tool.items()} if isinstance(tool, Mapping) else tool
+            for tool in value
+        ]
+    is_json = name in ("json_schema", "template_kwargs", "parameters")
+    return json.dumps(dict(value)) if is_json and isinstance(value, Mapping) else value
 
 
 def _prompted(prompt: Prompt) -> pb.GenerateRequest:
@@ -217,7 +251,7 @@ def _naming(field: str) -> Iterator[None]:
 
 def _join(stream: Iterable[pb.GenerateResponse]) -> Completion:
     responses = list(stream)
-    finish = responses[-1].finish
+    first, finish = responses[0], responses[-1].finish
     return Completion(
         text="".join(response.text for response in responses),
         token_ids=[token for response in responses for token in response.token_ids],
@@ -225,6 +259,9 @@ def _join(stream: Iterable[pb.GenerateResponse]) -> Completion:
         finish_reason="stop" if finish.reason == pb.FINISH_REASON_STOP else "length",
         usage=finish.usage,
         stage_seconds=dict(finish.stage_seconds),
+        reasoning="".join(response.reasoning for response in responses),
+        tool_calls=[call for response in responses for call in response.tool_calls],
+        prompt_logprobs=first.prompt_logprobs if first.HasField("prompt_logprobs") else None,
     )
 
 

@@ -17,7 +17,7 @@ MESSAGE = {"role": "user", "content": "Hi"}
         (["Hi"], {}, TypeError, "prompt: "),
         ([1, -2], {}, ValueError, "prompt: .*-2"),
         ("\ud800", {}, ValueError, "prompt: "),
-        ([MESSAGE | {"name": "x"}], {}, ValueError, 'prompt: .*"name"'),
+        ([MESSAGE | {"author": "x"}], {}, ValueError, 'prompt: .*"author"'),
         ("Hi", {"top_k": -1}, ValueError, "top_k: .*-1"),
         ("Hi", {"temperature": "hot"}, TypeError, "temperature: "),
         ("Hi", {"heat": 1}, TypeError, "unknown option 'heat'"),

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from disagg import hub
+from disagg import hub, tiktoken_model
 from disagg.errors import ModelError
 from disagg.gateway.chat import ChatRenderer, renderer_for
-from disagg.gateway.text import Vocabulary
+from disagg.gateway.vocabulary import Vocabulary, read_vocabulary
 from disagg.v1.controller_pb2 import ModelFiles
 from disagg.v1.inference_pb2 import Sampling
 
@@ -19,6 +19,7 @@ _FILES = (
     "config.json",
     "generation_config.json",
     _TOKENIZER,
+    tiktoken_model.FILE,
     "tokenizer_config.json",
     _TEMPLATE,
 )
@@ -46,7 +47,7 @@ class ModelCard:
     def read(cls, folder: Path, name: str, chat_template: str | None = None) -> "ModelCard":
         config = hub.read_json(folder / "config.json")
         generation = hub.read_json(folder / "generation_config.json", optional=True)
-        family, tokenizer = str(config.get("model_type")), folder / _TOKENIZER
+        family = str(config.get("model_type"))
         given = {key: generation[key] for key in _NEUTRAL if generation.get(key) is not None}
         if given.get("top_k") == -1:  # some publishers' way to say "all"
             del given["top_k"]
@@ -57,7 +58,7 @@ class ModelCard:
         return cls(
             name,
             family,
-            Vocabulary(tokenizer) if tokenizer.exists() else None,
+            read_vocabulary(folder),
             renderer_for(family, folder, chat_template),
             defaults,
             hub.end_tokens(folder),

@@ -2,7 +2,9 @@
 
 import time
 
-from disagg.gateway.text import Detokenizer, StopFilter, Vocabulary
+from disagg.gateway.reply_parser import ReplyParser
+from disagg.gateway.reply_text import ReplyText
+from disagg.gateway.vocabulary import Vocabulary
 from disagg.metrics import GatewayMetrics
 from disagg.v1.inference_pb2 import (
     FINISH_REASON_LENGTH,
@@ -27,11 +29,12 @@ class Completion:
         metrics: GatewayMetrics,
         arrived: float,
         tokenize_seconds: float,
+        parser: ReplyParser | None = None,
     ) -> None:
         self.job, self.usage = job, Usage(prompt_tokens=job.prompt_length)
         self._metrics, self._arrived = metrics, arrived
-        self._detokenizer = Detokenizer(vocabulary, job.tokens) if vocabulary else None
-        self._stops, self._stop_tokens = StopFilter(request.stopping.stop), set(job.stop_tokens)
+        stops, self._stop_tokens = request.stopping.stop, set(job.stop_tokens)
+        self._text = ReplyText(vocabulary, job.tokens, stops, parser) if vocabulary else None
         self._seconds = {"tokenize": tokenize_seconds, "prefill": 0.0, "transfer": 0.0}
         self._first_token_at = self._last_token_at = 0.0
 
@@ -45,21 +48,23 @@ class Completion:
             moved = self.job.prompt_length - kept
             self.usage.transferred_tokens = max(self.usage.transferred_tokens, moved)
 
-        response, finish = GenerateResponse(), event.finish
+        response, finish, text = GenerateResponse(), event.finish, self._text
+        if event.HasField("prompt_logprobs"):
+            response.prompt_logprobs.CopyFrom(event.prompt_logprobs)
+            response.prompt_logprobs.token_ids.extend(self.job.tokens)
         for token in event.token_ids:
             response.token_ids.append(token)
-            if self._detokenizer and token not in self._stop_tokens:
-                response.text += self._stops.push(self._detokenizer.push(token))
-            if self._stops.stopped:
-                break
+            if text and token not in self._stop_tokens:
+                text.push(token, response)
+                if text.ended:
+                    break
         response.logprobs.extend(event.logprobs[: len(response.token_ids)])
         self._count(response)
-        if finish and self._detokenizer and not self._stops.stopped:
-            response.text += self._stops.push(self._detokenizer.flush()) + self._stops.flush()
-        if finish or self._stops.stopped:
-            response.finish.CopyFrom(
-                self._finish(FINISH_REASON_STOP if self._stops.stopped else finish)
-            )
+        if text and (finish or text.ended):
+            text.flush(response)
+            finish = FINISH_REASON_STOP if text.ended else finish
+        if finish:
+            response.finish.CopyFrom(self._finish(finish))
         return response
 
     def count_migration(self) -> None:

@@ -43,7 +43,7 @@ class Core:
     def adopt(self, card: ModelCard) -> None:
         self._card = card
 
-    async def generate(self, request: GenerateRequest, send: Send) -> None:
+    async def generate(self, request: GenerateRequest, send: Send) -> Finish:
         """Sends each response in turn, or raises CallError. Cancelling it frees the workers."""
         request.request_id = request.request_id or uuid.uuid4().hex
         outcome, details = "error", dict[str, object]()
@@ -52,11 +52,12 @@ class Core:
             outcome = "stop" if finish.reason == FINISH_REASON_STOP else "length"
             details = {field.name: count for field, count in finish.usage.ListFields()}
             details |= {f"{s}_seconds": round(finish.stage_seconds[s], 4) for s in STAGES}
+            return finish
         except CallError as error:
             outcome = _OUTCOMES.get(error.code, "error")
             details = {"status": error.code.name}  # its message may quote the request
             raise
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, ConnectionError):
             outcome = "cancelled"
             raise
         finally:
@@ -70,8 +71,9 @@ class Core:
             with self._intake.waiting():
                 limits = await self.fleet.wait_until_ready()
         began, card, epoch = time.perf_counter(), self.card, self.fleet.epoch
-        job = await self._intake.job_for(request, card, limits)
+        job, parser = await self._intake.job_for(request, card, limits)
+        seconds = time.perf_counter() - began
         completion = Completion(
-            request, job, card.vocabulary, self.metrics, arrived, time.perf_counter() - began
+            request, job, card.vocabulary, self.metrics, arrived, seconds, parser
         )
         return await Relay(self.fleet, epoch, self._intake, self._last_try, completion, send).run()

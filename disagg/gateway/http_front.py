@@ -10,8 +10,9 @@ from aiohttp.typedefs import Handler
 from disagg.config import ROLES
 from disagg.gateway.core import Core
 from disagg.gateway.doors import Doors
+from disagg.gateway.openai.errors import ApiError
 from disagg.gateway.reports import Exposition, fleet_status
-from disagg.rpc import CallError
+from disagg.rpc import MAX_MESSAGE_BYTES, CallError
 from disagg.v1.controller_pb2 import RestartRequest, ScaleRequest
 
 MOST_WORKERS = 1024
@@ -19,12 +20,6 @@ MOST_WORKERS = 1024
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _OPEN_ROUTES = ("/health", "/ready", "/metrics")
 _OPERATOR_ROUTES = ("/scale", "/restart")
-_STATUSES = {
-    grpc.StatusCode.INVALID_ARGUMENT: 400,
-    grpc.StatusCode.UNAUTHENTICATED: 401,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
-    grpc.StatusCode.UNAVAILABLE: 503,
-}
 
 
 def http_app(core: Core, doors: Doors, is_ready: Callable[[], bool]) -> web.Application:
@@ -60,12 +55,15 @@ def http_app(core: Core, doors: Doors, is_ready: Callable[[], bool]) -> web.Appl
             _check_key(request, doors)
             return await handler(request)
         except CallError as error:
-            code = _STATUSES.get(error.code, 500)
-            headers = {"WWW-Authenticate": "Bearer"} if code == 401 else None
-            body = {"error": {"message": str(error)}}
-            return web.json_response(body, status=code, headers=headers)
+            failure = ApiError.of(error)
+        except ApiError as error:
+            failure = error
+        except web.HTTPClientError as error:  # no such route or method, or too large a body
+            failure = ApiError(f"{request.method} {request.path}: {error.text}", None, error.status)
+        headers = {"WWW-Authenticate": "Bearer"} if failure.status == 401 else None
+        return web.json_response(failure.body(), status=failure.status, headers=headers)
 
-    app = web.Application(middlewares=[guard])
+    app = web.Application(middlewares=[guard], client_max_size=MAX_MESSAGE_BYTES)
     app.add_routes(
         web.get(f"/{route.__name__}", route) for route in (health, ready, status, metrics)
     )

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import grpc
 
 from disagg.gateway.card import ModelCard
-from disagg.gateway.validation import Limits, make_job
+from disagg.gateway.reply_parser import ReplyParser
+from disagg.gateway.validation import Limits, prepare
 from disagg.rpc import CallError
 from disagg.v1.inference_pb2 import GenerateRequest
 from disagg.v1.worker_pb2 import Job
@@ -25,7 +26,9 @@ class Intake:
         self._large = ThreadPoolExecutor(LARGE_THREADS, "tokenizer")
         self._backlog_bytes = self._waiting = 0
 
-    async def job_for(self, request: GenerateRequest, card: ModelCard, limits: Limits) -> Job:
+    async def job_for(
+        self, request: GenerateRequest, card: ModelCard, limits: Limits
+    ) -> tuple[Job, ReplyParser | None]:
         size = request.ByteSize()
         threads = self._large if size > LARGE_BYTES else None
         if threads and self._backlog_bytes + size > MOST_BACKLOG_BYTES:
@@ -34,7 +37,7 @@ class Intake:
         self._backlog_bytes += size
         try:
             loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(threads, make_job, request, card, limits)
+            return await loop.run_in_executor(threads, prepare, request, card, limits)
         finally:
             self._backlog_bytes -= size
 

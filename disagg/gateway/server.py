@@ -15,6 +15,7 @@ from disagg.gateway.core import Core
 from disagg.gateway.doors import Doors
 from disagg.gateway.grpc_front import GrpcFront
 from disagg.gateway.http_front import http_app
+from disagg.gateway.openai.routes import OpenAiFront
 from disagg.gateway.ports import socket_path
 from disagg.gateway.watch import watch_controller
 
@@ -30,7 +31,12 @@ class Gateway:
         self.core, self.doors, self._config = Core(card, config, doors.cluster), doors, config
         self._grpc = GrpcFront(self.core, doors)
         app = http_app(self.core, doors, self._is_ready)
-        self._http = web.AppRunner(app, access_log=None, logger=_http_log)
+        self._openai = OpenAiFront(self.core)
+        app.add_routes(self._openai.routes())
+        # A client that hangs up cancels its request.
+        self._http = web.AppRunner(
+            app, access_log=None, logger=_http_log, handler_cancellation=True
+        )
         self._draining = False
         self._tasks: list[asyncio.Task[None]] = []
         self._sockets: list[Path] = []
@@ -62,12 +68,12 @@ class Gateway:
         grace = self._config.drain_seconds if self.core.fleet.limits else None
         self._draining = True
         await self._grpc.set_ready(False)
-        await self._grpc.server.stop(grace)
+        await asyncio.gather(self._grpc.server.stop(grace), self._openai.drain(grace))
 
     async def stop(self) -> None:
         if not self._draining:
             await self.drain()
-        await self._grpc.server.stop(None)
+        await asyncio.gather(self._grpc.server.stop(None), self._openai.drain(None))
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

@@ -2,20 +2,23 @@
 
 import math
 import secrets
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import NamedTuple
 
 import grpc
 import numpy as np
 
 from disagg.gateway.card import ModelCard
-from disagg.gateway.chat import ChatError
-from disagg.gateway.text import Vocabulary
+from disagg.gateway.prompt import FieldError, Prompt, chat_prompt, text_prompt
+from disagg.gateway.reply_parser import ReplyParser
+from disagg.gateway.vocabulary import Vocabulary
 from disagg.rpc import CallError
-from disagg.v1.inference_pb2 import Chat, GenerateRequest, Sampling
+from disagg.v1.inference_pb2 import GenerateRequest, Sampling
 from disagg.v1.worker_pb2 import Job
 
-MOST_LOGPROBS = 1024
+MOST_LOGPROBS = MOST_BIASES = 1024
+MOST_PROMPT_LOGPROBS = 4 << 20  # in all, so that they fit one message
+GREATEST_BIAS = 100
 MOST_STOPS, LONGEST_STOP = 256, 1024
 MOST_MESSAGES = MOST_STOP_TOKENS = 65536
 LONGEST_NAME = 4096
@@ -40,19 +43,28 @@ class Limits(NamedTuple):
 
 
 def make_job(request: GenerateRequest, card: ModelCard, limits: Limits) -> Job:
+    return prepare(request, card, limits)[0]
+
+
+def prepare(
+    request: GenerateRequest, card: ModelCard, limits: Limits
+) -> tuple[Job, ReplyParser | None]:
     stopping = request.stopping
     _check_size("request_id", request.request_id, LONGEST_NAME, "characters")
     _check_size("cache_salt", request.cache_salt, LONGEST_NAME, "characters")
     _check_size("stopping.stop_token_ids", stopping.stop_token_ids, MOST_STOP_TOKENS, "tokens")
-    tokens = _prompt_tokens(request, card, limits.max_model_len)
+    prompt = _prompt(request, card)
+    tokens = _prompt_tokens(request, prompt, card, limits.max_model_len)
     if not tokens:
         raise _invalid("prompt is empty")
     _check_tokens("prompt", tokens, limits)
     _check_tokens("stopping.stop_token_ids", stopping.stop_token_ids, limits)
     _check_stops(stopping.stop, card)
-    if request.logprobs > (most := min(MOST_LOGPROBS, limits.vocab_size)):
-        raise _invalid(f"logprobs is {request.logprobs}; the limit is {most}")
-    return Job(
+    _check_logprobs(request, len(tokens), limits)
+    _check_bias(request.sampling.logit_bias, limits)
+    if prompt.grammar and stopping.ignore_eos:
+        raise _invalid("stopping.ignore_eos cannot go with a schema, whose output has to end")
+    job = Job(
         request_id=request.request_id,
         tokens=tokens,
         prompt_length=len(tokens),
@@ -61,21 +73,43 @@ def make_job(request: GenerateRequest, card: ModelCard, limits: Limits) -> Job:
         stop_tokens={*stopping.stop_token_ids, *(() if stopping.ignore_eos else card.end_tokens)},
         logprobs=request.logprobs if request.HasField("logprobs") else None,
         cache_salt=request.cache_salt,
+        prompt_logprobs=request.prompt_logprobs if request.HasField("prompt_logprobs") else None,
+        grammar=prompt.grammar,
     )
+    job.sampling.logit_bias.update(dict.fromkeys(prompt.banned, -GREATEST_BIAS))
+    return job, prompt.parser
 
 
-def _prompt_tokens(request: GenerateRequest, card: ModelCard, context: int) -> Sequence[int]:
+def _prompt(request: GenerateRequest, card: ModelCard) -> Prompt:
+    try:
+        if not (request.HasField("chat") and card.vocabulary):
+            return text_prompt(request)
+        if not request.chat.messages:
+            raise _invalid("chat.messages is empty")
+        _check_size("chat.messages", request.chat.messages, MOST_MESSAGES, "messages")
+        return chat_prompt(request, card, card.vocabulary)
+    except FieldError as error:
+        raise _invalid(str(error)) from None
+    except RecursionError:
+        raise _invalid("chat has JSON that is nested too deeply") from None
+
+
+def _prompt_tokens(
+    request: GenerateRequest, prompt: Prompt, card: ModelCard, context: int
+) -> Sequence[int]:
     kind = request.WhichOneof("prompt")
     if kind in (None, "tokens"):
         _check_length(len(request.tokens.ids), context)
         return request.tokens.ids
     if card.vocabulary is None:
         raise _invalid(f"{kind}: this model has no tokenizer.json, so send tokens")
-    text = request.text if kind == "text" else _rendered(request.chat, card)
-    _refuse_if_hopeless(kind, text, card.vocabulary, context)
-    encoding = card.vocabulary.encode(text, add_special_tokens=kind == "text")
+    _refuse_if_hopeless(kind, prompt.text, card.vocabulary, context)
+    if prompt.pieces:
+        encoding = card.vocabulary.encode_pieces(prompt.pieces)
+    else:
+        encoding = card.vocabulary.encode(prompt.text, add_special_tokens=kind == "text")
     _check_length(len(encoding), context)
-    return encoding.ids if text else []
+    return encoding.ids if prompt.text else []
 
 
 def _refuse_if_hopeless(field: str, text: str, vocabulary: Vocabulary, context: int) -> None:
@@ -92,14 +126,22 @@ def _refuse_if_hopeless(field: str, text: str, vocabulary: Vocabulary, context: 
             raise _invalid(f"{size}, and over {tokens} tokens; max_model_len is {context}")
 
 
-def _rendered(chat: Chat, card: ModelCard) -> str:
-    if not chat.messages:
-        raise _invalid("chat.messages is empty")
-    _check_size("chat.messages", chat.messages, MOST_MESSAGES, "messages")
-    try:
-        return card.render_chat([dict(role=m.role, content=m.content) for m in chat.messages])
-    except ChatError as error:
-        raise _invalid(f"chat: {error}") from None
+def _check_logprobs(request: GenerateRequest, prompt_length: int, limits: Limits) -> None:
+    most = min(MOST_LOGPROBS, limits.vocab_size)
+    for field in ("logprobs", "prompt_logprobs"):
+        if (count := getattr(request, field)) > most:
+            raise _invalid(f"{field} is {count}; the limit is {most}")
+    if (total := prompt_length * request.prompt_logprobs) > MOST_PROMPT_LOGPROBS:
+        raise _invalid(
+            f"prompt_logprobs comes to {total} alternatives; the limit is {MOST_PROMPT_LOGPROBS}"
+        )
+
+
+def _check_bias(bias: Mapping[int, float], limits: Limits) -> None:
+    _check_size("sampling.logit_bias", bias, MOST_BIASES, "tokens")
+    _check_tokens("sampling.logit_bias", list(bias), limits)
+    if not all(abs(value) <= GREATEST_BIAS for value in bias.values()):
+        raise _invalid(f"sampling.logit_bias must be between -{GREATEST_BIAS} and {GREATEST_BIAS}")
 
 
 def _check_length(prompt_length: int, context: int) -> None:

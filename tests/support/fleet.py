@@ -30,6 +30,7 @@ from disagg.worker.follower import Follower
 from disagg.worker.rank import load_rank
 from disagg.worker.server import Worker
 from tests.support.engines import SMALL, poison
+from tests.support.tokenizer import END
 from tests.support.wire import Wire
 
 HOST = "127.0.0.1"
@@ -118,6 +119,20 @@ class LocalFleet:
     def slow_down(self, name, seconds=0.02):
         runner = self.engine(name).runner
         runner.run = lambda plan, _, real=runner.run: time.sleep(seconds) or real(plan)
+
+    def script(self, text):
+        """Every reply is now this text and then the end, as far as any mask allows."""
+        tokens = [*self.gateway.core.card.vocabulary.encode(text, False).ids, END]
+        for name in self.workers:
+            sampler = self.engine(name).runner._sampler
+
+            def sample(logits, draws, slots, sampler=sampler):
+                logits = logits.clone()
+                for row, draw in enumerate(draws):
+                    logits[row, tokens[min(draw.number, len(tokens) - 1)]] += 50
+                return type(sampler).sample(sampler, logits, draws, slots)
+
+            sampler.sample = sample
 
     async def intercept(self, tamper):
         """Pass each hand-over's events through the async generator `tamper`."""

@@ -1,0 +1,38 @@
+"""Reads JSON that comes from a client or a model."""
+
+import json
+import math
+import re
+from typing import Any
+
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def loads(text: str) -> Any:
+    """Raises ValueError for what Python would let through and could not pass on: NaN, numbers
+    that overflow, half of a surrogate pair, and nesting past the stack."""
+    try:
+        value = json.loads(text, parse_constant=_finite, parse_float=_finite, strict=False)
+        if _SURROGATE.search(text):
+            dumps(value).encode()
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    except UnicodeError:
+        raise ValueError("it has half of a surrogate pair") from None
+    return value
+
+
+def loads_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := loads(text), dict):
+        raise ValueError("it is not an object")
+    return value
+
+
+def dumps(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:20]} is not a finite number")
+    return number

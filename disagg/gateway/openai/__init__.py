@@ -1,0 +1,1 @@
+"""The OpenAI API, as a translation to and from the gRPC messages."""

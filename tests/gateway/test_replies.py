@@ -1,0 +1,256 @@
+"""Each family's reasoning and calls: how they are read, and the grammars that hold them."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+
+from disagg.gateway import formats
+from disagg.gateway.formats.base import Call
+from disagg.gateway.formats.parameters import arguments_schema
+from disagg.gateway.reply_grammar import Offered, reply_grammar
+from disagg.gateway.reply_parser import Parsed, ReplyParser
+from disagg.gateway.reply_text import ReplyText
+from disagg.gateway.schemas import SchemaError
+from disagg.gateway.vocabulary import read_vocabulary
+from disagg.v1.inference_pb2 import GenerateResponse
+from disagg.worker.grammars import Grammars
+from tests.support.tokenizer import END, write_tokenizer
+
+TOOLS = {
+    "find": {"properties": {"city": {"type": "string"}, "zip": {"type": "string"}, "days": {}}},
+    "now": {},
+}
+CALLS = [Call("find", {"city": ' 京 "a" <b>\n', "zip": "007", "days": [1, 2]}), Call("now", {})]
+_JSON = r'{"city": " 京 \"a\" <b>\n", "zip": "007", "days": [1, 2]}'
+# Reasoning that the prompt has opened, content, and CALLS.
+SAMPLES = {
+    "QWEN3": (
+        "\nHm, a < b.\n</think>\n\nLet me see.\n"
+        f'<tool_call>\n{{"name": "find", "arguments": {_JSON}}}\n</tool_call>\n'
+        '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+    ),
+    "GLM": (
+        "Hm, a < b.</think>Let me see.<tool_call>find"
+        '<arg_key>city</arg_key><arg_value> 京 "a" <b>\n</arg_value>'
+        "<arg_key>zip</arg_key><arg_value>007</arg_value>"
+        "<arg_key>days</arg_key><arg_value>[1, 2]</arg_value></tool_call><tool_call>now</tool_call>"
+    ),
+    "KIMI_K2": (
+        "Hm, a < b.</think>Let me see.<|tool_calls_section_begin|>"
+        f"<|tool_call_begin|>functions.find:0<|tool_call_argument_begin|>{_JSON}<|tool_call_end|>"
+        "<|tool_call_begin|>functions.now:1<|tool_call_argument_begin|>{}<|tool_call_end|>"
+        "<|tool_calls_section_end|>"
+    ),
+    "KIMI_K3": (
+        "Hm, a < b.<|close|>think<|sep|><|open|>response<|sep|>Let me see.<|close|>response<|sep|>"
+        '<|open|>tools<|sep|><|open|>call tool="find" index="1"<|sep|>'
+        '<|open|>argument key="city" type="string"<|sep|> 京 "a" <b>\n<|close|>argument<|sep|>'
+        '<|open|>argument key="zip" type="string"<|sep|>007<|close|>argument<|sep|>'
+        '<|open|>argument key="days" type="array"<|sep|>[1, 2]<|close|>argument<|sep|>'
+        '<|close|>call<|sep|><|open|>call tool="now" index="2"<|sep|><|close|>call<|sep|>'
+        "<|close|>tools<|sep|><|close|>message<|sep|>"
+    ),
+    "DEEPSEEK_V3": (
+        "Hm, a < b.\n</think>\n\nLet me see.<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>"
+        f"function<｜tool▁sep｜>find\n```json\n{_JSON}\n```<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>"
+        "function<｜tool▁sep｜>now\n```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+    ),
+    "DEEPSEEK_V31": (
+        "Hm, a < b.</think>Let me see.<｜tool▁calls▁begin｜>"
+        f"<｜tool▁call▁begin｜>find<｜tool▁sep｜>{_JSON}<｜tool▁call▁end｜>"
+        "<｜tool▁call▁begin｜>now<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+    ),
+    "DEEPSEEK_V32": (
+        'Hm, a < b.</think>Let me see.\n\n<｜DSML｜function_calls>\n<｜DSML｜invoke name="find">\n'
+        '<｜DSML｜parameter name="city" string="true"> 京 "a" <b>\n</｜DSML｜parameter>\n'
+        '<｜DSML｜parameter name="zip" string="true">007</｜DSML｜parameter>\n'
+        '<｜DSML｜parameter name="days" string="false">[1, 2]</｜DSML｜parameter>\n'
+        '</｜DSML｜invoke>\n<｜DSML｜invoke name="now">\n</｜DSML｜invoke>\n'
+        "</｜DSML｜function_calls>"
+    ),
+}
+_TOKENS = {
+    "KIMI_K3": ["<|open|>", "<|close|>", "<|sep|>"],
+    "DEEPSEEK_V32": ["｜DSML｜", "</think>"],
+}
+
+
+@pytest.fixture(params=SAMPLES)
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def form(name):
+    return getattr(formats, name)
+
+
+def parse(form, pieces, thinking=True, tools=TOOLS, **options):
+    parser = ReplyParser(form, tools, thinking, **options)
+    parts = [*map(parser.push, pieces), parser.flush()]
+    calls = [call for part in parts for call in part.calls]
+    return Parsed("".join(p.reasoning for p in parts), "".join(p.content for p in parts), calls)
+
+
+def however_cut(form, text, **options):
+    whole = parse(form, [text], **options)
+    for at in range(len(text) + 1):
+        assert parse(form, [text[:at], text[at:]], **options) == whole, at
+    assert parse(form, text, **options) == whole
+    return whole
+
+
+def test_a_reply_reads_the_same_wherever_it_is_cut(name, form):
+    expected, sample = Parsed("Hm, a < b.", "Let me see.", CALLS), SAMPLES[name]
+    assert however_cut(form, sample) == expected
+    assert however_cut(form, f"\n{form.think_open}{sample}", thinking=False) == expected
+    assert however_cut(form, sample, one_call=True).calls == CALLS[:1]
+    assert form.write_calls(CALLS) in sample
+
+
+def test_content_and_reasoning_stream_before_their_end(form):
+    parser = ReplyParser(form, TOOLS, thinking=True)
+    assert parser.push("So far").reasoning == "So far"
+    assert parser.push(f"{form.think_close}{form.content_open}Hello").content == "Hello"
+
+
+def test_text_with_no_markers_is_left_as_it_is(form):
+    for text in ("", " \n", "  a <b> <thin \n\n", f"See {form.think_open}x{form.think_close} "):
+        assert however_cut(form, text, thinking=False) == Parsed(content=text)
+
+
+def test_a_malformed_or_unfinished_call_comes_back_as_text(form):
+    whole = form.write_calls(CALLS[:1])
+    unfinished = [whole[:at] for at in range(whole.index(form.call_close) + len(form.call_close))]
+    for text in unfinished:
+        assert parse(form, ["Well. ", text], thinking=False) == Parsed(content=f"Well. {text}")
+    for bad in (whole.replace("find", ""), whole.replace(form.call_close, "?" + form.call_close)):
+        assert however_cut(form, bad, thinking=False) == Parsed(content=bad)
+    assert however_cut(form, whole, thinking=False, tools={}) == Parsed(content=whole)
+    mixed = however_cut(form, form.write_calls([Call("", {}), CALLS[1]]), thinking=False)
+    assert mixed.calls == CALLS[1:] and form.write(Call("", {}), 0) in mixed.content
+
+
+def test_a_value_may_hold_the_marker_that_closes_a_call(form):
+    calls = [Call("find", {"city": f"a{form.call_close}b"}), CALLS[1]]
+    assert however_cut(form, form.write_calls(calls), thinking=False) == Parsed(calls=calls)
+
+
+def test_damaged_replies_read_the_same_wherever_they_are_cut(name, form):
+    rng, sample = random.Random(0), SAMPLES[name]
+    for _ in range(150):
+        a, b, c = sorted(rng.choices(range(len(sample)), k=3))
+        text = sample[:a] + rng.choice([" ", *form.markers]) + sample[b:] + sample[c:]
+        thinking = rng.random() < 0.5
+        assert parse(form, text, thinking) == parse(form, [text], thinking), text
+
+
+def test_glm_values_take_their_type_from_the_schema():
+    def read(text, schema):
+        body = f"f\n<arg_key>x</arg_key>\n<arg_value>{text}</arg_value>\n"
+        return formats.GLM.read(body, {"f": {"properties": {"x": schema}}}).arguments["x"]
+
+    optional = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    assert [read("12", {"type": kind}) for kind in ("string", "integer")] == ["12", 12]
+    assert [read(text, optional) for text in ("null", "true", '"a"')] == [None, "true", '"a"']
+
+
+def test_a_call_may_end_the_reasoning_of_glm_and_kimi():
+    for form in (formats.GLM, formats.KIMI_K2):
+        assert however_cut(form, "Hm." + form.write_calls(CALLS)) == Parsed("Hm.", "", CALLS)
+
+
+STRICT = {
+    "type": "object",
+    "$defs": {"point": {"type": "array", "items": {"enum": [1, 2]}, "maxItems": 2}},
+    "properties": {
+        "note": {"type": "string"},
+        "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+        "unit": {"enum": ["c", "cm", "12", 3]},
+        "at": {"anyOf": [{"$ref": "#/$defs/point"}, {"type": "null"}]},
+        "all": {"type": "array", "items": {"$ref": "#/$defs/point"}, "maxItems": 2},
+        "n": {"type": "integer", "minimum": 1, "maximum": 20},
+        "either": {"oneOf": [{"const": True}, {"type": "string", "maxLength": 2}]},
+    },
+    "required": ["code", "at"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(params=["tokens", "text"])
+def tokenizer(request, name, form, tmp_path):
+    """Whether the markers are special tokens, as they are in the family's own checkpoints."""
+    tokenizer = Tokenizer.from_file(str(write_tokenizer(tmp_path) / "tokenizer.json"))
+    markers = _TOKENS.get(name, filter(None, form.markers)) if request.param == "tokens" else ()
+    tokenizer.add_special_tokens(["<end>", *markers])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": END}))
+    return read_vocabulary(tmp_path), Grammars.read(tmp_path, 288)
+
+
+def wander(form, tokenizer, grammar, tools, thinking, rng):
+    """The reply of a model that picks at random, but soon tries to end any free text."""
+    vocabulary, grammars = tokenizer
+    constraint, reply, wish = grammars.compile(grammar, []), GenerateResponse(), []
+    text = ReplyText(
+        vocabulary, [], [], ReplyParser(form, tools, thinking == "open", constrained=True)
+    )
+    wishes = [form.think_close, form.content_close, form.section_open or form.call_open]
+    wishes += [getattr(form, "value_close", '"'), '"']
+    for step in range(20_000):
+        bits = np.unpackbits(np.frombuffer(constraint.mask, np.uint8), bitorder="little")
+        allowed = np.flatnonzero(bits).tolist()
+        if not wish and len(allowed) > 100 and rng.random() < 0.5:
+            wish = vocabulary.encode(rng.choice(wishes + ["<end>"] * (step > 200)), False).ids
+        token, wish = (
+            (wish[0], wish[1:]) if wish and wish[0] in allowed else (rng.choice(allowed), [])
+        )
+        if token == END:
+            text.flush(reply)
+            return reply
+        text.push(token, reply)
+        constraint.advance([token])
+        assert not constraint.failure
+    raise AssertionError("the reply never ends")
+
+
+@pytest.mark.parametrize("content", ["none", "any", STRICT], ids=["forced", "auto", "or JSON"])
+def test_whatever_a_grammar_allows_is_read_as_valid(form, tokenizer, content):
+    rng, tools, calls = random.Random(0), {"go": STRICT, "go_on": arguments_schema({})}, 0
+    offered = [Offered(name, schema, True) for name, schema in tools.items()]
+    for thinking in ("open", "off", "off") * 3:
+        grammar = reply_grammar(form, tokenizer[0], thinking, content, offered, one_call=False)
+        reply = wander(form, tokenizer, grammar, tools, thinking, rng)
+        for call in reply.tool_calls:
+            jsonschema.validate(json.loads(call.arguments), tools[call.name])
+        if content == "none":
+            assert reply.tool_calls and not reply.text
+        elif content == "any":
+            assert form.call_open not in reply.text
+        elif not reply.tool_calls:
+            jsonschema.validate(json.loads(reply.text), STRICT)
+        calls += len(reply.tool_calls)
+    assert calls
+
+
+def test_a_grammar_allows_what_the_model_was_trained_to_write(name, form, tokenizer):
+    vocabulary, grammars = tokenizer
+    offered = [Offered(name, arguments_schema(schema), True) for name, schema in TOOLS.items()]
+    forced = SAMPLES[name].replace("Let me see.\n\n", "\n\n").replace("Let me see.\n", "")
+    for thinking, content, text in (
+        ("open", "any", SAMPLES[name]),
+        ("allowed", "none", form.think_open + forced.replace("Let me see.", "")),
+    ):
+        grammar = reply_grammar(form, vocabulary, thinking, content, offered, one_call=False)
+        assert not grammars.compile(grammar, [*vocabulary.encode(text, False).ids, END]).failure
+
+
+def test_a_tagged_call_refuses_what_it_cannot_hold(tmp_path):
+    vocabulary = read_vocabulary(write_tokenizer(tmp_path))
+    offered = [Offered("f", STRICT | {"minProperties": 3}, exact=True)]
+    with pytest.raises(SchemaError, match="minProperties"):
+        reply_grammar(formats.GLM, vocabulary, "off", "none", offered, one_call=False)
