@@ -94,9 +94,9 @@ class Sampler:
         width = -(-scores.shape[1] // 8)
         joined = bytearray().join((draws[r].mask or b"")[:width].ljust(width, b"\0") for r in rows)
         packed = self._upload(np.frombuffer(joined, np.uint8)).view(-1, width, 1)
-        allowed = (packed & self._bits).flatten(1)[:, : scores.shape[1]].bool()
+        barred = (packed & self._bits).flatten(1)[:, : scores.shape[1]] == 0
         chosen = self._upload(rows)
-        scores.index_copy_(0, chosen, scores.index_select(0, chosen).where(allowed, -torch.inf))
+        scores.index_copy_(0, chosen, scores[chosen].masked_fill_(barred, -torch.inf))
 
     def _prime(self, slot: int, draw: Draw) -> None:
         if draw.history is not None:
