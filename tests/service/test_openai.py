@@ -1,0 +1,64 @@
+"""Trained weights, through OpenAI's client."""
+
+import json
+
+import jsonschema
+import openai
+import pytest
+
+from tests.support.service import serving
+
+pytestmark = pytest.mark.slow
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string"},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "hobbies": {"type": "array", "items": {"type": "string"}, "maxItems": 2},
+        "mood": {"enum": ["glad", "sad"]},
+    },
+    "required": ["name", "age", "hobbies", "mood"],
+    "additionalProperties": False,
+}
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+WEATHER = {"name": "get_weather", "description": "The weather in a city.", "parameters": CITY}
+
+
+@pytest.fixture(scope="module")
+def chat():
+    with serving(SMOLLM2, "--device", "cpu") as service:
+        client = openai.OpenAI(base_url=f"http://{service.http_address}/v1", api_key="none")
+        yield lambda messages, **options: client.chat.completions.create(
+            model=SMOLLM2, messages=messages, seed=0, **options
+        )
+
+
+def test_fifty_sampled_replies_are_valid(chat):
+    reply = chat(
+        [{"role": "user", "content": "Describe a made-up person in JSON."}],
+        response_format={"type": "json_schema", "json_schema": {"name": "p", "schema": PERSON}},
+        n=56,
+        temperature=1,
+        max_tokens=120,
+    )
+    ended = [c.message.content for c in reply.choices if c.finish_reason == "stop"]
+    print(f"{len(ended)} of {len(reply.choices)} ended normally")
+    assert len(set(ended)) >= 50
+    for text in ended:
+        jsonschema.validate(json.loads(text), PERSON)
+
+
+def test_a_forced_call_and_its_follow_up(chat):
+    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+    options = dict(tools=[{"type": "function", "function": WEATHER}], temperature=0, max_tokens=60)
+    forced = {"type": "function", "function": {"name": "get_weather"}}
+    (choice,) = chat(messages, tool_choice=forced, **options).choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.name) == ("tool_calls", "get_weather")
+    assert json.loads(call.function.arguments) == {"city": "Paris"}
+    result = {"role": "tool", "tool_call_id": call.id, "content": "It is 23 degrees in Paris."}
+    (answer,) = chat([*messages, choice.message, result], **options).choices
+    print(answer)
+    assert "23" in answer.message.content and answer.finish_reason == "stop"
