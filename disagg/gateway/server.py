@@ -33,9 +33,9 @@ class Gateway:
         app = http_app(self.core, doors, self._is_ready)
         self._openai = OpenAiFront(self.core)
         app.add_routes(self._openai.routes())
-        # A client that hangs up cancels its request.
+        # A client that hangs up cancels its request; one that stops reading cannot delay a stop.
         self._http = web.AppRunner(
-            app, access_log=None, logger=_http_log, handler_cancellation=True
+            app, access_log=None, logger=_http_log, handler_cancellation=True, shutdown_timeout=5
         )
         self._draining = False
         self._tasks: list[asyncio.Task[None]] = []

@@ -91,7 +91,7 @@ def _prompt(request: GenerateRequest, card: ModelCard) -> Prompt:
     except FieldError as error:
         raise _invalid(str(error)) from None
     except RecursionError:
-        raise _invalid("chat has JSON that is nested too deeply") from None
+        raise _invalid("the request has JSON that is nested too deeply") from None
 
 
 def _prompt_tokens(

@@ -230,6 +230,7 @@ async def test_errors_have_openais_shape_and_name_their_field(folder):
                 assert (error.param, error.type) == (param, "invalid_request_error")
                 assert error.body["message"].startswith(param)
         await create(**CHAT, extra_body={"best_of": 1, "min_tokens": 0, "audio": None})
+        await create(**CHAT, extra_body={"min_tokens": 12, "ignore_eos": True})
         for kind, code, call in (
             (
                 openai.BadRequestError,

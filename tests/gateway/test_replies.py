@@ -69,7 +69,7 @@ SAMPLES = {
         '<｜DSML｜parameter name="city" string="true"> 京 "a" <b>\n</｜DSML｜parameter>\n'
         '<｜DSML｜parameter name="zip" string="true">007</｜DSML｜parameter>\n'
         '<｜DSML｜parameter name="days" string="false">[1, 2]</｜DSML｜parameter>\n'
-        '</｜DSML｜invoke>\n<｜DSML｜invoke name="now">\n</｜DSML｜invoke>\n'
+        '</｜DSML｜invoke>\n<｜DSML｜invoke name="now">\n\n</｜DSML｜invoke>\n'
         "</｜DSML｜function_calls>"
     ),
 }
@@ -138,6 +138,11 @@ def test_a_malformed_or_unfinished_call_comes_back_as_text(form):
 def test_a_value_may_hold_the_marker_that_closes_a_call(form):
     calls = [Call("find", {"city": f"a{form.call_close}b"}), CALLS[1]]
     assert however_cut(form, form.write_calls(calls), thinking=False) == Parsed(calls=calls)
+
+
+def test_a_value_that_is_left_open_does_not_swallow_the_next_call():
+    text = formats.GLM.write_calls([Call("find", {"city": "x"})] * 2).replace("</arg_value>", "", 1)
+    assert however_cut(formats.GLM, text, thinking=False) == Parsed(content=text)
 
 
 def test_damaged_replies_read_the_same_wherever_they_are_cut(name, form):

@@ -19,6 +19,7 @@ class TaggedCalls(ReplyFormat):
     head_pattern: str  # with the name
     value_pattern: str  # of what opens a value, with the key and what is said of its type
     value_close: str
+    no_arguments: str = ""  # what stands in their place
     tail: str = ""
 
     @abstractmethod
@@ -36,7 +37,7 @@ class TaggedCalls(ReplyFormat):
         for key, value in call.arguments.items():
             body += self.value_open(key, type_of(value), raw := isinstance(value, str))
             body += (value if raw else json_text.dumps(value)) + self.value_close
-        return body + self.tail
+        return body + ("" if call.arguments else self.no_arguments) + self.tail
 
     def read(self, body: str, schemas: Mapping[str, Schema]) -> Call:
         if not (head := re.match(self.head_pattern, body)):
@@ -46,8 +47,10 @@ class TaggedCalls(ReplyFormat):
         for text in tagged:
             if not (tag := re.match(self.value_pattern, text)):
                 raise ValueError("an argument has no key")
-            kinds = kinds_of(schemas.get(head[1], {}), key := self.read_key(tag[1]))
-            arguments[key] = self.read_value(text[tag.end() :], tag[2], kinds)
+            key, value = self.read_key(tag[1]), text[tag.end() :]
+            if re.search(self.value_pattern, value):
+                raise ValueError("a value was left open, and runs into the next")
+            arguments[key] = self.read_value(value, tag[2], kinds_of(schemas.get(head[1], {}), key))
         if rest.strip() or len(arguments) < len(tagged):
             raise ValueError("it has stray text, or a key twice")
         return Call(head[1], arguments)
@@ -64,7 +67,8 @@ class TaggedCalls(ReplyFormat):
                 rule.append(lark.one_of(filter(None, ways)) + ("" if required else "?"))
             elif required:
                 raise SchemaError(f"no value of {key} is valid")
-        return " ".join([*rule, lark.literal(self.tail + self.call_close)])
+        endings = dict.fromkeys(x + self.tail + self.call_close for x in ("", self.no_arguments))
+        return " ".join([*rule, lark.one_of(map(lark.literal, endings))])
 
     def _value_rule(self, lark: Lark, tool: Schema, key: str, kind: Kind, exact: bool) -> str:
         """Empty if there is no such value."""
@@ -145,6 +149,7 @@ DEEPSEEK_V32 = _Dsml(
     head_pattern=rf'\s+name="({NAME})"\s*>',
     value_pattern=rf'\s*<{DSML}parameter\s+name="([^"]*)"\s+string="(true|false)"\s*>',
     value_close=f"</{DSML}parameter>",
+    no_arguments="\n",
     tail="\n",
     call_close=f"</{DSML}invoke>",
     after_calls="\n",

@@ -36,7 +36,7 @@ class Template:
     def __call__(self, messages: Messages, tools: Tools, variables: Mapping[str, Any]) -> str:
         if tools and not self._lists_tools:
             messages = with_tools_described(messages, tools, self._form)
-        if not self._writes_calls:
+        if not self._writes_calls and any("tool_calls" in message for message in messages):
             messages = with_calls_as_text(messages, self._form)
         given = dict(messages=messages, tools=tools or None, add_generation_prompt=True)
         try:

@@ -94,7 +94,8 @@ def _name(function: Fields) -> str:
 
 def _template_kwargs(body: Fields) -> str:
     """The hosted APIs' switches for reasoning are variables of the template here."""
-    variables, thinking = body.get("chat_template_kwargs", dict) or {}, None
+    variables = body.get("chat_template_kwargs", dict) or {}
+    thinking = body.get("enable_thinking", bool)
     if (effort := body.get("reasoning_effort", str)) is not None:
         if effort not in _EFFORTS:
             raise body.error("reasoning_effort", f"must be one of {', '.join(_EFFORTS)}")

@@ -18,6 +18,7 @@ _NUMBERS = (
 _HARMLESS = (
     "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
     "prompt_cache_retention", "prompt_cache_options", "prediction", "priority", "request_id",
+    "tool_stream",
 )  # fmt: skip
 _NEUTRAL: dict[str, Any] = dict(
     suffix="", echo=False, modalities=["text"], verbosity="medium", functions=[], min_tokens=0,
@@ -38,9 +39,16 @@ class Order:
 
 def read_order(source: bytes, served: str, is_chat: bool) -> Order:
     try:
-        body = Fields(json_text.loads(source.decode("utf-8-sig")))
+        document = json_text.loads(source.decode("utf-8-sig"))
     except ValueError as error:
         raise ApiError(f"the body is not valid JSON: {error}") from None
+    try:
+        return _order(Fields(document), served, is_chat)
+    except RecursionError:
+        raise ApiError("the body is nested too deeply") from None
+
+
+def _order(body: Fields, served: str, is_chat: bool) -> Order:
     check_model(body.get("model", str) or served, served)
     echo = not is_chat and bool(body.get("echo", bool))
     max_tokens = body.whole("max_tokens", 0 if echo else 1)
@@ -126,9 +134,11 @@ def _stopping(body: Fields, max_tokens: int | None) -> pb.Stopping:
         raise body.error("stop", "must be a string or a list of strings")
     if not _are_tokens(tokens):
         raise body.error("stop_token_ids", "must be a list of token ids")
-    ignore_eos = body.get("ignore_eos", bool)
+    ignore_eos = bool(body.get("ignore_eos", bool))
+    if ignore_eos and not (stop or tokens):
+        body.whole("min_tokens", 0, max_tokens or 0)  # load tools send it too, to no effect
     return pb.Stopping(
-        max_tokens=max_tokens, stop=stop, stop_token_ids=tokens, ignore_eos=bool(ignore_eos)
+        max_tokens=max_tokens, stop=stop, stop_token_ids=tokens, ignore_eos=ignore_eos
     )
 
 
