@@ -20,11 +20,7 @@ class ReplyText:
         stops: Sequence[str],
         parser: ReplyParser | None,
     ) -> None:
-        parts = (
-            (part for marker in parser.markers for part in vocabulary.split(marker))
-            if parser
-            else ()
-        )
+        parts = vocabulary.split("\n".join(parser.markers)) if parser else []
         shown = frozenset(part for part in parts if isinstance(part, int))
         self._detokenizer = Detokenizer(vocabulary, prompt, shown)
         self._stops, self._parser = StopFilter(stops), parser
