@@ -44,3 +44,11 @@ def test_the_fleet_benchmark_runs_as_documented(checkpoint, pytestconfig):
 def test_the_transfer_benchmark_runs_as_documented(pytestconfig):
     done = benchmark(pytestconfig, "benchmarks/transfer.py", "--tokens", "128", "--device", "cpu")
     assert "grpc, 128 tokens" in done.stdout and "shm, 128 tokens" in done.stdout
+
+
+@pytest.mark.slow
+def test_the_constrained_benchmark_needs_no_tokenizer(checkpoint, pytestconfig):
+    sizes = "--batch=3", "--constrained=2", "--context=8", "--steps=20", "--repeats=1"
+    model = checkpoint("llama", vocab_size=600)
+    done = benchmark(pytestconfig, "benchmarks/constrained.py", model, *sizes)
+    assert done.stdout.count("2 constrained: a step of") == 3

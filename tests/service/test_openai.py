@@ -60,5 +60,4 @@ def test_a_forced_call_and_its_follow_up(chat):
     assert json.loads(call.function.arguments) == {"city": "Paris"}
     result = {"role": "tool", "tool_call_id": call.id, "content": "It is 23 degrees in Paris."}
     (answer,) = chat([*messages, choice.message, result], **options).choices
-    print(answer)
     assert "23" in answer.message.content and answer.finish_reason == "stop"
