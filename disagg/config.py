@@ -11,6 +11,7 @@ from disagg.errors import ConfigError
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
+PAGE_SIZES = 16, 32, 64, 128
 CHOICES: dict[str, tuple[str | int | None, ...]] = {
     "device": ("auto", "cpu", "cuda"),
     "dtype": ("auto", "float32", "bfloat16", "float16"),
@@ -19,7 +20,7 @@ CHOICES: dict[str, tuple[str | int | None, ...]] = {
     "kv_scale_format": ("auto", "pow2_fp32", "arbitrary_fp32"),
     "kernels": ("auto", "reference", "triton", "aiter"),
     "kv_transport": ("auto", "grpc"),
-    "page_size": (16, 32, 64, 128),
+    "page_size": PAGE_SIZES,
     "log_format": ("auto", "text", "json"),
 }
 _MAY_BE_ZERO = (

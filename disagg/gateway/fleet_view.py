@@ -102,7 +102,7 @@ class FleetView:
             ) from None
         return self.limits
 
-    def pick(self, role: Role, keys: Sequence[bytes] = ()) -> list[pb.Member]:
+    def pick(self, role: Role, keys: Sequence[int] = ()) -> list[pb.Member]:
         """The usable workers for a prompt with these pages, the best first; equals take turns."""
 
         def cost(member: pb.Member) -> tuple[int, float]:

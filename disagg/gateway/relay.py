@@ -47,7 +47,7 @@ class Relay:
         self._epoch, self._completion, self._send = epoch, completion, send
         self._losses, self._accepted, self._has_turn = 0, False, False
         self._unplaced_since = time.monotonic()
-        self._keys: list[bytes] = []  # of the job's pages
+        self._keys: list[int] = []  # of the job's pages
 
     async def run(self) -> Finish:
         while (reason := self._completion.due_finish()) is None:
@@ -76,7 +76,7 @@ class Relay:
             if self._fleet.epoch != self._epoch:
                 self._end_turn()
                 raise rpc.CallError(grpc.StatusCode.UNAVAILABLE, "the fleet has changed its model")
-            self._fleet.affinity.extend(self._keys, self._completion.job)
+            self._keys = self._fleet.affinity.keys_of(self._completion.job)
             if decoders := self._fleet.pick("decode", self._keys):
                 return decoders[0]
             self._end_turn()
@@ -112,14 +112,13 @@ class Relay:
                 prompt_load.clear()
                 if event.transferred_tokens:
                     affinity.remember(prefillers[0], self._keys)
-                if not completion.usage.completion_tokens:
-                    affinity.remember(decoder, self._keys)
+                if not completion.usage.completion_tokens:  # once the first token is on its way
+                    asyncio.get_running_loop().call_soon(affinity.remember, decoder, self._keys)
                 response = completion.accept(event)
                 if response.HasField("finish"):
                     call.cancel()  # after a stop string, the worker is still generating
                     self._end_turn()
-                    affinity.extend(self._keys, completion.job)
-                    affinity.remember(decoder, self._keys)
+                    affinity.remember(decoder, affinity.keys_of(completion.job))
                     await self._send(response)
                     return response.finish
                 if self._losses and len(completion.job.tokens) - began_with >= TOKENS_TO_CLEAR:
