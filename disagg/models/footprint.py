@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disagg.cache.format import choose_format
 from disagg.errors import ModelError
 from disagg.models import unimplemented
-from disagg.models.loader import read_family
+from disagg.models.loader import cache_format_for, read_family
 from disagg.models.model import Model
 from disagg.models.quantisation.scheme import CHANNEL, Scheme, quantises_while_loading, read_scheme
 from disagg.models.ranks import ONE_RANK, Ranks
@@ -44,12 +43,13 @@ def outline_model(
     unimplemented.check_before_loading(config, family.activations)
     scheme = read_scheme(config)
     stored = document.get("dtype") or document.get("torch_dtype")
+    kernels = kernels or Kernels(torch.device("cpu"))
     root = Scope(
         _Shapes(_STORED.get(str(stored), torch.bfloat16)),
-        kernels or Kernels(torch.device("cpu")),
+        kernels,
         META,
         dtype,
-        choose_format(kv_cache_dtype, kv_scale_format, family.scale_format),
+        cache_format_for(family, kernels, kv_cache_dtype, kv_scale_format),
         ranks=ranks,
         read_quantised=partial(_declared, scheme),
         to_fp8=quantises_while_loading(quantization, scheme),

@@ -24,6 +24,7 @@ from disagg.models.quantisation.stored import read_quantised
 from disagg.models.ranks import ONE_RANK, Ranks
 from disagg.models.scope import Scope
 from disagg_kernels.backends import Kernels
+from disagg_kernels.targets import e4m3_of
 
 
 class LoadedModel(NamedTuple):
@@ -49,7 +50,7 @@ def load_model(
     the whole model."""
     family, config = read_family(hub.read_json(folder / "config.json"))
     unimplemented.check_before_loading(config, family.activations)
-    cache_format = choose_format(kv_cache_dtype, kv_scale_format, family.scale_format)
+    cache_format = cache_format_for(family, kernels, kv_cache_dtype, kv_scale_format)
     scheme = read_scheme(config)
     to_fp8 = quantises_while_loading(quantization, scheme)
     checkpoint = Checkpoint(folder, on_progress)
@@ -69,6 +70,14 @@ def load_model(
     settings = xxhash.xxh3_128_hexdigest(json.dumps(config.read(), sort_keys=True).encode())
     suffix = "+fp8" if to_fp8 else ""
     return LoadedModel(model, checkpoint.digest() + suffix, settings + suffix, cache_format)
+
+
+def cache_format_for(family: Family, kernels: Kernels, dtype: str, scales: str) -> CacheFormat:
+    """From --kv-cache-dtype and --kv-scale-format, on the kernels' device."""
+    cache_format = choose_format(dtype, scales, family.scale_format, e4m3_of(kernels.device))
+    if cache_format.in_8_bits:
+        kernels.require_fp8(f"--kv-cache-dtype {dtype}")
+    return cache_format
 
 
 def read_family(document: Mapping[str, Any]) -> tuple[Family, Fields]:

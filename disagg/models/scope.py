@@ -7,7 +7,7 @@ its width as one.
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from disagg.models.layers.linear import Linear, Projection, SideBySide
 from disagg.models.quantisation.matrices import can_merge, in_fp8, merged, share_of
 from disagg.models.ranks import ONE_RANK, Ranks, Share
 from disagg_kernels.backends import Kernels
+from disagg_kernels.operation import Operation, P, R
 from disagg_kernels.quantised import quantised_linear
 from disagg_kernels.quantised.matrix import Quantised
 
@@ -53,6 +54,11 @@ class Scope:
 
     def at_layer(self, layer: int) -> "Scope":
         return replace(self.at(f"layers.{layer}"), layer=layer)
+
+    def bind(self, op: Operation[P, R], **traits: Any) -> Callable[P, R]:
+        """The operation, for a layer with these shapes and formats. They choose its backend, and
+        are the arguments of its probe in the self-check."""
+        return self.kernels.bind(op, dtype=self.dtype, **traits)
 
     def has(self, name: str) -> bool:
         return self.source.has(self.prefix + name)
@@ -111,5 +117,7 @@ class Scope:
     def _product(self, matrix: Tensor | Quantised, bias: Tensor | None) -> Projection:
         if isinstance(matrix, Tensor):
             return Linear(matrix, bias)
-        product = self.kernels.bind(quantised_linear, device=self.device, four_bit=matrix.four_bit)
+        product = self.bind(
+            quantised_linear, weights=(matrix,), four_bit=matrix.four_bit, biased=bias is not None
+        )
         return partial(product, matrix=matrix, bias=bias)

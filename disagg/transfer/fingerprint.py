@@ -11,7 +11,8 @@ WIRE_VERSION = 3
 
 
 def fingerprint(loaded: LoadedModel, layout: CacheLayout) -> dict[str, str]:
-    """Pool sizes, devices, kernels and the number of ranks may differ, so none is here."""
+    """Pool sizes, devices, kernels and the number of ranks may differ, so none is here. The
+    cache format names the e4m3 of an 8-bit cache, which differs between GPUs."""
     parts = [
         (p.part.name, p.part.shape, str(p.part.dtype), p.part.tokens_per_entry, p.layers)
         for p in layout.parts

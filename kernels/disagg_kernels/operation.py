@@ -1,6 +1,7 @@
 """An operation is one checked entry point in front of interchangeable backends."""
 
 import importlib
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import ModuleType
@@ -10,6 +11,7 @@ from torch import Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
+W = TypeVar("W")
 
 # A backend's form of an operation, as the entry point receives it.
 Form = Callable[..., Any]
@@ -27,9 +29,26 @@ class Operation(Generic[P, R]):
 
     def obstacle(self, backend: str, traits: Mapping[str, Any]) -> str | None:
         """Why the backend cannot serve a layer with these traits. A backend with limits declares
-        them as a function `obstacle(**traits)` in its module."""
-        declared = getattr(self._module(backend), "obstacle", None)
-        return declared(**traits) if declared else None
+        them as a function `obstacle` in its module, of the traits that they depend on."""
+        try:
+            declared = getattr(self._module(backend), "obstacle", None)
+        except ImportError as error:
+            return f"it cannot be imported: {' '.join(str(error).split())}"
+        if declared is None:
+            return None
+        needed = inspect.signature(declared).parameters
+        if needed.keys() - traits.keys():
+            return "no layer has described its shapes"
+        return declared(**{name: traits[name] for name in needed})
+
+    def caveat(self, backend: str) -> str | None:
+        """What the backend leaves to another, which its module states as `CAVEAT`."""
+        return getattr(self._module(backend), "CAVEAT", None)
+
+    def arranged(self, backend: str, weights: W) -> W:
+        """In the order in which the backend reads them, if its module has a function `arrange`."""
+        arrange = getattr(self._module(backend), "arrange", None)
+        return arrange(weights) if arrange else weights
 
     def _module(self, backend: str) -> ModuleType:
         """Imported only when asked for, so that none loads where it cannot run."""

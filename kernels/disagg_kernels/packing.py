@@ -2,6 +2,9 @@
 
 A packed MLA record is `rank` values, a scale for each 128 of them, then the shared key in bf16.
 With rank 512 that is 656 bytes, or 528 without a shared key. An indexer key has one scale.
+
+A device holds them in its own e4m3. In fnuz, values stop at 224 and scales are twice as large, so
+an entry stands for the same number on every GPU, although its bytes differ.
 """
 
 from typing import Literal
@@ -9,10 +12,15 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from disagg_kernels.targets import e4m3_of
+
 # pow2_fp32 rounds each scale up to a power of two, for readers that use only its exponent.
 ScaleFormat = Literal["arbitrary_fp32", "pow2_fp32"]
 
 E4M3, E4M3_MAX, TILE = torch.float8_e4m3fn, 448.0, 128
+E4M3_FNUZ = torch.float8_e4m3fnuz
+# By how much each e4m3's values are smaller than E4M3's, and its scales larger.
+SHRINK = {E4M3: 1.0, E4M3_FNUZ: 2.0}
 LEAST_SCALE: dict[ScaleFormat, float] = {"arbitrary_fp32": 2.0**-100, "pow2_fp32": 1e-4}
 
 
@@ -33,7 +41,7 @@ def record_fields(cache: Tensor, rank: int) -> tuple[Tensor, Tensor | None, Tens
         return cache[..., :rank], None, cache[..., rank:]
     scales_end = record_bytes(rank, 0)
     return (
-        cache.view(E4M3)[..., :rank],
+        cache.view(e4m3_of(cache.device))[..., :rank],
         cache.view(torch.float32)[..., rank // 4 : scales_end // 4],
         cache.view(torch.bfloat16)[..., scales_end // 2 :],
     )
@@ -64,9 +72,11 @@ def quantised(x: Tensor, scale_format: ScaleFormat) -> tuple[Tensor, Tensor]:
     scales = (x.abs().amax(1).double() / E4M3_MAX).float().clamp_min(LEAST_SCALE[scale_format])
     if scale_format == "pow2_fp32":
         scales = scales.double().log2().ceil().exp2().float()
-    scales = scales.masked_fill(scales.isinf(), torch.nan)
+    scales = scales.masked_fill(scales.isinf(), torch.nan) * SHRINK[e4m3_of(x.device)]
     return e4m3_bytes(x / scales[:, None]), scales
 
 
 def e4m3_bytes(x: Tensor) -> Tensor:
-    return x.clamp(-E4M3_MAX, E4M3_MAX).to(E4M3).view(torch.uint8)
+    dtype = e4m3_of(x.device)
+    largest = E4M3_MAX / SHRINK[dtype]
+    return x.clamp(-largest, largest).to(dtype).view(torch.uint8)

@@ -1,5 +1,7 @@
 """Pieces that several Triton kernels share."""
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -15,6 +17,7 @@ def dot_width(width: int) -> int:
     return max(16, triton.next_power_of_2(width))
 
 
+@cache
 def multiprocessors(device: torch.device) -> int:
     if device.type != "cuda":
         return 32  # the interpreter: enough for small tests to take the split paths

@@ -6,16 +6,26 @@ import triton.language as tl
 from disagg_kernels import packing
 
 E4M3_MAX = tl.constexpr(packing.E4M3_MAX)
+FNUZ_SHRINK = tl.constexpr(packing.SHRINK[packing.E4M3_FNUZ])
 
 
 @triton.jit
-def e4m3(x, scale):
-    limited = tl.clamp(tl.div_rn(x, scale), -E4M3_MAX, E4M3_MAX, propagate_nan=tl.PropagateNan.ALL)
-    return limited.to(tl.float8e4nv)
+def own_scale(scale, DTYPE: tl.constexpr):
+    """The scale under which DTYPE holds what E4M3 would hold under this one."""
+    if DTYPE.is_fp8e4b8():
+        scale *= FNUZ_SHRINK
+    return scale
 
 
 @triton.jit
-def quantised(x, LEAST_SCALE: tl.constexpr, POW2: tl.constexpr):
+def e4m3(x, scale, DTYPE: tl.constexpr):
+    LARGEST: tl.constexpr = E4M3_MAX / FNUZ_SHRINK if DTYPE.is_fp8e4b8() else E4M3_MAX
+    limited = tl.clamp(tl.div_rn(x, scale), -LARGEST, LARGEST, propagate_nan=tl.PropagateNan.ALL)
+    return limited.to(DTYPE)
+
+
+@triton.jit
+def quantised(x, LEAST_SCALE: tl.constexpr, POW2: tl.constexpr, DTYPE: tl.constexpr):
     """The values of fp32 x [rows, n], and its scales. A row that is not finite has a scale of NaN,
     for readers that do not decode e4m3's own."""
     largest = tl.max(tl.where(x != x, float("inf"), tl.abs(x)), 1)
@@ -23,8 +33,8 @@ def quantised(x, LEAST_SCALE: tl.constexpr, POW2: tl.constexpr):
     if POW2:
         bits = (scales.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
         scales = bits.to(tl.float32, bitcast=True)
-    scales = tl.where(scales == float("inf"), float("nan"), scales)
-    return e4m3(x, scales[:, None]), scales
+    scales = own_scale(tl.where(scales == float("inf"), float("nan"), scales), DTYPE)
+    return e4m3(x, scales[:, None], DTYPE), scales
 
 
 def scale_rule(scale_format: packing.ScaleFormat | None) -> tuple[float | None, bool]:

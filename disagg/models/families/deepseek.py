@@ -19,7 +19,7 @@ def _build_dense(root: Scope, config: Fields) -> Model:
     rope = Rope(config, config.count("qk_rope_head_dim"), root.device, pairs=pairs)
 
     def block(scope: Scope) -> Block:
-        attention = Mla(scope.at("self_attn"), config, gain=rope.mla_gain)
+        attention = Mla(scope.at("self_attn"), config, gain=rope.mla_gain, pairs=pairs)
         return Block(scope, config, attention, feed_forward(scope, config))
 
     return Model(root, config, block, rope)
@@ -37,7 +37,7 @@ def _build_sparse(root: Scope, config: Fields, *, indexer_pairs: bool) -> Model:
         indexer = (
             Indexer(mla.at("indexer"), config, pairs=indexer_pairs) if own[scope.layer] else None
         )
-        attention = Mla(mla, config, sparse=True, indexer=indexer, gain=rope.mla_gain)
+        attention = Mla(mla, config, sparse=True, indexer=indexer, gain=rope.mla_gain, pairs=True)
         return Block(scope, config, attention, feed_forward(scope, config))
 
     return Model(root, config, block, rope)

@@ -30,7 +30,7 @@ class AttentionResiduals:
         self.last_query = query(body, "output_attn")
         self.reads_a_block = 2 * config.count("attn_res_block_size")
         self.eps = config.number("rms_norm_eps")
-        self.mix = body.kernels.bind(depth_read)
+        self.mix = body.bind(depth_read, hidden=hidden)
 
     def __call__(self, x: Tensor) -> Residual:
         return _Banked(self, x)

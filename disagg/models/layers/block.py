@@ -12,7 +12,7 @@ from disagg.models.layers.norm import RmsNorm
 from disagg.models.layers.residual import Inlet, Residual
 from disagg.models.scope import Scope
 from disagg.models.step import Step
-from disagg_kernels.hyper import Connection
+from disagg_kernels.hyper import Connection, hyper_read, hyper_write
 
 
 class Attention(Protocol):
@@ -50,11 +50,14 @@ class Block:
 class HyperBlock(Block):
     def _connection(self, scope: Scope, config: Fields, name: str) -> Connection:
         streams = config.count("hc_mult")
-        logits = streams * (streams + 2)
+        logits, hidden = streams * (streams + 2), config.count("hidden_size")
+        rounds = config.count("hc_sinkhorn_iters")
+        scope.bind(hyper_read, streams=streams, hidden=hidden, rounds=rounds)
+        scope.bind(hyper_write, streams=streams, hidden=hidden)
         return Connection(
-            scope.tensor(f"hc_{name}_fn", logits, streams * config.count("hidden_size")),
+            scope.tensor(f"hc_{name}_fn", logits, streams * hidden),
             scope.tensor(f"hc_{name}_base", logits, dtype=torch.float32),
             scope.tensor(f"hc_{name}_scale", 3, dtype=torch.float32),
             config.number("hc_eps"),
-            config.count("hc_sinkhorn_iters"),
+            rounds,
         )

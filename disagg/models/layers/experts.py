@@ -10,7 +10,8 @@ from disagg.errors import ModelError
 from disagg.models.quantisation.matrices import can_merge, merged
 from disagg.models.ranks import Share
 from disagg.models.scope import Scope
-from disagg_kernels.moe import Limit
+from disagg_kernels.moe import Limit, moe_experts
+from disagg_kernels.operation import Operation
 from disagg_kernels.quantised import quantised_experts
 from disagg_kernels.quantised.matrix import Quantised
 
@@ -18,19 +19,22 @@ _NAMES, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
 
 def load_experts(
-    scope: Scope, count: int, hidden: int, width: int, limit: Limit
+    scope: Scope, count: int, hidden: int, width: int, limit: Limit, active: int = 1
 ) -> Callable[..., Tensor]:
-    """A function of x, the chosen experts, their weights and `addend`."""
+    """A function of x, the `active` chosen experts, their weights and `addend`."""
     share = scope.ranks.share(width, "channels of each expert")
     gate, up, down = _NUMBERED if scope.has("0.w1") else _NAMES
     first = _stacked(scope, count, (gate, up), share, hidden)
     second = _stacked(scope, count, (down,), hidden, share)
-    mix: Callable[..., Tensor] = scope.kernels.moe_experts
+    op: Operation[..., Tensor] = moe_experts
+    traits: dict[str, object] = dict(weights=(first, second), active=active, limit=limit)
     if isinstance(first, Quantised) and isinstance(second, Quantised):
-        four_bit = first.four_bit and second.four_bit
-        mix = scope.kernels.bind(quantised_experts, device=scope.device, four_bit=four_bit)
+        op = quantised_experts
+        traits["four_bit"] = first.four_bit and second.four_bit
     elif type(first) is not type(second):
         raise _unlike(scope, 0, down)
+    mix = scope.bind(op, **traits)
+    first, second = (scope.kernels.arranged(op, matrix) for matrix in (first, second))
     return partial(mix, gate_up=first, down=second, limit=limit)
 
 

@@ -10,8 +10,9 @@ from disagg.models.fields import Fields
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
 from disagg.models.step import Step, join_phases
-from disagg_kernels.attention import GqaCache, gqa_prefill
-from disagg_kernels.packing import E4M3
+from disagg_kernels.attention import GqaCache, gqa_decode, gqa_prefill
+from disagg_kernels.packing import SHRINK
+from disagg_kernels.rope import gqa_cache_write
 
 
 def head_width(config: Fields) -> int:
@@ -27,7 +28,7 @@ def _cache_scale(scope: Scope, kind: str) -> float:
     scale = float(scope.view(name, 1)) if name else 1.0
     if not 0 < scale < math.inf:
         raise ModelError(f"tensor {scope.prefix}{name} is {scale}, which cannot be a scale")
-    return scale if scope.cache_format.in_8_bits else 1.0
+    return scale * SHRINK[scope.cache_format.e4m3] if scope.cache_format.in_8_bits else 1.0
 
 
 class Gqa:
@@ -38,20 +39,21 @@ class Gqa:
             raise config.error("num_key_value_heads", f"must divide the {heads} query heads")
         queries = scope.ranks.share(heads, "attention heads")
         keys = scope.ranks.share(kv_heads, "key-value heads")
-        stored = E4M3 if scope.cache_format.in_8_bits else scope.dtype
+        stored = scope.cache_format.e4m3 if scope.cache_format.in_8_bits else scope.dtype
         bias = config.flag("attention_bias", False)
         self._kernels, self._layer = scope.kernels, scope.layer
-        self._prefill = scope.kernels.bind(
-            gqa_prefill, dtype=scope.dtype, key_dim=dim, value_dim=dim
-        )
+        traits = dict(heads=queries.count, kv_heads=keys.count, key_dim=dim, stored=stored)
+        self._prefill = scope.bind(gqa_prefill, value_dim=dim, **traits)
+        scope.bind(gqa_cache_write, **traits)
+        scope.bind(gqa_decode, **traits)
         self._heads, self._dim = [queries.count, keys.count, keys.count], dim
         self._qkv = scope.linear(
             hidden, bias=bias, q_proj=queries * dim, k_proj=keys * dim, v_proj=keys * dim
         )
         self._output = scope.linear(queries * dim, bias=bias, o_proj=hidden)
         self._norms = [
-            RmsNorm(scope.at(name), dim, config.number("rms_norm_eps"))
-            for name in (("q_norm", "k_norm") if head_norms else ())
+            RmsNorm(scope.at(name), dim, config.number("rms_norm_eps"), share.count)
+            for name, share in ((("q_norm", queries), ("k_norm", keys)) if head_norms else ())
         ]
         self._cache_scales = _cache_scale(scope, "k"), _cache_scale(scope, "v")
         self.parts = [

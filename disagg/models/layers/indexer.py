@@ -10,8 +10,8 @@ from disagg.models.fields import Fields
 from disagg.models.layers.linear import Linear
 from disagg.models.scope import Scope
 from disagg.models.step import Step, join_phases
-from disagg_kernels.indexer import Pooling, Selection, index_select
-from disagg_kernels.packing import E4M3
+from disagg_kernels.indexer import Pooling, Selection, index_cache_write, index_select
+from disagg_kernels.rope import rope
 
 
 def own_indexers(config: Fields, sparse: list[bool]) -> list[bool]:
@@ -41,15 +41,16 @@ class Indexer:
         self._key = Linear(scope.plain_matrix("wk", dim, hidden))
         self._key_norm = scope.tensor("k_norm.weight", dim), scope.tensor("k_norm.bias", dim)
         self._head_weights = Linear(scope.plain_matrix("weights_proj", heads, hidden))
-        self._select = scope.kernels.bind(
-            index_select,
-            dtype=scope.dtype,
-            heads=heads,
-            head_dim=dim,
-            kept=self._top_k // self._pool,
-        )
         self._scales = scope.cache_format.scales
-        stored = E4M3 if self._scales else scope.dtype
+        traits = dict(head_dim=dim, pool=self._pool, scales=self._scales)
+        self._select = scope.bind(
+            index_select, heads=heads, kept=self._top_k // self._pool, **traits
+        )
+        scope.bind(index_cache_write, **traits)
+        if rotated := config.count("qk_rope_head_dim", least=0):
+            for count in (heads, 1):
+                scope.bind(rope, heads=count, head_dim=dim, rotated=rotated, pairs=pairs)
+        stored = scope.cache_format.e4m3 if self._scales else scope.dtype
         self.parts = [CachePart("index_keys", (dim,), stored, tokens_per_entry=self._pool)]
         if self._scales:
             self.parts.append(CachePart("index_scales", (), torch.float32, self._pool))

@@ -9,11 +9,12 @@ from torch import Tensor
 from disagg.cache.parts import CachePart
 from disagg.models.fields import Fields
 from disagg.models.layers.linear import Linear
-from disagg.models.layers.norm import RmsNorm
 from disagg.models.ranks import Share
 from disagg.models.scope import Scope
 from disagg.models.step import Step
+from disagg_kernels.conv import conv
 from disagg_kernels.kda import Decay, kda_decode, kda_prefill
+from disagg_kernels.norm import gated_norm
 
 
 class Kda:
@@ -30,10 +31,11 @@ class Kda:
         taps = kda.count("short_conv_kernel_size", config.get("linear_conv_kernel_dim", 4), least=2)
         width = heads * dim
         self._kernels, self._layer = scope.kernels, scope.layer
-        self._prefill = scope.kernels.bind(
-            kda_prefill, dtype=scope.dtype, head_dim=dim, lower_bound=lower_bound
-        )
-        self._decode = scope.kernels.bind(kda_decode, dtype=scope.dtype, head_dim=dim)
+        traits = dict(heads=heads.count, head_dim=dim)
+        self._prefill = scope.bind(kda_prefill, lower_bound=lower_bound, **traits)
+        self._decode = scope.bind(kda_decode, lower_bound=lower_bound, taps=taps, **traits)
+        scope.bind(conv, channels=3 * width.count, taps=taps)
+        scope.bind(gated_norm, **traits)
         self._splits = [3 * width.count, dim, width.count if full_gate else dim, heads.whole]
         self._heads = heads.slice
         gate: dict[str, int | Share] = {"g_proj": width} if full_gate else {"g_a_proj": dim}
@@ -60,7 +62,7 @@ class Kda:
             scope.tensor("dt_bias", width, dtype=torch.float32).view(-1, dim),
             lower_bound,
         )
-        self._norm = RmsNorm(scope.at("o_norm"), dim, config.number("rms_norm_eps"))
+        self._norm, self._eps = scope.tensor("o_norm.weight", dim), config.number("rms_norm_eps")
         self._output = scope.linear(width, o_proj=hidden)
         state, history = (heads.whole, dim, dim), (taps - 1, 3, heads.whole, dim)
         self.parts = [
@@ -91,8 +93,8 @@ class Kda:
                 conv_history=history,
                 state_cache=states,
                 output_gate=gate[t],
-                norm_weight=self._norm.weight,
-                norm_eps=self._norm.eps,
+                norm_weight=self._norm,
+                norm_eps=self._eps,
                 out=out[t],
             )
         if prefill := step.batch.prefill:
@@ -119,7 +121,7 @@ class Kda:
                 checkpoint_offsets=saves.offsets if saves else None,
                 checkpoint_state_indices=saves.states if saves else None,
             )
-            kernels.gated_norm(out[t], gate[t], self._norm.weight, self._norm.eps)
+            kernels.gated_norm(out[t], gate[t], self._norm, self._eps)
         return self._output(out.flatten(1))
 
 

@@ -11,11 +11,13 @@ from disagg.models.scope import Scope
 from disagg.models.step import Step, join_phases
 from disagg_kernels.mla import dense_mla_decode, dense_mla_prefill, sparse_mla
 from disagg_kernels.packing import record_bytes
+from disagg_kernels.rope import rope_cache_write
 
 
 class Mla:
     """A sparse layer without an indexer attends where the previous one did. Most families fix
-    the eps of the two latent norms at 1e-6, whatever rms_norm_eps says."""
+    the eps of the two latent norms at 1e-6, whatever rms_norm_eps says. `pairs` is that of the
+    model's rotation, if it has one."""
 
     def __init__(
         self,
@@ -27,6 +29,7 @@ class Mla:
         gain: float = 1.0,
         latent_eps: float = 1e-6,
         gated: bool = False,
+        pairs: bool | None = None,
     ) -> None:
         hidden = config.count("hidden_size")
         heads = scope.ranks.share(config.count("num_attention_heads"), "attention heads")
@@ -36,13 +39,15 @@ class Mla:
         self._kernels, self._layer = scope.kernels, scope.layer
         self._sparse, self._indexer, self._nope = sparse, indexer, nope
         self._scale = (nope + shared) ** -0.5 * gain
-        absorbed = dict(dtype=scope.dtype, rank=rank, shared=shared)
+        self._scales = scope.cache_format.scales
+        traits = dict(heads=heads.count, rank=rank, shared=shared, scales=self._scales)
+        scope.bind(rope_cache_write, key_dim=nope + shared, pairs=pairs, **traits)
         if sparse:
-            self._attend_selected = scope.kernels.bind(sparse_mla, **absorbed)
+            self._attend_selected = scope.bind(sparse_mla, **traits)
         else:
-            self._decode = scope.kernels.bind(dense_mla_decode, **absorbed)
-            self._prefill = scope.kernels.bind(
-                dense_mla_prefill, dtype=scope.dtype, key_dim=nope + shared, value_dim=value
+            self._decode = scope.bind(dense_mla_decode, **traits)
+            self._prefill = scope.bind(
+                dense_mla_prefill, key_dim=nope + shared, value_dim=value, **traits
             )
 
         queries, self._query = heads * (nope + shared), None
@@ -61,7 +66,6 @@ class Mla:
         self._to_key, self._to_value = self._expansion.split([nope, value], 1)
         self._gate = scope.linear(hidden, g_proj=heads * value) if gated else None
         self._output = scope.linear(heads * value, o_proj=hidden)
-        self._scales = scope.cache_format.scales
         width, stored = rank + shared, scope.dtype
         if self._scales:
             if rank % 4:

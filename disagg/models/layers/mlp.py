@@ -8,20 +8,20 @@ from disagg.models.layers.experts import load_experts
 from disagg.models.layers.linear import Linear
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
-from disagg_kernels.moe import Limit, Routing
+from disagg_kernels.moe import Limit, Routing, moe_route, swiglu
 
 
 class Mlp:
     def __init__(
         self, scope: Scope, hidden: int, width: int, limit: Limit = None, bias: bool = False
     ) -> None:
-        self._kernels, self._limit = scope.kernels, limit
         share = scope.ranks.share(width, "channels of the MLP")
+        self._swiglu, self._limit = scope.bind(swiglu, width=share.count, limit=limit), limit
         self._gate_up = scope.linear(hidden, bias=bias, gate_proj=share, up_proj=share)
         self._down = scope.linear(share, bias=bias, down_proj=hidden)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._kernels.swiglu(self._gate_up(x), self._limit))
+        return self._down(self._swiglu(self._gate_up(x), self._limit))
 
 
 class Moe:
@@ -30,7 +30,8 @@ class Moe:
     ) -> None:
         hidden, width = config.count("hidden_size"), config.count("moe_intermediate_size")
         count = config.count("n_routed_experts")
-        self._kernels, self._routing = scope.kernels, _routing(config, count)
+        self._routing = routing = _routing(config, count)
+        self._route = scope.bind(moe_route, experts=count, routing=routing)
         # Routing is in fp32. A 16-bit product that sums in fp32 is that too, if the weights fit.
         router = scope.view("gate.weight", count, hidden)
         narrow = router.dtype == scope.dtype and scope.device.type != "cpu"
@@ -38,13 +39,15 @@ class Moe:
         self._router = Linear(router.to(scope.device, self._router_dtype, copy=True))
         self._bias = scope.tensor("gate.e_score_correction_bias", count, dtype=torch.float32)
 
-        self._experts = load_experts(scope.at("experts"), count, latent or hidden, width, limit)
+        self._experts = load_experts(
+            scope.at("experts"), count, latent or hidden, width, limit, routing.active
+        )
         shared = width * config.count("n_shared_experts", 1, least=0)
         self._shared = Mlp(scope.at("shared_experts"), hidden, shared, limit) if shared else None
 
     def __call__(self, x: Tensor) -> Tensor:
         logits = self._router.to_float32(x.to(self._router_dtype))
-        experts, weights = self._kernels.moe_route(logits, self._bias, self._routing)
+        experts, weights = self._route(logits, self._bias, self._routing)
         shared = self._shared(x) if self._shared else None
         return self._mix(x, experts, weights, shared)
 

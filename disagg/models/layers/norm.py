@@ -1,12 +1,13 @@
 from torch import Tensor
 
 from disagg.models.scope import Scope
+from disagg_kernels.norm import rms_norm
 
 
 class RmsNorm:
-    def __init__(self, scope: Scope, width: int, eps: float) -> None:
+    def __init__(self, scope: Scope, width: int, eps: float, heads: int = 1) -> None:
         self.weight, self.eps = scope.tensor("weight", width), eps
-        self._kernels = scope.kernels
+        self._norm = scope.bind(rms_norm, heads=heads, width=width)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.rms_norm(x, self.weight, self.eps)
+        return self._norm(x, self.weight, self.eps)

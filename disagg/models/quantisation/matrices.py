@@ -9,12 +9,13 @@ from torch import Tensor
 
 from disagg.errors import ConfigError
 from disagg.models.ranks import Share
-from disagg_kernels.packing import E4M3, quantised
+from disagg_kernels.packing import quantised
 from disagg_kernels.quantised.matrix import Quantised
+from disagg_kernels.targets import e4m3_of
 
 
 def share_of(matrix: Quantised, rows: Share, columns: Share, device: torch.device) -> Quantised:
-    """A copy, on the device."""
+    """A copy, on the device and in its e4m3."""
     each = 2 if matrix.four_bit else 1
     if columns.count % each:
         raise ConfigError(f"--tensor-parallel leaves {columns.count} MXFP4 columns, an odd number")
@@ -27,7 +28,7 @@ def share_of(matrix: Quantised, rows: Share, columns: Share, device: torch.devic
     values, scales = (
         x.to(device, memory_format=torch.contiguous_format, copy=True) for x in (values, scales)
     )
-    return Quantised(values, scales, (block[0], block[1]))
+    return Quantised(values, scales, (block[0], block[1])).held_in(e4m3_of(device))
 
 
 def can_merge(a: Tensor | Quantised, b: Tensor | Quantised) -> bool:
@@ -52,7 +53,7 @@ def merged(matrices: Sequence[Tensor | Quantised]) -> Tensor | Quantised:
 def in_fp8(weight: Tensor) -> Quantised:
     """With a scale for each row, which the fp8 tensor cores can leave until the sum is done."""
     values, scales = quantised(weight.float(), "arbitrary_fp32")
-    return Quantised(values.view(E4M3), scales[:, None], (1, weight.shape[1]))
+    return Quantised(values.view(e4m3_of(weight.device)), scales[:, None], (1, weight.shape[1]))
 
 
 def _regridded(scales: Tensor, axis: int, block: int, smaller: int, share: Share) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from disagg_kernels.packing import E4M3
+from disagg_kernels.packing import SHRINK
 from disagg_kernels.paging import read_range
 
 
@@ -31,7 +31,7 @@ class GqaCache(NamedTuple):
 
     @property
     def quantised(self) -> bool:
-        return self.keys.dtype == E4M3
+        return self.keys.dtype in SHRINK
 
     def read(self, pick: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Keys:
         """The entries that `pick` takes from each pool."""

@@ -2,6 +2,7 @@
 against its history a piece at a time, each piece resuming the softmax where the last left it."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 import triton
@@ -11,6 +12,7 @@ from torch import Tensor
 from disagg_kernels.attention.keys import Keys, ReadHistory
 from disagg_kernels.attention.triton_softmax import FLOOR, accumulate, finish
 from disagg_kernels.batch import Sequences
+from disagg_kernels.targets import target_of
 from disagg_kernels.triton_common import LOG2_E, dot, dot_width, load_tile, store_tile
 
 PIECE_TOKENS = 8192
@@ -147,11 +149,7 @@ class Partial:
         shared_dim = 0 if shared is None else shared.shape[1]
         shared = shared if shared is not None and shared_dim else keys
         heads, dim, v_dim = q.shape[1], q.shape[2] - shared_dim, values.shape[2]
-        row_bytes = (dot_width(dim) + shared_dim + dot_width(v_dim)) * q.element_size()
-        if q.element_size() > 2:
-            block_m, block_n, warps, stages = 32, 32, 4, 1
-        else:
-            block_m, block_n, warps, stages = 128, 64, 8, 3 if row_bytes <= 640 else 1
+        block_m, block_n, warps, stages = _tiling(q.device, q.dtype, dim, shared_dim, v_dim)
         _flash[(triton.cdiv(longest, block_m), heads, len(starts) - 1)](
             q, keys, shared, values, self.out, self._lse, starts,
             *q.stride()[:2], *keys.stride()[:2], shared.stride(0), *values.stride()[:2],
@@ -159,6 +157,17 @@ class Partial:
             v_dim, resume, block_m, block_n, dot_width(dim), dot_width(shared_dim),
             dot_width(v_dim), num_warps=warps, num_stages=stages,
         )  # fmt: skip
+
+
+@cache
+def _tiling(
+    device: torch.device, dtype: torch.dtype, dim: int, shared_dim: int, v_dim: int
+) -> tuple[int, int, int, int]:
+    """BLOCK_M, BLOCK_N, warps and stages."""
+    row_bytes = (dot_width(dim) + shared_dim + dot_width(v_dim)) * dtype.itemsize
+    if target_of(device).large_tiles:
+        return (32, 32, 4, 1) if dtype.itemsize > 2 else (128, 64, 8, 3 if row_bytes <= 640 else 1)
+    return (16, 16, 4, 1) if dtype.itemsize > 2 else (64, 32, 4, 2 if row_bytes <= 640 else 1)
 
 
 def history_pieces(read_history: ReadHistory, sequences: Sequences, n: int) -> Iterator[Keys]:

@@ -3,9 +3,13 @@
 A tile is the query heads that share a key. No launch depends on a length that the host knows.
 """
 
+import functools
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import is_hip
 
 from disagg_kernels import packing
 from disagg_kernels.attention.keys import GqaCache
@@ -13,6 +17,7 @@ from disagg_kernels.attention.triton_softmax import FLOOR, accumulate, finish
 from disagg_kernels.attention.triton_split import Split, row_lookup, share_of
 from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
+from disagg_kernels.targets import target_of
 from disagg_kernels.triton_common import (
     LOG2_E,
     dot,
@@ -113,12 +118,19 @@ def _attend_rows(
         target_ptr = out_ptr + token * HEADS * DIM
         if parts_ptr is not None:
             slot = block + token
-            if pieces > 1:
+            if is_hip():  # Triton 3.6 cannot compile a choice between two pointers for AMD
+                store_tile(
+                    parts_ptr + (slot * HEADS + heads) * DIM, output, live & (pieces > 1), DIM
+                )
+            elif pieces > 1:
                 target_ptr = parts_ptr + slot * HEADS * DIM
             tl.store(lse_ptr + slot * HEADS + heads, lse, live)
             tl.store(pieces_ptr + 2 * token, slot, begin == 0)
             tl.store(pieces_ptr + 2 * token + 1, pieces, begin == 0)
-        store_tile(target_ptr + heads * DIM, output, live, DIM)
+        whole = live
+        if is_hip() and parts_ptr is not None:
+            whole &= pieces == 1
+        store_tile(target_ptr + heads * DIM, output, whole, DIM)
 
 
 def attend_rows(
@@ -145,10 +157,7 @@ def attend_rows(
     table, owners, limits = row_lookup(rows)
 
     group = heads // kv_heads
-    if q.element_size() > 2:
-        block_h, block_n, stages = 16, 16, 1
-    else:
-        block_h, block_n, stages = min(64, dot_width(group)), 64, 2
+    block_h, block_n, stages = _tiling(q.device, q.dtype, group, dim)
     columns = kv_heads * triton.cdiv(group, block_h)
     resident = multiprocessors(q.device) * (3 if dim <= 128 else 1)
     split = Split(out, max(1, resident // columns))
@@ -160,3 +169,13 @@ def attend_rows(
         num_stages=stages,
     )  # fmt: skip
     split.merge()
+
+
+@functools.cache
+def _tiling(device: torch.device, dtype: torch.dtype, group: int, dim: int) -> tuple[int, int, int]:
+    """BLOCK_H, BLOCK_N and stages."""
+    if dtype.itemsize > 2:
+        return 16, 16, 1
+    if target_of(device).large_tiles:
+        return min(64, dot_width(group)), 64, 2
+    return (min(32, dot_width(group)), 32, 2) if dim <= 128 else (16, 32, 1)

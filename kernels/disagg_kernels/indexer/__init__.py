@@ -11,10 +11,10 @@ from torch import Tensor
 
 from disagg_kernels.batch import Sequences
 from disagg_kernels.operation import Form, operation, require, require_dense, require_shape
-from disagg_kernels.packing import E4M3, LEAST_SCALE, ScaleFormat
+from disagg_kernels.packing import LEAST_SCALE, SHRINK, ScaleFormat
 
 # Against e4m3 keys, each head of a query is rounded to e4m3 too, under the power of two that brings
-# its largest value, or this one, into [128, 256).
+# its largest value, or this one, into [128, 256), or half that in fnuz.
 LEAST_QUERY = 2.0**-60
 
 
@@ -55,7 +55,7 @@ def index_cache_write(
     form(keys, pooling, cache, sequences, key_scales, scale_format)
 
 
-@operation(hopper="hopper", triton="triton_select")
+@operation(hopper="hopper", aiter="aiter", triton="triton_select")
 def index_select(
     form: Form,
     q: Tensor,
@@ -84,8 +84,8 @@ def index_select(
 
 def _check_cache(cache: Tensor, key_scales: Tensor | None, dtype: torch.dtype) -> None:
     require_dense("cache", cache, *cache.shape)
-    expected = dtype if key_scales is None else E4M3
-    require(cache.dtype == expected, "keys must be e4m3 with scales, or as the input without")
+    fits = cache.dtype == dtype if key_scales is None else cache.dtype in SHRINK
+    require(fits, "keys must be e4m3 with scales, or as the input without")
     if key_scales is not None:
         require_dense("key_scales", key_scales, *cache.shape[:2])
         require(key_scales.dtype == torch.float32, "key_scales must be float32")

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import LEAST_QUERY, Pooling, Selection
-from disagg_kernels.packing import E4M3, ScaleFormat, quantised
+from disagg_kernels.packing import SHRINK, ScaleFormat, quantised
 from disagg_kernels.paging import read_range, rows_at
 
 QUERY_TILE = 128  # bounds the scores
@@ -51,9 +51,7 @@ def index_select(
 ) -> None:
     selection.rows.fill_(-1)
     if key_scales is not None:
-        largest = q.abs().amax(2).float().clamp_min(LEAST_QUERY)
-        scales = (largest.view(torch.int32) & 0x7F800000).view(torch.float32) / 128
-        q, head_weights = (q / scales[..., None]).to(E4M3), head_weights * scales
+        q, head_weights = rounded_queries(q, head_weights, cache.dtype)
     for n, tokens in sequences.spans():
         pages, end = sequences.page_table[n], sequences.cached[n] + sequences.lengths[n]
         keys = read_range(cache.view(torch.uint8), pages, 0, end // pool).view(cache.dtype).float()
@@ -70,6 +68,13 @@ def index_select(
             rows = rows_at(pages.expand(len(order), -1), positions, cache.shape[1] * pool)
             selection.rows[tile, : rows.shape[1]] = rows
             selection.counts[tile] = counts
+
+
+def rounded_queries(q: Tensor, head_weights: Tensor, e4m3: torch.dtype) -> tuple[Tensor, Tensor]:
+    """q in 8 bits, and fp32 weights that carry its scales."""
+    largest = q.abs().amax(2).float().clamp_min(LEAST_QUERY)
+    scales = (largest.view(torch.int32) & 0x7F800000).view(torch.float32) * (SHRINK[e4m3] / 128)
+    return (q / scales[..., None]).to(e4m3), head_weights * scales
 
 
 def _choose(scores: Tensor, seen: Tensor, end: int, top_k: int, pool: int) -> Tensor:

@@ -12,7 +12,7 @@ from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
 from disagg_kernels.indexer.slabs import ROW_MULTIPLE, slabs
 from disagg_kernels.triton_common import dot, dot_width, load_tile, multiprocessors
-from disagg_kernels.triton_packing import e4m3
+from disagg_kernels.triton_packing import e4m3, own_scale
 
 LEAST_QUERY = tl.constexpr(indexer.LEAST_QUERY)
 BLOCK_KEYS, LEAST_KEYS, BLOCK_SELECT = 64, ROW_MULTIPLE, 1024
@@ -42,7 +42,9 @@ def _score(
     if scales_ptr is not None:
         largest = tl.maximum(tl.max(tl.abs(q.to(tl.float32)), 1), LEAST_QUERY)
         power = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        q = e4m3(q.to(tl.float32), power[:, None] / 128).to(tl.float16)
+        E4M3: tl.constexpr = cache_ptr.dtype.element_ty
+        power = own_scale(power, E4M3)
+        q = e4m3(q.to(tl.float32), power[:, None] / 128, E4M3).to(tl.float16)
         weights *= power / 128
     table_ptr += tl.load(owners_ptr + top) * table_stride
     tokens = top + tl.arange(0, BLOCK_Q)[None, :]

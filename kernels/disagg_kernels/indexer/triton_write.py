@@ -62,7 +62,8 @@ def _write(
     row = page * PER_PAGE + entry % PER_PAGE + tl.arange(0, 1)
     stored = key.to(keys_ptr.dtype.element_ty)[None, :]
     if scales_ptr is not None:
-        stored, scales = quantised(stored.to(tl.float32), LEAST_SCALE, POW2)
+        E4M3: tl.constexpr = cache_ptr.dtype.element_ty
+        stored, scales = quantised(stored.to(tl.float32), LEAST_SCALE, POW2, E4M3)
         tl.store(scales_ptr + row, scales, finishes)
     store_tile(cache_ptr + row * DIM, stored, tl.broadcast_to(finishes, (1,)), DIM)
 

@@ -41,7 +41,7 @@ class Checkpoints(NamedTuple):
     indices: Tensor  # [N] int32
 
 
-@operation(hopper="hopper", triton="triton_prefill")
+@operation(hopper="hopper", aiter="aiter", triton="triton_prefill")
 def kda_prefill(
     form: Form,
     q: Tensor,

@@ -1,6 +1,7 @@
 """Launches KDA prefill: the prologue, then one pass over the chunks, or two over groups of them."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 import triton
@@ -11,6 +12,7 @@ from disagg_kernels.kda.triton_chunks import CHUNK, workspace_chunks
 from disagg_kernels.kda.triton_prologue import prologue
 from disagg_kernels.kda.triton_recurrence import summarise, walk
 from disagg_kernels.kda.triton_scan import new_maps, scan
+from disagg_kernels.targets import target_of
 from disagg_kernels.triton_common import dot_width, multiprocessors
 
 MIN_GROUPS = 4  # two passes do three times the work, so fewer groups gain nothing
@@ -50,7 +52,7 @@ def kda_prefill(
         heads, dim, decay.lower_bound, block_d,
     )  # fmt: skip
 
-    block_v = 16 if wide and q.is_cuda else 64  # the interpreter pays for each program
+    block_v, stages = _tiling(q.device, wide)
     programs = heads * block_d // block_v
     longest = triton.cdiv(max(lengths), chunk) + (checkpoints is not None)
     # A group should be one multiprocessor's share of all the work.
@@ -61,7 +63,6 @@ def kda_prefill(
     state = state_cache, state_indices, has_initial_state
     group_chunks = triton.cdiv(longest, groups)
     shape = group_chunks, groups, heads, dim, block_v, block_d
-    stages = 1 if wide else 3
     if groups > 1:
         summarise[(2 * programs, groups - 1, count)](
             w, kg, ut, chunk_decay, cu_seqlens, offsets, *state, maps, *shape, num_stages=stages
@@ -71,3 +72,11 @@ def kda_prefill(
         qg, w, kg, ut, qk, chunk_decay, cu_seqlens, offsets, *state, maps,
         checkpoint_state, checkpoint_rows, out, *shape, num_stages=stages,
     )  # fmt: skip
+
+
+@cache
+def _tiling(device: torch.device, wide: bool) -> tuple[int, int]:
+    """BLOCK_V and stages."""
+    if wide:
+        return 64 if device.type == "cpu" else 16, 1  # the interpreter pays for each program
+    return 64, 3 if target_of(device).large_tiles else 1

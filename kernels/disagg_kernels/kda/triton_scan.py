@@ -9,11 +9,15 @@ The first group is walked from the stored state, so it needs no M. In its place 
 the stored state, which in the second pass the last group may overwrite before the first reads it.
 """
 
+from functools import cache
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from disagg_kernels.kda.triton_chunks import sequence_bounds
+from disagg_kernels.targets import target_of
 from disagg_kernels.triton_common import dot
 
 BLOCK_ROWS = 16
@@ -66,5 +70,10 @@ def scan(
     sequences, groups, heads, _, _, dim = maps.shape
     _scan[(dim // BLOCK_ROWS, heads, sequences)](
         maps, cu_seqlens, offsets, groups, group_chunks, heads, dim, chunk, BLOCK_ROWS, exact,
-        num_warps=8, num_stages=1 if exact else 2,
+        num_warps=8, num_stages=1 if exact else _stages(maps.device),
     )  # fmt: skip
+
+
+@cache
+def _stages(device: torch.device) -> int:
+    return 2 if target_of(device).large_tiles else 1

@@ -15,7 +15,7 @@ from disagg_kernels.operation import Form, operation, require, require_dense, re
 from disagg_kernels.packing import record_width
 
 
-@operation(cudnn="cudnn", triton="triton")
+@operation(cudnn="cudnn", aiter="aiter_prefill", triton="triton")
 def dense_mla_prefill(
     form: Form, q: Tensor, cache: Tensor, expansion: Tensor, sequences: Sequences, scale: float
 ) -> Tensor:
@@ -28,7 +28,7 @@ def dense_mla_prefill(
     return form(q, cache, expansion, sequences, scale)
 
 
-@operation(hopper="hopper", triton="triton")
+@operation(hopper="hopper", aiter="aiter_decode", triton="triton")
 def dense_mla_decode(
     form: Form,
     q_latent: Tensor,
@@ -43,7 +43,7 @@ def dense_mla_decode(
     return out
 
 
-@operation(hopper="hopper", triton="triton")
+@operation(hopper="hopper", aiter="aiter_sparse", triton="triton")
 def sparse_mla(
     form: Form,
     q_latent: Tensor,

@@ -1,5 +1,6 @@
 from collections.abc import Callable
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -22,6 +23,27 @@ def dense_mla_prefill(
         return Keys(both[..., :nope], both[..., nope:], records[:, rank:])
 
     return attend_chunks(q, *expanded_keys(cache, expansion, sequences, expand), sequences, scale)
+
+
+def whole_keys(
+    q: Tensor, cache: Tensor, expansion: Tensor, sequences: Sequences
+) -> tuple[Keys, ReadHistory]:
+    """As expanded_keys, with the shared key beside each head's own, for cuDNN and AITER."""
+    heads, expanded, rank = expansion.shape
+    nope = q.shape[2] - (record_width(cache, rank) - rank)
+
+    def expand(records: Tensor) -> Keys:
+        """The products leave room for the shared key."""
+        latents, shared = records[None, :, :rank].expand(heads, -1, -1), records[:, rank:]
+        keys = q.new_empty(len(records), heads, q.shape[2])
+        values = q.new_empty(len(records), heads, expanded - nope)
+        torch.bmm(latents, expansion[:, :nope].mT, out=keys[..., :nope].transpose(0, 1))
+        torch.bmm(latents, expansion[:, nope:].mT, out=values.transpose(0, 1))
+        if shared.numel():  # in 8-byte words, which copy several times faster
+            keys[..., nope:].view(torch.int64).copy_(shared.view(torch.int64)[:, None])
+        return Keys(keys, values, shared)
+
+    return expanded_keys(cache, expansion, sequences, expand)
 
 
 def expanded_keys(

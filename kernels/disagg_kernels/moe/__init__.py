@@ -49,7 +49,7 @@ def moe_route(form: Form, logits: Tensor, bias: Tensor, routing: Routing) -> tup
     return form(logits, bias, routing)
 
 
-@operation(triton="triton_experts")
+@operation(aiter="aiter", triton="triton_experts")
 def moe_experts(
     form: Form,
     x: Tensor,

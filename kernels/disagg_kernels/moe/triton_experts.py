@@ -4,12 +4,15 @@ The grid is sized for the worst spread of pairs, and each program finds its own 
 host never learns the counts.
 """
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from disagg_kernels.moe import Limit, SoftLimits
+from disagg_kernels.targets import target_of
 from disagg_kernels.triton_common import dot, load_tile, sigmoid
 
 
@@ -154,7 +157,8 @@ def moe_experts(
     count, hidden, width = down.shape
     pairs, active = experts.numel(), experts.shape[1]
     order, bounds = sort_pairs(experts, count)
-    block_m, block_n, block_k, warps, stages = _tiling(pairs / count, x.element_size())
+    size = (pairs > 8 * count) + (pairs > 48 * count)
+    block_m, block_n, block_k, warps, stages = _tilings(x.device, x.dtype)[size]
     tiles = min(pairs, pairs // block_m + count)
     activations, outputs = x.new_empty(pairs, width), x.new_empty(pairs, hidden)
     for source, matrix, target, scale in (
@@ -184,13 +188,12 @@ def combine(outputs: Tensor, active: int, addend: Tensor | None, dtype: torch.dt
     return out
 
 
-def _tiling(pairs_each: float, value_bytes: int) -> tuple[int, int, int, int, int]:
-    """BLOCK_M, BLOCK_N, BLOCK_K, warps and stages. With few pairs for each expert, the time goes to
-    reading the weights, and one tile should hold all of an expert's pairs."""
-    if value_bytes > 2:
-        return 16, 64, 32, 4, 1
-    if pairs_each <= 8:
-        return 16, 64, 256, 4, 3
-    if pairs_each <= 48:
-        return 64, 128, 128, 4, 3
-    return 128, 256, 64, 8, 4
+@cache
+def _tilings(device: torch.device, dtype: torch.dtype) -> list[tuple[int, int, int, int, int]]:
+    """BLOCK_M, BLOCK_N, BLOCK_K, warps and stages, for up to 8 pairs an expert, up to 48, and more.
+    With few, the time goes to reading the weights, and one tile should hold all of an expert's."""
+    if dtype.itemsize > 2:
+        return [(16, 64, 32, 4, 1)] * 3
+    if target_of(device).large_tiles:
+        return [(16, 64, 256, 4, 3), (64, 128, 128, 4, 3), (128, 256, 64, 8, 4)]
+    return [(16, 64, 128, 4, 2), (64, 128, 64, 4, 2), (128, 128, 64, 8, 2)]

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from disagg_kernels.moe import Limit, check_mixture
-from disagg_kernels.operation import Form, operation, require, require_dense, require_shape
-from disagg_kernels.packing import E4M3
+from disagg_kernels.operation import Form, operation, require_dense, require_shape
+from disagg_kernels.packing import E4M3, E4M3_FNUZ
 from disagg_kernels.quantised.matrix import Quantised
+
+_FORMATS = (E4M3, torch.float32), (E4M3_FNUZ, torch.float32), (torch.uint8, torch.uint8)
 
 
 @operation(triton="triton")
@@ -26,7 +28,7 @@ def quantised_linear(
     return form(x, matrix, bias)
 
 
-@operation(triton="triton")
+@operation(aiter="aiter", triton="triton")
 def quantised_experts(
     form: Form,
     x: Tensor,
@@ -47,10 +49,10 @@ def quantised_experts(
 
 def _check(name: str, matrix: Quantised, *shape: int) -> None:
     (values, scales, (block_rows, block_columns)), (*leading, rows, columns) = matrix, shape
-    formats = (E4M3, torch.float32), (torch.uint8, torch.uint8)
-    require((values.dtype, scales.dtype) in formats, f"{name} is neither fp8 nor MXFP4")
+    if (values.dtype, scales.dtype) not in _FORMATS:
+        raise ValueError(f"{name} is neither fp8 nor MXFP4")
     require_dense(name, values, *leading, rows, columns // 2 if matrix.four_bit else columns)
     grid = -(-rows // block_rows), -(-columns // block_columns)
     require_dense(f"the scales of {name}", scales, *leading, *grid)
-    regular = block_columns.bit_count() == 1 or (grid[1] == 1 and not matrix.four_bit)
-    require(regular, f"the blocks of {name} must be a power of two wide, or whole rows of fp8")
+    if block_columns.bit_count() != 1 and (grid[1] != 1 or matrix.four_bit):
+        raise ValueError(f"the blocks of {name} must be a power of two wide, or whole rows of fp8")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from disagg_kernels.packing import E4M3
+from disagg_kernels.packing import E4M3, E4M3_FNUZ, SHRINK
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -23,7 +23,7 @@ class Quantised(NamedTuple):
 
     @property
     def four_bit(self) -> bool:
-        return self.values.dtype != E4M3
+        return self.values.dtype not in SHRINK
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -32,6 +32,15 @@ class Quantised(NamedTuple):
 
     def expert(self, number: int) -> "Quantised":
         return Quantised(self.values[number], self.scales[number], self.block)
+
+    def held_in(self, e4m3: torch.dtype) -> "Quantised":
+        """The same weights, exactly, for a device that has this e4m3."""
+        if (self.values.dtype, e4m3) != (E4M3, E4M3_FNUZ):
+            return self
+        # Only minus zero and NaN have other codes. A NaN in one format is a number in the other.
+        codes = self.values.view(torch.uint8)
+        codes = codes.masked_fill(codes == 0x80, 0).masked_fill_(codes & 0x7F == 0x7F, 0x80)
+        return Quantised(codes.view(e4m3), self.scales * SHRINK[e4m3], self.block)
 
     def dequantised(self, dtype: torch.dtype) -> Tensor:
         if self.four_bit:

@@ -7,31 +7,32 @@ from torch import Tensor
 from disagg_kernels.moe import Limit
 from disagg_kernels.moe.triton_experts import combine, sort_pairs, swiglu
 from disagg_kernels.quantised.matrix import Quantised
-from disagg_kernels.quantised.tilings import EXPERTS, LINEAR, Tiling, choose
+from disagg_kernels.quantised.small_tilings import tables_for
+from disagg_kernels.quantised.tilings import Tiling, choose
 from disagg_kernels.quantised.triton_product import expert_product, linear_product
 from disagg_kernels.quantised.triton_round import rounded
+from disagg_kernels.targets import Target
 
 LEAST_SPLIT_COLUMNS = 512
 
 
-def obstacle(device: torch.device, four_bit: bool) -> str | None:
-    nvidia = device.type == "cuda" and torch.version.cuda
-    if nvidia and not four_bit and torch.cuda.get_device_capability(device) < (8, 9):
-        return "Triton reads e4m3 only from compute capability 8.9"
-    return None
+def obstacle(target: Target, four_bit: bool) -> str | None:
+    return None if four_bit else target.fp8_obstacle
 
 
 def quantised_linear(
     x: Tensor, matrix: Quantised, bias: Tensor | None, tiling: Tiling | None = None
 ) -> Tensor:
-    tokens, (rows, columns) = len(x), matrix.shape
-    tiling = tiling or choose(LINEAR, matrix, tokens, x.dtype)
+    tokens, (rows, columns) = x.shape[0], matrix.shape
+    tiling = tiling or choose(tables_for(x.device)[0], matrix, tokens, x.dtype)
     row_tiles = -(-rows // tiling.rows)
     wanted = max(1, min(tiling.programs // row_tiles, columns // LEAST_SPLIT_COLUMNS))
     span = -(-columns // (wanted * tiling.columns)) * tiling.columns
     splits = -(-columns // span)
     out = x.new_empty(tokens * splits, rows, dtype=torch.float32 if splits > 1 else x.dtype)
-    source, scales = rounded(x, matrix.block[1]) if tiling.rounds else (x, None)
+    source, scales = (
+        rounded(x, matrix.block[1], matrix.values.dtype) if tiling.rounds else (x, None)
+    )
     linear_product[(-(-tokens // tiling.tokens) * row_tiles, splits)](
         source, scales, matrix.values, matrix.scales, bias, out, source.stride(0), tokens, span,
         rows, columns, *matrix.block, *tiling.constants,
@@ -65,11 +66,12 @@ def quantised_experts(
         )  # fmt: skip
         return out
 
-    first, second = (tiling or choose(EXPERTS, m, pairs / count, x.dtype) for m in (gate_up, down))
-    source = rounded(x, gate_up.block[1]) if first.rounds else (x, None)
+    _, table = tables_for(x.device)
+    first, second = (tiling or choose(table, m, pairs / count, x.dtype) for m in (gate_up, down))
+    source = rounded(x, gate_up.block[1], gate_up.values.dtype) if first.rounds else (x, None)
     gates = product(source, gate_up, first, None)
     if second.rounds:
-        source = rounded(gates, down.block[1], gated=True, limit=limit)
+        source = rounded(gates, down.block[1], down.values.dtype, gated=True, limit=limit)
     else:
         source = swiglu(gates, limit), None
     del gates  # as large as the outputs, which can then take its memory

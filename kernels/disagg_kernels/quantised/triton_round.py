@@ -8,7 +8,7 @@ from torch import Tensor
 from disagg_kernels.moe import Limit
 from disagg_kernels.moe.triton_experts import activate, limit_constants
 from disagg_kernels.packing import E4M3
-from disagg_kernels.triton_packing import E4M3_MAX
+from disagg_kernels.triton_packing import E4M3_MAX, own_scale
 
 LEAST_SCALE = tl.constexpr(2.0**-100)
 VALUES_A_PROGRAM = 2048
@@ -30,20 +30,26 @@ def _round(
         up = tl.load(x_ptrs + K, inside, other=0.0).to(tl.float32)
         x = activate(x, up, LIMIT, SOFT_GATE, SOFT_UP)
     largest = tl.max(tl.where(x != x, float("inf"), tl.abs(x)), 1)  # or max would drop a NaN
-    scales = tl.maximum(largest / E4M3_MAX, LEAST_SCALE)
+    DTYPE: tl.constexpr = out_ptr.dtype.element_ty
+    scales = own_scale(tl.maximum(largest / E4M3_MAX, LEAST_SCALE), DTYPE)
     tl.store(scales_ptr + token * ACROSS + groups, scales, groups < ACROSS)
-    tl.store(out_ptr + token * K + columns, (x * (1.0 / scales)[:, None]).to(tl.float8e4nv), inside)
+    tl.store(out_ptr + token * K + columns, (x * (1.0 / scales)[:, None]).to(DTYPE), inside)
 
 
 def rounded(
-    x: Tensor, block_columns: int, *, gated: bool = False, limit: Limit = None
+    x: Tensor,
+    block_columns: int,
+    e4m3: torch.dtype = E4M3,
+    *,
+    gated: bool = False,
+    limit: Limit = None,
 ) -> tuple[Tensor, Tensor]:
     """Values [T, K] and scales [T, blocks]: of x, or of swiglu(x [T, 2 K]) if it is `gated`."""
     tokens, columns = len(x), x.shape[1] // 2 if gated else x.shape[1]
     span = triton.next_power_of_2(min(block_columns, columns))
     across = triton.cdiv(columns, span)
     groups = min(triton.next_power_of_2(across), max(1, VALUES_A_PROGRAM // span))
-    values = x.new_empty(tokens, columns, dtype=E4M3)
+    values = x.new_empty(tokens, columns, dtype=e4m3)
     scales = x.new_empty(tokens, across, dtype=torch.float32)
     _round[(tokens, triton.cdiv(across, groups))](
         x, values, scales, x.stride(0), columns, gated, *limit_constants(limit), groups, span,

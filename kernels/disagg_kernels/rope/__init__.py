@@ -39,7 +39,7 @@ def rope(form: Form, x: Tensor, rotation: Rotation) -> Tensor:
     return x
 
 
-@operation(triton="triton")
+@operation(aiter="aiter", triton="triton")
 def rope_cache_write(
     form: Form,
     q: Tensor,

@@ -47,7 +47,7 @@ def _copy(source_ptr, target_ptr, write, WIDTH: tl.constexpr, scale=None):
     lanes = tl.arange(0, triton.next_power_of_2(WIDTH))
     x = tl.load(source_ptr + lanes, lanes < WIDTH)
     if scale is not None:
-        x = e4m3(x.to(tl.float32), scale)
+        x = e4m3(x.to(tl.float32), scale, target_ptr.dtype.element_ty)
     tl.store(target_ptr + lanes, x, write & (lanes < WIDTH))
 
 
@@ -60,7 +60,7 @@ def _pack(
     tiles = tl.arange(0, triton.next_power_of_2(TILES))
     channels = tiles[:, None] * TILE + tl.arange(0, TILE)[None, :]
     x = tl.load(latent_ptr + channels, channels < RANK, other=0.0).to(tl.float32)
-    values, scales = quantised(x, LEAST_SCALE, POW2)
+    values, scales = quantised(x, LEAST_SCALE, POW2, values_ptr.dtype.element_ty)
     tl.store(values_ptr + channels, values, (channels < RANK) & write)
     tl.store(scales_ptr + tiles, scales, (tiles < TILES) & write)
 
@@ -134,11 +134,11 @@ def rope_cache_write(
     scale_format: packing.ScaleFormat | None,
 ) -> None:
     cos, sin, pairs = rotation or (None, None, False)
-    rank = latent.shape[1]
-    _mla_write[(len(q),)](
+    rank, (tokens, heads, dim) = latent.shape[1], q.shape
+    _mla_write[(tokens,)](
         q, latent, shared_key, cos, sin, *packing.record_fields(cache, rank), cache_rows,
         q.stride(0), q.stride(1), latent.stride(0), shared_key.stride(0),
-        q.shape[1], q.shape[2], rank, shared_key.shape[1], pairs, cache.shape[2],
+        heads, dim, rank, shared_key.shape[1], pairs, cache.shape[2],
         *scale_rule(scale_format),
     )  # fmt: skip
 
