@@ -8,7 +8,13 @@ import torch
 
 from disagg.config import EngineConfig
 from disagg.engine.sizing import MOST_SEQS, count_checkpoints, size_cache
-from disagg.engine.startup import CHUNK_SIZES, CPU_CACHE_BYTES, GPU_UNSEEN_BYTES, GPU_USABLE
+from disagg.engine.startup import (
+    CHUNK_SIZES,
+    CPU_CACHE_BYTES,
+    GPU_UNSEEN_BYTES,
+    GPU_USABLE,
+    choose_dtype,
+)
 from disagg.errors import ConfigError
 from disagg.models.footprint import held_bytes, outline_model
 from disagg.models.ranks import Ranks
@@ -49,7 +55,7 @@ def forecast(
     on_cpu = config.device == "cpu"
     model = outline_model(
         document,
-        _dtype(config.dtype, on_cpu, document),
+        choose_dtype(config.dtype, on_cpu, document),
         kv_cache_dtype=config.kv_cache_dtype,
         kv_scale_format=config.kv_scale_format,
         quantization=config.quantization,
@@ -93,13 +99,6 @@ def forecast(
         checkpoints,
         obstacle,
     )
-
-
-def _dtype(name: str, on_cpu: bool, document: Mapping[str, Any]) -> torch.dtype:
-    if name == "auto":
-        stored = document.get("dtype") or document.get("torch_dtype")
-        name = "float32" if on_cpu or stored == "float32" else "bfloat16"
-    return getattr(torch, name)
 
 
 def _gpu_bytes() -> int:

@@ -1,8 +1,10 @@
 """Builds an engine from its configuration: device, kernels, weights, then the cache."""
 
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,6 +23,8 @@ from disagg.models.loader import LoadedModel, load_model
 from disagg.models.model import Model
 from disagg.models.ranks import ONE_RANK
 from disagg_kernels.backends import BackendError, Kernels
+from disagg_kernels.checks import check_kernels
+from disagg_kernels.targets import target_of
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +46,12 @@ def start_engine(
 ) -> tuple[Engine, LoadedModel]:
     """`gpu_share` is this worker's part of a GPU that several share. With a `seat` it is one
     rank, and only rank 0's engine is to be stepped."""
-    device = _device(config.device)
+    device = choose_device(config.device)
     group = Group(seat, device) if seat else None
     try:
         kernels = Kernels(device, config.kernels, config.kernel)
-        dtype = _dtype(config.dtype, device, folder)
+        document = hub.read_json(folder / "config.json")
+        dtype = choose_dtype(config.dtype, device.type == "cpu", document)
         loaded = load_model(
             folder,
             device,
@@ -58,6 +63,9 @@ def start_engine(
             quantization=config.quantization,
             ranks=group.ranks if group else ONE_RANK,
         )
+        for line in kernels.describe() if not (seat and seat.rank) else ():
+            log.info("kernels: %s", line)
+        _check_kernels(kernels, config)
         engine = _around(loaded.model, config, gpu_share, decodes, allocate, group)
     except BackendError as error:
         raise ConfigError(str(error)) from None
@@ -66,9 +74,23 @@ def start_engine(
             "the model, one step and the cache (--chunk-size, --cache-tokens, --max-seqs) do not "
             f"fit in GPU memory: {str(error).partition(' is free')[0]} is free"
         ) from None
-    for line in kernels.describe() if not (seat and seat.rank) else ():
-        log.info("kernels: %s", line)
     return engine, loaded
+
+
+def _check_kernels(kernels: Kernels, config: EngineConfig) -> None:
+    began, device = time.monotonic(), kernels.device
+    most_tokens = config.chunk_size or CHUNK_SIZES[device.type]
+    cases = 0
+    for finding in check_kernels(kernels.take_bindings(), device, config.page_size, most_tokens):
+        if not finding.passed:
+            raise ConfigError(
+                f"the self-check failed on {target_of(device).name}: {finding}. `disagg verify "
+                "--kernels` checks them all, and --kernel OP=BACKEND chooses another backend"
+            )
+        cases += 1
+    if cases:
+        seconds = time.monotonic() - began
+        log.info("kernels: %d cases agree with their references (%.1f s)", cases, seconds)
 
 
 def _around(
@@ -117,16 +139,15 @@ def _gpu_budget(model: Model, layout: CacheLayout, chunk: int, seqs: int, share:
     return int(available) - peak - sampler_bytes - GPU_UNSEEN_BYTES
 
 
-def _device(name: str) -> torch.device:
+def choose_device(name: str) -> torch.device:
     if name == "cuda" and not torch.cuda.is_available():
         raise ConfigError(f"--device cuda: PyTorch {torch.__version__} finds no GPU")
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def _dtype(name: str, device: torch.device, folder: Path) -> torch.dtype:
-    """Most CPUs multiply bf16 far more slowly than fp32."""
+def choose_dtype(name: str, on_cpu: bool, document: Mapping[str, Any]) -> torch.dtype:
+    """Most CPUs multiply bf16 far more slowly than fp32. `document` is config.json."""
     if name == "auto":
-        config = hub.read_json(folder / "config.json")
-        stored = config.get("dtype") or config.get("torch_dtype")
-        name = "float32" if device.type == "cpu" or stored == "float32" else "bfloat16"
+        stored = document.get("dtype") or document.get("torch_dtype")
+        name = "float32" if on_cpu or stored == "float32" else "bfloat16"
     return getattr(torch, name)

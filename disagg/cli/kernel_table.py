@@ -1,0 +1,77 @@
+"""The self-check of the kernels as a table, for `disagg verify --kernels`."""
+
+import time
+
+import torch
+
+from disagg import hub
+from disagg.config import ServeConfig
+from disagg.engine.startup import choose_device, choose_dtype
+from disagg.errors import ConfigError
+from disagg.models.footprint import outline_model
+from disagg.models.ranks import Ranks
+from disagg_kernels.backends import BackendError, Kernels
+from disagg_kernels.checks import Finding, check_kernels
+from disagg_kernels.checks.survey import survey
+from disagg_kernels.targets import target_of
+
+_ROW = "{:10}{:20}{:11}{:>9}{:>8}  {}"
+
+
+def print_kernel_table(config: ServeConfig) -> bool:
+    """At the shapes of one rank of the model, or of the survey if none is named."""
+    device, began = choose_device(config.device), time.monotonic()
+    try:
+        kernels = _bound(config, device)
+    except BackendError as error:
+        raise ConfigError(str(error)) from None
+    print(_machine(device), *kernels.describe(), "", sep="\n")
+    print(_ROW.format("", "operation", "backend", "error", "limit", "case"))
+    bindings, findings = kernels.take_bindings(), []
+    for finding in check_kernels(bindings, device, config.page_size):
+        print(_row(finding), flush=True)
+        findings.append(finding)
+    for name in dict.fromkeys(b.op.name for b in bindings if b.choice.backend == "reference"):
+        print(_ROW.format("-", name, "reference", "", "", "").rstrip())
+    wrong = sum(not finding.passed for finding in findings)
+    if findings:
+        print(f"\n{len(findings) - wrong} ok, {wrong} wrong, in {time.monotonic() - began:.0f} s")
+    else:
+        print("\nEvery operation runs its reference here, so there is nothing to compare.")
+    return not wrong
+
+
+def _bound(config: ServeConfig, device: torch.device) -> Kernels:
+    kernels = Kernels(device, config.kernels, config.kernel)
+    document = hub.read_config(config.model) if config.model else {}
+    dtype = choose_dtype(config.dtype, device.type == "cpu", document)
+    if config.model:
+        outline_model(
+            document,
+            dtype,
+            kv_cache_dtype=config.kv_cache_dtype,
+            kv_scale_format=config.kv_scale_format,
+            quantization=config.quantization,
+            ranks=Ranks(0, config.tensor_parallel),
+            kernels=kernels,
+        )
+    else:
+        for op, traits in survey(device, dtype):
+            kernels.bind(op, **traits)
+    return kernels
+
+
+def _machine(device: torch.device) -> str:
+    target = target_of(device)
+    name = (
+        f"{torch.cuda.get_device_name(device)}, {target.name}" if device.type == "cuda" else "cpu"
+    )
+    fp8 = target.fp8_obstacle or f"fp8 is {str(target.e4m3).removeprefix('torch.float8_')}"
+    return f"{name}; torch {torch.__version__}; {fp8}"
+
+
+def _row(finding: Finding) -> str:
+    verdict = "ok" if finding.passed else "CRASHED" if finding.crash else "MISMATCH"
+    numbers = f"{finding.error:.1e}", f"{finding.limit:.0e}"
+    row = _ROW.format(verdict, finding.operation, finding.backend, *numbers, finding.case)
+    return f"{row}\n{'':10}{finding.crash}" if finding.crash else row

@@ -1,0 +1,99 @@
+"""Probes of what reads a paged cache."""
+
+import torch
+from torch import Tensor
+
+from disagg_kernels.attention import GqaCache
+from disagg_kernels.checks.draw import FEW, Draw, Paged
+from disagg_kernels.indexer import Selection
+from disagg_kernels.operation import Form
+from disagg_kernels.packing import ScaleFormat
+from disagg_kernels.targets import e4m3_of
+
+SHARPNESS = 2  # or attention would be so even that a wrong score changed little
+
+
+def gqa_prefill(
+    run: Form, draw: Draw, heads: int, kv_heads: int, key_dim: int, stored: torch.dtype
+) -> list[Tensor]:
+    paged = draw.prefilling()
+    q, k, v = (draw.columns(paged.tokens, n, key_dim) for n in (heads, kv_heads, kv_heads))
+    cache = _gqa_cache(draw, paged, kv_heads, key_dim, stored)
+    out = run(q, k, v, cache, paged.sequences, SHARPNESS * key_dim**-0.5)
+    return [*out.split(paged.sequences.lengths)]
+
+
+def gqa_decode(
+    run: Form, draw: Draw, heads: int, kv_heads: int, key_dim: int, stored: torch.dtype
+) -> list[Tensor]:
+    paged = draw.decoding()
+    q = draw.columns(paged.tokens, heads, key_dim)
+    cache = _gqa_cache(draw, paged, kv_heads, key_dim, stored)
+    return [run(q, cache, paged.sequences, SHARPNESS * key_dim**-0.5)[paged.live]]
+
+
+def dense_mla_prefill(
+    run: Form,
+    draw: Draw,
+    heads: int,
+    rank: int,
+    shared: int,
+    key_dim: int,
+    value_dim: int,
+    scales: ScaleFormat | None,
+) -> list[Tensor]:
+    paged = draw.prefilling()
+    q, cache = draw.columns(paged.tokens, heads, key_dim), paged.latents(rank, shared, scales)
+    expansion = draw.normal(heads, key_dim - shared + value_dim, rank) * rank**-0.5
+    out = run(q, cache, expansion, paged.sequences, SHARPNESS * key_dim**-0.5)
+    return [*out.split(paged.sequences.lengths)]
+
+
+def dense_mla_decode(
+    run: Form, draw: Draw, heads: int, rank: int, shared: int, scales: ScaleFormat | None
+) -> list[Tensor]:
+    paged, scale = draw.decoding(), SHARPNESS * (rank + shared) ** -0.5
+    q = draw.normal(paged.tokens, heads, rank + shared).split([rank, shared], 2)
+    return [run(*q, paged.latents(rank, shared, scales), paged.sequences, scale)[paged.live]]
+
+
+def sparse_mla(
+    run: Form, draw: Draw, heads: int, rank: int, shared: int, scales: ScaleFormat | None
+) -> list[Tensor]:
+    paged, scale = Paged(draw, [(199, 1)], decoding=False), SHARPNESS * (rank + shared) ** -0.5
+    tokens = min(draw.tokens, 520)  # enough that none is split
+    width, written = 80, paged.rows().int()
+    rows = written[draw.integers(0, len(written) - 1, tokens, width)]
+    rows[:, 1::7] = -1
+    selection = Selection(rows, draw.integers(width // 2, width, tokens))
+    q = draw.normal(tokens, heads, rank + shared).split([rank, shared], 2)
+    return [run(*q, paged.latents(rank, shared, scales), selection, scale)]
+
+
+def index_select(
+    run: Form,
+    draw: Draw,
+    heads: int,
+    head_dim: int,
+    kept: int,
+    pool: int,
+    scales: ScaleFormat | None,
+) -> list[Tensor]:
+    """Small integers make every score exact, so that every backend must choose the same rows."""
+    top_k = kept * pool
+    past_top_k = top_k + top_k // 4 + 21
+    if draw.tokens == FEW:
+        paged = draw.decoding(past_top_k)
+    else:
+        paged = Paged(draw, [(past_top_k, min(draw.tokens, 40)), (0, 9)], decoding=False)
+    stored = e4m3_of(draw.device) if scales else draw.dtype
+    keys = paged.filled(lambda n: draw.integers(-2, 2, n, head_dim).float().to(stored), pool)
+    key_scales = paged.filled(lambda n: draw.integers(1, 4, n) / 2, pool) if scales else None
+    q = draw.integers(-2, 2, paged.tokens, heads, head_dim).to(draw.dtype)
+    weights = draw.integers(-2, 2, paged.tokens, heads).float()
+    return [*run(q, weights, keys, paged.sequences, top_k, pool, key_scales)]
+
+
+def _gqa_cache(draw: Draw, paged: Paged, heads: int, dim: int, stored: torch.dtype) -> GqaCache:
+    keys, values = (paged.filled(lambda n: draw.normal(n, heads, dim, dtype=stored)) for _ in "kv")
+    return GqaCache(keys, values) if stored == draw.dtype else GqaCache(keys, values, 0.5, 2.0)

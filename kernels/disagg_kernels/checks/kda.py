@@ -1,0 +1,62 @@
+"""Probes of a KDA layer's operations."""
+
+import torch
+from torch import Tensor
+
+from disagg_kernels.checks.draw import Draw
+from disagg_kernels.kda import Decay
+from disagg_kernels.operation import Form
+
+EPS = 1e-5
+
+
+def conv(run: Form, draw: Draw, channels: int, taps: int) -> list[Tensor]:
+    paged = draw.prefilling()
+    x, history = draw.columns(paged.tokens, channels), draw.normal(paged.slots, taps - 1, channels)
+    # The fresh prompt's ring may be partly unused, and then holds anything.
+    return [run(x, draw.fp32(taps, channels), history, paged.sequences), history[:2]]
+
+
+def gated_norm(run: Form, draw: Draw, heads: int, head_dim: int) -> list[Tensor]:
+    x, gate = draw.normal(draw.tokens, heads, head_dim), draw.columns(draw.tokens, heads, head_dim)
+    return [run(x, gate, draw.normal(head_dim), EPS)]
+
+
+def kda_prefill(
+    run: Form, draw: Draw, heads: int, head_dim: int, lower_bound: float | None
+) -> list[Tensor]:
+    paged = draw.prefilling()
+    tokens, sequences = paged.tokens, paged.sequences
+    q, k, v = draw.normal(tokens, 3, heads, head_dim).unbind(1)
+    gate, beta = draw.normal(tokens, heads, head_dim), draw.columns(tokens, heads)
+    states = draw.fp32(paged.slots, heads, head_dim, head_dim)
+    states[0] = states[2] = torch.nan  # the checkpoint's row, and the fresh prompt's
+    out = run(
+        q, k, v, gate, beta, _decay(draw, heads, head_dim, lower_bound),
+        cu_seqlens=sequences.starts, lengths=sequences.lengths, state_cache=states,
+        state_indices=sequences.slots, has_initial_state=sequences.has_state,
+        out=torch.full_like(gate, torch.nan), checkpoint_state=states,
+        checkpoint_offsets=[draw.tokens * 2 // 3, 0], checkpoint_state_indices=[0, 0],
+    )  # fmt: skip
+    return [*out.split(sequences.lengths), *states]
+
+
+def kda_decode(
+    run: Form, draw: Draw, heads: int, head_dim: int, taps: int, lower_bound: float | None
+) -> list[Tensor]:
+    paged, channels = draw.decoding(), 3 * heads * head_dim
+    tokens, history = paged.tokens, draw.normal(paged.slots, taps - 1, channels)
+    states = draw.fp32(paged.slots, heads, head_dim, head_dim)
+    gate, beta = draw.normal(tokens, heads, head_dim), draw.columns(tokens, heads)
+    out = run(
+        draw.columns(tokens, channels), gate, beta, _decay(draw, heads, head_dim, lower_bound),
+        paged.sequences, conv_weight=draw.fp32(taps, channels), conv_history=history,
+        state_cache=states, output_gate=draw.columns(tokens, heads, head_dim),
+        norm_weight=draw.normal(head_dim), norm_eps=EPS, out=torch.full_like(gate, torch.nan),
+    )  # fmt: skip
+    return [out[paged.live], states, history]
+
+
+def _decay(draw: Draw, heads: int, head_dim: int, lower_bound: float | None) -> Decay:
+    """Channels remember from one token to thousands."""
+    return Decay(draw.fp32(heads) / 4, draw.uniform(-10, 0, heads, head_dim), lower_bound)

@@ -1,0 +1,94 @@
+"""Layers that between them use every operation and format, with the head sizes of released models.
+The matrices are smaller than theirs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from disagg_kernels import (
+    attention,
+    conv,
+    depth,
+    hyper,
+    indexer,
+    kda,
+    mla,
+    moe,
+    norm,
+    quantised,
+    rope,
+)
+from disagg_kernels.operation import Operation
+from disagg_kernels.packing import E4M3, ScaleFormat
+from disagg_kernels.quantised.matrix import Quantised
+from disagg_kernels.targets import target_of
+
+Use = tuple[Operation[..., Any], dict[str, Any]]
+HIDDEN, WIDTH, EXPERTS = 2048, 1024, 16
+
+
+def survey(device: torch.device, dtype: torch.dtype) -> Iterator[Use]:
+    """Each operation with its traits. fp8 is left out where the device lacks it."""
+    target = target_of(device)
+    uses = [*_without_pages(), *_paged(dtype, None), *_products(torch.uint8, (1, 32))]
+    if not target.fp8_obstacle:
+        uses += _paged(target.e4m3, "arbitrary_fp32")
+        for block in ((128, 128), (1, None)):
+            uses += _products(E4M3, block)
+    stacks = tuple(torch.empty(shape, dtype=dtype, device="meta") for shape in _stack_shapes())
+    uses.append((moe.moe_experts, dict(weights=stacks, active=2, limit=None)))
+    return ((op, dict(dtype=dtype, **traits)) for op, traits in uses)
+
+
+def _without_pages() -> Iterator[Use]:
+    heads = dict(heads=16, head_dim=128)
+    for bound in (-5.0, None):
+        yield kda.kda_prefill, dict(heads, lower_bound=bound)
+        yield kda.kda_decode, dict(heads, lower_bound=bound, taps=4)
+    yield conv.conv, dict(channels=3 * 16 * 128, taps=4)
+    yield norm.gated_norm, heads
+    yield norm.rms_norm, dict(heads=1, width=7168)
+    yield rope.rope, dict(heads=64, head_dim=128, rotated=64, pairs=False)
+    yield hyper.hyper_read, dict(streams=4, hidden=4096, rounds=20)
+    yield hyper.hyper_write, dict(streams=4, hidden=4096)
+    yield depth.depth_read, dict(hidden=7168)
+    yield moe.swiglu, dict(width=2048, limit=10.0)
+    yield moe.moe_route, dict(experts=256, routing=moe.Routing(8, 8, 4, True, 2.5))
+
+
+def _paged(stored: torch.dtype, scales: ScaleFormat | None) -> Iterator[Use]:
+    gqa = dict(heads=32, kv_heads=8, key_dim=128, stored=stored)
+    yield rope.gqa_cache_write, gqa
+    yield attention.gqa_prefill, dict(gqa, value_dim=128)
+    yield attention.gqa_decode, gqa
+    latents: dict[str, Any] = dict(heads=16, rank=512, shared=64, scales=scales)
+    yield rope.rope_cache_write, dict(latents, key_dim=192, pairs=True)
+    yield mla.dense_mla_prefill, dict(latents, key_dim=192, value_dim=128)
+    yield mla.dense_mla_decode, latents
+    for shared, pool, heads in ((64, 1, 64), (0, 4, 32)):  # DeepSeek-V3.2's, and GLM-5.3-Flash's
+        keys: dict[str, Any] = dict(head_dim=128, pool=pool, scales=scales)
+        yield mla.sparse_mla, dict(latents, heads=64, shared=shared)
+        yield indexer.index_cache_write, keys
+        yield indexer.index_select, dict(keys, heads=heads, kept=2048 // pool)
+
+
+def _products(held: torch.dtype, block: tuple[int, int | None]) -> Iterator[Use]:
+    four_bit = held == torch.uint8
+
+    def outline(*shape: int) -> Quantised:
+        *leading, rows, columns = shape
+        high, wide = block[0], block[1] or columns
+        values = torch.empty(*leading, rows, columns // (1 + four_bit), dtype=held, device="meta")
+        scales = torch.empty(*leading, rows // high, columns // wide, device="meta")
+        return Quantised(values, scales, (high, wide))
+
+    common: dict[str, Any] = dict(four_bit=four_bit)
+    yield quantised.quantised_linear, dict(common, weights=(outline(WIDTH, HIDDEN),), biased=False)
+    stacks = tuple(outline(*shape) for shape in _stack_shapes())
+    limit = moe.SoftLimits(4.0, 25.0) if four_bit else None
+    yield quantised.quantised_experts, dict(common, weights=stacks, active=2, limit=limit)
+
+
+def _stack_shapes() -> list[tuple[int, int, int]]:
+    return [(EXPERTS, 2 * WIDTH, HIDDEN), (EXPERTS, HIDDEN, WIDTH)]
