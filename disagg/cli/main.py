@@ -11,7 +11,7 @@ from disagg.cli.generate import generate
 from disagg.cli.resize import restart, scale
 from disagg.cli.serve import serve
 from disagg.cli.status import status
-from disagg.cli.verify import verify
+from disagg.cli.verify import VerifyCommand, verify
 from disagg.errors import DisaggError
 
 app = typer.Typer(
@@ -21,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (serve, gateway, generate, status, scale, restart, verify, bench, demo):
-    app.command()(command)
+    app.command(cls=VerifyCommand if command is verify else None)(command)
 
 
 def _print_version(asked: bool) -> None:
