@@ -4,12 +4,16 @@ VENV ?= .venv
 PIP_ARGS ?=
 # A folder with KubeRay's and Prometheus Operator's CRDs, for the chart's tests.
 CRDS ?= $(wildcard ../shared/crds)
+# A checkout of AMD's AITER, for the tests of its adapters, and the GPU that it is told it has.
+AITER ?=
+AITER_GPU ?= gfx942
+AITER_ARGS = $(if $(AITER),--aiter=$(AITER)) --aiter-gpu=$(AITER_GPU)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos protos/disagg/v1/*.proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
 
-.PHONY: demo test test-faults test-slow test-deploy test-gpu lint dashboards protos check-protos
+.PHONY: demo test test-faults test-slow test-build test-deploy test-gpu lint dashboards protos check-protos
 
 demo: $(INSTALLED)
 	$(BIN)/disagg demo
@@ -21,7 +25,10 @@ test-faults: $(INSTALLED)
 	$(BIN)/pytest -m faults
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m "slow and not build" $(AITER_ARGS)
+
+test-build: $(INSTALLED)
+	$(BIN)/pytest -n 2 -m build tests/hardware $(AITER_ARGS)
 
 test-deploy: $(INSTALLED)
 	PATH="$$PATH:/usr/sbin" tests/deploy/isolated $(BIN)/pytest -m deploy $(if $(CRDS),--crds=$(CRDS))

@@ -6,6 +6,8 @@ import pytest
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the GPU tests, and only those")
     parser.addoption("--crds", help="a folder with the CRDs of KubeRay and Prometheus Operator")
+    parser.addoption("--aiter", help="a checkout of AMD's AITER, if it is not installed")
+    parser.addoption("--aiter-gpu", default="gfx942", choices=["gfx942", "gfx950"])
 
 
 def pytest_configure(config):

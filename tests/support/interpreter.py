@@ -17,7 +17,14 @@ def mend_interpreter():
         builder.cast_impl,
     )
 
+    e4m3s = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e4b8: torch.float8_e4m3fnuz}
+
+    def from_e4m3(x):
+        return handle(torch.tensor(x.data).view(e4m3s[x.dtype.scalar]).float().numpy(), tl.float32)
+
     def widen(x):
+        if x.dtype.scalar == tl.float8e4b8:  # it takes fnuz for a format with infinities
+            return from_e4m3(x)
         if x.dtype.scalar != tl.bfloat16:
             return x
         return handle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -26,6 +33,11 @@ def mend_interpreter():
         # NumPy 2.4 refuses int() of a one-element array, which is how run-time bounds are held.
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def patch_with_fnuz(lang, scope):
+        patch_core(lang, scope)
+        to_ir = lang.dtype.to_ir
+        scope.set_attr(lang.dtype, "to_ir", lambda t, b: t if t.is_fp8e4b8() else to_ir(t, b))
 
     def dot_on_values(self, a, b, *rest):
         # bf16 is held as uint16, and would be multiplied as such.
@@ -41,20 +53,25 @@ def mend_interpreter():
     def narrow_to_nearest(self, source, target, rounding):
         # Its conversion to e4m3 drops the carry when it rounds up to a power of two, and its
         # conversion from e4m3 does not know NaN.
-        if source.dtype.scalar == tl.float8e4nv:
-            values = torch.tensor(source.data).view(torch.float8_e4m3fn).float().numpy()
-            return cast_to_nearest(self, handle(values, tl.float32), target)
-        if target.scalar != tl.float8e4nv:
+        if source.dtype.scalar in e4m3s:
+            return cast_to_nearest(self, from_e4m3(source), target)
+        if target.scalar not in e4m3s:
             return narrow(self, source, target, rounding)
-        rounded = torch.tensor(source.data).to(torch.float8_e4m3fn)
-        return handle(rounded.view(torch.uint8).numpy(), tl.float8e4nv)
+        rounded = torch.tensor(source.data).to(e4m3s[target.scalar])
+        return handle(rounded.view(torch.uint8).numpy(), target.scalar)
 
-    def multiply_values(self, a, b):
-        if a.dtype.scalar != tl.bfloat16:
-            return multiply(self, a, b)
-        return cast_to_nearest(self, multiply(self, widen(a), widen(b)), tl.bfloat16)
+    def on_values(operate):
+        def mended(self, a, b):
+            if a.dtype.scalar != tl.bfloat16:
+                return operate(self, a, b)
+            return cast_to_nearest(self, operate(self, widen(a), widen(b)), tl.bfloat16)
 
-    multiply, builder.create_fmul = builder.create_fmul, multiply_values
+        return mended
+
+    builder.create_fmul, builder.create_fsub = map(
+        on_values, (builder.create_fmul, builder.create_fsub)
+    )
     narrow, builder.create_fp_to_fp = builder.create_fp_to_fp, narrow_to_nearest
+    patch_core, interpreter._patch_lang_core = interpreter._patch_lang_core, patch_with_fnuz
     interpreter._patch_lang_tensor = patch_with_loop_bounds
     builder.create_dot, builder.cast_impl = dot_on_values, cast_to_nearest
