@@ -33,7 +33,7 @@ class Unjoined(Ranks):
 
 class Launcher(Runner):
     def run(self, plan):
-        self.launch([work._replace(draw=None) for work in plan])
+        self.launch([work._replace(draw=None, scoring=None) for work in plan])
 
     def _mark(self):
         return lambda: None  # there is no stream to wait for
