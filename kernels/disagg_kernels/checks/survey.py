@@ -10,6 +10,7 @@ from disagg_kernels import (
     attention,
     conv,
     depth,
+    hot,
     hyper,
     indexer,
     kda,
@@ -71,6 +72,11 @@ def _paged(stored: torch.dtype, scales: ScaleFormat | None) -> Iterator[Use]:
         yield mla.sparse_mla, dict(latents, heads=64, shared=shared)
         yield indexer.index_cache_write, keys
         yield indexer.index_select, dict(keys, heads=heads, kept=2048 // pool)
+        yield hot.hot_place, dict(selected=2048 + pool - 1)
+    yield (
+        hot.hot_fetch,
+        dict(width=656, stored=torch.uint8) if scales else dict(width=576, stored=stored),
+    )
 
 
 def _products(held: torch.dtype, block: tuple[int, int | None]) -> Iterator[Use]:
