@@ -21,11 +21,12 @@ CHOICES: dict[str, tuple[str | int | None, ...]] = {
     "kernels": ("auto", "reference", "triton", "aiter"),
     "kv_transport": ("auto", "grpc"),
     "page_size": PAGE_SIZES,
+    "speculative_tokens": tuple(range(9)),
     "log_format": ("auto", "text", "json"),
 }
 _MAY_BE_ZERO = (
     "prefill", "grpc_port", "http_port", "max_queue", "drain_seconds", "state_checkpoints",
-    "controller_port",
+    "controller_port", "speculative_tokens",
 )  # fmt: skip
 _KINDS = {int: "a whole number", bool: "true or false", str: "text"}
 
@@ -59,6 +60,8 @@ class EngineConfig(_Checked):
     state_checkpoints: int | None = field(default=None, kw_only=True)
     local_prefill_below: int | str = field(default="auto", kw_only=True)
     kv_transport: str = field(default="auto", kw_only=True)
+    speculative_tokens: int = field(default=0, kw_only=True)
+    host_cache_gib: int | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,7 +184,7 @@ def _check(name: str, value: Any, declared: Any) -> None:
     if type(value) not in allowed:
         raise ConfigError(f"{flag} must be {_KINDS[allowed[0]]}, not {value!r}")
     if name in CHOICES and value not in CHOICES[name]:
-        choices = ", ".join(map(str, filter(None, CHOICES[name])))
+        choices = ", ".join(str(choice) for choice in CHOICES[name] if choice is not None)
         raise ConfigError(f"{flag} must be one of {choices}, not {value!r}")
     least = 0 if name in _MAY_BE_ZERO else 1
     if type(value) is int and value < least:

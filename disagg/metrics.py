@@ -9,6 +9,7 @@ from prometheus_client.core import GaugeMetricFamily
 STAGES = ("tokenize", "queue", "prefill", "transfer", "decode")
 OUTCOMES = ("stop", "length", "cancelled", "invalid", "refused", "error")
 WORKER_STATES = ("starting", "ready", "draining", "failed", "unreachable")
+ROW_SOURCES = ("device", "host")
 Transport = Literal["grpc", "shm", "cuda_ipc"]
 TransferFailure = Literal["corrupt", "mismatch", "refused", "stalled", "unreachable"]
 
@@ -98,6 +99,19 @@ class WorkerMetrics:
             registry=registry,
             buckets=_SECONDS,
         )
+        self.acceptance = Histogram(
+            "disagg_acceptance_length",
+            "Tokens that a request got from a step that verified its drafts.",
+            registry=registry,
+            buckets=range(1, 10),
+        )
+        self.selected_rows = Counter(
+            "disagg_host_cache_rows_total",
+            "Latents that decoding selected, by where they were found.",
+            ["source"],
+            registry=registry,
+        )
+        _start_at_zero(self.selected_rows, ROW_SOURCES)
         _start_at_zero(self.step, ("prefill", "decode"))
         _start_at_zero(self.transfer_bytes, get_args(Transport))
         _start_at_zero(self.transfer_failures, get_args(TransferFailure))

@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -51,3 +52,11 @@ def checkpoint(tmp_path_factory):
         return made[key]
 
     return make
+
+
+@pytest.fixture(scope="session")
+def drafting(tmp_path_factory):
+    """drafting(family) gives the folder of a tiny model with a draft layer. Do not change it."""
+    from tests.oracle import draft_layer
+
+    return functools.cache(lambda family: draft_layer.make(family, tmp_path_factory.mktemp(family)))

@@ -21,6 +21,8 @@ class CachePart:
     # Its layer can save a checkpoint of it this many tokens into a chunk, or more. None: only the
     # runner can, at a chunk's end.
     saved_from: int | None = None
+    # Unless 0, it lives in host memory, and a query reads at most this many of its entries.
+    selected: int = 0
 
     @property
     def paged(self) -> bool:
@@ -70,6 +72,12 @@ class CacheLayout:
         ]
         self.page_bytes = self._bytes(paged=True)
         self.slot_bytes = self._bytes(paged=False)
+        self.on_host = next((p for p in self.parts if p.part.selected), None)
+
+    @property
+    def host_page_bytes(self) -> int:
+        """Those of `page_bytes` that are not on the device."""
+        return self.on_host.unit_bytes * len(self.on_host.layers) if self.on_host else 0
 
     @property
     def saved_from(self) -> int | None:

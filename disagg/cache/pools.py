@@ -1,4 +1,5 @@
-"""The tensors behind a cache layout. They share one block of memory, which a peer can map."""
+"""The tensors behind a cache layout. They share one block of memory, which a peer can map; only a
+part that lives on the host has its own."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -7,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disagg.cache.parts import CacheLayout, CachePart
+from disagg.cache.host import HotRows, reachable_memory
+from disagg.cache.parts import CacheLayout, CachePart, PartLayout
 from disagg_kernels.copy import Runs, copy_runs
 
 ALIGNMENT = 1024  # of each pool; as many bytes before the first are left for the block's name
@@ -17,16 +19,20 @@ Allocate = Callable[[int, torch.device], Tensor]
 
 
 class PoolMap:
-    """Where everything lies in the block. Each part's pool is [layers, pages or states, *unit]."""
+    """Where everything lies in the block. Each part's pool is [layers, pages or states, *unit].
+    A pool that lies `apart` takes no room in it, but its start too counts from the block's."""
 
-    def __init__(self, layout: CacheLayout, pages: int, states: int) -> None:
+    def __init__(
+        self, layout: CacheLayout, pages: int, states: int, apart: PartLayout | None = None
+    ) -> None:
         self.layout, self.pages, self.states = layout, pages, states
         self.units = [pages if p.part.paged else states for p in layout.parts]
         self.sizes = [
             len(p.layers) * units * p.unit_bytes
             for p, units in zip(layout.parts, self.units, strict=True)
         ]
-        padded = (-(-size // ALIGNMENT) * ALIGNMENT for size in self.sizes)
+        inside = (size * (p is not apart) for p, size in zip(layout.parts, self.sizes, strict=True))
+        padded = (-(-size // ALIGNMENT) * ALIGNMENT for size in inside)
         *self.starts, self.nbytes = accumulate(padded, initial=ALIGNMENT)
 
     def offsets(self, part: int, units: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -44,7 +50,7 @@ def private_memory(nbytes: int, device: torch.device) -> Tensor:
 class CachePools:
     """Nothing is cleared, here or between requests: a kernel reads no row that its sequence has
     not written, and takes a fresh sequence's state as zero. A per-request pool holds the slots,
-    and then the prefix cache's checkpoints."""
+    and then the prefix cache's checkpoints. A decoding request has `queries` tokens a step."""
 
     def __init__(
         self,
@@ -54,17 +60,23 @@ class CachePools:
         device: torch.device,
         checkpoints: int = 0,
         allocate: Allocate = private_memory,
+        queries: int = 1,
     ) -> None:
         self.layout, self.pages, self.slots, self.device = layout, pages, slots, device
         self.checkpoints = checkpoints
-        self.map = where = PoolMap(layout, pages, slots + checkpoints)
+        self.map = where = PoolMap(layout, pages, slots + checkpoints, layout.on_host)
         self.memory = allocate(where.nbytes, device)
-        self.tensors = [
-            self.memory[start : start + size].view(p.part.dtype).view(-1, units, *p.unit_shape)
-            for p, start, size, units in zip(
-                layout.parts, where.starts, where.sizes, where.units, strict=True
+        self.hot = HotRows(layout.on_host, slots, queries, device) if layout.on_host else None
+        self.tensors = []
+        for number, p in enumerate(layout.parts):
+            if p is layout.on_host:
+                pool = reachable_memory(where.sizes[number], device)
+                where.starts[number] = pool.data_ptr() - self.memory.data_ptr()
+            else:
+                pool = self.memory[where.starts[number] :][: where.sizes[number]]
+            self.tensors.append(
+                pool.view(p.part.dtype).view(-1, where.units[number], *p.unit_shape)
             )
-        ]
         self._views = {
             (p.part, layer): view
             for p, tensor in zip(layout.parts, self.tensors, strict=True)

@@ -1,6 +1,7 @@
 """`disagg serve --dry-run`: what each rank would hold, from the model's config.json alone."""
 
 import math
+from dataclasses import replace
 
 from disagg import hub
 from disagg.config import ROLES, ServeConfig
@@ -30,15 +31,17 @@ def dry_run(
     positions = read_family(document)[1].count("max_position_embeddings")
     tokens = request_tokens or min(REQUEST_TOKENS, config.max_model_len or positions)
     memory = math.ceil(gpu_memory_gib * 2**30) if gpu_memory_gib else None
-    sizes = {role: config.ranks(role) for role in ROLES}
+    settings = {"prefill": replace(config, host_cache_gib=None), "decode": config}
+    kinds = {role: (config.ranks(role), settings[role].host_cache_gib) for role in ROLES}
+    roles = {kinds[role]: role for role in ROLES if config.workers(role)}  # one of each kind
     forecasts = {
-        ranks: forecast(document, config, tokens, ranks=ranks, memory_bytes=memory)
-        for ranks in {sizes[role] for role in ROLES if config.workers(role)}
+        kind: forecast(document, settings[role], tokens, ranks=kind[0], memory_bytes=memory)
+        for kind, role in roles.items()
     }
     for role in filter(config.workers, ROLES):
-        print(f"{role}: workers {config.workers(role)}, ranks in each {sizes[role]}")
-        _describe(forecasts[sizes[role]], tokens)
-    moved = forecasts[sizes["decode"]].moved_bytes if config.prefill else 0
+        print(f"{role}: workers {config.workers(role)}, ranks in each {config.ranks(role)}")
+        _describe(forecasts[kinds[role]], tokens)
+    moved = forecasts[kinds["decode"]].moved_bytes if config.prefill else 0
     print(f"a prompt of {tokens:,} tokens moves {_size(moved)}")
     return not any(found.obstacle for found in forecasts.values())
 
@@ -56,6 +59,8 @@ def _describe(found: Forecast, tokens: int) -> None:
         f"for {found.cache_tokens:,} tokens, {found.slots} requests "
         f"and {found.checkpoints} checkpoints",
     }
+    if found.host_bytes:
+        rows["host memory"] = _size(found.host_bytes)
     print("  on each rank:")
     for name, value in rows.items():
         print(f"    {name:18}{value}")

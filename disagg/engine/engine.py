@@ -22,7 +22,7 @@ from disagg.engine.request import (
 )
 from disagg.engine.runner import Runner, Wait
 from disagg.engine.scheduler import Scheduler
-from disagg.metrics import WorkerMetrics
+from disagg.metrics import ROW_SOURCES, WorkerMetrics
 
 Events = list[tuple[Request, Event]]
 
@@ -35,7 +35,8 @@ class _Flight(NamedTuple):
 
 class Engine:
     """With `overlap`, a step is launched before the last is read, so that a GPU never waits for the
-    host. A request that meets a stop token then runs one step too many, whose result is dropped."""
+    host. A request that meets a stop token then runs one step too many, whose result is dropped.
+    With drafts, a step is read first, and the GPU makes the next drafts meanwhile."""
 
     def __init__(
         self,
@@ -48,18 +49,18 @@ class Engine:
         cache = runner.cache
         self.runner, self.chunk_size, self.max_model_len = runner, chunk_size, max_model_len
         self.group = group
-        self.overlap = cache.device.type == "cuda"
+        self.overlap = cache.device.type == "cuda" and not runner.drafts
         # Takes the events that cannot wait for `step` to yield.
         self.tell: Callable[[Events], object] = lambda events: None
         self._flight: _Flight | None = None
-        self._last_read = 0.0
+        self._last_read, self._rows_counted = 0.0, [0, 0]
         self.masks = Masks()
         self.scheduler = scheduler = Scheduler(
-            cache.pages, cache.slots, cache.layout.page_size, chunk_size
+            cache.pages, cache.slots, cache.layout.page_size, chunk_size, runner.drafts
         )
         if prefix_cache:
             checkpoints = cache.checkpoints if cache.layout.slot_bytes else None
-            scheduler.cache_prefixes(checkpoints, cache.layout.saved_from)
+            scheduler.cache_prefixes(checkpoints, cache.layout.saved_from, bool(runner.model.draft))
         self.metrics = metrics = WorkerMetrics()
         metrics.waiting.set_function(lambda: len(scheduler.waiting))
         metrics.running.set_function(lambda: len(scheduler.admitted))
@@ -84,6 +85,8 @@ class Engine:
                 self.masks.requests[r] = r.constraint
             event = Admitted(tuple(r.pages), r.slot, r.computed, r.route is Route.IMPORT)
             (imports if earlier and event.importing else admissions).append((r, event))
+        if self.runner.drafts and any(r.route is Route.IMPORT for r in admitted):
+            self.runner.mark()()  # the last drafts too may write to cache that has changed hands
         if admissions:
             yield admissions
         flight = self._launch(plan) if plan else None
@@ -139,6 +142,8 @@ class Engine:
         self.metrics.step.labels(phase).observe(self._last_read - began)
         if phase == "decode":
             self.masks.step_seconds = self._last_read - began
+        if self.runner.cache.hot:
+            self._count_rows()
         for request, work in plan.items():
             exported = request.route is Route.EXPORT
             if not work.draw:
@@ -153,13 +158,31 @@ class Engine:
                 token = None
                 events.append((request, Failed(constraint.failure)))
             elif token:
-                finish = request.finish_after(token.id, request.output_length)
-                events.append((request, Sampled(token, finish)))
+                finish = self._report(request, token, events)
+                if work.drafts:
+                    self.metrics.acceptance.observe(1 + len(token.more))
             else:
                 events.append((request, Failed("the model produced non-finite logits")))
             if (finish or not token) and not exported:
                 self.scheduler.remove(request)
         return events
+
+    def _report(self, request: Request, token: Token, events: Events) -> str | None:
+        """A token that has been received, and those after it. Returns why the request ends."""
+        finish = request.finish_after(token.id, request.output_length)
+        events.append((request, Sampled(token._replace(more=()) if token.more else token, finish)))
+        for later in token.more:
+            if not finish:
+                self.scheduler.accept_draft(request)
+                self.scheduler.receive(request, later.id)
+                finish = request.finish_after(later.id, request.output_length)
+                events.append((request, Sampled(later, finish)))
+        return finish
+
+    def _count_rows(self) -> None:
+        before, self._rows_counted = self._rows_counted, self.runner.rows_selected.tolist()
+        for source, old, new in zip(ROW_SOURCES, before, self._rows_counted, strict=True):
+            self.metrics.selected_rows.labels(source).inc(new - old)
 
 
 def _kept_share(pool: SharedUnits) -> float:

@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from disagg.config import EngineConfig
-from disagg.engine.sizing import MOST_SEQS, count_checkpoints, size_cache
+from disagg.engine.sizing import MOST_SEQS, Sizes, size_cache
 from disagg.engine.startup import (
     CHUNK_SIZES,
     CPU_CACHE_BYTES,
@@ -41,6 +41,7 @@ class Forecast(NamedTuple):
     slots: int
     checkpoints: int  # states that the prefix cache may keep
     obstacle: str | None  # why the request would not fit
+    host_bytes: int  # of the cache, besides `cache_bytes`
 
 
 def forecast(
@@ -60,6 +61,8 @@ def forecast(
         kv_scale_format=config.kv_scale_format,
         quantization=config.quantization,
         ranks=Ranks(0, ranks),
+        drafts=bool(config.speculative_tokens),
+        on_host=bool(config.host_cache_gib),
     )
     layout, weights = model.cache_layout(config.page_size), held_bytes(model)
     whole = model.cache_layout(config.page_size, whole=True)
@@ -72,16 +75,14 @@ def forecast(
     left, request_pages = memory - weights - working, layout.pages_for(request_tokens)
 
     budget = min(left, CPU_CACHE_BYTES) if on_cpu else left
-    checkpoints = count_checkpoints(config, layout, budget)
-    pages, slots, obstacle = 0, 0, None
+    sizes, obstacle = Sizes(0, 0, 0, 0, 0), None
     try:
         sizes = size_cache(config, layout, model.max_positions, budget)
-        pages, slots = sizes.pages, sizes.slots
         if request_tokens > sizes.max_model_len:
             obstacle = f"a request can have at most {sizes.max_model_len:,} tokens"
     except ConfigError as error:
         obstacle = str(error)
-    cache = pages * layout.page_bytes + (slots + checkpoints) * layout.slot_bytes
+    pages, slots, _, checkpoints, cache = sizes
     if cache > left:
         obstacle = f"each rank is {(cache - left) / 2**30:,.2f} GiB short"
     return Forecast(
@@ -98,6 +99,7 @@ def forecast(
         slots,
         checkpoints,
         obstacle,
+        pages * layout.host_page_bytes,
     )
 
 

@@ -16,8 +16,8 @@ _ANY_DRAW = Draw(SamplingParams(), number=0)  # only rank 0 samples
 
 
 class Leader(Runner):
-    def __init__(self, model: Model, cache: CachePools, group: Group) -> None:
-        super().__init__(model, cache)
+    def __init__(self, model: Model, cache: CachePools, drafts: int, group: Group) -> None:
+        super().__init__(model, cache, drafts)
         self._group = group
 
     def launch(
@@ -51,8 +51,9 @@ def _encode(work: Work) -> tuple[Sequence[int], ...]:
     flags = work.decoding, work.draw is not None
     checkpoints = (-1 if number is None else number for number in (work.restore, work.save))
     scored = len(work.scoring.following) if work.scoring else 0
+    ahead = work.following, work.drafts, work.first_decoding
     return (
-        [*sizes, work.cached, work.slot, *flags, work.save_offset, scored, *checkpoints],
+        [*sizes, work.cached, work.slot, *flags, work.save_offset, scored, *ahead, *checkpoints],
         work.tokens,
         work.pages,
     )
@@ -61,12 +62,14 @@ def _encode(work: Work) -> tuple[Sequence[int], ...]:
 def _decode(numbers: np.ndarray) -> StepPlan:
     plan = []
     while len(numbers):
-        head = numbers[:10].tolist()
-        tokens, pages, cached, slot, decoding, draws, offset, scored, *checkpoints = head
+        head = numbers[:13].tolist()
+        tokens, pages, cached, slot, decoding, draws, offset, scored, *rest = head
+        following, drafts, first, *checkpoints = rest
         _, tokens, pages, numbers = np.split(numbers, np.cumsum([len(head), tokens, pages]))
         restore, save = (None if number < 0 else number for number in checkpoints)
         draw = _ANY_DRAW if draws else None
         place = tokens.tolist(), cached, pages.tolist(), slot
         scoring = Scoring([0] * scored, PromptScores.blank(scored, 0)) if scored else None
-        plan.append(Work(*place, bool(decoding), draw, restore, save, offset, scoring))
+        ahead = following, drafts, bool(first)
+        plan.append(Work(*place, bool(decoding), draw, restore, save, offset, scoring, *ahead))
     return plan

@@ -1,6 +1,5 @@
 """Random numbers that depend on a seed, a token's number and nothing else."""
 
-import torch
 from torch import Tensor
 
 # SplitMix64's constants, as signed integers: PyTorch's int64 arithmetic wraps as theirs does.
@@ -9,11 +8,11 @@ _STEP, _FIRST, _SECOND = (
 )
 
 
-def gumbel_noise(seeds: Tensor, numbers: Tensor, width: int) -> Tensor:
-    """[rows, width] for int64 seeds and numbers [rows, 1]. The argmax of scores plus this noise
-    is a draw from their softmax, and rounding changes it only when the best two nearly tie."""
+def gumbel_noise(seeds: Tensor, numbers: Tensor, ids: Tensor) -> Tensor:
+    """Of these token ids, for int64 seeds and numbers [rows, 1]. The argmax of scores plus this
+    noise is a draw from their softmax, which rounding changes only if the best two nearly tie."""
     keys = _mix(_mix(seeds + _STEP) + numbers * _STEP)
-    bits = _mix(keys + torch.arange(width, device=seeds.device) * _STEP)
+    bits = _mix(keys + ids * _STEP)
     # The winners are the values near 0, where fp32 is dense, so rare tokens keep their true odds.
     uniform = ((_shift(bits, 1).float() + 0.5) * 2.0**-63).clamp_max(1 - 2.0**-24)
     return -(-(-uniform).log1p()).log()

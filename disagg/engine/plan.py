@@ -9,6 +9,12 @@ from disagg.engine.request import PromptScores, SamplingParams
 AWAITED = -1
 
 
+def draft_room(drafts: int) -> int:
+    """The rows that a step may write past a request's tokens: the drafts that it verifies, and all
+    but the last of those that it then makes."""
+    return max(2 * drafts - 1, 0)
+
+
 class Draw(NamedTuple):
     """One token to sample."""
 
@@ -38,9 +44,12 @@ class Work(NamedTuple):
     decoding: bool
     draw: Draw | None  # None for a chunk that does not reach the end of its prompt
     restore: int | None = None  # a checkpoint to copy into the slot first
-    save: int | None = None  # a checkpoint to copy the slot into afterwards
+    save: int | None = None  # a checkpoint to copy the slot into afterwards, or before drafts
     save_offset: int = 0  # unless 0, that is the state after this many of the tokens instead
     scoring: Scoring | None = None
+    following: int = 0  # without a draw, the token after these, which a draft layer reads
+    drafts: int = 0  # the most that may be accepted
+    first_decoding: bool = False  # since the request got its slot
 
 
 # Decoding requests come first.

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from disagg.cache.shared_units import SharedUnits
+from disagg.engine.page_keys import extend_keys
 from disagg.engine.request import Request
-from disagg.prefixes import extend_keys
 
 
 class Match(NamedTuple):
@@ -36,12 +36,18 @@ class _Tenancy:
 
 
 class PrefixCache:
-    """`checkpoints` is None for a model without state. `saved_from` is its layout's."""
+    """`checkpoints` is None for a model without state. `saved_from` is its layout's. A draft layer
+    `reads_ahead`: a page then depends on the token after it too, and its key covers that."""
 
     def __init__(
-        self, pages: SharedUnits, page_size: int, checkpoints: int | None, saved_from: int | None
+        self,
+        pages: SharedUnits,
+        page_size: int,
+        checkpoints: int | None,
+        saved_from: int | None,
+        reads_ahead: bool,
     ) -> None:
-        self._saved_from = saved_from
+        self._saved_from, self._ahead = saved_from, int(reads_ahead)
         self._pages, self._page_size, self._stateful = pages, page_size, checkpoints is not None
         self.checkpoints = SharedUnits(checkpoints or 0)
         self._tenants: dict[Request, _Tenancy] = {}
@@ -108,7 +114,11 @@ class PrefixCache:
 
     def publish(self, request: Request) -> None:
         """Every token that it has so far has its cache, and led to finite logits."""
-        tenancy, size, proven = self._tenants[request], self._page_size, len(request.tokens)
+        tenancy, size, proven = (
+            self._tenants[request],
+            self._page_size,
+            len(request.tokens) - self._ahead,
+        )
         self._end_restoring(tenancy)
         if proven // size > tenancy.published_pages:
             keys = self._keys(request)
@@ -136,7 +146,7 @@ class PrefixCache:
         self.checkpoints.release([checkpoint for _, checkpoint in tenancy.taken])
 
     def _keys(self, request: Request) -> list[bytes]:
-        return extend_keys(request.keys, request.tokens, self._page_size, request.salt)
+        return extend_keys(request.keys, request.tokens, self._page_size, request.salt, self._ahead)
 
     def _end_restoring(self, tenancy: _Tenancy) -> None:
         if tenancy.restored_from is not None:

@@ -77,6 +77,7 @@ class Request:
     restore: int | None = None  # the checkpoint that its next step starts from
     runnable: bool = False
     sampler_primed: bool = False
+    has_decoded: bool = False  # in this slot
     held: bool = False  # it sits out steps until its mask is ready
 
     @property
@@ -100,6 +101,7 @@ class Token(NamedTuple):
     logprob: float | None = None
     top_ids: tuple[int, ...] = ()
     top_logprobs: tuple[float, ...] = ()
+    more: "tuple[Token, ...]" = ()  # from a runner: one for each draft that was accepted
 
 
 class Admitted(NamedTuple):

@@ -1,23 +1,25 @@
 """Runs a step plan on one device."""
 
-from collections.abc import Callable, Sequence
-from itertools import chain
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from disagg.cache.pools import CachePools
+from disagg.engine.drafter import Accepted, Drafter, Verified, with_drafts
 from disagg.engine.graphs import DecodeGraphs
-from disagg.engine.plan import AWAITED, Draw, StepPlan
+from disagg.engine.inputs import Inputs, TokenTable
+from disagg.engine.plan import Draw, StepPlan, Work, draft_room
 from disagg.engine.request import Token
 from disagg.engine.sampler import Sampler, Samples
 from disagg.engine.scorer import Scores, score, scored_rows
 from disagg.engine.spread import spread
 from disagg.models.model import Model
 from disagg.models.step import Saves
-from disagg_kernels.batch import Batch, Span, upload
+from disagg_kernels.batch import Batch, upload
 
 Wait = Callable[[], None]
 # Told how many layers have been launched, and how to wait for them.
@@ -33,73 +35,87 @@ class Launched(NamedTuple):
     draws: list[Draw]
     wait: Wait
     scores: Sequence[Scores] = ()
+    accepted: Accepted | None = None
 
     def read(self) -> list[Token | None]:
-        """A token for each draw, None if its logits were not finite. It waits for this step, whose
-        cache is then settled, and not for any launched after it."""
+        """A token for each work that draws, None if its logits were not finite. It waits for this
+        step, and not for any launched after it. The step's cache is then settled, but for that of
+        drafts."""
         self.wait()
         for slab in self.scores:
             slab.deliver()
-        return self.samples.read(self.draws) if self.samples else []
+        tokens = self.samples.read(self.draws) if self.samples else []
+        return self.accepted.gather(tokens) if self.accepted and tokens else tokens
+
+
+class _Forwarded(NamedTuple):
+    """The model's part of a step, as launched."""
+
+    hidden: Tensor  # of the rows that are sampled after
+    rows: Tensor
+    slots: Tensor  # of those
+    scores: Sequence[Scores] = ()
+    verified: Verified | None = None  # if there is a draft layer
+    draft: Callable[[], None] = lambda: None  # launches that
 
 
 class Runner:
-    def __init__(self, model: Model, cache: CachePools) -> None:
-        self.model, self.cache = model, cache
+    """Each decoding request has so many `drafts` in a step."""
+
+    def __init__(self, model: Model, cache: CachePools, drafts: int = 0) -> None:
+        self.model, self.cache, self.drafts = model, cache, drafts
         self._sampler = Sampler(cache.slots, model.vocab_size, model.device)
-        self._graphs: DecodeGraphs | None = None
-        # A step's inputs index this: every token id, and then each slot's latest draw.
-        self._ids = torch.arange(model.vocab_size + cache.slots, device=model.device)
-        self._latest = self._ids[model.vocab_size :].zero_()
+        self._table = TokenTable(model.vocab_size, cache.slots, drafts, model.device)
+        self._drafter = Drafter(model, cache, self._table.drafts) if model.draft else None
+        self._graphs: DecodeGraphs[Any] | None = None
+        # The hot rows' totals, on the host, as of a recent step.
+        self.rows_selected = torch.zeros(2, dtype=torch.int64, pin_memory=cache.memory.is_cuda)
 
     def capture_graphs(self, max_model_len: int) -> None:
-        layout = self.cache.layout
-        pages, device = layout.pages_for(max_model_len), self.model.device
-        self._graphs = DecodeGraphs(
-            self._forward, self.cache.slots, pages, layout.page_size, device
-        )
+        layout, drafter = self.cache.layout, self._drafter
+        pages = layout.pages_for(max_model_len + draft_room(self.drafts))
+        table = torch.zeros(self.cache.slots, pages, dtype=torch.int32, device=self.model.device)
+
+        def forward(numbers: Tensor, batch: Batch) -> Tensor | Verified:
+            run = drafter.verify if drafter else self.model.forward
+            return run(self._table[numbers], self.model.begin(batch, self.cache))
+
+        sequel: Callable[[Any], None] | None = drafter.draft if drafter else None
+        self._graphs = DecodeGraphs(forward, table, layout.page_size, 1 + self.drafts, sequel)
 
     @torch.inference_mode()
     def launch(
         self, plan: StepPlan, on_layers: OnLayers | None = None, masked: MaskedDraws | None = None
     ) -> Launched:
         """Queue the step. On a GPU nothing here waits for the device."""
-        cache, device, samples = self.cache, self.model.device, None
-        scores: Sequence[Scores] = ()
-        cache.copy_states(
-            [(cache.slots + w.restore, w.slot) for w in plan if w.restore is not None]
-        )
-        spans = [Span(w.cached, len(w.tokens), w.pages, w.slot, w.decoding) for w in plan]
-        tokens = np.fromiter(chain.from_iterable(work.tokens for work in plan), np.int32)
-        slots, ends = np.array([s.slot for s in spans]), np.cumsum([s.length for s in spans])
-        awaited = tokens[ends - 1] == AWAITED
-        tokens[ends[awaited] - 1] = self.model.vocab_size + slots[awaited]
-        drawing = np.array([work.draw is not None for work in plan])
-        if self._graphs and len(tokens) == len(spans) and spans[-1].decoding and drawing.all():
-            hidden = self._graphs.replay(tokens, spans)
-            (drawn_slots,) = upload([slots], device)
-        else:
-            batch = Batch.build(spans, cache.layout.page_size, device)
-            scored = scored_rows(plan)
-            wanted = np.concatenate([ends[drawing] - 1, *scored])
-            numbers, rows, drawn_slots = upload([tokens, wanted, slots[drawing]], device)
-            after = (lambda layers: on_layers(layers, self._mark())) if on_layers else None
-            ids, saves = self._ids.index_select(0, numbers), self._saves(plan, batch)
-            hidden = self.model.forward(ids, batch, cache, rows, saves, after)
-            if scored:
-                scores = score(self.model, hidden[len(drawn_slots) :], plan)
-                hidden = hidden[: len(drawn_slots)]
-        ending = [work for work in plan if not work.save_offset]
-        cache.copy_states([(w.slot, cache.slots + w.save) for w in ending if w.save is not None])
+        cache, ranks, inputs = self.cache, self.model.ranks, self._table.lay_out(plan)
+        self._ready_slots(plan)
+        only_decodes = plan[-1].decoding and len(inputs.rows) == len(inputs.numbers)
+        ran = self._replay(inputs) if self._graphs and only_decodes else None
+        ran = ran or self._launch_kernels(plan, inputs, on_layers)
+        self._save_states(w for w in plan if not (w.save_offset or (w.decoding and self.drafts)))
+
+        samples = accepted = None
+        ids = ran.rows.new_empty(len(ran.rows), dtype=torch.int64)
         if draws := [work.draw for work in plan if work.draw]:
-            logits, ranks = self.model.logits(hidden), self.model.ranks
+            logits = self.model.logits(ran.hidden)
             if ranks.rank == 0:  # alone, since two ranks could round a draw differently
                 draws = masked() if masked else draws
-                samples = self._sampler.sample(logits, draws, slots[drawing].tolist())
-            ids = samples.ids if samples else self._ids.new_empty(len(draws))
-            self._latest[drawn_slots] = ranks.broadcast(ids, 0)
-            samples = samples.to_host() if samples else None
-        return Launched(samples, draws, self._mark(), scores)
+                draws = with_drafts(draws, plan, self.drafts) if self.drafts else draws
+                samples = self._sampler.sample(logits, draws, inputs.slots.tolist())
+                ids = samples.ids
+            self._table.latest[ran.slots] = ranks.broadcast(ids, 0)
+        if self._drafter and ran.verified:
+            ran.verified.following[ran.rows] = ids
+            accepted = self._drafter.accept(ran.verified, plan, samples)
+        if cache.hot:
+            self.rows_selected.copy_(cache.hot.totals, non_blocking=True)
+        launched = Launched(samples and samples.to_host(), draws, self.mark(), ran.scores, accepted)
+        ran.draft()
+        # A prompt's cache may be handed over once it is read, and the draft layer has a share.
+        return (
+            launched._replace(wait=self.mark()) if ran.verified and not only_decodes else launched
+        )
 
     def run(self, plan: StepPlan, on_layers: OnLayers | None = None) -> list[Token | None]:
         return self.launch(plan, on_layers).read()
@@ -111,11 +127,56 @@ class Runner:
     def stop(self) -> None:
         """There will be no more steps."""
 
-    def _mark(self) -> Wait:
+    def mark(self) -> Wait:
         """For all that has been launched so far."""
         if self.model.device.type == "cpu":
             return lambda: None
         return torch.cuda.current_stream().record_event().synchronize
+
+    def _ready_slots(self, plan: StepPlan) -> None:
+        cache = self.cache
+        restored = [(cache.slots + w.restore, w.slot) for w in plan if w.restore is not None]
+        cache.copy_states(restored)
+        if self.drafts:
+            self._save_states(work for work in plan if work.decoding)
+        if cache.hot:
+            for work in plan:
+                if work.first_decoding:
+                    cache.hot.forget(work.slot)
+
+    def _save_states(self, works: Iterable[Work]) -> None:
+        cache = self.cache
+        cache.copy_states([(w.slot, cache.slots + w.save) for w in works if w.save is not None])
+
+    def _replay(self, inputs: Inputs) -> _Forwarded:
+        assert self._graphs
+        result, draft = self._graphs.replay(inputs.numbers, inputs.spans)
+        rows, slots = upload([inputs.rows, inputs.slots], self.model.device)
+        if self._drafter:
+            return _Forwarded(result.hidden[: len(rows)], rows, slots, (), result, draft)
+        return _Forwarded(result[: len(rows)], rows, slots)
+
+    def _launch_kernels(
+        self, plan: StepPlan, inputs: Inputs, on_layers: OnLayers | None
+    ) -> _Forwarded:
+        model, drafter, sampled = self.model, self._drafter, len(inputs.rows)
+        batch = Batch.build(inputs.spans, self.cache.layout.page_size, model.device)
+        scored = scored_rows(plan, inputs.ends)
+        arrays = inputs.numbers, np.concatenate([inputs.rows, *scored]), inputs.slots
+        numbers, wanted, slots = upload(arrays, model.device)
+        after = (lambda layers: on_layers(layers, self.mark())) if on_layers else None
+        ids, step = self._table[numbers], model.begin(batch, self.cache, self._saves(plan, batch))
+        verified = drafter.verify(ids, step, after) if drafter else None
+        hidden = verified.hidden[wanted] if verified else model.forward(ids, step, wanted, after)
+        scores = score(model, hidden[sampled:], plan) if scored else ()
+        ran = _Forwarded(hidden[:sampled], wanted[:sampled], slots, scores, verified)
+        if not (drafter and verified):
+            return ran
+        lasts, following = upload(
+            [inputs.ends - 1, np.array([w.following for w in plan])], ids.device
+        )
+        verified.following[lasts] = following.long()
+        return ran._replace(draft=partial(drafter.draft, verified))
 
     def _saves(self, plan: StepPlan, batch: Batch) -> Saves | None:
         chunks = [work for work in plan if not work.decoding]
@@ -123,6 +184,3 @@ class Runner:
             return None
         states = [self.cache.slots + (work.save or 0) for work in chunks]
         return Saves(batch.prefill, [work.save_offset for work in chunks], states)
-
-    def _forward(self, numbers: Tensor, batch: Batch) -> Tensor:
-        return self.model.forward(self._ids.index_select(0, numbers), batch, self.cache)

@@ -131,7 +131,8 @@ class Sampler:
         keys = self._upload(
             np.array([(d.sampling.seed, d.number) for d in draws], np.uint64).view("i8")
         )
-        noisy = scores + gumbel_noise(keys[:, :1], keys[:, 1:], scores.shape[1])
+        ids = torch.arange(scores.shape[1], device=self._device)
+        noisy = scores + gumbel_noise(keys[:, :1], keys[:, 1:], ids)
         return noisy.masked_fill_(scores < floor, -torch.inf).argmax(1)
 
     def _columns(self, draws: list[Draw], *names: str) -> tuple[Tensor, ...]:

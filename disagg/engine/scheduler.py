@@ -11,13 +11,16 @@ from collections import deque
 
 from disagg.cache.allocator import Allocator
 from disagg.cache.shared_units import SharedUnits
-from disagg.engine.plan import AWAITED, Draw, Scoring, Work
+from disagg.engine.plan import AWAITED, Draw, Scoring, Work, draft_room
 from disagg.engine.prefix_cache import NO_MATCH, PrefixCache
 from disagg.engine.request import Request, Route
 
 
 class Scheduler:
-    def __init__(self, pages: int, slots: int, page_size: int, chunk_size: int) -> None:
+    def __init__(
+        self, pages: int, slots: int, page_size: int, chunk_size: int, drafts: int = 0
+    ) -> None:
+        self._drafts = drafts
         self.pages, self.slots = SharedUnits(pages), Allocator(slots)
         self.prefixes: PrefixCache | None = None
         self._page_size, self._chunk_size = page_size, chunk_size
@@ -25,8 +28,12 @@ class Scheduler:
         self.admitted: dict[Request, None] = {}  # oldest first
         self.preemptions = 0
 
-    def cache_prefixes(self, checkpoints: int | None, saved_from: int | None = None) -> None:
-        self.prefixes = PrefixCache(self.pages, self._page_size, checkpoints, saved_from)
+    def cache_prefixes(
+        self, checkpoints: int | None, saved_from: int | None = None, reads_ahead: bool = False
+    ) -> None:
+        self.prefixes = PrefixCache(
+            self.pages, self._page_size, checkpoints, saved_from, reads_ahead
+        )
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
@@ -73,9 +80,15 @@ class Scheduler:
     def advance(self, request: Request, work: Work) -> None:
         """Record a step's work. The token that it draws is awaited."""
         request.computed, request.restore = request.computed + len(work.tokens), None
+        request.has_decoded = work.decoding
         if work.draw:
             request.awaited += 1
             request.sampler_primed, request.runnable = True, request.route is not Route.EXPORT
+
+    def accept_draft(self, request: Request) -> None:
+        """The step has also computed the token last received, and drawn one more."""
+        request.computed += 1
+        request.awaited += 1
 
     def receive(self, request: Request, token: int | None) -> None:
         """None: the logits were not finite."""
@@ -144,16 +157,42 @@ class Scheduler:
             number = request.output_length + request.awaited
             draw = Draw(request.sampling, number, request.logprobs, history)
         tokens = [AWAITED] if request.awaited else request.tokens[request.computed : end]
-        save = self.prefixes.take_checkpoint(request, end, decoding) if self.prefixes else (None, 0)
-        place = request.computed, request.pages, request.slot
-        scoring = None if decoding else _scoring(request, end)
-        return Work(tokens, *place, decoding, draw, request.restore, *save, scoring)
+        # Where a step with drafts ends is not known, so its checkpoint is of where it begins.
+        at = request.computed if decoding and self._drafts else end
+        save, offset = None, 0
+        if self.prefixes:
+            save, offset = self.prefixes.take_checkpoint(request, at, decoding)
+        return Work(
+            tokens,
+            request.computed,
+            request.pages,
+            request.slot,
+            decoding,
+            draw,
+            request.restore,
+            save,
+            offset,
+            scoring=None if decoding else _scoring(request, end),
+            following=0 if draw else request.tokens[end],
+            drafts=self._usable_drafts(request) if self._drafts and request.has_decoded else 0,
+            first_decoding=decoding and not request.has_decoded,
+        )
+
+    def _usable_drafts(self, request: Request) -> int:
+        if request.sampling.penalised or request.constraint:  # a draw needs the token before it
+            return 0
+        if self.prefixes and self.prefixes.checkpoints.capacity:  # so that a step ends each page
+            return min(self._drafts, -(request.computed + 1) % self._page_size)
+        return self._drafts
 
     def _wants_a_step(self, request: Request) -> bool:
         return request.runnable and request.output_length + request.awaited < request.max_tokens
 
     def _pages_short(self, request: Request) -> int:
-        return -(-(len(request.tokens) + request.awaited) // self._page_size) - len(request.pages)
+        length = len(request.tokens) + request.awaited
+        if self._drafts and request.output_length and request.computed + 1 == length:
+            length += draft_room(self._drafts)
+        return -(-length // self._page_size) - len(request.pages)
 
     def _preempt(self, request: Request) -> None:
         """Its cache is computed again, here, when it returns."""
@@ -168,7 +207,7 @@ class Scheduler:
         self.pages.release(request.pages)
         self.slots.release([request.slot])
         request.pages, request.slot, request.computed = [], -1, 0
-        request.runnable = request.sampler_primed = False
+        request.runnable = request.sampler_primed = request.has_decoded = False
 
 
 def _scoring(request: Request, end: int) -> Scoring | None:

@@ -26,14 +26,13 @@ class Scores(NamedTuple):
             target[:] = column.numpy()
 
 
-def scored_rows(plan: StepPlan) -> list[np.ndarray]:
-    """Of the step's tokens, for each chunk that is scored."""
-    rows, start = [], 0
-    for work in plan:
-        if work.scoring:
-            rows.append(start + np.arange(len(work.scoring.following)))
-        start += len(work.tokens)
-    return rows
+def scored_rows(plan: StepPlan, ends: np.ndarray) -> list[np.ndarray]:
+    """Of the step's tokens, for each chunk that is scored. `ends` are past each work's last."""
+    return [
+        end - len(work.tokens) + np.arange(len(work.scoring.following))
+        for work, end in zip(plan, ends, strict=True)
+        if work.scoring
+    ]
 
 
 def score(model: Model, hidden: Tensor, plan: StepPlan) -> list[Scores]:

@@ -32,8 +32,7 @@ def spread(cache: CachePools, ranks: Ranks, pages: Sequence[int], slot: int) -> 
                 copy_runs(runs, base, buffer.data_ptr(), cache.device)
             ranks.broadcast(buffer, owner)
             if owner != ranks.rank:
-                back = Runs(runs.targets, runs.sources, runs.sizes)
-                copy_runs(back, buffer.data_ptr(), base, cache.device)
+                copy_runs(runs.reversed(), buffer.data_ptr(), base, cache.device)
 
 
 def _replicated(cache: CachePools, pages: Sequence[int], slots: Sequence[int]) -> Runs:
@@ -45,5 +44,4 @@ def _replicated(cache: CachePools, pages: Sequence[int], slots: Sequence[int]) -
                 cache.map.offsets(number, pages if described.part.paged else slots).ravel()
             )
             sizes.append(np.full_like(offsets[-1], described.unit_bytes))
-    joined = np.concatenate(sizes)
-    return Runs(np.concatenate(offsets), joined.cumsum() - joined, joined)
+    return Runs.packed(np.concatenate(offsets), np.concatenate(sizes))

@@ -3,9 +3,11 @@
 import logging
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from disagg import hub
@@ -16,7 +18,7 @@ from disagg.engine.engine import Engine
 from disagg.engine.group import Group, Seat
 from disagg.engine.leader import Leader
 from disagg.engine.runner import Runner
-from disagg.engine.sizing import MOST_SEQS, count_checkpoints, size_cache
+from disagg.engine.sizing import MOST_SEQS, size_cache
 from disagg.engine.warmup import warm_up
 from disagg.errors import ConfigError
 from disagg.models.loader import LoadedModel, load_model
@@ -46,6 +48,7 @@ def start_engine(
 ) -> tuple[Engine, LoadedModel]:
     """`gpu_share` is this worker's part of a GPU that several share. With a `seat` it is one
     rank, and only rank 0's engine is to be stepped."""
+    config = config if decodes else replace(config, host_cache_gib=None)
     device = choose_device(config.device)
     group = Group(seat, device) if seat else None
     try:
@@ -62,6 +65,8 @@ def start_engine(
             kv_scale_format=config.kv_scale_format,
             quantization=config.quantization,
             ranks=group.ranks if group else ONE_RANK,
+            drafts=bool(config.speculative_tokens),
+            on_host=bool(config.host_cache_gib),
         )
         for line in kernels.describe() if not (seat and seat.rank) else ():
             log.info("kernels: %s", line)
@@ -103,40 +108,62 @@ def _around(
 ) -> Engine:
     layout = model.cache_layout(config.page_size)
     chunk_size = config.chunk_size or CHUNK_SIZES[model.device.type]
-    budget = CPU_CACHE_BYTES
+    drafts = config.speculative_tokens if decodes else 0
+    budget, step_bytes = CPU_CACHE_BYTES, 0
     if model.device.type == "cuda":
-        budget = _gpu_budget(model, layout, chunk_size, config.max_seqs or MOST_SEQS, gpu_share)
+        seqs = config.max_seqs or MOST_SEQS
+        step_bytes = _step_bytes(model, layout, chunk_size, seqs, drafts)
+        # Graphs have memory of their own, which is no trifle once they hold inputs for a commit.
+        graph_bytes = _step_bytes(model, layout, 1, seqs, drafts) if drafts else 0
+        budget = _gpu_bytes_left(gpu_share) - step_bytes - graph_bytes - seqs * model.vocab_size * 4
     budget = group.least(budget) if group else budget
-    pages, slots, max_model_len = size_cache(config, layout, model.max_positions, budget)
-    checkpoints = count_checkpoints(config, layout, budget)
-    cache = CachePools(layout, pages, slots, model.device, checkpoints, allocate)
+    sizes = size_cache(config, layout, model.max_positions, budget)
+    pages, slots, max_model_len, checkpoints, _ = sizes
+    _check_host_memory(host_bytes := pages * layout.host_page_bytes)
+    cache = CachePools(layout, pages, slots, model.device, checkpoints, allocate, 1 + drafts)
     log.info(
-        "%s on %s; cache for %d tokens, %d requests and %d checkpoints, %d MiB",
+        "%s on %s; cache for %d tokens, %d requests and %d checkpoints, %d MiB%s",
         str(model.dtype).removeprefix("torch."),
         model.device.type,
         pages * layout.page_size,
         slots,
         checkpoints,
-        cache.memory.nbytes >> 20,
+        sizes.device_bytes >> 20,
+        f" and {host_bytes >> 20} MiB on the host" if host_bytes else "",
     )
-    runner = Leader(model, cache, group) if group and not group.rank else Runner(model, cache)
+    leads = group and not group.rank
+    runner = (
+        Leader(model, cache, drafts, group) if group and leads else Runner(model, cache, drafts)
+    )
     # The reference backend reads lengths on the host, so its steps cannot be replayed.
     capturable = group.capturable if group else model.device.type == "cuda"
     if decodes and capturable and not model.kernels.uses("reference"):
         runner.capture_graphs(max_model_len)
+    # PyTorch keeps this block and cuts steps' tensors from it, so none has to ask the driver.
+    torch.empty(step_bytes, dtype=torch.uint8, device=model.device)
     return Engine(runner, chunk_size, max_model_len, not config.no_prefix_cache, group)
 
 
-def _gpu_budget(model: Model, layout: CacheLayout, chunk: int, seqs: int, share: float) -> int:
+def _step_bytes(model: Model, layout: CacheLayout, chunk: int, seqs: int, drafts: int) -> int:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    warm_up(model, layout, chunk, seqs)
-    peak = torch.cuda.max_memory_reserved()
+    warm_up(model, layout, chunk, seqs, drafts)
     torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    available = min(total * GPU_USABLE * share, free + torch.cuda.memory_reserved())
-    sampler_bytes = seqs * model.vocab_size * 4
-    return int(available) - peak - sampler_bytes - GPU_UNSEEN_BYTES
+    return torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+
+
+def _gpu_bytes_left(share: float) -> int:
+    (free, total), held = torch.cuda.mem_get_info(), torch.cuda.memory_reserved()
+    return int(min(total * GPU_USABLE * share - held, free)) - GPU_UNSEEN_BYTES
+
+
+def _check_host_memory(nbytes: int) -> None:
+    """Pinning too much would not fail, but get a process killed."""
+    if nbytes > (available := psutil.virtual_memory().available):
+        raise ConfigError(
+            f"--host-cache-gib: the cache needs {nbytes >> 20} MiB of this host's memory for each "
+            f"decode rank, and {available >> 20} MiB is available"
+        )
 
 
 def choose_device(name: str) -> torch.device:

@@ -2,7 +2,7 @@
 
 from disagg.cache.parts import CacheLayout
 from disagg.cache.pools import CachePools
-from disagg.engine.plan import Draw, Scoring, Work
+from disagg.engine.plan import Draw, Scoring, Work, draft_room
 from disagg.engine.request import PromptScores, SamplingParams
 from disagg.engine.runner import Runner
 from disagg.models.model import Model
@@ -12,18 +12,24 @@ _HISTORY_TOKENS, _SHAPE_STEP = 8192, 2048
 _COSTLIEST = SamplingParams(temperature=1.0, top_p=0.9, min_p=0.01, repetition_penalty=1.1)
 
 
-def warm_up(model: Model, layout: CacheLayout, chunk_size: int, max_seqs: int) -> None:
+def warm_up(
+    model: Model, layout: CacheLayout, chunk_size: int, max_seqs: int, drafts: int = 0
+) -> None:
     """Every request here has page 0 and slot 0; only the shapes matter."""
-    cache = CachePools(layout, pages=1, slots=1, device=model.device, checkpoints=1)
+    cache = CachePools(
+        layout, pages=1, slots=1, device=model.device, checkpoints=1, queries=1 + drafts
+    )
     for tensor in cache.tensors:
         tensor.zero_()
-    runner = Runner(model, cache)
+    runner = Runner(model, cache, drafts)
 
     def work(cached: int, count: int, decoding: bool) -> Work:
         tokens = [n % model.vocab_size for n in range(count)]
-        pages = [0] * layout.pages_for(cached + count)
+        pages = [0] * layout.pages_for(cached + count + draft_room(drafts))
         draw = Draw(_COSTLIEST, number=0, logprobs=1, history=[0], mask=b"\1")
-        return Work(tokens, cached, pages, slot=0, decoding=decoding, draw=draw)
+        return Work(
+            tokens, cached, pages, slot=0, decoding=decoding, draw=draw, first_decoding=decoding
+        )
 
     def prefill(cached: int, count: int) -> None:
         runner.run([chunk := work(cached, count, decoding=False)])
@@ -33,7 +39,9 @@ def warm_up(model: Model, layout: CacheLayout, chunk_size: int, max_seqs: int) -
     decode = work(_HISTORY_TOKENS, 1, decoding=True)
     longest = work(_HISTORY_TOKENS, chunk_size, decoding=False)
     scoring = Scoring(longest.tokens, PromptScores.blank(chunk_size, alternatives=1))
-    runner.run([decode] * (max_seqs - 1) + [longest._replace(scoring=scoring)])
+    # Requests cannot share a slot's hot rows, so there the others are padding.
+    other = decode._replace(cached=-1, slot=-1) if cache.hot else decode
+    runner.run([decode] + [other] * (max_seqs - 2) + [longest._replace(scoring=scoring)])
     for count in range(_SHAPE_STEP, chunk_size + 1, _SHAPE_STEP):
         prefill(_HISTORY_TOKENS, count)
     for power in range(min(chunk_size, _SHAPE_STEP).bit_length()):  # kernels differ by size

@@ -35,6 +35,8 @@ def outline_model(
     kv_scale_format: str = "auto",
     quantization: str | None = None,
     ranks: Ranks = ONE_RANK,
+    drafts: bool = False,
+    on_host: bool = False,
     kernels: Kernels | None = None,
 ) -> Model:
     """What load_model would build from this config.json, with tensors that have only shapes. It
@@ -53,6 +55,8 @@ def outline_model(
         ranks=ranks,
         read_quantised=partial(_declared, scheme),
         to_fp8=quantises_while_loading(quantization, scheme),
+        drafts=drafts,
+        on_host=on_host,
     )
     model = family.build(root, config)
     unimplemented.check_unread_keys(config)

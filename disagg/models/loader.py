@@ -45,6 +45,8 @@ def load_model(
     kv_scale_format: str = "auto",
     quantization: str | None = None,
     ranks: Ranks = ONE_RANK,
+    drafts: bool = False,
+    on_host: bool = False,
 ) -> LoadedModel:
     """This rank's share of the model. Loading calls no collective, and the digests are those of
     the whole model."""
@@ -63,6 +65,8 @@ def load_model(
         ranks=ranks,
         read_quantised=partial(read_quantised, checkpoint, scheme),
         to_fp8=to_fp8,
+        drafts=drafts,
+        on_host=on_host,
     )
     model = family.build(root, config)
     unimplemented.check_unread_keys(config)

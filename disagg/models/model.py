@@ -6,8 +6,10 @@ from torch import Tensor
 
 from disagg.cache.parts import CacheLayout
 from disagg.cache.pools import CachePools
+from disagg.errors import ConfigError
 from disagg.models.fields import Fields
 from disagg.models.layers.block import Block
+from disagg.models.layers.draft import DraftForm, DraftLayer
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.layers.residual import Residual, Streams, Sum
 from disagg.models.layers.rope import Rope
@@ -26,7 +28,12 @@ class Model:
         rope: Rope | None = None,
         streams: int | None = None,
         make_residual: Callable[[Scope], Callable[[Tensor], Residual]] | None = None,
+        draft: DraftForm | None = None,
     ) -> None:
+        if root.drafts and not (draft and config.count("num_nextn_predict_layers", 0, least=0)):
+            raise ConfigError("--speculative-tokens: this model has no draft (MTP) layer")
+        if root.on_host and not config.get("index_topk"):
+            raise ConfigError("--host-cache-gib is for sparse MLA, which this model does not have")
         self.hidden_size = hidden = config.count("hidden_size")
         self.vocab_size = config.count("vocab_size")
         self.max_positions = config.count("max_position_embeddings")
@@ -44,24 +51,29 @@ class Model:
         ]
         self._own_residual = make_residual(body) if make_residual else None
         self._norm = RmsNorm(body.at("norm"), hidden, config.number("rms_norm_eps"))
+        self.draft = None
+        if draft and root.drafts:
+            scope = body.at_layer(len(self.blocks))
+            self.draft = DraftLayer(scope, config, draft, self._vocabulary, self._norm)
 
     def cache_layout(self, page_size: int, *, whole: bool = False) -> CacheLayout:
         """This rank's, or that of the `whole` model on one rank."""
-        declared = ((n, part) for n, b in enumerate(self.blocks) for part in b.attention.parts)
+        blocks = [*self.blocks, self.draft.block] if self.draft else self.blocks
+        declared = ((n, part) for n, b in enumerate(blocks) for part in b.attention.parts)
         return CacheLayout(declared, page_size, 1 if whole else self.ranks.size)
+
+    def begin(self, batch: Batch, cache: CachePools, saves: Saves | None = None) -> Step:
+        return Step(batch, cache, self._rope(batch.positions) if self._rope else None, saves)
 
     def forward(
         self,
         token_ids: Tensor,
-        batch: Batch,
-        cache: CachePools,
+        step: Step,
         wanted: Tensor | None = None,
-        saves: Saves | None = None,
         after_layers: Callable[[int], None] | None = None,
     ) -> Tensor:
         """The last hidden state of the `wanted` rows, or of every token. `after_layers` is told
         each time that more layers, but not all, have been launched."""
-        step = Step(batch, cache, self._rope(batch.positions) if self._rope else None, saves)
         residual = self._start_residual(self._vocabulary.embed(token_ids))
         for launched, block in enumerate(self.blocks):
             if launched and after_layers:

@@ -44,6 +44,8 @@ class Scope:
     # A module's name, rows and columns -> its whole matrix, if that is stored quantised.
     read_quantised: Callable[[str, int, int], Quantised | None] = lambda *_: None
     to_fp8: bool = False  # the matrices that are not
+    drafts: bool = False  # the checkpoint's draft layer is loaded too
+    on_host: bool = False  # sparse attention's latents
 
     def at(self, *spellings: str) -> "Scope":
         """A submodule, under the first of its spellings that the checkpoint uses."""

@@ -1,6 +1,6 @@
 """What every layer receives besides its input."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from disagg.cache.pools import CachePools
 from disagg_kernels.batch import Batch, Sequences, upload
+from disagg_kernels.hot import Placement
 from disagg_kernels.indexer import Selection
 from disagg_kernels.rope import Rotation
 
@@ -44,6 +45,16 @@ class Step:
     saves: Saves | None = None
     # The latest indexer's choice, which layers without an indexer of their own reuse.
     selection: Selection | None = None
+    placement: Placement | None = None  # of its decoding rows, when latents live on the host
+    # A list while drafts are verified. The decoding spans then keep nothing at first, and these
+    # calls advance their state once `kept` is known.
+    commits: list[Callable[[], object]] | None = None
+
+    def advance(self, update: Callable[[], object]) -> None:
+        """Runs an update of the decoding requests' state."""
+        update()
+        if self.commits is not None:
+            self.commits.append(update)
 
 
 def join_phases(parts: Sequence[Tensor]) -> Tensor:

@@ -54,6 +54,7 @@ _HARMLESS = re.compile(
     r"_.*|.*_token_id|.*dropout|.*aux.*|.*dtype|transformers.*|architectures|auto_map|model_type|"
     r"initializer_range|use_cache|pretraining_tp|ep_size|output_.*|return_dict|vision_config|"
     r"is_llama_config|(qk_)?head_dim|max_window_layers|num_nextn_predict_layers|num_mtp_layers|"
+    r"index_share_for_mtp_iteration|"
     r"max_position_embeddings|rope_(theta|scaling|parameters)|indexer_rope_interleave|"
     r"use_grouped_topk|num_local_experts|chunk_size_feed_forward|is_encoder_decoder|"
     r"id2label|label2id|problem_type"

@@ -29,7 +29,7 @@ class Copier:
     def gather(self, offsets: np.ndarray, sizes: np.ndarray, base: int | None = None) -> np.ndarray:
         """These runs of the pools, or of the memory at `base`, one after the other."""
         staged = self.staging()
-        runs = Runs(offsets, sizes.cumsum() - sizes, sizes)
+        runs = Runs.packed(offsets, sizes)
         self._copy(runs, self._base if base is None else base, staged.data_ptr())
         return staged.numpy()[: sizes.sum()]
 

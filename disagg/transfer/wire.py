@@ -91,7 +91,7 @@ class WireSource:
         message, staged = request.SerializeToString(), landing.copier.staging()
         with closing(self._frames(message)) as frames:
             receive(frames, read_seed(message), staged.numpy()[: runs.sizes.sum()])
-        landing.write(runs._replace(sources=runs.sizes.cumsum() - runs.sizes), staged.data_ptr())
+        landing.write(Runs.packed(runs.targets, runs.sizes).reversed(), staged.data_ptr())
 
     def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)

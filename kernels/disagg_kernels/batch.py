@@ -1,7 +1,7 @@
 """The one record of a step's shape. It is built once, on the host, and serves every backend."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disagg_kernels.paging import Pasts, group_pasts
+from disagg_kernels.paging import Pasts, group_pasts, rows_at
 
 
 class Span(NamedTuple):
@@ -52,6 +52,27 @@ class Sequences:
         """Each sequence's number and its tokens."""
         for number, end in enumerate(accumulate(self.lengths)):
             yield number, slice(end - self.lengths[number], end)
+
+    def after_kept(self, length: int, read: bool) -> "Batch":
+        """Decoding spans of `length` that begin where the kept tokens end, and keep nothing.
+        It is worked out on the device, so its `cached` is true only if the device may be `read`."""
+        count, live = len(self), self.slots >= 0
+        cached = torch.where(live, self.positions[self.starts[:-1]] + self.kept, -1)
+        numbers = torch.arange((count + 1) * length, dtype=torch.int32, device=cached.device)
+        positions = cached[:, None] + numbers[:length] * live[:, None]
+        decode = replace(
+            self,
+            tokens=slice(0, count * length),
+            lengths=(length,) * count,
+            cached=tuple(cached.tolist()) if read else self.cached,
+            starts=numbers[: count + 1] * length,
+            has_state=live.int(),
+            kept=torch.zeros_like(self.kept),
+            owners=numbers[: count * length] // length,
+            positions=positions.flatten(),
+            cache_rows=rows_at(self.page_table, positions, self.page_size).flatten().int(),
+        )
+        return Batch(decode.positions, decode.cache_rows, decode, prefill=None)
 
     @cached_property
     def pasts(self) -> list[Pasts]:
@@ -96,19 +117,20 @@ class Batch:
 
 
 class FixedBatch:
-    """A batch of decoding requests with one token each, at addresses that never change, for a CUDA
-    graph to read. It is as large as `page_table`. Its host copies describe only padding."""
+    """A batch of decoding requests with `length` tokens each, at addresses that never change, for a
+    CUDA graph to read. It is as large as `page_table`. Its host copies describe only padding."""
 
-    def __init__(self, page_table: Tensor, page_size: int) -> None:
+    def __init__(self, page_table: Tensor, page_size: int, length: int = 1) -> None:
         self._table, self._page_size, size = page_table, page_size, len(page_table)
+        self._padding = PADDING._replace(length=length)
         arrays = self._arrays(np.zeros(0), [])
         del arrays["page_table"]
         fields = dict(zip(arrays, upload([*arrays.values()], page_table.device), strict=True))
         self.tokens = fields.pop("tokens")
         self._memory = self.tokens.new_empty(0).set_(self.tokens.untyped_storage())
-        lengths, cached = (PADDING.length,) * size, (PADDING.cached,) * size
+        lengths, cached = (length,) * size, (PADDING.cached,) * size
         decode = Sequences(
-            slice(0, size), lengths, cached, page_size, page_table=page_table, **fields
+            slice(0, size * length), lengths, cached, page_size, page_table=page_table, **fields
         )
         self.batch = Batch(decode.positions, decode.cache_rows, decode, prefill=None)
 
@@ -122,8 +144,9 @@ class FixedBatch:
 
     def _arrays(self, tokens: np.ndarray, spans: Sequence[Span]) -> dict[str, np.ndarray]:
         missing = len(self._table) - len(spans)
-        described = _describe([*spans, *[PADDING] * missing], self._page_size)
-        return described | {"tokens": np.concatenate([tokens, np.zeros(missing, np.int32)])}
+        described = _describe([*spans, *[self._padding] * missing], self._page_size)
+        blank = np.zeros(missing * self._padding.length, np.int32)
+        return described | {"tokens": np.concatenate([tokens, blank])}
 
 
 def upload(arrays: Sequence[np.ndarray], to: torch.device | Tensor) -> list[Tensor]:
@@ -144,7 +167,7 @@ def upload(arrays: Sequence[np.ndarray], to: torch.device | Tensor) -> list[Tens
 def _check(span: Span, page_size: int) -> None:
     if span.length < 1:
         raise ValueError("a span needs at least one token")
-    if span.cached + span.length > len(span.pages) * page_size:
+    if span.cached >= 0 and span.cached + span.length > len(span.pages) * page_size:
         raise ValueError(f"{len(span.pages)} pages cannot hold {span.cached + span.length} tokens")
     if span.kept is not None and not (span.decoding and 0 <= span.kept <= span.length):
         raise ValueError("kept must lie within a decoding span")
@@ -158,7 +181,8 @@ def _describe(spans: Sequence[Span], page_size: int) -> dict[str, np.ndarray]:
     page_table = np.zeros((len(spans), max([1, *(len(s.pages) for s in spans)])), np.int32)
     for row, span in zip(page_table, spans, strict=True):
         row[: len(span.pages)] = span.pages
-    positions = np.arange(starts[-1]) - starts[owners] + cached[owners]
+    before = cached[owners]
+    positions = before + (np.arange(starts[-1]) - starts[owners]) * (before >= 0)
     rows = page_table[owners, positions // page_size] * page_size + positions % page_size
     return {
         "starts": starts,

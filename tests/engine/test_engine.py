@@ -6,7 +6,7 @@ import torch
 
 from disagg.config import EngineConfig
 from disagg.engine.request import Admitted, Failed, Route, SamplingParams
-from disagg.engine.sizing import count_checkpoints, size_cache
+from disagg.engine.sizing import size_cache
 from disagg.engine.startup import CPU_CACHE_BYTES
 from disagg.errors import ConfigError
 from tests.oracle.tiny_models import prompt
@@ -95,13 +95,13 @@ def test_sizes(checkpoint):
     def sized(budget=CPU_CACHE_BYTES, positions=10**9, **settings):
         return size_cache(EngineConfig("model", **settings), layout, positions, budget)
 
-    pages, slots, context = sized()
+    pages, slots, context, *_ = sized()
     assert pages * layout.page_bytes + slots * layout.slot_bytes < 2 << 30
     assert (slots, context) == (256, pages * 16)
     assert sized(budget=100 * layout.slot_bytes).slots in (29, 30)
-    assert sized(positions=64, max_seqs=3, no_prefix_cache=True) == (12, 3, 64)
+    assert sized(positions=64, max_seqs=3, no_prefix_cache=True)[:3] == (12, 3, 64)
     budget = 100 * layout.slot_bytes
-    assert count_checkpoints(EngineConfig("model"), layout, budget) == 20
+    assert sized(budget).checkpoints == 20
     assert sized(budget, state_checkpoints=0).pages > sized(budget).pages
     assert sized(cache_tokens=17).pages == 2
     with pytest.raises(ConfigError, match="past the model's 64 positions"):

@@ -10,7 +10,7 @@ from collections import Counter
 
 import pytest
 
-from disagg.engine.plan import AWAITED
+from disagg.engine.plan import AWAITED, draft_room
 from disagg.engine.request import Request, Route, SamplingParams
 from disagg.engine.scheduler import Scheduler
 
@@ -22,30 +22,32 @@ def next_token(history):
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, drafts):
         self.rng = rng = random.Random(seed)
         self.pages, self.slots = rng.randint(3, 14), rng.randint(1, 5)
         self.chunk = rng.choice([1, 5, 64])
-        self.scheduler = Scheduler(self.pages, self.slots, PAGE, self.chunk)
+        self.drafts, self.room = drafts, self.pages * PAGE - draft_room(drafts)
+        self.scheduler = Scheduler(self.pages, self.slots, PAGE, self.chunk, drafts)
         self.stateful, self.histories, self.reused = seed % 8 < 6, [[]], 0
         if seed % 8 >= 2:
-            self.scheduler.cache_prefixes(
-                rng.choice([0, 1, 4, 30]) if self.stateful else None, rng.choice([None, 1, 3])
-            )
+            checkpoints = rng.choice([0, 1, 4, 30]) if self.stateful else None
+            self.scheduler.cache_prefixes(checkpoints, rng.choice([None, 1, 3]), bool(drafts))
         self.checkpoints = {}
         self.rows, self.states, self.penalties = {}, {}, {}
-        self.overlap, self.unread, self.latest = seed % 2, {}, {}
+        self.overlap, self.unread, self.latest = seed % 2 and not drafts, {}, {}
         self.live, self.copying, self.finished = [], {}, 0
 
     def arrive(self):
-        rng, room = self.rng, self.pages * PAGE
+        rng, room = self.rng, self.room
         length = rng.randint(1, room // 2)
         earlier = rng.choice(self.histories[-4:])[: rng.choice([length, rng.randrange(room)])]
         tokens = (earlier + [rng.randrange(1000) for _ in range(length)])[:length]
         self.histories.append(tokens)
         request = Request(tokens, length, rng.randint(2, room - length), route=rng.choice([*Route]))
         request.local_from = rng.choice([None, 1, 6])
-        request.sampling = SamplingParams(repetition_penalty=2)
+        request.sampling = SamplingParams(
+            repetition_penalty=rng.choice([1, 2]) if self.drafts else 2
+        )
         for _ in range(rng.choice([0, rng.randrange(request.max_tokens - 1)])):  # it has moved here
             tokens.append(next_token(tokens))
         self.scheduler.add(request)
@@ -68,12 +70,14 @@ class World:
         for work in plan.values():
             if work.restore is not None:
                 self.states[work.slot] = self.checkpoints[work.restore]
+            if work.save is not None and work.decoding and self.drafts:
+                self.checkpoints[work.save] = self.states[work.slot]
         for request, work in plan.items():
             if (token := self.compute(work)) is not None:
                 drawn[request] = self.latest[work.slot] = token
             self.scheduler.advance(request, work)
         for work in plan.values():
-            if work.save is not None:
+            if work.save is not None and not (work.decoding and self.drafts):
                 end = work.cached + work.save_offset if work.save_offset else None
                 self.checkpoints[work.save] = self.states[work.slot][:end]
         if self.overlap:  # tokens are read a step late, as on a GPU
@@ -83,10 +87,22 @@ class World:
                 assert request not in self.live
                 continue
             self.scheduler.receive(request, token)
+            if self.drafts and plan[request].decoding:
+                self.verify(request, plan[request])
             if request.route is Route.EXPORT:
                 self.copying[request] = list(request.pages), request.slot
             elif request.output_length == request.max_tokens:
                 self.finish(request)
+
+    def verify(self, request, work):
+        """Some of its drafts are right, and every row that they may reach is spoiled first."""
+        end = work.cached + 1
+        self.write_rows(work.pages, end, [None] * draft_room(self.drafts))
+        left = request.max_tokens - request.output_length
+        for position in range(end, end + min(self.rng.randint(0, work.drafts), left)):
+            self.write(work.pages, work.slot, position, request.tokens[-1:])
+            self.scheduler.accept_draft(request)
+            self.scheduler.receive(request, next_token(request.tokens))
 
     def compute(self, work):
         tokens = [self.latest[work.slot] if token == AWAITED else token for token in work.tokens]
@@ -94,6 +110,9 @@ class World:
         if not work.draw:
             return None
         history = self.read(work.pages, work.slot, work.cached + len(work.tokens))
+        if not work.draw.sampling.penalised:
+            return next_token(history)
+        assert not work.drafts
         if work.draw.history is not None:
             self.penalties[work.slot] = list(work.draw.history)
         assert self.penalties[work.slot] == history
@@ -122,6 +141,9 @@ class World:
     def write(self, pages, slot, cached, tokens):
         if self.stateful:
             self.states[slot] = (self.states[slot] if cached else []) + list(tokens)
+        self.write_rows(pages, cached, tokens)
+
+    def write_rows(self, pages, cached, tokens):
         for position, token in enumerate(tokens, cached):
             assert pages[position // PAGE] not in self.scheduler.pages._key_of
             assert sum(pages[position // PAGE] in r.pages for r in self.scheduler.admitted) == 1
@@ -150,11 +172,13 @@ class World:
         assert all((r.pages, r.slot) == held for r, held in self.copying.items())
 
 
-@pytest.mark.parametrize("first_seed", range(0, 200, 20))
-def test_ownership_output_and_progress_under_random_traffic(first_seed):
+@pytest.mark.parametrize(
+    ("first_seed", "drafts"), [(n, max(0, n // 20 - 9)) for n in range(0, 260, 20)]
+)
+def test_ownership_output_and_progress_under_random_traffic(first_seed, drafts):
     preemptions = finished = reused = 0
     for seed in range(first_seed, first_seed + 20):
-        world = World(seed)
+        world = World(seed, drafts)
         rng = world.rng
         for tick in range(20_000):
             if tick < 200 and rng.random() < 0.2:

@@ -85,3 +85,20 @@ def test_a_fixed_batch_is_refilled_in_place(device):
             assert torch.equal(getattr(held, name), getattr(fresh, name))
         assert torch.equal(held.page_table[:, : fresh.page_table.shape[1]], fresh.page_table)
         assert fixed.tokens.tolist() == [5, 6, 7][: len(spans)] + [0] * (4 - len(spans))
+
+
+def test_spans_that_go_on_from_the_kept_tokens_are_those_that_the_host_would_build(device):
+    spans = [Span(13, 3, [5, 2], 1, True, kept=2), Span(40, 3, [7, 1, 4], 0, True, kept=1)]
+    fixed = FixedBatch(torch.zeros(3, 3, dtype=torch.int32, device=device), 16, length=3)
+    fixed.fill(np.arange(6), spans)
+    later = [span._replace(cached=span.cached + span.kept) for span in spans] + [PADDING]
+    expected = Batch.build([span._replace(length=2, kept=0) for span in later], 16, device).decode
+    derived = fixed.batch.decode.after_kept(2, read=True).decode
+    assert derived.positions.tolist() == [15, 16, 41, 42, -1, -1]
+    for name, value in vars(expected).items():
+        ours = getattr(derived, name)
+        assert (
+            ours.equal(value) and ours.dtype == value.dtype
+            if torch.is_tensor(value)
+            else ours == value
+        )

@@ -75,7 +75,7 @@ def test_a_step_may_keep_only_some_of_its_tokens(checkpoint, device, family):
     def forward(new, span, *padding):
         batch = Batch.build([span, *padding], 16, device)
         ids = torch.tensor(new + [0] * len(padding), device=device)
-        return model.logits(model.forward(ids, batch, cache)).log_softmax(-1).cpu()
+        return model.logits(model.forward(ids, model.begin(batch, cache))).log_softmax(-1).cpu()
 
     expected = tiny_models.logprobs(tiny_models.load(folder), tokens[:1], [*tokens[1:], 0])
     forward(tokens[:26], Span(0, 26, [2, 0, 1], slot=0))

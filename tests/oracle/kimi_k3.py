@@ -88,8 +88,22 @@ class Forward:
                 total = total + self.mlp(at + "mlp.", x, c.intermediate_size)
             else:
                 total = total + self.moe(at + "block_sparse_moe.", x)
-        x = self.norm("model.norm", self.read("model.output_attn", bank, total))
-        return SimpleNamespace(logits=self.linear("lm_head", x, c.vocab_size)[None])
+        hidden = self.read("model.output_attn", bank, total)
+        logits = self.linear("lm_head", self.norm("model.norm", hidden), c.vocab_size)
+        return SimpleNamespace(logits=logits[None], hidden=hidden)
+
+    def hidden(self, tokens):
+        return self(torch.tensor([tokens]), use_cache=False).hidden
+
+    def draft(self, following, hidden):
+        """The draft layer's hidden states and logits. It takes them before any final norm."""
+        c, at = self.c, f"model.layers.{self.c.num_hidden_layers}."
+        embedded = self.weight("model.embed_tokens.weight", c.vocab_size, c.hidden_size)[following]
+        x = torch.cat([self.norm(at + "enorm", embedded), self.norm(at + "hnorm", hidden)], 1)
+        x = self.linear(at + "eh_proj", x, c.hidden_size)
+        x = x + self.mla(at + "self_attn.", self.norm(at + "input_layernorm", x))
+        x = x + self.moe(at + "block_sparse_moe.", self.norm(at + "post_attention_layernorm", x))
+        return x, self.linear("lm_head", self.norm(at + "shared_head.norm", x), c.vocab_size)
 
     def linear(self, name, x, outputs):
         return x @ self.weight(f"{name}.weight", outputs, x.shape[-1]).T
@@ -194,7 +208,10 @@ def make(folder, text_only=False, **overrides):
     def drawn(name, *shape):
         return tensors.setdefault(prefix + name, _draw(name, shape)).double()
 
-    Forward(text, drawn)(torch.tensor([[0]]), use_cache=False)
+    forward = Forward(text, drawn)
+    hidden = forward.hidden([0])
+    if text["num_nextn_predict_layers"]:
+        forward.draft([0], hidden)
     config = text
     if not text_only:
         config = dict(model_type="kimi_k3", text_config=text, vision_config={})

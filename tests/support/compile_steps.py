@@ -35,7 +35,7 @@ class Launcher(Runner):
     def run(self, plan):
         self.launch([work._replace(draw=None, scoring=None) for work in plan])
 
-    def _mark(self):
+    def mark(self):
         return lambda: None  # there is no stream to wait for
 
 

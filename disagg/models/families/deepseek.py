@@ -5,7 +5,8 @@ from functools import partial
 from disagg.models.family import Family
 from disagg.models.fields import Fields
 from disagg.models.layers.block import Block
-from disagg.models.layers.indexer import Indexer, own_indexers
+from disagg.models.layers.draft import DraftForm
+from disagg.models.layers.indexer import Indexer, own_indexers, selection_width
 from disagg.models.layers.mla import Mla
 from disagg.models.layers.mlp import feed_forward
 from disagg.models.layers.rope import Rope
@@ -22,7 +23,7 @@ def _build_dense(root: Scope, config: Fields) -> Model:
         attention = Mla(scope.at("self_attn"), config, gain=rope.mla_gain, pairs=pairs)
         return Block(scope, config, attention, feed_forward(scope, config))
 
-    return Model(root, config, block, rope)
+    return Model(root, config, block, rope, draft=DraftForm(block))
 
 
 def _build_sparse(root: Scope, config: Fields, *, indexer_pairs: bool) -> Model:
@@ -31,16 +32,19 @@ def _build_sparse(root: Scope, config: Fields, *, indexer_pairs: bool) -> Model:
     config.only("indexer_rope_interleave", indexer_pairs)
     rope = Rope(config, config.count("qk_rope_head_dim"), root.device, pairs=True)
     own = own_indexers(config, sparse=[True] * config.count("num_hidden_layers"))
+    selected = selection_width(config)
 
     def block(scope: Scope) -> Block:
         mla = scope.at("self_attn")
         indexer = (
             Indexer(mla.at("indexer"), config, pairs=indexer_pairs) if own[scope.layer] else None
         )
-        attention = Mla(mla, config, sparse=True, indexer=indexer, gain=rope.mla_gain, pairs=True)
+        attention = Mla(
+            mla, config, selected=selected, indexer=indexer, gain=rope.mla_gain, pairs=True
+        )
         return Block(scope, config, attention, feed_forward(scope, config))
 
-    return Model(root, config, block, rope)
+    return Model(root, config, block, rope, draft=DraftForm(block))
 
 
 _V3 = dict(

@@ -2,8 +2,9 @@
 
 from disagg.models.family import Family
 from disagg.models.fields import Fields
-from disagg.models.layers.block import Attention, HyperBlock
-from disagg.models.layers.indexer import Indexer, own_indexers
+from disagg.models.layers.block import Attention, Block, HyperBlock
+from disagg.models.layers.draft import DraftForm
+from disagg.models.layers.indexer import Indexer, own_indexers, selection_width
 from disagg.models.layers.kda import Kda
 from disagg.models.layers.mla import Mla
 from disagg.models.layers.mlp import feed_forward
@@ -29,19 +30,22 @@ def _build(root: Scope, config: Fields) -> Model:
     lower_bound, limit = _lower_bound(config), config.number("swiglu_limit")
 
     def attention(scope: Scope) -> Attention:
-        if not sparse[scope.layer]:
+        if scope.layer in layers and not sparse[scope.layer]:
             return Kda(scope, config, lower_bound=lower_bound)
         indexer = None
         if own[scope.layer]:
             indexer = Indexer(scope.at("indexer"), config, pairs=True, pooled=True)
-        eps = config.number("rms_norm_eps")
-        return Mla(scope, config, sparse=True, indexer=indexer, latent_eps=eps)
+        eps, selected = config.number("rms_norm_eps"), selection_width(config, pooled=True)
+        return Mla(scope, config, selected=selected, indexer=indexer, latent_eps=eps)
 
-    def block(scope: Scope) -> HyperBlock:
-        mixer = attention(scope.at("self_attn"))
-        return HyperBlock(scope, config, mixer, feed_forward(scope, config, limit))
+    def block(scope: Scope) -> Block:
+        mixer, kind = (
+            attention(scope.at("self_attn")),
+            HyperBlock if scope.layer in layers else Block,
+        )
+        return kind(scope, config, mixer, feed_forward(scope, config, limit))
 
-    return Model(root, config, block, streams=config.count("hc_mult"))
+    return Model(root, config, block, streams=config.count("hc_mult"), draft=DraftForm(block))
 
 
 def _lower_bound(config: Fields) -> float | None:

@@ -4,10 +4,13 @@ Kimi-K3 (text) is the same family with more keys set: the bounded gate, full-ran
 attention residuals, a latent MoE and SiTU.
 """
 
+from functools import partial
+
 from disagg.models.family import SILU, Family
 from disagg.models.fields import Fields
 from disagg.models.layers.attention_residual import AttentionResiduals
 from disagg.models.layers.block import Attention, Block
+from disagg.models.layers.draft import DraftForm
 from disagg.models.layers.kda import Kda
 from disagg.models.layers.mla import Mla
 from disagg.models.layers.mlp import feed_forward
@@ -27,7 +30,7 @@ def _build(root: Scope, config: Fields) -> Model:
     latent = config.count("routed_expert_hidden_size", 0, least=0)
 
     def attention(scope: Scope) -> Attention:
-        if is_kda[scope.layer]:
+        if scope.layer < len(is_kda) and is_kda[scope.layer]:
             return Kda(scope, config, lower_bound=bound, full_gate=full_gate)
         return Mla(scope, config, gated=gated)
 
@@ -35,9 +38,11 @@ def _build(root: Scope, config: Fields) -> Model:
         mixer = attention(scope.at("self_attn"))
         return Block(scope, config, mixer, feed_forward(scope, config, limit, latent))
 
-    if not config.get("attn_res_block_size"):
-        return Model(root, config, block)
-    return Model(root, config, block, make_residual=lambda body: AttentionResiduals(body, config))
+    banked = (
+        partial(AttentionResiduals, config=config) if config.get("attn_res_block_size") else None
+    )
+    draft = DraftForm(block, takes_normed=False)
+    return Model(root, config, block, make_residual=banked, draft=draft)
 
 
 def _soft_limits(config: Fields) -> SoftLimits | None:

@@ -1,5 +1,7 @@
 """The indexer of sparse MLA, with optional pooling of its keys."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,7 +17,8 @@ from disagg_kernels.rope import rope
 
 
 def own_indexers(config: Fields, sparse: list[bool]) -> list[bool]:
-    """For each layer, whether it runs an indexer rather than reusing the previous layer's."""
+    """For each layer, whether it runs an indexer rather than reusing the previous layer's. The
+    last entry is for a draft layer."""
     meanings = {"full": True, "shared": False, "F": True, "S": False}
     listed = config.per_layer("indexer_types", meanings)
     pattern = config.per_layer("index_topk_pattern", meanings)
@@ -25,7 +28,12 @@ def own_indexers(config: Fields, sparse: list[bool]) -> list[bool]:
     for layer in range(len(sparse)):
         if sparse[layer] and not own[layer] and not (layer and sparse[layer - 1]):
             raise ModelError(f"config.json: indexer_types: layer {layer} has no indexer to share")
-    return own
+    return [*own, True]
+
+
+def selection_width(config: Fields, *, pooled: bool = False) -> int:
+    """The most rows that a query reads: the top-k, and its unfinished pool."""
+    return config.count("index_topk") + (config.count("index_kpool") - 1 if pooled else 0)
 
 
 class Indexer:
@@ -81,7 +89,13 @@ class Indexer:
         for sequences in filter(None, (step.batch.decode, step.batch.prefill)):
             t = sequences.tokens
             pooling = Pooling(self._pool_gate(x[t]), self._pool_bias, *pending) if pending else None
-            kernels.index_cache_write(keys[t], pooling, cache, sequences, scales, self._scales)
+            write = partial(
+                kernels.index_cache_write, keys[t], pooling, cache, sequences, scales, self._scales
+            )
+            if pooling and sequences is step.batch.decode:
+                step.advance(write)
+            else:
+                write()
             selections.append(
                 self._select(q[t], weights[t], cache, sequences, self._top_k, self._pool, scales)
             )

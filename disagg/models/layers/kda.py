@@ -1,6 +1,7 @@
 """Kimi delta attention: a convolution, a gated recurrence and a gated norm."""
 
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 import torch
@@ -83,7 +84,8 @@ class Kda:
         out = torch.empty_like(raw_decay)
         if decode := step.batch.decode:
             t = decode.tokens
-            self._decode(
+            update = partial(
+                self._decode,
                 qkv[t],
                 raw_decay[t],
                 beta[t],
@@ -97,6 +99,7 @@ class Kda:
                 norm_eps=self._eps,
                 out=out[t],
             )
+            step.advance(update)
         if prefill := step.batch.prefill:
             t, saves = prefill.tokens, step.saves
             if saves:

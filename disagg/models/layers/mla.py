@@ -7,6 +7,7 @@ from disagg.cache.parts import CachePart
 from disagg.models.fields import Fields
 from disagg.models.layers.indexer import Indexer
 from disagg.models.layers.norm import RmsNorm
+from disagg.models.layers.resident import Resident
 from disagg.models.scope import Scope
 from disagg.models.step import Step, join_phases
 from disagg_kernels.mla import dense_mla_decode, dense_mla_prefill, sparse_mla
@@ -15,16 +16,16 @@ from disagg_kernels.rope import rope_cache_write
 
 
 class Mla:
-    """A sparse layer without an indexer attends where the previous one did. Most families fix
-    the eps of the two latent norms at 1e-6, whatever rms_norm_eps says. `pairs` is that of the
-    model's rotation, if it has one."""
+    """It is sparse if a query reads only so many `selected` rows; without an indexer, those of the
+    previous layer. Most families fix the eps of the two latent norms at 1e-6, whatever rms_norm_eps
+    says. `pairs` is that of the model's rotation, if it has one."""
 
     def __init__(
         self,
         scope: Scope,
         config: Fields,
         *,
-        sparse: bool = False,
+        selected: int = 0,
         indexer: Indexer | None = None,
         gain: float = 1.0,
         latent_eps: float = 1e-6,
@@ -37,12 +38,12 @@ class Mla:
         nope, shared = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim", least=0)
         config.only("num_key_value_heads", heads.whole)
         self._kernels, self._layer = scope.kernels, scope.layer
-        self._sparse, self._indexer, self._nope = sparse, indexer, nope
+        self._sparse, self._indexer, self._nope = bool(selected), indexer, nope
         self._scale = (nope + shared) ** -0.5 * gain
         self._scales = scope.cache_format.scales
         traits = dict(heads=heads.count, rank=rank, shared=shared, scales=self._scales)
         scope.bind(rope_cache_write, key_dim=nope + shared, pairs=pairs, **traits)
-        if sparse:
+        if selected:
             self._attend_selected = scope.bind(sparse_mla, **traits)
         else:
             self._decode = scope.bind(dense_mla_decode, **traits)
@@ -71,7 +72,9 @@ class Mla:
             if rank % 4:
                 raise config.error("kv_lora_rank", "must be a multiple of 4 for an fp8 cache")
             width, stored = record_bytes(rank, shared), torch.uint8
-        self._latents = CachePart("mla_latents", (width,), stored, tokens_per_entry=1)
+        on_host = selected * scope.on_host
+        self._latents = CachePart("mla_latents", (width,), stored, 1, selected=on_host)
+        self._resident = Resident(scope, self._latents, bool(indexer)) if on_host else None
         self.parts = [self._latents, *(indexer.parts if indexer else ())]
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
@@ -95,8 +98,13 @@ class Mla:
 
         if self._sparse:
             assert step.selection
-            mixed = self._attend_selected(*self._absorb(q), cache, step.selection, scale)
-            return self._project(self._expand(mixed), x)
+            whole = [(slice(None), cache, step.selection)]
+            absorbed = self._absorb(q)
+            outputs = [
+                self._attend_selected(absorbed[0][t], absorbed[1][t], rows, selection, scale)
+                for t, rows, selection in (self._resident(cache, step) if self._resident else whole)
+            ]
+            return self._project(self._expand(join_phases(outputs)), x)
         outputs = []
         if batch.decode:
             absorbed = self._absorb(q[batch.decode.tokens])

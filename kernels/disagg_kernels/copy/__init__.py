@@ -19,8 +19,16 @@ class Runs(NamedTuple):
         return cls(sources, targets, np.full_like(sources, size))
 
     @classmethod
+    def packed(cls, sources: np.ndarray, sizes: np.ndarray) -> "Runs":
+        """To a buffer, one after the other."""
+        return cls(sources, sizes.cumsum() - sizes, sizes)
+
+    @classmethod
     def join(cls, several: "list[Runs]") -> "Runs":
         return cls(*map(np.concatenate, zip(*several, strict=True)))
+
+    def reversed(self) -> "Runs":
+        return Runs(self.targets, self.sources, self.sizes)
 
     def cut(self, most_bytes: int) -> "Runs":
         """The same bytes in the same order, with no run longer than this."""

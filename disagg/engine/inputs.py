@@ -1,0 +1,55 @@
+"""A plan's tokens, as they are laid out for the device."""
+
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from disagg.engine.plan import AWAITED, StepPlan
+from disagg_kernels.batch import Span
+
+
+class Inputs(NamedTuple):
+    spans: list[Span]
+    numbers: np.ndarray  # [tokens] in the TokenTable
+    ends: np.ndarray  # [spans] past each one's last token
+    rows: np.ndarray  # the tokens that are sampled after
+    slots: np.ndarray  # of those
+
+
+class TokenTable:
+    """A step's inputs index it, so that they can name tokens which the host has not read. It has
+    every token id, then each slot's latest draw, and then each slot's drafts."""
+
+    def __init__(self, vocab_size: int, slots: int, drafts: int, device: torch.device) -> None:
+        self._first_latest, self._first_draft = vocab_size, vocab_size + slots
+        self._ids = torch.arange(self._first_draft + (slots + 1) * drafts, device=device)
+        self._ids[vocab_size:] = 0
+        self.latest = self._ids[vocab_size : self._first_draft]
+        self.drafts = self._ids[self._first_draft :].view(slots + 1, drafts)  # the last: padding's
+
+    def __getitem__(self, numbers: Tensor) -> Tensor:
+        return self._ids.index_select(0, numbers)
+
+    def lay_out(self, plan: StepPlan) -> Inputs:
+        """A decoding request's drafts follow its token, and each of them is sampled after."""
+        depth = self.drafts.shape[1]
+        spans = [Span(w.cached, len(w.tokens), w.pages, w.slot, w.decoding) for w in plan]
+        runs = [work.tokens for work in plan]
+        for n, span in enumerate(spans if depth else ()):
+            if span.decoding:
+                first = self._first_draft + max(span.slot, 0) * depth
+                runs[n] = [*runs[n], *range(first, first + depth)]
+                spans[n] = span._replace(length=1 + depth, kept=0)
+        numbers = np.fromiter(chain.from_iterable(runs), np.int32)
+        slots, ends = np.array([s.slot for s in spans]), np.cumsum([s.length for s in spans])
+        awaited = numbers[ends - 1] == AWAITED
+        numbers[ends[awaited] - 1] = self._first_latest + slots[awaited]
+        drawing = np.array([work.draw is not None for work in plan])
+        rows, slots = ends[drawing] - 1, slots[drawing]
+        if depth and (decoding := sum(span.decoding for span in spans)):
+            rows = np.concatenate([np.arange(ends[decoding - 1]), rows[decoding:]])
+            slots = np.concatenate([slots[:decoding].repeat(1 + depth), slots[decoding:]])
+        return Inputs(spans, numbers, ends, rows, slots)
