@@ -46,4 +46,7 @@ def warm_up(
         prefill(_HISTORY_TOKENS, count)
     for power in range(min(chunk_size, _SHAPE_STEP).bit_length()):  # kernels differ by size
         prefill(0, 1 << power)
+    # cuBLAS loads each of its many kernels only as some size first needs it.
+    for count in range(100, min(chunk_size, 2 * _SHAPE_STEP), 128):
+        runner.run([work(0, count, decoding=False)])
     runner.run([decode._replace(save=0)])

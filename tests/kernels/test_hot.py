@@ -11,7 +11,7 @@ PAGE = 16
 
 
 class Rig:
-    """Three slots. Each request has two pages, and may select any row."""
+    """Three slots. Each request has two pages, and selects no row that another writes."""
 
     def __init__(self, kernels, device, places, hints, rows=96, columns=20):
         self.device = device
@@ -77,4 +77,6 @@ def test_real_widths(kernels, device, length, width):
     liking = torch.rand(8192)
     for cached in range(20):
         rows = (liking + 0.3 * torch.rand(2 * length, 8192)).topk(width).indices
+        writers = torch.tensor([0, 1]).repeat_interleave(length)[:, None]  # the other's slot
+        rows[rows // (2 * PAGE) == writers] = -1
         rig.step([span(n, cached, length) for n in (1, 0)], rows, [width] * len(rows))
