@@ -1,6 +1,5 @@
 """Where one request's output stands in its grammar."""
 
-import time
 from collections.abc import Sequence
 
 from llguidance import LLMatcher
@@ -14,13 +13,11 @@ class Constraint:
         self._matcher = matcher
         self.length = 0  # of the output that `mask` follows
         self.failure = ""  # if not empty, why there is no mask
-        self.seconds = 0.0  # what its next mask is expected to take
         self.advance(output)
 
     def advance(self, tokens: Sequence[int]) -> None:
         if self.failure:
             return
-        began = time.perf_counter()
         self._matcher.consume_tokens(list(tokens))
         self.mask: bytes = self._matcher.compute_bitmask()
         self.length += len(tokens)
@@ -28,7 +25,6 @@ class Constraint:
         if self._matcher.is_error():
             reason = self._matcher.get_error().partition("\n")[0]
             self.failure = f"the output cannot be held to its schema: {reason}"
-        self.seconds = max(time.perf_counter() - began, self.seconds / 2)
 
     def failed_by(self, length: int) -> bool:
         """Whether the token after `length` others had no mask to be drawn under."""

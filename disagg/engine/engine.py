@@ -1,7 +1,7 @@
 """The scheduler and the runner, a step at a time."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from disagg.engine.request import (
     Sampled,
     Token,
 )
-from disagg.engine.runner import Runner, Wait
+from disagg.engine.runner import MaskedDraws, Runner, Wait
 from disagg.engine.scheduler import Scheduler
 from disagg.metrics import ROW_SOURCES, WorkerMetrics
 
@@ -31,6 +31,7 @@ class _Flight(NamedTuple):
     plan: dict[Request, Work]
     tokens: Callable[[], list[Token | None]]  # waits for the step
     began: float
+    late: Collection[Request] = ()  # whose draws were put by
 
 
 class Engine:
@@ -54,7 +55,7 @@ class Engine:
         self.tell: Callable[[Events], object] = lambda events: None
         self._flight: _Flight | None = None
         self._last_read, self._rows_counted = 0.0, [0, 0]
-        self.masks = Masks()
+        self.masks = Masks(hidden=cache.device.type == "cuda")
         self.scheduler = scheduler = Scheduler(
             cache.pages, cache.slots, cache.layout.page_size, chunk_size, runner.drafts
         )
@@ -75,26 +76,27 @@ class Engine:
         """Yields admissions and results. If it yields nothing, there is nothing to do until the
         scheduler is told something."""
         preemptions, earlier = self.scheduler.preemptions, self._flight
-        if self.masks.requests:
-            self.masks.ration(self.scheduler.admitted, self.overlap)
         admitted, plan = self.scheduler.schedule()
         self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
         admissions, imports = Events(), Events()
         for r in admitted:
-            if r.constraint:
-                self.masks.requests[r] = r.constraint
             event = Admitted(tuple(r.pages), r.slot, r.computed, r.route is Route.IMPORT)
             (imports if earlier and event.importing else admissions).append((r, event))
         if self.runner.drafts and any(r.route is Route.IMPORT for r in admitted):
             self.runner.mark()()  # the last drafts too may write to cache that has changed hands
         if admissions:
             yield admissions
+        drawn_late = self._draw_late() if self.masks.late else None
         flight = self._launch(plan) if plan else None
         self._flight = flight if self.overlap else None
         if earlier:  # until it ends, it may write to cache that has since changed hands
             yield imports + self._read(earlier)
         elif flight:
             yield [] if self.overlap else self._read(flight)
+        if drawn_late:
+            for request in drawn_late.plan:
+                request.runnable = True
+            yield self._receive(drawn_late, drawn_late.tokens())
 
     def resume(self, request: Request, computed: int, token: int | None) -> None:
         """As the scheduler's, once each rank has pulled its share of the cache."""
@@ -104,39 +106,54 @@ class Engine:
         self.scheduler.resume(request, computed, token)
 
     def _launch(self, plan: dict[Request, Work]) -> _Flight:
-        began, works, launch = time.perf_counter(), list(plan.values()), self.runner.launch
-        if self.masks.requests and self.overlap:
-            launch = partial(launch, masked=partial(self._masked_draws, plan))
-        elif self.masks.requests:
-            works = [self.masks.apply(request, work) for request, work in plan.items()]
+        began, works = time.perf_counter(), list(plan.values())
         ending = [r for r, work in plan.items() if r.route is Route.EXPORT and work.draw]
-        tell_layers = partial(self._tell_layers, ending) if ending else None
-        tokens: Callable[[], list[Token | None]] = partial(self.runner.run, works, tell_layers)
-        if self.overlap:
-            # Told only afterwards: a transfer's threads would starve the launches of the GIL.
-            marks: list[tuple[int, Wait]] = []
-            note = (lambda *mark: marks.append(mark)) if ending else None
-            tokens = launch(works, note).read
-            for mark in marks:
-                self._tell_layers(ending, *mark)
+        # With overlap, told only afterwards: a transfer would starve the launches of the GIL.
+        marks: list[tuple[int, Wait]] = []
+        note = (lambda *m: marks.append(m)) if self.overlap else partial(self._tell_layers, ending)
+        on_layers, masked = note if ending else None, self._begin_masks(plan)
+        launched = self.runner.launch(works, on_layers, masked) if self.overlap or masked else None
+        for mark in marks:
+            self._tell_layers(ending, *mark)
         for request, work in plan.items():
             self.scheduler.advance(request, work)
-        return _Flight(plan, tokens, began)
+        if not launched:
+            return _Flight(plan, partial(self.runner.run, works, on_layers), began)
+        late = self.masks.put_by(plan, launched.late_logits) if masked else []
+        for request in late:
+            request.runnable = False
+        return _Flight(plan, launched.read, began, late)
 
-    def _masked_draws(self, plan: dict[Request, Work]) -> list[Draw]:
-        """The device has this step's model to run meanwhile, so it loses nothing by the wait."""
-        awaited = {}
-        if (earlier := self._flight) and any(r.awaited and r in plan for r in self.masks.requests):
-            drawers = (request for request, work in earlier.plan.items() if work.draw)
-            awaited = dict(zip(drawers, earlier.tokens(), strict=True))
-        works = (self.masks.apply(r, work, awaited.get(r)) for r, work in plan.items())
-        return [work.draw for work in works if work.draw]
+    def _begin_masks(self, plan: dict[Request, Work]) -> MaskedDraws | None:
+        if not (constrained := [r for r, work in plan.items() if r.constraint and work.draw]):
+            return None
+        for request in constrained:
+            if not request.awaited:
+                self.masks.begin(request)
+
+        def masked() -> list[Draw]:
+            """The device has this step's model to run meanwhile, so the wait costs nothing."""
+            if (earlier := self._flight) and (waiting := [r for r in constrained if r.awaited]):
+                drawers = (request for request, work in earlier.plan.items() if work.draw)
+                tokens = dict(zip(drawers, earlier.tokens(), strict=True))
+                for request in waiting:
+                    self.masks.begin(request, tokens[request])
+            return self.masks.draws(plan)
+
+        return masked
+
+    def _draw_late(self) -> _Flight | None:
+        if not (ready := self.masks.take_ready()):
+            return None
+        works, logits = zip(*ready.values(), strict=True)
+        launched = self.runner.draw_late(works, logits)
+        return _Flight(dict(zip(ready, works, strict=True)), launched.read, time.perf_counter())
 
     def _tell_layers(self, requests: list[Request], layers: int, wait: Wait) -> None:
         self.tell([(request, LayersLaunched(layers, wait)) for request in requests])
 
     def _read(self, flight: _Flight) -> Events:
-        plan, tokens, events = flight.plan, iter(flight.tokens()), Events()
+        plan, tokens = flight.plan, flight.tokens()
         phase = "decode" if all(work.decoding for work in plan.values()) else "prefill"
         began, self._last_read = max(flight.began, self._last_read), time.perf_counter()
         self.metrics.step.labels(phase).observe(self._last_read - began)
@@ -144,14 +161,18 @@ class Engine:
             self.masks.step_seconds = self._last_read - began
         if self.runner.cache.hot:
             self._count_rows()
-        for request, work in plan.items():
+        return self._receive(flight, tokens)
+
+    def _receive(self, flight: _Flight, drawn: list[Token | None]) -> Events:
+        tokens, events = iter(drawn), Events()
+        for request, work in flight.plan.items():
             exported = request.route is Route.EXPORT
             if not work.draw:
                 if exported:
                     events.append((request, Computed(work.cached + len(work.tokens))))
                 continue
             token, finish = next(tokens), None
-            if not request.awaited:  # it has been removed
+            if not request.awaited or request in flight.late:  # removed, or yet to draw
                 continue
             self.scheduler.receive(request, token.id if token else None)
             if (constraint := request.constraint) and constraint.failed_by(work.draw.number):

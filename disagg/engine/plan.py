@@ -27,6 +27,10 @@ class Draw(NamedTuple):
     mask: bytes | None = None
 
 
+# In place of a draw whose mask is not ready. Its token is dropped, and its logits are kept.
+LATE = Draw(SamplingParams(), number=0)
+
+
 class Scoring(NamedTuple):
     """Log-probabilities to take at a chunk's first tokens."""
 

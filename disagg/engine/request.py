@@ -78,7 +78,6 @@ class Request:
     runnable: bool = False
     sampler_primed: bool = False
     has_decoded: bool = False  # in this slot
-    held: bool = False  # it sits out steps until its mask is ready
 
     @property
     def output_length(self) -> int:

@@ -12,7 +12,7 @@ from disagg.cache.pools import CachePools
 from disagg.engine.drafter import Accepted, Drafter, Verified, with_drafts
 from disagg.engine.graphs import DecodeGraphs
 from disagg.engine.inputs import Inputs, TokenTable
-from disagg.engine.plan import Draw, StepPlan, Work, draft_room
+from disagg.engine.plan import LATE, Draw, StepPlan, Work, draft_room
 from disagg.engine.request import Token
 from disagg.engine.sampler import Sampler, Samples
 from disagg.engine.scorer import Scores, score, scored_rows
@@ -36,6 +36,7 @@ class Launched(NamedTuple):
     wait: Wait
     scores: Sequence[Scores] = ()
     accepted: Accepted | None = None
+    late_logits: Sequence[Tensor] = ()  # of each LATE draw
 
     def read(self) -> list[Token | None]:
         """A token for each work that draws, None if its logits were not finite. It waits for this
@@ -96,6 +97,7 @@ class Runner:
         self._save_states(w for w in plan if not (w.save_offset or (w.decoding and self.drafts)))
 
         samples = accepted = None
+        late: Sequence[Tensor] = ()
         ids = ran.rows.new_empty(len(ran.rows), dtype=torch.int64)
         if draws := [work.draw for work in plan if work.draw]:
             logits = self.model.logits(ran.hidden)
@@ -104,18 +106,28 @@ class Runner:
                 draws = with_drafts(draws, plan, self.drafts) if self.drafts else draws
                 samples = self._sampler.sample(logits, draws, inputs.slots.tolist())
                 ids = samples.ids
+                if masked and (rows := [row for row, draw in enumerate(draws) if draw is LATE]):
+                    late = logits[upload([np.array(rows)], logits.device)[0]].unbind()
             self._table.latest[ran.slots] = ranks.broadcast(ids, 0)
         if self._drafter and ran.verified:
             ran.verified.following[ran.rows] = ids
             accepted = self._drafter.accept(ran.verified, plan, samples)
         if cache.hot:
             self.rows_selected.copy_(cache.hot.totals, non_blocking=True)
-        launched = Launched(samples and samples.to_host(), draws, self.mark(), ran.scores, accepted)
+        samples = samples and samples.to_host()
+        launched = Launched(samples, draws, self.mark(), ran.scores, accepted, late)
         ran.draft()
         # A prompt's cache may be handed over once it is read, and the draft layer has a share.
         return (
             launched._replace(wait=self.mark()) if ran.verified and not only_decodes else launched
         )
+
+    @torch.inference_mode()
+    def draw_late(self, works: Sequence[Work], logits: Sequence[Tensor]) -> Launched:
+        """The other ranks take no part: the host reads these tokens before any step uses them."""
+        draws, slots = [work.draw for work in works if work.draw], [work.slot for work in works]
+        samples = self._sampler.sample(torch.stack(list(logits)), draws, slots)
+        return Launched(samples.to_host(), draws, self.mark())
 
     def run(self, plan: StepPlan, on_layers: OnLayers | None = None) -> list[Token | None]:
         return self.launch(plan, on_layers).read()

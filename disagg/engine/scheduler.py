@@ -2,7 +2,7 @@
 
 A request holds its slot and pages from admission until it is removed or preempted. It shares the
 pages that it found in the prefix cache, and writes to none of those. One that is not runnable is
-being copied into or out of, and is never preempted.
+being copied into or out of, or has a draw put by, and is never preempted.
 
 A step may be scheduled before the last one's tokens are known. They are then *awaited*.
 """
@@ -65,7 +65,7 @@ class Scheduler:
         admitted = self._admit()
         decodes, prompts = {}, {}
         for request in self.admitted:
-            if request.held or not self._wants_a_step(request) or self._pages_short(request):
+            if not self._wants_a_step(request) or self._pages_short(request):
                 continue
             pending = len(request.tokens) + request.awaited - request.computed
             if pending == 1 and request.output_length + request.awaited:

@@ -1,5 +1,6 @@
 """Masks, on every way that a request can take through an engine."""
 
+import itertools
 import json
 import re
 import threading
@@ -8,6 +9,7 @@ import pytest
 from llguidance import LLMatcher
 
 from disagg.engine import masks
+from disagg.engine.constraint import Constraint
 from disagg.engine.request import Failed, SamplingParams
 from disagg.worker.grammars import Grammars
 from tests.oracle.tiny_models import prompt
@@ -37,14 +39,15 @@ def outputs(folder, device, overlap, **settings):
     return [ids(tokens) for tokens in run(engine, requests)], engine.scheduler.preemptions
 
 
-@pytest.mark.parametrize("share", [0, 1e9], ids=["aside", "within the step"])
+@pytest.mark.parametrize("share", [0, 1e3], ids=["late", "in time"])
 def test_output_obeys_its_grammar_however_it_is_scheduled(folder, device, share, monkeypatch):
     expected, _ = outputs(folder, device, overlap=False)
     for *text, end in expected[1:]:
         assert re.fullmatch(PATTERN, bytes(text).decode()) and end == END
     (alone,) = run(make_engine(folder, device=device.type), [request(prompt(12), 30)])
     assert expected[0] == ids(alone)
-    monkeypatch.setattr(masks, "HIDDEN_SHARE", share)
+    for name in ("HIDDEN_SHARE", "ADDED_SHARE"):
+        monkeypatch.setattr(masks, name, share)
     cramped, preemptions = outputs(folder, device, overlap=True, cache_tokens=112)
     assert cramped == expected and preemptions
 
@@ -53,7 +56,7 @@ def test_output_obeys_its_grammar_however_it_is_scheduled(folder, device, share,
 def test_others_go_on_while_a_costly_mask_is_computed(folder, device, overlap):
     engine, release = make_engine(folder, device=device.type), threading.Event()
     engine.overlap, slow, other = overlap, constrained(folder, 9), request(prompt(12), 10)
-    advance, slow.constraint.seconds = slow.constraint.advance, 1e6
+    advance = slow.constraint.advance
     slow.constraint.advance = lambda tokens: release.wait(60) and advance(tokens)
     for each in (slow, other):
         engine.scheduler.add(each)
@@ -67,6 +70,51 @@ def test_others_go_on_while_a_costly_mask_is_computed(folder, device, overlap):
     while slow in engine.scheduler.admitted:
         list(engine.step())
     assert re.fullmatch(PATTERN, bytes(slow.tokens[9:-1]).decode())
+
+
+@pytest.mark.parametrize("mode", ["plain", "overlap", "drafts"])
+def test_late_draws_give_the_tokens_of_timely_ones(drafting, device, mode):
+    """Every other mask is late, and one request is removed while its draw is put by."""
+    folder, replies = drafting("glm5_next"), []
+    settings = dict(device=device.type, speculative_tokens=2 * (mode == "drafts"))
+    sampling = SamplingParams(temperature=1, seed=3, frequency_penalty=1)
+    for tardy in (False, True):
+        engine, gate = make_engine(folder, **settings), threading.Event()
+        engine.overlap = mode == "overlap"
+        kept, dropped = (
+            request(prompt(n), 12, sampling=sampling, constraint=Constraint(OddThenEven(gate)))
+            for n in (20, 9)
+        )
+        other, steps, late = request(prompt(12), 30), itertools.count(), set()
+        for each in (kept, other, dropped):
+            engine.scheduler.add(each)
+        while engine.scheduler.admitted or engine.scheduler.waiting:
+            gate.clear() if tardy and next(steps) % 3 else gate.set()
+            list(engine.step())
+            late.update(engine.masks.late)
+            if dropped in engine.masks.late:
+                engine.scheduler.remove(dropped)
+        gate.set()
+        assert not tardy or late == {kept, dropped}
+        assert [token % 2 for token in kept.tokens[20:]] == [1, 0] * 6
+        replies.append((kept.tokens, other.tokens))
+    assert replies[0] == replies[1]
+
+
+class OddThenEven:
+    """Stands in for a matcher. Its masks for even tokens wait at the gate."""
+
+    def __init__(self, gate):
+        self._gate, self._length = gate, 0
+
+    def consume_tokens(self, tokens):
+        self._length += len(tokens)
+
+    def compute_bitmask(self):
+        return (b"\x55" if self._length % 2 and self._gate.wait(60) else b"\xaa") * 32
+
+    def is_error(self):
+        return False
 
 
 @pytest.mark.parametrize("overlap", [False, True])
