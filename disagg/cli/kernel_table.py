@@ -6,7 +6,7 @@ import torch
 
 from disagg import hub
 from disagg.config import ServeConfig
-from disagg.engine.startup import choose_device, choose_dtype
+from disagg.engine.startup import choose_device, choose_dtype, model_settings
 from disagg.errors import ConfigError
 from disagg.models.footprint import outline_model
 from disagg.models.ranks import Ranks
@@ -49,11 +49,9 @@ def _bound(config: ServeConfig, device: torch.device) -> Kernels:
         outline_model(
             document,
             dtype,
-            kv_cache_dtype=config.kv_cache_dtype,
-            kv_scale_format=config.kv_scale_format,
-            quantization=config.quantization,
             ranks=Ranks(0, config.tensor_parallel),
             kernels=kernels,
+            **model_settings(config),
         )
     else:
         for op, traits in survey(device, dtype):

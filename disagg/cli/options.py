@@ -22,6 +22,13 @@ KvCacheDtype = Annotated[str | None, Option(help=_one_of("kv_cache_dtype", "auto
 KvScaleFormat = Annotated[
     str | None, Option(help=_one_of("kv_scale_format", "auto, arbitrary_fp32 for GLM models"))
 ]
+SpeculativeTokens = Annotated[
+    int | None, Option(help="Drafts a step, from the checkpoint's MTP layer. Default: 0.")
+]
+HostCacheGib = Annotated[
+    int | None,
+    Option(help="Keep sparse MLA's latents in this much host memory, on each decode rank."),
+]
 Kernels = Annotated[str | None, Option(help=_one_of("kernels", "auto"))]
 Kernel = Annotated[
     list[str] | None, Option(metavar="OP=BACKEND", help="The backend of one operation. Repeatable.")

@@ -63,13 +63,8 @@ def serve(
     decode_tensor_parallel: Annotated[int | None, Option(help="The same for one role.")] = None,
     kv_cache_dtype: options.KvCacheDtype = None,
     kv_scale_format: options.KvScaleFormat = None,
-    speculative_tokens: Annotated[
-        int | None, Option(help="Drafts a step, from the checkpoint's MTP layer. Default: 0.")
-    ] = None,
-    host_cache_gib: Annotated[
-        int | None,
-        Option(help="Keep sparse MLA's latents in this much host memory, on each decode rank."),
-    ] = None,
+    speculative_tokens: options.SpeculativeTokens = None,
+    host_cache_gib: options.HostCacheGib = None,
     served_model_name: Annotated[str | None, Option(help="Default: MODEL.")] = None,
     chat_template: Annotated[
         str | None, Option(metavar="FILE", help="A Jinja template. Default: the model's.")

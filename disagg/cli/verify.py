@@ -49,6 +49,8 @@ def verify(
             "--kernels alone does the same.",
         ),
     ] = False,
+    speculative_tokens: options.SpeculativeTokens = None,
+    host_cache_gib: options.HostCacheGib = None,
 ) -> None:
     """Compare disaggregated, colocated and transformers' log-probabilities; fail if they differ."""
     if not (model or kernel_table or kernels or kernel):

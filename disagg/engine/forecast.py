@@ -14,6 +14,7 @@ from disagg.engine.startup import (
     GPU_UNSEEN_BYTES,
     GPU_USABLE,
     choose_dtype,
+    model_settings,
 )
 from disagg.errors import ConfigError
 from disagg.models.footprint import held_bytes, outline_model
@@ -57,12 +58,8 @@ def forecast(
     model = outline_model(
         document,
         choose_dtype(config.dtype, on_cpu, document),
-        kv_cache_dtype=config.kv_cache_dtype,
-        kv_scale_format=config.kv_scale_format,
-        quantization=config.quantization,
         ranks=Ranks(0, ranks),
-        drafts=bool(config.speculative_tokens),
-        on_host=bool(config.host_cache_gib),
+        **model_settings(config),
     )
     layout, weights = model.cache_layout(config.page_size), held_bytes(model)
     whole = model.cache_layout(config.page_size, whole=True)

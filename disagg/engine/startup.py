@@ -61,12 +61,8 @@ def start_engine(
             dtype,
             kernels,
             on_progress,
-            kv_cache_dtype=config.kv_cache_dtype,
-            kv_scale_format=config.kv_scale_format,
-            quantization=config.quantization,
             ranks=group.ranks if group else ONE_RANK,
-            drafts=bool(config.speculative_tokens),
-            on_host=bool(config.host_cache_gib),
+            **model_settings(config),
         )
         for line in kernels.describe() if not (seat and seat.rank) else ():
             log.info("kernels: %s", line)
@@ -164,6 +160,17 @@ def _check_host_memory(nbytes: int) -> None:
             f"--host-cache-gib: the cache needs {nbytes >> 20} MiB of this host's memory for each "
             f"decode rank, and {available >> 20} MiB is available"
         )
+
+
+def model_settings(config: EngineConfig) -> dict[str, Any]:
+    """What a model is built with, whether it is loaded or only outlined."""
+    return dict(
+        kv_cache_dtype=config.kv_cache_dtype,
+        kv_scale_format=config.kv_scale_format,
+        quantization=config.quantization,
+        drafts=bool(config.speculative_tokens),
+        on_host=bool(config.host_cache_gib),
+    )
 
 
 def choose_device(name: str) -> torch.device:

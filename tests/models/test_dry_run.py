@@ -17,7 +17,7 @@ from disagg.models.ranks import Ranks
 from disagg_kernels.backends import Kernels
 from tests.oracle import kimi_k3, make_slice, quantised_models
 from tests.oracle.tiny_models import FAMILIES, prompt
-from tests.support.engines import SMALL
+from tests.support.engines import SMALL, make_engine
 from tests.support.fleet import GREEDY, local_fleet, on_a_loop
 from tests.support.service import disagg
 
@@ -56,6 +56,20 @@ def test_weight_bytes_of_quantised_checkpoints(tmp_path, scheme):
     folder, _ = quantised_models.make(source, tmp_path, scheme, spared)
     check(folder, "bfloat16")
     check(folder, "bfloat16", ranks=2)
+
+
+def test_a_draft_layer_and_a_host_cache(drafting, capsys):
+    folder, settings = drafting("glm5_next"), dict(speculative_tokens=2, host_cache_gib=1)
+    config = ServeConfig(str(folder), **SMALL, **settings)
+    found = forecast(hub.read_config(str(folder)), config, 100)
+    assert found.weight_bytes == loaded_bytes(folder, torch.float32, 1, drafts=True)
+    cache = make_engine(folder, **settings).runner.cache
+    staged = 1024 * 32 * 4  # one layer's latents, of the longest context
+    held = sum(tensor.nbytes for tensor in cache.tensors) + cache.hot.nbytes + staged
+    assert found.cache_bytes + found.host_bytes == held
+    assert dry_run(config)
+    prefill, decode = capsys.readouterr().out.split("decode:")
+    assert "host memory" in decode and "host memory" not in prefill
 
 
 @on_a_loop

@@ -15,7 +15,14 @@ from disagg.worker import prefill
 from disagg_kernels.copy import Runs
 from tests.oracle.tiny_models import prompt
 from tests.support.fleet import GREEDY, on_a_loop, until
-from tests.support.hand_over import PROMPT, TRANSPORTS, holding, holding_frames, local_fleet
+from tests.support.hand_over import (
+    PROMPT,
+    TRANSPORTS,
+    assert_next_request_waits,
+    holding,
+    holding_frames,
+    local_fleet,
+)
 
 
 @on_a_loop
@@ -153,16 +160,7 @@ async def test_pages_are_not_freed_under_a_running_copy(folder, check, transport
     monkeypatch.setattr(copier.Copier, "scatter", slow_scatter)
     tiny = dict(cache_tokens=80, max_seqs=1)
     async with local_fleet(folder, decode=tiny, kv_transport=transport) as fleet:
-        first = asyncio.create_task(fleet.client.generate(prompt(70, seed=1), **GREEDY))
-        await until(copying.is_set)
-        first.cancel()
-        second = asyncio.create_task(check(fleet))
-        scheduler = fleet.engine("decode").scheduler
-        await until(lambda: scheduler.waiting)
-        await asyncio.sleep(0.3)
-        assert [request.prompt_length for request in scheduler.admitted] == [70]
-        finish.set()
-        await second
+        await assert_next_request_waits(fleet, check, copying, finish)
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])

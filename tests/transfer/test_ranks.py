@@ -10,7 +10,8 @@ from disagg.engine import spread
 from disagg.transfer import copier
 from tests.oracle import tiny_models
 from tests.oracle.tiny_models import assert_completion_matches, prompt
-from tests.support.fleet import GREEDY, local_fleet, on_a_loop, until
+from tests.support.fleet import GREEDY, local_fleet, on_a_loop
+from tests.support.hand_over import assert_next_request_waits
 
 PROMPT = prompt(71)
 
@@ -89,16 +90,7 @@ async def test_pages_are_not_freed_under_another_ranks_copy(checkpoint, monkeypa
     monkeypatch.setattr(copier.Copier, "scatter", slow_scatter)
     tiny = dict(cache_tokens=80, max_seqs=1, tensor_parallel=2)
     async with local_fleet(checkpoint("glm5_next"), decode=tiny) as fleet:
-        first = asyncio.create_task(fleet.client.generate(prompt(70, seed=1), **GREEDY))
-        await until(copying.is_set)
-        first.cancel()
-        second = asyncio.create_task(check(fleet))
-        scheduler = fleet.engine("decode").scheduler
-        await until(lambda: scheduler.waiting)
-        await asyncio.sleep(0.3)
-        assert [request.prompt_length for request in scheduler.admitted] == [70]
-        finish.set()
-        await second
+        await assert_next_request_waits(fleet, check, copying, finish)
 
 
 @pytest.mark.skipif(len(socket.if_nameindex()) > 1, reason="it asks DNS, so it needs no network")
