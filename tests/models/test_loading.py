@@ -171,6 +171,7 @@ def test_configs_as_publishers_write_them(model, tmp_path, caplog):
         num_attention_heads=2, linear_num_heads=2, linear_head_dim=16, kv_lora_rank=32,
         num_hidden_layers=4,
     )  # fmt: skip
+    widths = {key: width for key, width in widths.items() if key in make_slice.FIELDS[model]}
     experts = "num_experts" if model == "kimi-slice" else "n_routed_experts"
     make_slice.make(model, tmp_path, **widths, **{experts: 12})
     (output,) = run(make_engine(tmp_path), [request(prompt(30))])
