@@ -3,6 +3,7 @@
 A mask follows from the token before it, and may take microseconds or milliseconds with no warning.
 So other threads compute them while the model runs, and the sampler waits only a share of a step. A
 request whose mask is late has its logits put by, and sits out steps until it can draw from them.
+A draft layer has by then been fed a guess at that token, which can cost a later draft but no token.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -117,10 +117,9 @@ class Runner:
         samples = samples and samples.to_host()
         launched = Launched(samples, draws, self.mark(), ran.scores, accepted, late)
         ran.draft()
-        # A prompt's cache may be handed over once it is read, and the draft layer has a share.
-        return (
-            launched._replace(wait=self.mark()) if ran.verified and not only_decodes else launched
-        )
+        if ran.verified and not only_decodes:  # a prompt's draft cache is handed over too
+            return launched._replace(wait=self.mark())
+        return launched
 
     @torch.inference_mode()
     def draw_late(self, works: Sequence[Work], logits: Sequence[Tensor]) -> Launched:
@@ -184,9 +183,8 @@ class Runner:
         ran = _Forwarded(hidden[:sampled], wanted[:sampled], slots, scores, verified)
         if not (drafter and verified):
             return ran
-        lasts, following = upload(
-            [inputs.ends - 1, np.array([w.following for w in plan])], ids.device
-        )
+        after_chunks = np.array([work.following for work in plan])
+        lasts, following = upload([inputs.ends - 1, after_chunks], ids.device)
         verified.following[lasts] = following.long()
         return ran._replace(draft=partial(drafter.draft, verified))
 
