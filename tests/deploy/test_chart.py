@@ -123,7 +123,7 @@ def test_the_chart_agrees_with_the_code(tmp_path):
     settings = schema["properties"]["settings"]["properties"]
     assert set(settings) <= {field.name for field in fields(ServeConfig)}
     for name in set(settings) & set(CHOICES):
-        assert settings[name]["enum"] == list(filter(None, CHOICES[name]))
+        assert settings[name]["enum"] == [choice for choice in CHOICES[name] if choice is not None]
     objects = rendered("model=m", "settings.cache_tokens=2000000", "settings.max_queue=0")
     assert objects["RayCluster", "disagg"]["spec"]["rayVersion"][:4] == metadata.version("ray")[:4]
     for name, text in objects["ConfigMap", "disagg"]["data"].items():
