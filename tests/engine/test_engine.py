@@ -46,7 +46,7 @@ def test_cache_is_not_offered_for_import_while_a_step_may_write_to_it(checkpoint
     engine, order = make_engine(checkpoint("llama"), max_seqs=1), []
     engine.overlap, launch = True, engine.runner.launch
 
-    def launch_and_note_the_read(plan, _):
+    def launch_and_note_the_read(plan, *_):
         read = launch(plan).read
         return SimpleNamespace(read=lambda: order.append("read") or read())
 
