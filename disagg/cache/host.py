@@ -49,16 +49,10 @@ class HotRows:
                 f"--host-cache-gib keeps at most {MOST_PLACES} rows of a request on the device, "
                 f"and {queries} tokens a step need {places}: lower --speculative-tokens"
             )
-
-        def table(dtype: torch.dtype, *shape: int) -> Tensor:
-            return torch.zeros(len(part.layers), slots, *shape, dtype=dtype, device=device)
-
-        self.rows = table(part.part.dtype, places, *part.part.shape)
-        self._directory = Directory(
-            table(torch.int32, places),
-            table(torch.int8, places),
-            table(torch.int16, HINTS_A_PLACE * places),
-        )
+        leading, hints = (len(part.layers), slots), HINTS_A_PLACE * places
+        shape = *leading, places, *part.part.shape
+        self.rows = torch.zeros(shape, dtype=part.part.dtype, device=device)
+        self._directory = Directory.empty(*leading, places=places, hints=hints, device=device)
         self.totals = torch.zeros(2, dtype=torch.int64, device=device)  # found, fetched
         self._views = {
             layer: (Directory(*tables), rows)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 
 from disagg import hub
 from disagg.config import ROLES, ServeConfig
@@ -31,17 +32,20 @@ def dry_run(
     positions = read_family(document)[1].count("max_position_embeddings")
     tokens = request_tokens or min(REQUEST_TOKENS, config.max_model_len or positions)
     memory = math.ceil(gpu_memory_gib * 2**30) if gpu_memory_gib else None
-    settings = {"prefill": replace(config, host_cache_gib=None), "decode": config}
-    kinds = {role: (config.ranks(role), settings[role].host_cache_gib) for role in ROLES}
-    roles = {kinds[role]: role for role in ROLES if config.workers(role)}  # one of each kind
+
+    @cache
+    def of(ranks: int, host_cache_gib: int | None) -> Forecast:
+        settings = replace(config, host_cache_gib=host_cache_gib)
+        return forecast(document, settings, tokens, ranks=ranks, memory_bytes=memory)
+
     forecasts = {
-        kind: forecast(document, settings[role], tokens, ranks=kind[0], memory_bytes=memory)
-        for kind, role in roles.items()
+        role: of(config.ranks(role), config.host_cache_gib if role == "decode" else None)
+        for role in filter(config.workers, ROLES)
     }
-    for role in filter(config.workers, ROLES):
+    for role, found in forecasts.items():
         print(f"{role}: workers {config.workers(role)}, ranks in each {config.ranks(role)}")
-        _describe(forecasts[kinds[role]], tokens)
-    moved = forecasts[kinds["decode"]].moved_bytes if config.prefill else 0
+        _describe(found, tokens)
+    moved = forecasts["decode"].moved_bytes if config.prefill else 0
     print(f"a prompt of {tokens:,} tokens moves {_size(moved)}")
     return not any(found.obstacle for found in forecasts.values())
 

@@ -15,17 +15,16 @@ from torch import Tensor
 
 from disagg.cache.pools import CachePools
 from disagg.engine.noise import gumbel_noise
-from disagg.engine.plan import Draw, StepPlan
-from disagg.engine.request import SamplingParams, Token
+from disagg.engine.plan import UNREAD, Draw, StepPlan
+from disagg.engine.request import Token
 from disagg.engine.sampler import Samples
 from disagg.models.model import Model
 from disagg.models.step import Step
 from disagg_kernels.batch import Sequences, upload
 
-# A draft is the best of this many candidates under the noise that will verify it, which is right
-# far more often than the likeliest token is.
+# A draft is the best of this many candidates under the noise that will verify it, so a layer
+# that has the model's distribution is right at any temperature, if the token is among them.
 CANDIDATES = 16
-_UNUSED = Draw(SamplingParams(), number=0)
 
 
 class Verified(NamedTuple):
@@ -130,5 +129,5 @@ def with_drafts(draws: Sequence[Draw], plan: StepPlan, depth: int) -> list[Draw]
         if work.decoding:
             numbers = range(draw.number + 1, draw.number + 1 + work.drafts)
             rows += [Draw(draw.sampling, number, draw.logprobs) for number in numbers]
-            rows += [_UNUSED] * (depth - work.drafts)
+            rows += [UNREAD] * (depth - work.drafts)
     return rows

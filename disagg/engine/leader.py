@@ -6,13 +6,12 @@ import numpy as np
 
 from disagg.cache.pools import CachePools
 from disagg.engine.group import Group
-from disagg.engine.plan import Draw, Scoring, StepPlan, Work
-from disagg.engine.request import PromptScores, SamplingParams
+from disagg.engine.plan import UNREAD, Scoring, StepPlan, Work
+from disagg.engine.request import PromptScores
 from disagg.engine.runner import Launched, MaskedDraws, OnLayers, Runner
 from disagg.models.model import Model
 
 _STOP, _STEP, _SPREAD = range(3)
-_ANY_DRAW = Draw(SamplingParams(), number=0)  # only rank 0 samples
 
 
 class Leader(Runner):
@@ -67,7 +66,7 @@ def _decode(numbers: np.ndarray) -> StepPlan:
         following, drafts, first, *checkpoints = rest
         _, tokens, pages, numbers = np.split(numbers, np.cumsum([len(head), tokens, pages]))
         restore, save = (None if number < 0 else number for number in checkpoints)
-        draw = _ANY_DRAW if draws else None
+        draw = UNREAD if draws else None  # only rank 0 samples
         place = tokens.tolist(), cached, pages.tolist(), slot
         scoring = Scoring([0] * scored, PromptScores.blank(scored, 0)) if scored else None
         ahead = following, drafts, bool(first)

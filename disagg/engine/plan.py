@@ -27,6 +27,8 @@ class Draw(NamedTuple):
     mask: bytes | None = None
 
 
+# In place of a draw whose token nobody reads.
+UNREAD = Draw(SamplingParams(), number=0)
 # In place of a draw whose mask is not ready. Its token is dropped, and its logits are kept.
 LATE = Draw(SamplingParams(), number=0)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from disagg_kernels.batch import PADDING, Batch, Span
-from disagg_kernels.hot import OLDEST, Directory, hot_fetch, hot_place
+from disagg_kernels.hot import Directory, hot_fetch, hot_place
 from disagg_kernels.indexer import Selection
 
 PAGE = 16
@@ -18,10 +18,7 @@ class Rig:
         self.place, self.fetch = kernels.bind(hot_place), kernels.bind(hot_fetch)
         self.cache = torch.randn(rows // PAGE, PAGE, columns, device=device)
         self.buffer = torch.full((3, places, columns), torch.nan, device=device)
-        tables = (places, -1, torch.int32), (places, OLDEST, torch.int8), (hints, 0, torch.int16)
-        self.directory = Directory(
-            *(torch.full((3, n), value, dtype=kind, device=device) for n, value, kind in tables)
-        )
+        self.directory = Directory.empty(3, places=places, hints=hints, device=device)
 
     def step(self, spans, rows, counts):
         """Returns how many rows were fetched."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from disagg_kernels.checks.draw import Draw
-from disagg_kernels.hot import OLDEST, Directory, Placement
+from disagg_kernels.hot import Directory, Placement
 from disagg_kernels.indexer import Selection
 from disagg_kernels.operation import Form
 
@@ -12,10 +12,7 @@ from disagg_kernels.operation import Form
 def hot_place(run: Form, draw: Draw, selected: int) -> list[Tensor]:
     """Four steps, so that rows are found, fetched and evicted. No two rows share a hint."""
     paged, places, span = draw.decoding(), 2 * selected, 4 * selected
-    tables = (places, -1, torch.int32), (places, OLDEST, torch.int8), (span, 0, torch.int16)
-    directory = Directory(
-        *(torch.full((paged.slots, n), x, dtype=kind, device=draw.device) for n, x, kind in tables)
-    )
+    directory = Directory.empty(paged.slots, places=places, hints=span, device=draw.device)
     totals, results = torch.zeros(2, dtype=torch.int64, device=draw.device), []
     for _ in range(4):
         rows = draw.fp32(paged.tokens, span).argsort(1)[:, :selected].int() - 1

@@ -26,6 +26,14 @@ class Directory(NamedTuple):
     ages: Tensor  # [slots, places] int8: calls since it was selected
     hints: Tensor  # [slots, n] int16: the place last given to a row of this number modulo n
 
+    @classmethod
+    def empty(cls, *leading: int, places: int, hints: int, device: torch.device) -> "Directory":
+        return cls(
+            torch.full((*leading, places), -1, dtype=torch.int32, device=device),
+            torch.full((*leading, places), OLDEST, dtype=torch.int8, device=device),
+            torch.zeros(*leading, hints, dtype=torch.int16, device=device),
+        )
+
 
 class Placement(NamedTuple):
     selection: Selection  # the same entries, as slot * places + place
