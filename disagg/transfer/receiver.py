@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from disagg.metrics import Transport
 from disagg.transfer.copier import Landing
@@ -32,8 +33,8 @@ class Receiver:
         for cargo, source, lanes in self._ways:
             reach = (ready.pages, ready.layers * source.by_layer) if ready else (0, math.inf)
             if len((runs := cargo.take(*reach)).sizes):
-                copies = (self._copy(source, lanes, share) for share in source.split(runs))
-                self._copies += map(asyncio.create_task, copies)
+                for share in source.split(runs):
+                    self._begin(source, lanes, share)
 
     async def settled(self, seconds: float | None) -> bool:
         """Whether every copy so far has ended within this time. Raises the error of any."""
@@ -53,11 +54,17 @@ class Receiver:
                 copy.exception()  # or it would be logged
         await self._landing.close()
 
-    async def _copy(self, source: Source, lanes: asyncio.Semaphore, runs: Runs) -> None:
-        async with lanes:
-            if rest := source.begin(runs, self._landing):
+    def _begin(self, source: Source, lanes: asyncio.Semaphore, runs: Runs) -> None:
+        async def finish(rest: Callable[[], None]) -> None:
+            async with lanes:
                 await asyncio.get_running_loop().run_in_executor(source.threads, rest)
-        self._on_moved(source.transport, int(runs.sizes.sum()))
+            count()
+
+        count = partial(self._on_moved, source.transport, int(runs.sizes.sum()))
+        if rest := source.begin(runs, self._landing):
+            self._copies.append(asyncio.create_task(finish(rest)))
+        else:
+            count()
 
 
 @asynccontextmanager
