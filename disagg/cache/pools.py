@@ -89,8 +89,8 @@ class CachePools:
     def copy_states(self, pairs: Sequence[tuple[int, int]]) -> None:
         """Every per-request part, from each pair's first state to its second."""
         runs = []
-        for number, described in enumerate(self.layout.parts):
-            if pairs and not described.part.paged:
+        for number, described in enumerate(self.layout.parts if pairs else ()):
+            if not described.part.paged:
                 ends = (self.map.offsets(number, end).ravel() for end in zip(*pairs, strict=True))
                 runs.append(Runs.equal(next(ends), next(ends), described.unit_bytes))
         if runs:

@@ -82,7 +82,7 @@ class Drafter:
         sent = upload([keys.view(np.int32)], self._model.device)[0].view(torch.int64)
         verified.keys[:count], kept = sent[:, :3], decode.kept[:count]
         if samples:
-            columns = verified.ids, samples.ids, samples.finite
+            columns = verified.ids, samples.ids, samples.sums.isfinite()
             given, drawn, finite = (x[: count * width].view(count, width) for x in columns)
             right = (drawn[:, :-1] == given[:, 1:]) & finite[:, 1:]
             kept.copy_(1 + right.cumprod(1).sum(1).minimum(sent[:, 3]))

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from disagg.cache.shared_units import SharedUnits
 from disagg.engine.group import Group
 from disagg.engine.masks import Masks
+from disagg.engine.meter import Meter
 from disagg.engine.plan import Draw, Work
 from disagg.engine.request import (
     Admitted,
@@ -22,7 +22,6 @@ from disagg.engine.request import (
 )
 from disagg.engine.runner import MaskedDraws, Runner, Wait
 from disagg.engine.scheduler import Scheduler
-from disagg.metrics import ROW_SOURCES, WorkerMetrics
 
 Events = list[tuple[Request, Event]]
 
@@ -54,7 +53,6 @@ class Engine:
         # Takes the events that cannot wait for `step` to yield.
         self.tell: Callable[[Events], object] = lambda events: None
         self._flight: _Flight | None = None
-        self._last_read, self._rows_counted = 0.0, [0, 0]
         self.masks = Masks(hidden=cache.device.type == "cuda")
         self.scheduler = scheduler = Scheduler(
             cache.pages, cache.slots, cache.layout.page_size, chunk_size, runner.drafts
@@ -62,15 +60,8 @@ class Engine:
         if prefix_cache:
             checkpoints = cache.checkpoints if cache.layout.slot_bytes else None
             scheduler.cache_prefixes(checkpoints, cache.layout.saved_from, bool(runner.model.draft))
-        self.metrics = metrics = WorkerMetrics()
-        metrics.waiting.set_function(lambda: len(scheduler.waiting))
-        metrics.running.set_function(lambda: len(scheduler.admitted))
-        usage = metrics.cache_usage
-        usage.labels("pages").set_function(lambda: scheduler.pages.in_use / cache.pages)
-        usage.labels("slots").set_function(lambda: scheduler.slots.in_use / cache.slots)
-        if prefixes := scheduler.prefixes:
-            for name, pool in (("pages", scheduler.pages), ("checkpoints", prefixes.checkpoints)):
-                metrics.prefix_cache.labels(name).set_function(partial(_kept_share, pool))
+        self._meter = Meter(runner, scheduler)
+        self.metrics = self._meter.metrics
 
     def step(self) -> Iterator[Events]:
         """Yields admissions and results. If it yields nothing, there is nothing to do until the
@@ -153,14 +144,10 @@ class Engine:
         self.tell([(request, LayersLaunched(layers, wait)) for request in requests])
 
     def _read(self, flight: _Flight) -> Events:
-        plan, tokens = flight.plan, flight.tokens()
-        phase = "decode" if all(work.decoding for work in plan.values()) else "prefill"
-        began, self._last_read = max(flight.began, self._last_read), time.perf_counter()
-        self.metrics.step.labels(phase).observe(self._last_read - began)
-        if phase == "decode":
-            self.masks.step_seconds = self._last_read - began
-        if self.runner.cache.hot:
-            self._count_rows()
+        tokens, only_decoded = flight.tokens(), all(w.decoding for w in flight.plan.values())
+        seconds = self._meter.end_step(flight.began, only_decoded)
+        if only_decoded:
+            self.masks.step_seconds = seconds
         return self._receive(flight, tokens)
 
     def _receive(self, flight: _Flight, drawn: list[Token | None]) -> Events:
@@ -199,12 +186,3 @@ class Engine:
                 finish = request.finish_after(later.id, request.output_length)
                 events.append((request, Sampled(later, finish)))
         return finish
-
-    def _count_rows(self) -> None:
-        before, self._rows_counted = self._rows_counted, self.runner.rows_selected.tolist()
-        for source, old, new in zip(ROW_SOURCES, before, self._rows_counted, strict=True):
-            self.metrics.selected_rows.labels(source).inc(new - old)
-
-
-def _kept_share(pool: SharedUnits) -> float:
-    return pool.kept / max(pool.capacity, 1)

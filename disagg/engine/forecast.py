@@ -7,15 +7,9 @@ import psutil
 import torch
 
 from disagg.config import EngineConfig
+from disagg.engine.memory import CPU_CACHE_BYTES, GPU_UNSEEN_BYTES, GPU_USABLE
 from disagg.engine.sizing import MOST_SEQS, Sizes, size_cache
-from disagg.engine.startup import (
-    CHUNK_SIZES,
-    CPU_CACHE_BYTES,
-    GPU_UNSEEN_BYTES,
-    GPU_USABLE,
-    choose_dtype,
-    model_settings,
-)
+from disagg.engine.startup import CHUNK_SIZES, choose_dtype, model_settings
 from disagg.errors import ConfigError
 from disagg.models.footprint import held_bytes, outline_model
 from disagg.models.ranks import Ranks

@@ -18,13 +18,17 @@ class Inputs(NamedTuple):
     rows: np.ndarray  # the tokens that are sampled after
     slots: np.ndarray  # of those
 
+    @property
+    def only_decodes(self) -> bool:
+        return self.spans[-1].decoding and len(self.rows) == len(self.numbers)
+
 
 class TokenTable:
     """A step's inputs index it, so that they can name tokens which the host has not read. It has
     every token id, then each slot's latest draw, and then each slot's drafts."""
 
     def __init__(self, vocab_size: int, slots: int, drafts: int, device: torch.device) -> None:
-        self._first_latest, self._first_draft = vocab_size, vocab_size + slots
+        self.depth, self._first_latest, self._first_draft = drafts, vocab_size, vocab_size + slots
         self._ids = torch.arange(self._first_draft + (slots + 1) * drafts, device=device)
         self._ids[vocab_size:] = 0
         self.latest = self._ids[vocab_size : self._first_draft]
@@ -35,7 +39,7 @@ class TokenTable:
 
     def lay_out(self, plan: StepPlan) -> Inputs:
         """A decoding request's drafts follow its token, and each of them is sampled after."""
-        depth = self.drafts.shape[1]
+        depth = self.depth
         spans = [Span(w.cached, len(w.tokens), w.pages, w.slot, w.decoding) for w in plan]
         runs = [work.tokens for work in plan]
         for n, span in enumerate(spans if depth else ()):

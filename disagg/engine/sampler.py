@@ -1,6 +1,7 @@
 """Batched sampling on the device: bias, penalties, mask, temperature, top-k, top-p, min-p."""
 
 from collections.abc import Sequence
+from math import isfinite
 from typing import NamedTuple
 
 import numpy as np
@@ -18,25 +19,25 @@ class Samples(NamedTuple):
     """Log-probabilities are the model's own, before any of the above."""
 
     ids: Tensor  # [rows]
-    finite: Tensor  # [rows]
+    sums: Tensor  # [rows] of the logits, which show whether all are finite
     logprobs: tuple[Tensor, Tensor, Tensor] | None  # chosen [rows]; top values and ids [rows, n]
 
     def to_host(self) -> "Samples":
         """Queues the copies; they may be read once the device has got this far."""
-        ids, finite, *rest = (
-            x.to("cpu", non_blocking=True) for x in (self.ids, self.finite, *(self.logprobs or ()))
+        ids, sums, *rest = (
+            x.to("cpu", non_blocking=True) for x in (self.ids, self.sums, *(self.logprobs or ()))
         )
-        return Samples(ids, finite, (rest[0], rest[1], rest[2]) if rest else None)
+        return Samples(ids, sums, (rest[0], rest[1], rest[2]) if rest else None)
 
     def read(self, draws: Sequence[Draw]) -> list[Token | None]:
         """None stands for a row whose logits were not finite."""
-        ids = torch.where(self.finite, self.ids, -1).tolist()
+        ids, sums = self.ids.tolist(), self.sums.tolist()
         chosen, values, top_ids = (
             (x.tolist() for x in self.logprobs) if self.logprobs else ([],) * 3
         )
         tokens: list[Token | None] = []
         for row, draw in enumerate(draws):
-            if ids[row] < 0:
+            if not isfinite(sums[row]):
                 tokens.append(None)
             elif (n := draw.logprobs) is None:
                 tokens.append(Token(ids[row]))
@@ -81,7 +82,7 @@ class Sampler:
             everything = logits.log_softmax(1)
             top = everything.topk(min(max(wanted), logits.shape[1]))
             logprobs = everything.gather(1, ids[:, None])[:, 0], top.values, top.indices
-        return Samples(ids, logits.sum(1).isfinite(), logprobs)
+        return Samples(ids, logits.sum(1), logprobs)
 
     def _add_bias(self, scores: Tensor, draws: Sequence[Draw]) -> None:
         biases = {row: bias for row, d in enumerate(draws) if (bias := d.sampling.logit_bias)}

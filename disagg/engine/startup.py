@@ -7,19 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from disagg import hub
-from disagg.cache.parts import CacheLayout
 from disagg.cache.pools import Allocate, CachePools, private_memory
 from disagg.config import EngineConfig
 from disagg.engine.engine import Engine
 from disagg.engine.group import Group, Seat
 from disagg.engine.leader import Leader
+from disagg.engine.memory import check_host_memory, measure_budget
 from disagg.engine.runner import Runner
 from disagg.engine.sizing import MOST_SEQS, size_cache
-from disagg.engine.warmup import warm_up
 from disagg.errors import ConfigError
 from disagg.models.loader import LoadedModel, load_model
 from disagg.models.model import Model
@@ -31,9 +29,6 @@ from disagg_kernels.targets import target_of
 log = logging.getLogger(__name__)
 
 CHUNK_SIZES = {"cuda": 8192, "cpu": 512}
-CPU_CACHE_BYTES = 3 << 29
-GPU_USABLE = 0.92
-GPU_UNSEEN_BYTES = 2 << 30  # the CUDA context, graphs, transfer buffers, scratch at long contexts
 
 
 def start_engine(
@@ -105,17 +100,12 @@ def _around(
     layout = model.cache_layout(config.page_size)
     chunk_size = config.chunk_size or CHUNK_SIZES[model.device.type]
     drafts = config.speculative_tokens if decodes else 0
-    budget, step_bytes = CPU_CACHE_BYTES, 0
-    if model.device.type == "cuda":
-        seqs = config.max_seqs or MOST_SEQS
-        step_bytes = _step_bytes(model, layout, chunk_size, seqs, drafts)
-        # Graphs have memory of their own, which is no trifle once they hold inputs for a commit.
-        graph_bytes = _step_bytes(model, layout, 1, seqs, drafts) if drafts else 0
-        budget = _gpu_bytes_left(gpu_share) - step_bytes - graph_bytes - seqs * model.vocab_size * 4
+    seqs = config.max_seqs or MOST_SEQS
+    budget, step_bytes = measure_budget(model, layout, chunk_size, seqs, drafts, gpu_share)
     budget = group.least(budget) if group else budget
     sizes = size_cache(config, layout, model.max_positions, budget)
     pages, slots, max_model_len, checkpoints, _ = sizes
-    _check_host_memory(host_bytes := pages * layout.host_page_bytes)
+    check_host_memory(host_bytes := pages * layout.host_page_bytes)
     cache = CachePools(layout, pages, slots, model.device, checkpoints, allocate, 1 + drafts)
     log.info(
         "%s on %s; cache for %d tokens, %d requests and %d checkpoints, %d MiB%s",
@@ -134,32 +124,10 @@ def _around(
     # The reference backend reads lengths on the host, so its steps cannot be replayed.
     capturable = group.capturable if group else model.device.type == "cuda"
     if decodes and capturable and not model.kernels.uses("reference"):
-        runner.capture_graphs(max_model_len)
+        runner.forwarder.capture_graphs(max_model_len)
     # PyTorch keeps this block and cuts steps' tensors from it, so none has to ask the driver.
     torch.empty(step_bytes, dtype=torch.uint8, device=model.device)
     return Engine(runner, chunk_size, max_model_len, not config.no_prefix_cache, group)
-
-
-def _step_bytes(model: Model, layout: CacheLayout, chunk: int, seqs: int, drafts: int) -> int:
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    warm_up(model, layout, chunk, seqs, drafts)
-    torch.cuda.empty_cache()
-    return torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
-
-
-def _gpu_bytes_left(share: float) -> int:
-    (free, total), held = torch.cuda.mem_get_info(), torch.cuda.memory_reserved()
-    return int(min(total * GPU_USABLE * share - held, free)) - GPU_UNSEEN_BYTES
-
-
-def _check_host_memory(nbytes: int) -> None:
-    """Pinning too much would not fail, but get a process killed."""
-    if nbytes > (available := psutil.virtual_memory().available):
-        raise ConfigError(
-            f"--host-cache-gib: the cache needs {nbytes >> 20} MiB of this host's memory for each "
-            f"decode rank, and {available >> 20} MiB is available"
-        )
 
 
 def model_settings(config: EngineConfig) -> dict[str, Any]:

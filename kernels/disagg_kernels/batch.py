@@ -138,9 +138,11 @@ class FixedBatch:
         for span in spans:
             _check(span, self._page_size)
         arrays = self._arrays(tokens, spans)
-        (table,) = upload([arrays.pop("page_table")], self._table.device)
-        self._table[:, : table.shape[1]] = table
-        upload([*arrays.values()], self._memory)
+        table = arrays.pop("page_table")
+        packed, offsets = _pack([*arrays.values(), table], self._table.device)
+        self._memory.copy_(packed[: offsets[-1]], non_blocking=True)
+        pages = packed.as_strided(table.shape, (table.shape[1], 1), offsets[-1])
+        self._table[:, : table.shape[1]].copy_(pages, non_blocking=True)
 
     def _arrays(self, tokens: np.ndarray, spans: Sequence[Span]) -> dict[str, np.ndarray]:
         missing = len(self._table) - len(spans)
@@ -149,19 +151,22 @@ class FixedBatch:
         return described | {"tokens": np.concatenate([tokens, blank])}
 
 
-def upload(arrays: Sequence[np.ndarray], to: torch.device | Tensor) -> list[Tensor]:
-    """Send int32 arrays in one copy that does not wait for the device: to new memory, or over that
-    of an earlier upload of the same sizes."""
-    device = to.device if isinstance(to, Tensor) else to
+def upload(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    """Send int32 arrays in one copy that does not wait for the device."""
+    packed, offsets = _pack(arrays, device)
+    packed = packed.to(device, non_blocking=True)
+    return [packed[o : o + a.size].view(a.shape) for a, o in zip(arrays, offsets, strict=True)]
+
+
+def _pack(arrays: Sequence[np.ndarray], device: torch.device) -> tuple[Tensor, list[int]]:
+    """Host memory that the device can fetch, and where each array begins in it."""
     # 16-byte alignment: Triton compiles a kernel again for a pointer without it.
-    offsets = [0, *accumulate(-(-array.size // 4) * 4 for array in arrays)]
-    packed = torch.empty(offsets[-1], dtype=torch.int32, pin_memory=device.type == "cuda")
+    *offsets, size = accumulate((-(-array.size // 4) * 4 for array in arrays), initial=0)
+    packed = torch.empty(size, dtype=torch.int32, pin_memory=device.type == "cuda")
     host = packed.numpy()
-    for array, offset in zip(arrays, offsets, strict=False):
+    for array, offset in zip(arrays, offsets, strict=True):
         host[offset : offset + array.size] = array.ravel()
-    target = to if isinstance(to, Tensor) else torch.empty_like(packed, device=device)
-    packed = target.copy_(packed, non_blocking=True)
-    return [packed[o : o + a.size].view(a.shape) for a, o in zip(arrays, offsets, strict=False)]
+    return packed, offsets
 
 
 def _check(span: Span, page_size: int) -> None:

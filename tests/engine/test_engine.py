@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from disagg.config import EngineConfig
+from disagg.engine.memory import CPU_CACHE_BYTES
 from disagg.engine.request import Admitted, Failed, Route, SamplingParams
 from disagg.engine.sizing import size_cache
-from disagg.engine.startup import CPU_CACHE_BYTES
 from disagg.errors import ConfigError
 from tests.oracle.tiny_models import prompt
 from tests.support.engines import ids, make_engine, request, run

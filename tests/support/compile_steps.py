@@ -35,9 +35,6 @@ class Launcher(Runner):
     def run(self, plan):
         self.launch([work._replace(draw=None, scoring=None) for work in plan])
 
-    def mark(self):
-        return lambda: None  # there is no stream to wait for
-
 
 def build(name, dtype="bfloat16", ranks=1, block_fp8=False, **settings):
     if name == "k3-slice":
