@@ -19,12 +19,7 @@ class Targets(NamedTuple):
 
 def summarise(timings: Sequence[Timing], seconds: float, targets: Targets) -> dict[str, Any]:
     done = [timing for timing in timings if not timing.error]
-    good = [
-        timing
-        for timing in done
-        if first_token_ms(timing) <= targets.first_token_ms
-        and sum(gaps := inter_token_ms(timing)) <= targets.inter_token_ms * len(gaps)
-    ]
+    good = [timing for timing in done if _is_good(timing, targets)]
     later = [first_token_ms(timing) for timing in done if timing.turn]
     return {
         "seconds": seconds,
@@ -55,6 +50,12 @@ def first_token_ms(timing: Timing) -> float:
 def inter_token_ms(timing: Timing) -> list[float]:
     """As the client sees them: tokens that came in one message have gaps of 0."""
     return (1e3 * np.diff(timing.arrivals)).tolist()
+
+
+def _is_good(timing: Timing, targets: Targets) -> bool:
+    gaps = inter_token_ms(timing)
+    mean_gap = sum(gaps) / max(len(gaps), 1)
+    return first_token_ms(timing) <= targets.first_token_ms and mean_gap <= targets.inter_token_ms
 
 
 def _spread(values: list[float]) -> dict[str, float] | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 from itertools import pairwise
 
 import numpy as np
@@ -64,6 +65,11 @@ def test_goodput_counts_requests_within_both_limits():
     latency = figures["latency_ms"]
     assert latency["first_token"]["mean"] == pytest.approx(200)
     assert (latency["inter_token"]["p50"], latency["request"]["max"]) == pytest.approx((20, 510))
+
+
+def test_a_reply_of_one_token_is_good_when_there_are_no_limits():
+    figures = summarise([Timing(0, 0.0, 10, [0.1])], 1.0, Targets(math.inf, math.inf))
+    assert figures["good_requests_per_s"] == 1
 
 
 def test_advice_follows_busy_time_and_bytes():
