@@ -60,6 +60,8 @@ def http_app(core: Core, doors: Doors, is_ready: Callable[[], bool]) -> web.Appl
             failure = error
         except web.HTTPClientError as error:  # no such route or method, or too large a body
             failure = ApiError(f"{request.method} {request.path}: {error.text}", None, error.status)
+        except web.RequestPayloadError:
+            failure = ApiError("the body does not match its Content-Encoding or its length")
         headers = {"WWW-Authenticate": "Bearer"} if failure.status == 401 else None
         return web.json_response(failure.body(), status=failure.status, headers=headers)
 

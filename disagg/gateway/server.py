@@ -21,9 +21,8 @@ from disagg.gateway.watch import watch_controller
 
 _http_log = logging.getLogger(__name__)
 # aiohttp would quote a malformed request, and with it any key or prompt. Its sender gets a 400.
-_http_log.addFilter(
-    lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
-)
+_MALFORMED = HttpProcessingError, web.RequestPayloadError
+_http_log.addFilter(lambda line: not (line.exc_info and isinstance(line.exc_info[1], _MALFORMED)))
 
 
 class Gateway:

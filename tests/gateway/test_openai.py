@@ -190,6 +190,8 @@ def part(**fields):
     return {"messages": [{"role": "user", "content": [fields]}]}
 
 
+BAD_FORMAT = {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}
+BAD_TOOL = {"function": {"name": "a", "parameters": {"properties": {"x": {"type": "thing"}}}}}
 REFUSED = [
     ({"temperature": -1}, "temperature"),
     ({"temperature": "hot"}, "temperature"),
@@ -197,6 +199,7 @@ REFUSED = [
     ({"max_tokens": 1 << 40}, "max_tokens"),
     ({"n": 129}, "n"),
     ({"stop": [1]}, "stop"),
+    ({"cache_salt": "x" * 4097}, "cache_salt"),
     ({"top_logprobs": 2}, "top_logprobs"),
     ({"logit_bias": {"a": 1}}, "logit_bias"),
     ({"logit_bias": {"999": 1}}, "logit_bias"),
@@ -207,10 +210,10 @@ REFUSED = [
     ({"tools": TOOLS * 2}, "tools"),
     ({"tool_choice": "required"}, "tool_choice"),
     ({"tools": TOOLS, "tool_choice": {"function": {"name": "c"}}}, "tool_choice"),
-    (
-        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}},
-        "response_format",
-    ),
+    ({"response_format": BAD_FORMAT}, "response_format"),
+    ({"response_format": BAD_FORMAT, "tools": TOOLS}, "response_format"),
+    ({"response_format": BAD_FORMAT, "tools": TOOLS, "tool_choice": "required"}, "response_format"),
+    ({"tools": [BAD_TOOL], "response_format": {"type": "json_object"}}, "tools"),
     ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
     ({"audio": {"voice": "a"}}, "audio"),
     ({"best_of": 3}, "best_of"),
@@ -254,6 +257,19 @@ async def test_errors_have_openais_shape_and_name_their_field(folder):
             for body in (*bodies, b"[" * 100_000, b'{"prompt": [[1], -1]}'):
                 async with session.post(url, data=body) as response:
                     assert response.status == 400 and (await response.json())["error"]["message"]
+
+
+@on_a_loop
+async def test_a_body_that_cannot_be_decompressed_is_the_clients_fault(folder, caplog):
+    async with (
+        local_fleet(folder) as fleet,
+        aiohttp.ClientSession(fleet.gateway.http_url) as session,
+    ):
+        headers = {"Content-Encoding": "gzip"}
+        response = await session.post("/v1/completions", data=b"not gzip", headers=headers)
+        assert response.status == 400
+        assert "Content-Encoding" in (await response.json())["error"]["message"]
+    assert "Traceback" not in caplog.text
 
 
 @on_a_loop

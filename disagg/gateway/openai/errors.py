@@ -17,7 +17,7 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 # The core names the proto's fields.
 _FIELD = re.compile(
-    r"(?:(?:sampling|stopping|chat)\.(\w+)|chat|text|prompt\w*|json_schema|logprobs)\b"
+    r"(?:(?:sampling|stopping|chat)\.(\w+)|chat|text|prompt\w*|json_schema|logprobs|cache_salt)\b"
 )
 _RENAMED = dict(
     chat="messages", text="prompt", json_schema="response_format", prompt_logprobs="logprobs",
