@@ -47,7 +47,7 @@ def chat_prompt(request: pb.GenerateRequest, card: ModelCard, vocabulary: Vocabu
     if not (chat.parse_reply or tools or request.json_schema):
         return prompt
     if tools and chat.tool_choice == pb.TOOL_CHOICE_NONE:
-        first, *rest = vocabulary.split(form.section_open or form.call_open)
+        first, *rest = vocabulary.split(form.calls_open)
         banned = (first,) if isinstance(first, int) and not rest else ()
         prompt, tools = prompt._replace(banned=banned), []
     schemas = {t["function"]["name"]: t["function"].get("parameters", {}) for t in tools}

@@ -50,9 +50,8 @@ def _after_any_content(
     if form.content_close:
         calls = _calls(lark, form, tools, one_call, form.section_open)
         return [f"{lark.until(form.content_close)} ({calls})?"]
-    opening = form.section_open or form.call_open
     calls = _calls(lark, form, tools, one_call, "", opened=not form.section_open)
-    return [lark.without(opening), f"{lark.until(opening)} {calls}"]
+    return [lark.without(form.calls_open), f"{lark.until(form.calls_open)} {calls}"]
 
 
 def _calls(

@@ -94,8 +94,7 @@ class ReplyParser:
         form, self._gap, self._trimming = self._form, "", True
         self._take, self._actions = self._take_reasoning, {form.think_close: self._close_reasoning}
         if self._calls_end_thinking:
-            opening = form.section_open or form.call_open
-            self._actions[opening] = partial(self._close_reasoning, opening)
+            self._actions[form.calls_open] = partial(self._close_reasoning, form.calls_open)
 
     def _take_reasoning(self, text: str) -> None:
         self._out.reasoning += self._short_of_its_last_whitespace(text)

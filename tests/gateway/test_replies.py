@@ -204,7 +204,7 @@ def wander(form, tokenizer, grammar, tools, thinking, rng):
     text = ReplyText(
         vocabulary, [], [], ReplyParser(form, tools, thinking == "open", constrained=True)
     )
-    wishes = [form.think_close, form.content_close, form.section_open or form.call_open]
+    wishes = [form.think_close, form.content_close, form.calls_open]
     wishes += [getattr(form, "value_close", '"'), '"']
     for step in range(20_000):
         bits = np.unpackbits(np.frombuffer(constraint.mask, np.uint8), bitorder="little")

@@ -28,6 +28,8 @@ class ReplyFormat(ABC):
     section_open: str = ""
     section_close: str = ""
     call_open: str
+    head: str  # of a call, before its arguments; it has $NAME, and may have $NUMBER
+    tail: str = ""  # after them
     call_close: str
     reply_close: str = ""  # before the end-of-sequence token
     # Whitespace as the model was trained to write it. A parser accepts any.
@@ -47,6 +49,11 @@ class ReplyFormat(ABC):
         """Markers that mean nothing to a client."""
         return list(filter(None, (self.content_open, self.content_close, self.reply_close)))
 
+    @property
+    def calls_open(self) -> str:
+        """The first marker after the content, if there are calls."""
+        return self.section_open or self.call_open
+
     def write_calls(self, calls: Sequence[Call]) -> str:
         written = (
             f"{self.before_call}{self.call_open}{self.write(call, n)}{self.call_close}"
@@ -54,6 +61,13 @@ class ReplyFormat(ABC):
         )
         body = self.between_calls.join(written)
         return f"{self.section_open}{body}{self.after_calls}{self.section_close}"
+
+    def write_head(self, name: str, number: int) -> str:
+        return self.head.replace("$NUMBER", str(number)).replace("$NAME", name)
+
+    def head_rule(self, lark: Lark, lead: str, name: str) -> str:
+        parts = (lead + self.head.replace("$NAME", name)).split("$NUMBER")
+        return " /[0-9]{1,6}/ ".join(map(lark.literal, parts))
 
     @abstractmethod
     def write(self, call: Call, number: int) -> str:

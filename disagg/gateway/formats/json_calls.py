@@ -14,13 +14,10 @@ _WHOLE_STRINGS = re.compile(r'(?:[^"]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)
 
 @dataclass(frozen=True, kw_only=True)
 class JsonCalls(ReplyFormat):
-    head: str  # before the arguments; it has $NAME, and may have $NUMBER
-    tail: str = ""
     pattern: str = ""  # of a body, with its name and arguments; without one, it is an object
 
     def write(self, call: Call, number: int) -> str:
-        head = self.head.replace("$NUMBER", str(number)).replace("$NAME", call.name)
-        return head + json_text.dumps(call.arguments) + self.tail
+        return self.write_head(call.name, number) + json_text.dumps(call.arguments) + self.tail
 
     def read(self, body: str, schemas: Mapping[str, Schema]) -> Call:
         if not self.pattern:
@@ -33,8 +30,7 @@ class JsonCalls(ReplyFormat):
         return not _WHOLE_STRINGS.fullmatch(body)
 
     def call_rule(self, lark: Lark, lead: str, name: str, schema: Schema, exact: bool) -> str:
-        parts = (lead + self.head.replace("$NAME", name)).split("$NUMBER")
-        head = " /[0-9]{1,6}/ ".join(map(lark.literal, parts))
+        head = self.head_rule(lark, lead, name)
         return f"{head} {lark.json(schema, exact)} {lark.literal(self.tail + self.call_close)}"
 
 

@@ -15,12 +15,10 @@ from disagg.gateway.schemas import Schema, SchemaError
 
 @dataclass(frozen=True, kw_only=True)
 class TaggedCalls(ReplyFormat):
-    head: str  # it has $NAME, and may have $NUMBER
     head_pattern: str  # with the name
     value_pattern: str  # of what opens a value, with the key and what is said of its type
     value_close: str
     no_arguments: str = ""  # what stands in their place
-    tail: str = ""
 
     @abstractmethod
     def value_open(self, key: str, type: str, raw: bool) -> str:
@@ -33,7 +31,7 @@ class TaggedCalls(ReplyFormat):
         return text
 
     def write(self, call: Call, number: int) -> str:
-        body = self.head.replace("$NUMBER", str(number + 1)).replace("$NAME", call.name)
+        body = self.write_head(call.name, number + 1)
         for key, value in call.arguments.items():
             body += self.value_open(key, type_of(value), raw := isinstance(value, str))
             body += (value if raw else json_text.dumps(value)) + self.value_close
@@ -59,8 +57,7 @@ class TaggedCalls(ReplyFormat):
         return bool(re.search(self.value_pattern, body.rpartition(self.value_close)[2]))
 
     def call_rule(self, lark: Lark, lead: str, name: str, schema: Schema, exact: bool) -> str:
-        parts = (lead + self.head.replace("$NAME", name)).split("$NUMBER")
-        rule = [" /[0-9]{1,6}/ ".join(map(lark.literal, parts))]
+        rule = [self.head_rule(lark, lead, name)]
         for key, required in parameters_of(schema, exact):
             ways = [self._value_rule(lark, schema, key, k, exact) for k in kinds_of(schema, key)]
             if any(ways):
