@@ -1,7 +1,11 @@
 """What a request asks of the model, as text: its prompt, and the shape of its reply."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
+
+import grpc
 
 from disagg.gateway import json_text
 from disagg.gateway.card import ModelCard
@@ -13,14 +17,18 @@ from disagg.gateway.reply_grammar import Offered, Thinking, reply_grammar
 from disagg.gateway.reply_parser import ReplyParser
 from disagg.gateway.schemas import Schema, SchemaError, check_grammar, check_size, json_rule
 from disagg.gateway.vocabulary import Piece, Vocabulary
+from disagg.rpc import CallError
 from disagg.v1 import inference_pb2 as pb
 
 MOST_TOOLS, LONGEST_TOOL_NAME = 1024, 256
 _OUR_VARIABLES = "messages", "tools", "add_generation_prompt", "continue_final_message"
 
 
-class FieldError(Exception):
+class FieldError(CallError):
     """Its message begins with the field that is wrong."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(grpc.StatusCode.INVALID_ARGUMENT, message)
 
 
 class Prompt(NamedTuple):
@@ -32,16 +40,15 @@ class Prompt(NamedTuple):
 
 
 def text_prompt(request: pb.GenerateRequest) -> Prompt:
-    return Prompt(request.text, grammar=_content_schema(request)[1])
+    schema = _content_schema(request)
+    return Prompt(request.text, grammar="" if schema is None else _content_grammar(schema))
 
 
 def chat_prompt(request: pb.GenerateRequest, card: ModelCard, vocabulary: Vocabulary) -> Prompt:
     chat, form = request.chat, card.render_chat.form
     tools = _tools(chat)
-    try:
+    with _blaming("chat"):
         rendered = card.render_chat(_messages(chat), tools, _variables(chat))
-    except ChatError as error:
-        raise FieldError(f"chat: {error}") from None
     text = rendered if isinstance(rendered, str) else "".join(piece.text for piece in rendered)
     prompt = Prompt(text, None if isinstance(rendered, str) else rendered)
     if not (chat.parse_reply or tools or request.json_schema):
@@ -76,35 +83,44 @@ def _grammar(
     schemas: dict[str, Schema],
     one_call: bool,
 ) -> str:
-    chat, (schema, _) = request.chat, _content_schema(request)
+    chat, schema = request.chat, _content_schema(request)
     forced = chat.tool_choice == pb.TOOL_CHOICE_REQUIRED
     tools = [t for t in chat.tools if t.name in schemas and chat.required_tool in ("", t.name)]
     if not (forced or schema is not None or any(tool.strict for tool in tools)):
         return ""
     content: Schema | Literal["any", "none"]
     content = "none" if forced else "any" if schema is None else schema
-    try:
+    if schema is not None and tools:
+        _content_grammar(schema)  # alone first, so that its faults are not put down to the tools
+    with _blaming("chat.tools" if tools else "json_schema"):
         check_size(*(tool.parameters for tool in tools))
         offered = [Offered(t.name, arguments_schema(schemas[t.name]), t.strict) for t in tools]
         form = card.render_chat.form
         grammar = reply_grammar(form, vocabulary, thinking, content, offered, one_call)
         check_grammar(grammar)
-    except SchemaError as error:
-        raise FieldError(f"chat.tools: {error}") from None
     return grammar
 
 
-def _content_schema(request: pb.GenerateRequest) -> tuple[Schema | None, str]:
-    """And its grammar."""
+def _content_schema(request: pb.GenerateRequest) -> Schema | None:
     if not request.json_schema:
-        return None, ""
-    try:
+        return None
+    with _blaming("json_schema"):
         check_size(request.json_schema)
-        schema = _object("json_schema", request.json_schema)
+    return _object("json_schema", request.json_schema)
+
+
+def _content_grammar(schema: Schema) -> str:
+    with _blaming("json_schema"):
         check_grammar(grammar := "start: " + json_rule(schema))
-    except SchemaError as error:
-        raise FieldError(f"json_schema: {error}") from None
-    return schema, grammar
+    return grammar
+
+
+@contextmanager
+def _blaming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except (ChatError, SchemaError) as error:
+        raise FieldError(f"{field}: {error}") from None
 
 
 def _messages(chat: pb.Chat) -> list[Message]:

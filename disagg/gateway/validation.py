@@ -5,14 +5,12 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import NamedTuple
 
-import grpc
 import numpy as np
 
 from disagg.gateway.card import ModelCard
 from disagg.gateway.prompt import FieldError, Prompt, chat_prompt, text_prompt
 from disagg.gateway.reply_parser import ReplyParser
 from disagg.gateway.vocabulary import Vocabulary
-from disagg.rpc import CallError
 from disagg.v1.inference_pb2 import GenerateRequest, Sampling
 from disagg.v1.worker_pb2 import Job
 
@@ -56,14 +54,14 @@ def prepare(
     prompt = _prompt(request, card)
     tokens = _prompt_tokens(request, prompt, card, limits.max_model_len)
     if not tokens:
-        raise _invalid("prompt is empty")
+        raise FieldError("prompt is empty")
     _check_tokens("prompt", tokens, limits)
     _check_tokens("stopping.stop_token_ids", stopping.stop_token_ids, limits)
     _check_stops(stopping.stop, card)
     _check_logprobs(request, len(tokens), limits)
     _check_bias(request.sampling.logit_bias, limits)
     if prompt.grammar and stopping.ignore_eos:
-        raise _invalid("stopping.ignore_eos cannot go with a schema, whose output has to end")
+        raise FieldError("stopping.ignore_eos cannot go with a schema, whose output has to end")
     job = Job(
         request_id=request.request_id,
         tokens=tokens,
@@ -85,13 +83,11 @@ def _prompt(request: GenerateRequest, card: ModelCard) -> Prompt:
         if not (request.HasField("chat") and card.vocabulary):
             return text_prompt(request)
         if not request.chat.messages:
-            raise _invalid("chat.messages is empty")
+            raise FieldError("chat.messages is empty")
         _check_size("chat.messages", request.chat.messages, MOST_MESSAGES, "messages")
         return chat_prompt(request, card, card.vocabulary)
-    except FieldError as error:
-        raise _invalid(str(error)) from None
     except RecursionError:
-        raise _invalid("the request has JSON that is nested too deeply") from None
+        raise FieldError("the request has JSON that is nested too deeply") from None
 
 
 def _prompt_tokens(
@@ -102,7 +98,7 @@ def _prompt_tokens(
         _check_length(len(request.tokens.ids), context)
         return request.tokens.ids
     if card.vocabulary is None:
-        raise _invalid(f"{kind}: this model has no tokenizer.json, so send tokens")
+        raise FieldError(f"{kind}: this model has no tokenizer.json, so send tokens")
     _refuse_if_hopeless(kind, prompt.text, card.vocabulary, context)
     if prompt.pieces:
         encoding = card.vocabulary.encode_pieces(prompt.pieces)
@@ -118,21 +114,21 @@ def _refuse_if_hopeless(field: str, text: str, vocabulary: Vocabulary, context: 
         return
     size = f"{field} has {len(text)} characters"
     if len(text) > (most := max(PIECE_CHARACTERS, MOST_CHARACTERS_A_TOKEN * context)):
-        raise _invalid(f"{size}; with max_model_len {context} the limit is {most}")
+        raise FieldError(f"{size}; with max_model_len {context} the limit is {most}")
     tokens = 0
     for start in range(0, len(text), PIECE_CHARACTERS):
         piece = vocabulary.encode(text[start : start + PIECE_CHARACTERS], add_special_tokens=False)
         if (tokens := tokens + len(piece) - _TOKENS_ADDED_BY_A_CUT) > context:
-            raise _invalid(f"{size}, and over {tokens} tokens; max_model_len is {context}")
+            raise FieldError(f"{size}, and over {tokens} tokens; max_model_len is {context}")
 
 
 def _check_logprobs(request: GenerateRequest, prompt_length: int, limits: Limits) -> None:
     most = min(MOST_LOGPROBS, limits.vocab_size)
     for field in ("logprobs", "prompt_logprobs"):
         if (count := getattr(request, field)) > most:
-            raise _invalid(f"{field} is {count}; the limit is {most}")
+            raise FieldError(f"{field} is {count}; the limit is {most}")
     if (total := prompt_length * request.prompt_logprobs) > MOST_PROMPT_LOGPROBS:
-        raise _invalid(
+        raise FieldError(
             f"prompt_logprobs comes to {total} alternatives; the limit is {MOST_PROMPT_LOGPROBS}"
         )
 
@@ -141,19 +137,21 @@ def _check_bias(bias: Mapping[int, float], limits: Limits) -> None:
     _check_size("sampling.logit_bias", bias, MOST_BIASES, "tokens")
     _check_tokens("sampling.logit_bias", list(bias), limits)
     if not all(abs(value) <= GREATEST_BIAS for value in bias.values()):
-        raise _invalid(f"sampling.logit_bias must be between -{GREATEST_BIAS} and {GREATEST_BIAS}")
+        raise FieldError(
+            f"sampling.logit_bias must be between -{GREATEST_BIAS} and {GREATEST_BIAS}"
+        )
 
 
 def _check_length(prompt_length: int, context: int) -> None:
     if prompt_length >= context:
-        raise _invalid(
+        raise FieldError(
             f"prompt has {prompt_length} tokens; max_model_len is {context}, with output"
         )
 
 
 def _check_size(field: str, value: Sized, most: int, unit: str) -> None:
     if len(value) > most:
-        raise _invalid(f"{field} has {len(value)} {unit}; the limit is {most}")
+        raise FieldError(f"{field} has {len(value)} {unit}; the limit is {most}")
 
 
 def _max_tokens(request: GenerateRequest, prompt_length: int, context: int) -> int:
@@ -161,9 +159,9 @@ def _max_tokens(request: GenerateRequest, prompt_length: int, context: int) -> i
         return context - prompt_length
     max_tokens = request.stopping.max_tokens
     if max_tokens == 0:
-        raise _invalid("stopping.max_tokens must be at least 1")
+        raise FieldError("stopping.max_tokens must be at least 1")
     if prompt_length + max_tokens > context:
-        raise _invalid(
+        raise FieldError(
             f"stopping.max_tokens is {max_tokens} and the prompt has {prompt_length} tokens; "
             f"max_model_len is {context}"
         )
@@ -178,24 +176,20 @@ def _sampling(asked: Sampling, card: ModelCard) -> Sampling:
     for name, (allowed, limit) in _RANGES.items():
         value = getattr(sampling, name)
         if not (math.isfinite(value) and allowed(value)):
-            raise _invalid(f"sampling.{name} is {value:g}; it must be finite and {limit}")
+            raise FieldError(f"sampling.{name} is {value:g}; it must be finite and {limit}")
     return sampling
 
 
 def _check_tokens(field: str, tokens: Sequence[int], limits: Limits) -> None:
     if (highest := np.asarray(tokens).max(initial=0)) >= limits.vocab_size:
-        raise _invalid(
+        raise FieldError(
             f"{field} has token {highest}; the vocabulary has {limits.vocab_size} tokens"
         )
 
 
 def _check_stops(stops: Sequence[str], card: ModelCard) -> None:
     if stops and card.vocabulary is None:
-        raise _invalid("stopping.stop: this model has no tokenizer.json, so use stop_token_ids")
+        raise FieldError("stopping.stop: this model has no tokenizer.json, so use stop_token_ids")
     _check_size("stopping.stop", stops, MOST_STOPS, "strings")
     if not all(0 < len(stop) <= LONGEST_STOP for stop in stops):
-        raise _invalid(f"stopping.stop: each string must have 1 to {LONGEST_STOP} characters")
-
-
-def _invalid(message: str) -> CallError:
-    return CallError(grpc.StatusCode.INVALID_ARGUMENT, message)
+        raise FieldError(f"stopping.stop: each string must have 1 to {LONGEST_STOP} characters")
