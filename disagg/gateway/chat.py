@@ -21,8 +21,6 @@ from disagg.gateway.formats.conversation import (
 from disagg.gateway.formats.template import Template
 from disagg.gateway.vocabulary import Piece
 
-__all__ = ["ChatError", "ChatRenderer", "renderer_for"]
-
 Render = Callable[[Messages, Tools, Mapping[str, Any]], str | list[Piece]]
 _OWN_RENDERERS: dict[str, Render] = {
     "deepseek_v32": deepseek_v32.render,

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from disagg.gateway.completion import Completion
-from disagg.gateway.text import Vocabulary
+from disagg.gateway.vocabulary import Vocabulary
 from disagg.metrics import GatewayMetrics
 from disagg.v1.inference_pb2 import (
     FINISH_REASON_LENGTH,

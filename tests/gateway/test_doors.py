@@ -15,8 +15,9 @@ from disagg import rpc
 from disagg.client import AsyncClient, RequestError
 from disagg.config import ServeConfig
 from disagg.errors import ConfigError
-from disagg.gateway.chat import ChatError, renderer_for
+from disagg.gateway.chat import renderer_for
 from disagg.gateway.doors import Doors
+from disagg.gateway.formats.conversation import ChatError
 from disagg.keys import ClusterKeys, TlsFiles
 from disagg.v1 import inference_pb2, worker_pb2
 from disagg.v1.worker_pb2_grpc import WorkerStub

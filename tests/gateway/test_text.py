@@ -3,7 +3,8 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from disagg.gateway.text import Detokenizer, StopFilter, Vocabulary
+from disagg.gateway.text import Detokenizer, StopFilter
+from disagg.gateway.vocabulary import Vocabulary
 from tests.support.tokenizer import write_tokenizer
 
 
