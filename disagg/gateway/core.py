@@ -43,12 +43,13 @@ class Core:
     def adopt(self, card: ModelCard) -> None:
         self._card = card
 
-    async def generate(self, request: GenerateRequest, send: Send) -> Finish:
-        """Sends each response in turn, or raises CallError. Cancelling it frees the workers."""
+    async def generate(self, request: GenerateRequest, size: int, send: Send) -> Finish:
+        """Sends each response in turn, or raises CallError. Cancelling it frees the workers.
+        `size` is the request's, in bytes: the fronts know it, and ByteSize would serialise it."""
         request.request_id = request.request_id or uuid.uuid4().hex
         outcome, details = "error", dict[str, object]()
         try:
-            finish = await self._generate(request, send)
+            finish = await self._generate(request, size, send)
             outcome = "stop" if finish.reason == FINISH_REASON_STOP else "length"
             details = {field.name: count for field, count in finish.usage.ListFields()}
             details |= {f"{s}_seconds": round(finish.stage_seconds[s], 4) for s in STAGES}
@@ -65,13 +66,13 @@ class Core:
             about = fields(request_id=request.request_id[:LONGEST_NAME], outcome=outcome, **details)
             request_log.info("request ended", extra=about)
 
-    async def _generate(self, request: GenerateRequest, send: Send) -> Finish:
+    async def _generate(self, request: GenerateRequest, size: int, send: Send) -> Finish:
         arrived = time.perf_counter()
         if (limits := self.fleet.limits) is None:
             with self._intake.waiting():
                 limits = await self.fleet.wait_until_ready()
         began, card, epoch = time.perf_counter(), self.card, self.fleet.epoch
-        job, parser = await self._intake.job_for(request, card, limits)
+        job, parser = await self._intake.job_for(request, size, card, limits)
         seconds = time.perf_counter() - began
         completion = Completion(
             request, job, card.vocabulary, self.metrics, arrived, seconds, parser

@@ -46,7 +46,7 @@ class GrpcFront:
             except DecodeError:
                 complaint = "the message is no GenerateRequest, or has text that is not UTF-8"
                 raise rpc.CallError(grpc.StatusCode.INVALID_ARGUMENT, complaint) from None
-            await self._core.generate(request, context.write)
+            await self._core.generate(request, len(message), context.write)
 
     async def GetModelInfo(
         self, message: bytes, context: grpc.aio.ServicerContext

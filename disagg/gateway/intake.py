@@ -27,9 +27,8 @@ class Intake:
         self._backlog_bytes = self._waiting = 0
 
     async def job_for(
-        self, request: GenerateRequest, card: ModelCard, limits: Limits
+        self, request: GenerateRequest, size: int, card: ModelCard, limits: Limits
     ) -> tuple[Job, ReplyParser | None]:
-        size = request.ByteSize()
         threads = self._large if size > LARGE_BYTES else None
         if threads and self._backlog_bytes + size > MOST_BACKLOG_BYTES:
             message = f"the tokenizer's queue is full ({MOST_BACKLOG_BYTES >> 20} MiB of prompts)"

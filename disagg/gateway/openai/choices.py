@@ -14,7 +14,7 @@ Json = dict[str, Any]
 
 class Choice(ABC):
     def __init__(self, order: Order, index: int, vocabulary: Vocabulary | None) -> None:
-        self.request = order.choices[index]
+        self.request, self.size = order.choices[index], order.sizes[index // order.n]
         self._order, self._index, self._vocabulary = order, index, vocabulary
         self._logprobs = Logprobs(vocabulary) if self.request.HasField("logprobs") else None
         self._begun = False

@@ -30,6 +30,7 @@ _NEUTRAL: dict[str, Any] = dict(
 @dataclass
 class Order:
     choices: list[pb.GenerateRequest]  # `n` for each prompt in turn
+    sizes: list[int]  # for each prompt, the bytes of one of its choices
     n: int
     stream: bool
     stream_usage: bool
@@ -69,7 +70,13 @@ def _order(body: Fields, served: str, is_chat: bool) -> Order:
     options = Fields(body.get("stream_options", dict) or {}, "stream_options")
     body.refuse_the_rest(_HARMLESS, _NEUTRAL | {"best_of": n})
     stream_usage = bool(options.get("include_usage", bool))
-    return Order(_choices(prompts, shared, n), n, stream, stream_usage, echo, max_tokens == 0)
+    sizes = [prompt.ByteSize() + shared.ByteSize() for prompt in prompts]
+    if len(prompts) * n > MOST_CHOICES or sum(sizes) * n > MOST_BYTES_IN_ALL:
+        limit = f"{MOST_CHOICES} choices and {MOST_BYTES_IN_ALL >> 20} MiB"
+        raise ApiError(f"n times the prompts is past the limit of {limit}", "n")
+    return Order(
+        _choices(prompts, shared, n), sizes, n, stream, stream_usage, echo, max_tokens == 0
+    )
 
 
 def check_model(asked: str, served: str) -> None:
@@ -81,10 +88,6 @@ def check_model(asked: str, served: str) -> None:
 def _choices(
     prompts: list[pb.GenerateRequest], shared: pb.GenerateRequest, n: int
 ) -> list[pb.GenerateRequest]:
-    size = n * sum(prompt.ByteSize() + shared.ByteSize() for prompt in prompts)
-    if len(prompts) * n > MOST_CHOICES or size > MOST_BYTES_IN_ALL:
-        limit = f"{MOST_CHOICES} choices and {MOST_BYTES_IN_ALL >> 20} MiB"
-        raise ApiError(f"n times the prompts is past the limit of {limit}", "n")
     choices = []
     for prompt in prompts:
         for number in range(n):

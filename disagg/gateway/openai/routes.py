@@ -116,7 +116,9 @@ class OpenAiFront:
         if self._draining:
             raise ApiError(_STOPPING, status=503)
         generate = self._core.generate
-        tasks = [asyncio.create_task(generate(c.request, partial(send, c))) for c in choices]
+        tasks = [
+            asyncio.create_task(generate(c.request, c.size, partial(send, c))) for c in choices
+        ]
         deadline = asyncio.timeout(None)
         try:
             async with deadline:
