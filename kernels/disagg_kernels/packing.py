@@ -28,11 +28,11 @@ def record_bytes(rank: int, shared: int) -> int:
     return rank + -(-rank // TILE) * 4 + 2 * shared
 
 
-def record_width(cache: Tensor, rank: int) -> int:
-    """The values in each of the cache's records, packed or not."""
+def shared_width(cache: Tensor, rank: int) -> int:
+    """The channels of the shared key in each of the cache's records, packed or not."""
     if cache.dtype != torch.uint8:
-        return cache.shape[-1]
-    return rank + (cache.shape[-1] - record_bytes(rank, 0)) // 2
+        return cache.shape[-1] - rank
+    return (cache.shape[-1] - record_bytes(rank, 0)) // 2
 
 
 def record_fields(cache: Tensor, rank: int) -> tuple[Tensor, Tensor | None, Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
 from disagg_kernels.operation import Form, operation, require, require_dense, require_shape
-from disagg_kernels.packing import record_width
+from disagg_kernels.packing import shared_width
 
 
 @operation(cudnn="cudnn", aiter="aiter_prefill", triton="triton")
@@ -72,4 +72,4 @@ def _check_cache(cache: Tensor, rank: int, dtype: torch.dtype) -> int:
     """Returns the width of the shared key."""
     require_dense("cache", cache, *cache.shape)
     require(cache.dtype in (dtype, torch.uint8), "the cache must be packed, or as the queries")
-    return record_width(cache, rank) - rank
+    return shared_width(cache, rank)

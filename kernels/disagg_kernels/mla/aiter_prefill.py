@@ -2,7 +2,7 @@ from torch import Tensor
 
 from disagg_kernels.attention import aiter
 from disagg_kernels.batch import Sequences
-from disagg_kernels.mla.triton import whole_keys
+from disagg_kernels.mla.keys import expanded_keys
 
 obstacle = aiter.obstacle
 
@@ -10,4 +10,5 @@ obstacle = aiter.obstacle
 def dense_mla_prefill(
     q: Tensor, cache: Tensor, expansion: Tensor, sequences: Sequences, scale: float
 ) -> Tensor:
-    return aiter.attend_chunks(q, *whole_keys(q, cache, expansion, sequences), sequences, scale)
+    own, read_history = expanded_keys(q, cache, expansion, sequences, whole=True)
+    return aiter.attend_chunks(q, own, read_history, sequences, scale)

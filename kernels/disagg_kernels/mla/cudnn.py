@@ -3,6 +3,7 @@ from torch import Tensor
 from disagg_kernels.attention import cudnn
 from disagg_kernels.batch import Sequences
 from disagg_kernels.mla import triton
+from disagg_kernels.mla.keys import expanded_keys
 
 obstacle = cudnn.obstacle
 
@@ -12,5 +13,5 @@ def dense_mla_prefill(
 ) -> Tensor:
     if max(sequences.lengths) < cudnn.BLOCK_TOKENS:
         return triton.dense_mla_prefill(q, cache, expansion, sequences, scale)
-    own, read_history = triton.whole_keys(q, cache, expansion, sequences)
+    own, read_history = expanded_keys(q, cache, expansion, sequences, whole=True)
     return cudnn.attend_chunks(q, own, read_history, sequences, scale)

@@ -5,7 +5,7 @@ from disagg_kernels.attention.keys import Keys
 from disagg_kernels.attention.reference import attend_pasts, causal_attention
 from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
-from disagg_kernels.packing import record_width, unpacked
+from disagg_kernels.packing import shared_width, unpacked
 from disagg_kernels.paging import read_range
 
 GATHERED_VALUES = 1 << 24  # bounds the rows that sparse attention holds at once
@@ -15,7 +15,7 @@ def dense_mla_prefill(
     q: Tensor, cache: Tensor, expansion: Tensor, sequences: Sequences, scale: float
 ) -> Tensor:
     heads, expanded, rank = expansion.shape
-    nope = q.shape[2] - (record_width(cache, rank) - rank)
+    nope = q.shape[2] - shared_width(cache, rank)
     out = q.new_empty(len(q), heads, expanded - nope)
     for n, tokens in sequences.spans():
         end = sequences.cached[n] + sequences.lengths[n]
