@@ -31,19 +31,19 @@ def cases(ours: Kernels, peers: Peers | None) -> Iterator[tuple[str, Case]]:
                 yield "quantised_linear", partial(_linear, ours, kind, name, tokens)
 
 
-def random_matrix(kind: str, *shape: int, device: torch.device = CUDA) -> Quantised:
+def _random_matrix(kind: str, *shape: int) -> Quantised:
     *leading, rows, columns = shape
     if kind == "mxfp4":
-        draw = partial(torch.randint, dtype=torch.uint8, device=device)
+        draw = partial(torch.randint, dtype=torch.uint8, device=CUDA)
         scales = draw(118, 121, (*leading, rows, columns // 32))
         return Quantised(draw(0, 256, (*leading, rows, columns // 2)), scales, (1, 32))
     high, wide = (128, 128) if kind == "block" else (1, columns)
-    values = torch.randn(shape, dtype=torch.bfloat16, device=device).mul_(64).clamp_(-448, 448)
-    scales = torch.rand(*leading, -(-rows // high), -(-columns // wide), device=device) + 0.5
+    values = torch.randn(shape, dtype=torch.bfloat16, device=CUDA).mul_(64).clamp_(-448, 448)
+    scales = torch.rand(*leading, -(-rows // high), -(-columns // wide), device=CUDA) + 0.5
     return Quantised(values.to(E4M3), scales / 64 / columns**0.5, (high, wide))
 
 
-def in_bf16(experts: Quantised) -> torch.Tensor:
+def _in_bf16(experts: Quantised) -> torch.Tensor:
     numbers = range(len(experts.values))
     return torch.stack([experts.expert(n).dequantised(torch.bfloat16) for n in numbers])
 
@@ -59,13 +59,13 @@ def _experts(ours: Kernels, kind: str, tokens: int) -> Row:
     count, hidden, width = SHAPES["glm"]
     weights, experts = torch.rand(tokens, count, device=CUDA).topk(ACTIVE)
     matrices = (
-        random_matrix(kind, count, 2 * width, hidden),
-        random_matrix(kind, count, hidden, width),
+        _random_matrix(kind, count, 2 * width, hidden),
+        _random_matrix(kind, count, hidden, width),
     )
     routed = randn(tokens, hidden), experts.int(), weights
-    run = ours.bind(quantised_experts, device=CUDA, four_bit=kind == "mxfp4")
+    run = ours.bind(quantised_experts, four_bit=kind == "mxfp4")
     call = partial(run, *routed, matrices[0], matrices[1], None)
-    plain = partial(ours.moe_experts, *routed, in_bf16(matrices[0]), in_bf16(matrices[1]), None)
+    plain = partial(ours.moe_experts, *routed, _in_bf16(matrices[0]), _in_bf16(matrices[1]), None)
     tiling = tilings.choose(tilings.EXPERTS, matrices[0], experts.numel() / count, torch.bfloat16)
     most = ROUNDED_EXPERTS_ERROR if tiling.rounds else MOST_ERROR
     error = checked_error((call(), plain()), most=most)
@@ -75,9 +75,9 @@ def _experts(ours: Kernels, kind: str, tokens: int) -> Row:
 
 
 def _linear(ours: Kernels, kind: str, name: str, tokens: int) -> Row:
-    matrix = random_matrix(kind, *LINEARS[name])
+    matrix = _random_matrix(kind, *LINEARS[name])
     x = randn(tokens, matrix.shape[1])
-    call = partial(ours.bind(quantised_linear, device=CUDA, four_bit=False), x, matrix)
+    call = partial(ours.bind(quantised_linear, four_bit=False), x, matrix)
     plain = partial(F.linear, x, matrix.dequantised(torch.bfloat16))
     tiling = tilings.choose(tilings.LINEAR, matrix, tokens, torch.bfloat16)
     most = ROUNDED_LINEAR_ERROR if tiling.rounds else MOST_ERROR

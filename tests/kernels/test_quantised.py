@@ -48,7 +48,7 @@ def rounds(kernels, table, matrix, tokens, dtype):
 
 
 def bound(kernels, operation, matrix):
-    return kernels.bind(operation, device=matrix.values.device, four_bit=matrix.four_bit)
+    return kernels.bind(operation, four_bit=matrix.four_bit)
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -1,12 +1,14 @@
 """How the Triton products are cut up. A row of a table is one compiled kernel for each matrix, and
 spans a factor of two or more, so that a warm-up on powers of two meets every row."""
 
+from functools import cache
 from math import inf
 from typing import NamedTuple
 
 import torch
 
 from disagg_kernels.quantised.matrix import Quantised
+from disagg_kernels.targets import target_of
 
 
 class Tiling(NamedTuple):
@@ -27,7 +29,7 @@ class Tiling(NamedTuple):
 
 Table = dict[str, dict[float, Tiling]]
 
-# By what a scale covers, then by the most tokens.
+# For an H100: by what a scale covers, then by the most tokens.
 LINEAR: Table = {
     "rows": {
         16: Tiling(16, 64, 256, 4, 4, programs=264),
@@ -70,6 +72,22 @@ EXPERTS: Table = {
     },
 }
 _FP32 = Tiling(16, 64, 32, 4, 1)
+
+
+@cache
+def tables_for(device: torch.device) -> tuple[Table, Table]:
+    """Of linears, and of experts. Those of other GPUs fit 64 KiB of shared memory, and are not
+    tuned."""
+    target = target_of(device)
+    if target.large_tiles:
+        return LINEAR, EXPERTS
+    few, widened = Tiling(16, 64, 128, 4, 2, programs=264), Tiling(64, 64, 64, 4, 2)
+    many = Tiling(128, 128, 128, 8, 2, rounds=True) if target.multiplies_fp8 else widened
+    linear, experts = {64: few, inf: many}, {16: few, inf: many}
+    return (
+        {"rows": linear, "blocks": linear, "groups": linear | {inf: widened}},
+        {"rows": experts, "blocks": experts, "groups": experts | {inf: widened}},
+    )
 
 
 def choose(table: Table, matrix: Quantised, tokens: float, dtype: torch.dtype) -> Tiling:

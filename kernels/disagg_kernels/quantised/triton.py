@@ -7,8 +7,7 @@ from torch import Tensor
 from disagg_kernels.moe import Limit
 from disagg_kernels.moe.triton_experts import combine, sort_pairs, swiglu
 from disagg_kernels.quantised.matrix import Quantised
-from disagg_kernels.quantised.small_tilings import tables_for
-from disagg_kernels.quantised.tilings import Tiling, choose
+from disagg_kernels.quantised.tilings import Tiling, choose, tables_for
 from disagg_kernels.quantised.triton_product import expert_product, linear_product
 from disagg_kernels.quantised.triton_round import rounded
 from disagg_kernels.targets import Target
@@ -49,7 +48,6 @@ def quantised_experts(
     down: Quantised,
     limit: Limit,
     addend: Tensor | None,
-    tiling: Tiling | None = None,
 ) -> Tensor:
     count, pairs, active = len(down.values), experts.numel(), experts.shape[1]
     order, bounds = sort_pairs(experts, count)
@@ -67,7 +65,7 @@ def quantised_experts(
         return out
 
     _, table = tables_for(x.device)
-    first, second = (tiling or choose(table, m, pairs / count, x.dtype) for m in (gate_up, down))
+    first, second = (choose(table, m, pairs / count, x.dtype) for m in (gate_up, down))
     source = rounded(x, gate_up.block[1], gate_up.values.dtype) if first.rounds else (x, None)
     gates = product(source, gate_up, first, None)
     if second.rounds:

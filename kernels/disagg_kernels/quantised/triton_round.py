@@ -7,7 +7,6 @@ from torch import Tensor
 
 from disagg_kernels.moe import Limit
 from disagg_kernels.moe.triton_experts import activate, limit_constants
-from disagg_kernels.packing import E4M3
 from disagg_kernels.triton_packing import E4M3_MAX, own_scale
 
 LEAST_SCALE = tl.constexpr(2.0**-100)
@@ -37,12 +36,7 @@ def _round(
 
 
 def rounded(
-    x: Tensor,
-    block_columns: int,
-    e4m3: torch.dtype = E4M3,
-    *,
-    gated: bool = False,
-    limit: Limit = None,
+    x: Tensor, block_columns: int, e4m3: torch.dtype, *, gated: bool = False, limit: Limit = None
 ) -> tuple[Tensor, Tensor]:
     """Values [T, K] and scales [T, blocks]: of x, or of swiglu(x [T, 2 K]) if it is `gated`."""
     tokens, columns = len(x), x.shape[1] // 2 if gated else x.shape[1]
