@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 from disagg.errors import ModelError
-from disagg.models.family import SILU
 from disagg.models.fields import Fields
 
 log = logging.getLogger(__name__)
@@ -20,7 +19,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attn_logit_softcapping": (),
     "attn_res_block_size": (0,),
     "clip_qkv": (),
-    "dsa_config": (),
     "embedding_multiplier": (1,),
     "final_logit_softcapping": (),
     "gate_lower_bound": (),
@@ -66,7 +64,7 @@ _SKIPPED_TENSORS = re.compile(
 )
 
 
-def check_before_loading(config: Fields, activations: tuple[str, ...] = SILU) -> None:
+def check_before_loading(config: Fields, activations: tuple[str, ...]) -> None:
     """What would otherwise show up as a puzzling tensor, or only after a long load."""
     config.only("hidden_act", *activations)
     config.only("dsa_config")

@@ -39,10 +39,8 @@ def _build(root: Scope, config: Fields) -> Model:
         return Mla(scope, config, selected=selected, indexer=indexer, latent_eps=eps)
 
     def block(scope: Scope) -> Block:
-        mixer, kind = (
-            attention(scope.at("self_attn")),
-            HyperBlock if scope.layer in layers else Block,
-        )
+        mixer = attention(scope.at("self_attn"))
+        kind = HyperBlock if scope.layer in layers else Block  # a draft layer has one stream
         return kind(scope, config, mixer, feed_forward(scope, config, limit))
 
     return Model(root, config, block, streams=config.count("hc_mult"), draft=DraftForm(block))

@@ -19,7 +19,7 @@ _NAMES, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
 
 def load_experts(
-    scope: Scope, count: int, hidden: int, width: int, limit: Limit, active: int = 1
+    scope: Scope, count: int, hidden: int, width: int, limit: Limit, active: int
 ) -> Callable[..., Tensor]:
     """A function of x, the `active` chosen experts, their weights and `addend`."""
     share = scope.ranks.share(width, "channels of each expert")

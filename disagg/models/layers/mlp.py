@@ -85,7 +85,8 @@ def feed_forward(
     leading_dense = config.count("first_k_dense_replace", least=0)
     scope = layer.at("mlp", "block_sparse_moe")
     # A draft layer, which comes after the list, is of the last kind.
-    if listed[min(layer.layer, len(listed) - 1)] if listed else layer.layer >= leading_dense:
+    sparse = listed[min(layer.layer, len(listed) - 1)] if listed else layer.layer >= leading_dense
+    if sparse:
         return LatentMoe(scope, config, limit, latent) if latent else Moe(scope, config, limit)
     return Mlp(scope, config.count("hidden_size"), config.count("intermediate_size"), limit)
 
