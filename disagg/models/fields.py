@@ -1,6 +1,7 @@
 """Typed access to config.json, with errors that name the key."""
 
 from collections.abc import Mapping
+from math import inf
 from typing import Any
 
 from disagg.errors import ModelError
@@ -31,10 +32,12 @@ class Fields:
             raise self.error(key, f"must be a whole number of at least {least}")
         return value
 
-    def number(self, key: str, default: float | None = None) -> float:
+    def number(self, key: str, default: float | None = None, *, above: float = -inf) -> float:
         value = self._required(key, default)
         if type(value) not in (int, float):
             raise self.error(key, "must be a number")
+        if not value > above:
+            raise self.error(key, f"must be more than {above:g}")
         return float(value)
 
     def flag(self, key: str, default: bool) -> bool:
@@ -51,7 +54,7 @@ class Fields:
         if not isinstance(words, list | str) or len(words) < layers:
             raise self.error(key, f"must have an entry for each of {layers} layers")
         for word in words:
-            if word not in meanings:
+            if not isinstance(word, str) or word not in meanings:
                 raise ModelError(f"config.json: {word!r} in {key} is not implemented")
         return [meanings[word] for word in words[:layers]]
 

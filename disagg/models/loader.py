@@ -93,6 +93,8 @@ def read_family(document: Mapping[str, Any]) -> tuple[Family, Fields]:
         )
     values = dict(document)
     if text := document.get("text_config"):
+        if not isinstance(text, dict):
+            raise Fields(document).error("text_config", "must be an object")
         outer = ("quantization_config", "tie_word_embeddings")
         values = text | {key: document[key] for key in outer if document.get(key)}
     return family, Fields(values, family.defaults, family.aliases)

@@ -85,6 +85,27 @@ def test_a_key_that_is_not_implemented_is_named(edited, family, key, value, name
     assert_refused(edited(family, config=lambda c: c.update({key: value})), named or key)
 
 
+@pytest.mark.parametrize(
+    ("family", "key", "value", "named"),
+    [
+        ("llama", "text_config", "llama", "text_config = 'llama' must be an object"),
+        ("qwen3", "layer_types", [["full_attention"]] * 4, "in layer_types"),
+        ("llama", "rope_parameters", dict(rope_theta=0), "rope_theta = 0 must be more than 1"),
+        ("llama", "rope_parameters", dict(rope_type="linear", factor=0), "factor = 0"),
+        ("llama", "rope_parameters", dict(rope_type="yarn", factor=2, beta_slow=0), "beta_slow"),
+    ],
+)
+def test_a_value_that_means_nothing_is_named(edited, family, key, value, named):
+    assert_refused(edited(family, config=lambda c: c.update({key: value})), named)
+
+
+@pytest.mark.parametrize("kda_layers", [3, [1, 2]])
+def test_kimis_lists_must_name_each_layer_once(edited, kda_layers):
+    lists = dict(kda_layers=kda_layers, full_attn_layers=[4])
+    folder = edited("kimi_linear", lambda c: c.update(layer_types=None, linear_attn_config=lists))
+    assert_refused(folder, "must name each layer once")
+
+
 NAME = "model.layers.1.self_attn.kv_b_proj.weight"
 
 

@@ -47,9 +47,7 @@ def _build(root: Scope, config: Fields) -> Model:
 
 def _soft_limits(config: Fields) -> SoftLimits | None:
     def limit(key: str) -> float | None:
-        if config.get(key) is not None and config.number(key) <= 0:
-            raise config.error(key, "must be positive")
-        return config.get(key) and config.number(key)
+        return None if config.get(key) is None else config.number(key, above=0)
 
     gate, up = limit("activation_situ_beta"), limit("activation_situ_linear_beta")
     return SoftLimits(gate or 1.0, up) if config.get("hidden_act") == "situ" else None
@@ -65,7 +63,8 @@ def _kda_layers(config: Fields) -> list[bool]:
     if kda is None or mla is None:
         return [layer == 0 or layer % 4 != 0 for layer in range(layers)]
     numbers = range(1, layers + 1)  # both lists count from 1
-    if any((n in kda) == (n in mla) for n in numbers):
+    are_lists = isinstance(kda, list) and isinstance(mla, list)
+    if not are_lists or any((n in kda) == (n in mla) for n in numbers):
         raise section.error("kda_layers", "and full_attn_layers must name each layer once")
     return [n in kda for n in numbers]
 

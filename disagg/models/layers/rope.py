@@ -12,14 +12,15 @@ from disagg_kernels.rope import Rotation
 class Rope:
     def __init__(self, config: Fields, width: int, device: torch.device, *, pairs: bool) -> None:
         rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-        theta = rope.number("rope_theta", config.number("rope_theta", 10000.0))
+        outer_theta = config.number("rope_theta", 10000.0, above=1)
+        theta = rope.number("rope_theta", outer_theta, above=1)
         frequencies = 1.0 / theta ** (torch.arange(0, width, 2).float() / width)
         self._amplitude = 1.0
         self.mla_gain = 1.0  # MLA multiplies its softmax scale by this
 
         kind = rope.get("rope_type", rope.get("type", "default"))
         if kind == "linear":
-            frequencies /= rope.number("factor")
+            frequencies /= rope.number("factor", above=0)
         elif kind == "llama3":
             frequencies = _blend(frequencies, rope, _llama3_kept(frequencies, rope))
         elif kind == "yarn":
@@ -39,7 +40,7 @@ class Rope:
 def _blend(frequencies: Tensor, rope: Fields, kept: Tensor) -> Tensor:
     """Fast channels keep their frequency (kept = 1); slow ones are stretched by the factor."""
     kept = kept.clamp(0, 1)
-    return frequencies / rope.number("factor") * (1 - kept) + frequencies * kept
+    return frequencies / rope.number("factor", above=0) * (1 - kept) + frequencies * kept
 
 
 def _llama3_kept(frequencies: Tensor, rope: Fields) -> Tensor:
@@ -56,8 +57,8 @@ def _yarn_kept(width: int, theta: float, rope: Fields, config: Fields) -> Tensor
     def channel_making(turns: float) -> float:
         return width * math.log(trained / (turns * 2 * math.pi)) / (2 * math.log(theta))
 
-    low = channel_making(rope.number("beta_fast", 32))
-    high = channel_making(rope.number("beta_slow", 1))
+    low = channel_making(rope.number("beta_fast", 32, above=0))
+    high = channel_making(rope.number("beta_slow", 1, above=0))
     if rope.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, width - 1)
