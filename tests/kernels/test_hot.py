@@ -62,6 +62,19 @@ def test_the_longest_unread_rows_make_room(kernels, device):
     assert fetched == [2, 2, 2, 0, 2, 0, 0, 2]
 
 
+def test_an_age_does_not_wrap_around(kernels, device):
+    rig = Rig(kernels, device, places=2, hints=96)
+    selections = [40, *[41] * 130, 42, 41]
+    assert sum(rig.step([span(1)], [[row]], [1]) for row in selections) == 3
+
+
+def test_a_row_that_is_written_again_gives_up_its_place(kernels, device):
+    rig = Rig(kernels, device, places=2, hints=96)
+    steps = [(0, 40), (0, 33), (1, 41), (2, 40)]  # position 1 is row 33
+    fetched = [rig.step([span(1, cached)], [[row]], [1]) for cached, row in steps]
+    assert fetched == [1, 1, 1, 0]
+
+
 def test_queries_of_one_request_share_their_rows(kernels, device):
     rig = Rig(kernels, device, places=9, hints=96)
     assert rig.step([span(0, length=3)], [[40, 41, 42], [41, 42, 43], [40, 43, 44]], [3] * 3) == 5

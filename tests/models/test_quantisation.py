@@ -204,8 +204,6 @@ def test_a_flag_that_does_not_apply_is_refused(checkpoint, tmp_path):
 @pytest.mark.parametrize("family", ["glm5_next", "deepseek_v32", "kimi_linear", "qwen3"])
 def test_float16_is_as_near_as_transformers_in_float16(checkpoint, device, family, backend):
     """Within top-k, where rounding cannot change the indexer's choice."""
-    if (family, backend, device.type) == ("glm5_next", "triton", "cpu"):
-        pytest.skip("hyper_read sums 16-bit products in fp32, which only a GPU can")
     folder, tokens = checkpoint(family), TOKENS[:15]
     exact, theirs = (
         tiny_models.logprobs(tiny_models.load(folder, dtype=d), tokens[:1], [*tokens[1:], 0])
