@@ -33,6 +33,12 @@ def flow(title: str, unit: str, name: str, where: str, by: str) -> Panel:
     return Panel(title, unit, {legend(by): rate(name, where, by)})
 
 
+def mean(title: str, unit: str, name: str, where: str, by: str) -> Panel:
+    """Of a histogram."""
+    total, count = (rate(f"{name}_{part}", where, by) for part in ("sum", "count"))
+    return Panel(title, unit, {legend(by): f"{total} / {count}"})
+
+
 def latency(title: str, name: str, where: str = "") -> Panel:
     buckets = rate(f"{name}_bucket", where, "le")
     return Panel(
@@ -67,11 +73,6 @@ PREFIX_HITS = Panel(
     "percentunit",
     {"hits": rate("prompt_tokens_total", 'source="cached"') + " / " + rate("prompt_tokens_total")},
 )
-STAGES = Panel(
-    "Mean time in each stage",
-    "s",
-    {"{{stage}}": " / ".join(rate(f"stage_seconds_{s}", by="stage") for s in ("sum", "count"))},
-)
 FAILURES = Panel(
     "Failures",
     "ops",
@@ -94,6 +95,10 @@ BYTES_A_TOKEN = " / ".join(
     (rate("kv_transfer_bytes_total"), rate("prompt_tokens_total", 'source="transferred"'))
 )
 DECODERS = 'role="decode"'
+HOST_CACHE_HITS = " / ".join(
+    rate("host_cache_rows_total", where, "worker")
+    for where in (f'{DECODERS}, source="device"', DECODERS)
+)
 
 DASHBOARDS = {
     "overview": [
@@ -102,7 +107,7 @@ DASHBOARDS = {
         WORKERS,
         FIRST_TOKEN,
         BETWEEN_TOKENS,
-        STAGES,
+        mean("Mean time in each stage", "s", "stage_seconds", "", "stage"),
         level("Requests waiting", "short", "requests_waiting", "", "role"),
         level("Cache held by requests", "percentunit", "cache_usage_ratio", "", "worker, pool"),
         PREFIX_HITS,
@@ -134,6 +139,8 @@ DASHBOARDS = {
         *workers("decode"),
         flow("Preemptions", "ops", "preemptions_total", DECODERS, "worker"),
         FAILURES,
+        mean("Acceptance length of drafts", "short", "acceptance_length", DECODERS, "worker"),
+        Panel("Host cache's hit rate", "percentunit", {legend("worker"): HOST_CACHE_HITS}),
     ],
 }
 SOURCE = {"type": "prometheus", "uid": "${datasource}"}

@@ -79,11 +79,20 @@ def test_the_dashboards_are_current():
     assert written == {f"disagg-{n}.json": source.dashboard(n) for n in source.DASHBOARDS}
 
 
-def test_the_manual_names_every_metric_and_alert():
-    manual = (ROOT / "docs/metrics.md").read_text()
+def metric_names():
     registries = GatewayMetrics().registry, WorkerMetrics().registry
     families = [*fleet_metrics([], {}), *(f for each in registries for f in each.collect())]
-    names = {family.name + "_total" * (family.type == "counter") for family in families}
-    assert names == set(re.findall(r"`(disagg_\w+)", manual))
+    return {family.name + "_total" * (family.type == "counter") for family in families}
+
+
+def test_every_metric_is_on_a_dashboard():
+    source = script("grafana/generate.py")
+    queries = "".join(map(source.dashboard, source.DASHBOARDS))
+    assert metric_names() == set(re.findall(r"(disagg_\w+?)(?:_bucket|_sum|_count)?{", queries))
+
+
+def test_the_manual_names_every_metric_and_alert():
+    manual = (ROOT / "docs/metrics.md").read_text()
+    assert metric_names() == set(re.findall(r"`(disagg_\w+)", manual))
     alerts = re.findall(r"alert: (\w+)", (ROOT / "deploy/prometheus/alerts.yaml").read_text())
     assert set(alerts) == set(re.findall(r"`(Disagg\w+)`", manual))

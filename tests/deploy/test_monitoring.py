@@ -60,7 +60,7 @@ def test_every_alert_has_a_passing_test():
 
 
 @pytest.fixture(scope="module")
-def watched(checkpoint, tmp_path_factory):
+def watched(drafting, tmp_path_factory):
     """The fleet, after load and a restart, and every page of metrics read meanwhile."""
     needs("prometheus", "promtool")
     needs_isolation()
@@ -71,9 +71,10 @@ def watched(checkpoint, tmp_path_factory):
     flags = (
         "--config.file=prometheus.yaml --storage.tsdb.path=data --web.listen-address=127.0.0.1:9090"
     )
+    features = "--page-size", 16, "--speculative-tokens", 2, "--host-cache-gib", 1
     with (
         running(["prometheus", *flags.split()], folder / "log", cwd=folder),
-        serving(checkpoint("glm5_next"), "--http-port", 8000, "--page-size", 16) as service,
+        serving(drafting("glm5_next"), "--http-port", 8000, *features) as service,
         ThreadPoolExecutor(1) as thread,
     ):
 
