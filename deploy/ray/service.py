@@ -11,15 +11,19 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import psutil
 from plan import HOME, Plan, stamp
 
 from disagg.cli.gateway_http import GatewayHttp
-from disagg.config import ROLES, ServeConfig
+from disagg.config import ROLES, Role, ServeConfig
 from disagg.errors import DisaggError
+from disagg.gateway.ports import socket_path
 from disagg.keys import read_secret
+from disagg.rpc import join_address
 
 SETTINGS, LOG, RECORD = HOME / "serve.yaml", HOME / "service.log", HOME / "service.json"
 SERVED = HOME / "served"  # exists once this supervisor's service has been ready
@@ -40,7 +44,9 @@ def start() -> None:
     if supervisor and supervisor.cmdline()[-1] != mark:
         stop_service()
         supervisor = None
-    resized = supervisor is not None and ServeConfig.load(SETTINGS, {}) != config
+    running = ServeConfig.load(SETTINGS, {}) if supervisor else config
+    # A role that the file leaves alone keeps any size that it was scaled to.
+    resized = {r: config.workers(r) for r in ROLES if config.workers(r) != running.workers(r)}
     (HOME / "serve.draft.yaml").replace(SETTINGS)
     logged = LOG.stat().st_size if LOG.exists() else 0
     _wait_until_served(supervisor or _detach(mark), config, resized, logged)
@@ -105,10 +111,10 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def _wait_until_served(
-    supervisor: psutil.Process, config: ServeConfig, resized: bool, logged: int
+    supervisor: psutil.Process, config: ServeConfig, resized: Mapping[Role, int], logged: int
 ) -> None:
     """Shows the service's log meanwhile, from byte `logged` on."""
-    deadline, wanted = time.monotonic() + SETTLE_SECONDS, {r: config.workers(r) for r in ROLES}
+    deadline = time.monotonic() + SETTLE_SECONDS
     with LOG.open(errors="replace") as log:
         log.seek(logged)
         while time.monotonic() < deadline:
@@ -120,7 +126,7 @@ def _wait_until_served(
                 raise DisaggError(f"the service did not start; its log is {LOG}")
             with contextlib.suppress(DisaggError):
                 status = _status(config)
-                sized = not resized or status["wanted"] == wanted
+                sized = resized.items() <= status["wanted"].items()
                 if status["workers"] and status["settled"] and sized:
                     SERVED.touch()
                     return
@@ -131,9 +137,11 @@ def _wait_until_served(
     )
 
 
-def _status(config: ServeConfig) -> dict:
-    host = "127.0.0.1" if config.host == "0.0.0.0" else config.host
-    url = f"{'https' if config.tls_cert else 'http'}://{host}:{config.http_port}"
+def _status(config: ServeConfig) -> dict[str, Any]:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
+    url = f"{'https' if config.tls_cert else 'http'}://{join_address(host, config.http_port)}"
+    if config.http_socket:
+        url = f"unix:{socket_path(config.http_socket)}"
     gateway = GatewayHttp(url, None)
     if config.tls_cert:
         gateway.trust_only(Path(config.tls_cert))
