@@ -1,6 +1,7 @@
 """How other commands learn the random secret of the same user's `disagg serve` on this host."""
 
 import contextlib
+import hashlib
 import logging
 import os
 import tempfile
@@ -13,8 +14,12 @@ log = logging.getLogger(__name__)
 _THIS_HOST = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
 
 
-def secret_file(port: int) -> Path:
-    return Path(tempfile.gettempdir(), f"disagg-{os.getuid()}-{port}.secret")
+def secret_file(listener: int | str) -> Path:
+    """`listener` is a port, or unix:PATH."""
+    if isinstance(listener, str):
+        path = os.path.realpath(listener.removeprefix("unix:"))
+        listener = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+    return Path(tempfile.gettempdir(), f"disagg-{os.getuid()}-{listener}.secret")
 
 
 def local_port(url: str) -> int | None:
@@ -28,13 +33,13 @@ def local_port(url: str) -> int | None:
 
 def own_secret_file(url: str) -> Path | None:
     """Of the service whose HTTP gateway or controller is at `url`."""
-    port = local_port(url)
-    return secret_file(port) if port and secret_file(port).exists() else None
+    listener = url if url.startswith("unix:") else local_port(url)
+    return file if listener and (file := secret_file(listener)).exists() else None
 
 
 @contextlib.contextmanager
-def shared_with_this_user(secret: str, port: int) -> Iterator[None]:
-    file = secret_file(port)
+def shared_with_this_user(secret: str, listener: int | str) -> Iterator[None]:
+    file = secret_file(listener)
     try:
         file.unlink(missing_ok=True)
         # Exclusive, so that it is never written through a link or a file that someone planted.

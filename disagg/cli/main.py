@@ -12,6 +12,7 @@ from disagg.cli.resize import restart, scale
 from disagg.cli.serve import serve
 from disagg.cli.status import status
 from disagg.cli.verify import VerifyCommand, verify
+from disagg.client import RequestError
 from disagg.errors import DisaggError
 
 app = typer.Typer(
@@ -45,5 +46,5 @@ def _options(
 def main() -> None:
     try:
         app(prog_name="disagg")
-    except DisaggError as error:
+    except (DisaggError, RequestError) as error:
         sys.exit(f"error: {error}")

@@ -158,9 +158,9 @@ async def _announce_and_wait(
 
     controller_port = int(gateway.core.fleet.controller.rpartition(":")[2])
     with contextlib.ExitStack() as shared:
-        for port in (gateway.http_port, controller_port):
-            if port and not settings.cluster_secret_file:
-                shared.enter_context(shared_with_this_user(gateway.doors.cluster.secret, port))
+        if not settings.cluster_secret_file:
+            for listener in (gateway.http_port or gateway.http_address, controller_port):
+                shared.enter_context(shared_with_this_user(gateway.doors.cluster.secret, listener))
         print(f"ready: gRPC on {gateway.grpc_address}, HTTP on {gateway.http_url}", flush=True)
         if settings.watch_config:
             await resize_with_the_file(gateway.core.fleet, settings, reread)

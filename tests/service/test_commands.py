@@ -10,7 +10,7 @@ import pytest
 from disagg.cli.verification import Run, against_transformers, largest_gap
 from disagg.models.toy import write_toy_model
 from tests.oracle import tiny_models
-from tests.support.service import disagg, serving
+from tests.support.service import disagg, serving, wait_for
 from tests.support.tokenizer import with_tokenizer
 
 PLANTED_FAULT = """
@@ -54,6 +54,20 @@ def test_no_service_is_one_line(command):
         result = disagg(*command, "--address", address)
     (line,) = result.stderr.splitlines()
     assert result.returncode == 1 and address in line
+
+
+def test_scale_finds_the_secret_of_a_service_on_a_socket(checkpoint, tmp_path):
+    flags = "--prefill", 0, "--http-socket", "http"
+    with serving(checkpoint("llama"), *flags, ready=False, cwd=tmp_path) as service:
+        wait_for(lambda: "ready: " in service.output())
+        result = disagg("scale", "--decode", 1, "--address", f"unix:{tmp_path}/http")
+        assert "0 prefill and 1 decode workers are ready" in result.stdout, result
+
+
+def test_a_demo_of_a_model_that_cannot_chat_ends_in_one_line(checkpoint):
+    result = disagg("demo", "--model", checkpoint("llama"))
+    assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
+    assert result.stderr.splitlines()[-1].startswith("error: ")
 
 
 def test_the_version():
