@@ -11,3 +11,7 @@ class ConfigError(DisaggError):
 
 class ModelError(DisaggError):
     """A checkpoint cannot be found, is damaged, or needs something that is not implemented."""
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())

@@ -9,7 +9,7 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from disagg.cluster.controller import Controller
-from disagg.cluster.ranks import remove_group
+from disagg.cluster.placement_groups import remove_group
 from disagg.cluster.roster import erase_roster
 from disagg.cluster.spec import WorkerSpec
 from disagg.cluster.worker_actor import find_actor

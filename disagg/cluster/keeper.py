@@ -15,10 +15,11 @@ import ray
 
 from disagg import rpc
 from disagg.cluster.nodes import is_placed
-from disagg.cluster.ranks import remove_group
+from disagg.cluster.placement_groups import remove_group
 from disagg.cluster.roster import Roster
 from disagg.cluster.spec import WorkerSpec
 from disagg.cluster.worker_actor import find_actor, worker_actor
+from disagg.errors import one_line
 from disagg.v1 import controller_pb2 as pb
 from disagg.v1.worker_pb2 import GetStatusRequest, WorkerStatus
 from disagg.v1.worker_pb2_grpc import WorkerStub
@@ -93,7 +94,7 @@ class Keeper:
             reason = str(error)
             ray.kill(actor, no_restart=False)
         except ray.exceptions.RayError as error:
-            reason = f"{self.member.id} died while starting: {' '.join(str(error).split())}"
+            reason = f"{self.member.id} died while starting: {one_line(error)}"
         else:
             self.member.endpoint.CopyFrom(endpoint)
             self._roster.set_state(self.member, pb.WORKER_STATE_READY)

@@ -86,13 +86,9 @@ def _private() -> Iterator[None]:
                     logging_level=logging.ERROR,
                     _temp_dir=home,
                 )
-            command = [
-                sys.executable,
-                "-m",
-                janitor.__name__,
-                home,
-                *(str(p.pid) for p in started()),
-            ]
+            pids = [str(process.pid) for process in started()]
+            command = [sys.executable, "-m", janitor.__name__, home, *pids]
+            # Kept in a variable: it acts when its pipe closes.
             _janitor = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
             yield
         finally:

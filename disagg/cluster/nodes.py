@@ -5,7 +5,7 @@ from typing import Any
 import ray
 from ray._private.state import state
 
-from disagg.cluster.ranks import nodes_of_group
+from disagg.cluster.placement_groups import nodes_of_group
 from disagg.cluster.worker_actor import find_actor
 
 

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
+from disagg.cluster.follower_actor import follower_actors, start_followers
+from disagg.cluster.placement_groups import placement_of
 from disagg.cluster.process import prepare_process, tune_process
-from disagg.cluster.ranks import follower_actors, placement_of, start_followers
 from disagg.cluster.spec import WorkerSpec
 from disagg.errors import DisaggError
 from disagg.logs import log_to_stderr
