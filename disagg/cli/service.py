@@ -68,10 +68,8 @@ async def _serving(
 ) -> AsyncIterator[Gateway]:
     from disagg.cluster.fleet import drain_fleet, run_fleet  # imports Ray, after the session
 
-    gateway, files = (
-        Gateway(card, config, doors),
-        pack_card(folder, card.name, config.chat_template),
-    )
+    gateway = Gateway(card, config, doors)
+    files = pack_card(folder, card.name, config.chat_template)
     try:
         await gateway.listen()  # first, so that /health answers while nodes are awaited
         async with run_fleet(config, folder, files, doors.cluster) as controller:

@@ -1,28 +1,21 @@
-"""Runs prompts through a real fleet in both ways, and holds the results against each other."""
+"""Holds a fleet's log-probabilities against its own colocated run, and against transformers'."""
 
 import importlib.util
 import math
-import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import grpc
 import numpy as np
 
 from disagg import hub
 from disagg.cli.service import run_service
+from disagg.cli.verify_runs import NEW_TOKENS, Run, run_both_ways
 from disagg.config import ServeConfig
-from disagg.errors import ConfigError, DisaggError
-from disagg.gateway.server import Gateway
-from disagg.gateway.validation import make_job
 from disagg.v1.controller_pb2 import Endpoint
-from disagg.v1.inference_pb2 import GenerateRequest, Sampling, Stopping, TokenIds
-from disagg.v1.worker_pb2 import DecodeRequest
-from disagg.v1.worker_pb2_grpc import DecodeStub
 
-NEW_TOKENS, ALTERNATIVES = 32, 8
 TOLERANCE = 1e-3
 # In bf16, the mean error may be this many times that of transformers in bf16.
 BF16_FACTOR = 1.5
@@ -35,14 +28,6 @@ _KIMI_K3_KEYS = (
     "routed_expert_hidden_size",
     "use_full_rank_gate",
 )
-
-
-class Run(NamedTuple):
-    prompt: Sequence[int]
-    tokens: list[int]
-    top_ids: np.ndarray  # [tokens, alternatives]
-    top_logprobs: np.ndarray
-    transferred_tokens: int
 
 
 class Check(NamedTuple):
@@ -67,18 +52,14 @@ def run_verification(config: ServeConfig) -> bool:
     if config.chunk_size is None and text.get("max_position_embeddings", math.inf) <= SHORT_CONTEXT:
         config = replace(config, chunk_size=max(1, text["max_position_embeddings"] // 16))
     config = replace(config, no_prefix_cache=True)  # or the second run would reuse the first
-    worker, split, colocated = run_service(config, lambda gateway: _collect(gateway, top_k))
+    worker, split, colocated = run_service(config, partial(run_both_ways, top_k=top_k))
     lengths = ", ".join(str(len(run.prompt)) for run in split)
     print(f"{worker.dtype} on {worker.device}; prompts of {lengths} tokens, {NEW_TOKENS} new each")
 
     untransferred = sum(len(run.prompt) - run.transferred_tokens for run in split)
     checks = [
         Check("prompt tokens that were not transferred", untransferred, 0),
-        Check(
-            "against the colocated run, largest error",
-            largest_gap(split, colocated),
-            TOLERANCE,
-        ),
+        Check("against the colocated run, largest error", largest_gap(split, colocated), TOLERANCE),
     ]
     if lacking := transformers_lacks(document):
         print(f"transformers lacks {lacking}, so it was not compared")
@@ -148,46 +129,3 @@ def against_transformers(
         Check(name.format(dtype, their.mean()), our.mean(), BF16_FACTOR * their.mean())
         for our, their in zip(ours, theirs, strict=True)
     ]
-
-
-async def _collect(gateway: Gateway, top_k: int) -> tuple[Endpoint, list[Run], list[Run]]:
-    """One request at a time, so that both ways run the same batches and round alike."""
-    fleet = gateway.core.fleet
-    prefill, decode = (member.endpoint for member in fleet.members)
-    longest = min(prefill.max_model_len, decode.max_model_len) - NEW_TOKENS
-    # Odd, so that it ends inside a page and inside a pool of the indexer.
-    past_both = max(top_k, prefill.chunk_size) + 70 | 1
-    if past_both > longest:
-        raise ConfigError(
-            f"a prompt longer than top-k and a chunk needs {past_both + NEW_TOKENS} tokens, but "
-            f"{longest + NEW_TOKENS} fit: lower --chunk-size or raise --cache-tokens"
-        )
-    rng = random.Random(0)
-    lengths = sorted({past_both, top_k + 3, 67, 1}, reverse=True)
-    prompts = [[rng.randrange(decode.vocab_size) for _ in range(n)] for n in lengths]
-    split = [await run_prompt(gateway, decode, prefill.address, prompt) for prompt in prompts]
-    return decode, split, [await run_prompt(gateway, decode, "", prompt) for prompt in prompts]
-
-
-async def run_prompt(gateway: Gateway, decode: Endpoint, prefill: str, prompt: list[int]) -> Run:
-    core = gateway.core
-    request = GenerateRequest(
-        tokens=TokenIds(ids=prompt),
-        sampling=Sampling(temperature=0, repetition_penalty=1),
-        stopping=Stopping(max_tokens=NEW_TOKENS, ignore_eos=True),
-        logprobs=ALTERNATIVES,
-    )
-    job = make_job(request, core.card, await core.fleet.wait_until_ready())
-    stub = DecodeStub(core.fleet.channels.to(decode.address))
-    try:
-        events = [e async for e in stub.Generate(DecodeRequest(job=job, prefill_address=prefill))]
-    except grpc.aio.AioRpcError as error:
-        raise DisaggError(f"a prompt of {len(prompt)} tokens failed: {error.details()}") from None
-    steps = [step for event in events for step in event.logprobs]
-    return Run(
-        prompt,
-        [token for event in events for token in event.token_ids],
-        np.array([step.top_ids for step in steps]),
-        np.array([step.top_logprobs for step in steps]),
-        sum(event.transferred_tokens for event in events),
-    )
