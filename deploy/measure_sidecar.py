@@ -1,20 +1,43 @@
 """How soon a sidecar is ready, and how much memory it holds.
 
-python deploy/measure_sidecar.py [MODEL]
+python deploy/measure_sidecar.py [MODEL | --large-tokenizer]
 """
 
 import argparse
+import random
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
 from disagg.cli.gateway_http import GatewayHttp
 from disagg.client import Client
+from disagg.models.toy import write_toy_model
 
 DISAGG = [sys.executable, "-m", "disagg"]
 PORTS = ["--grpc-port=0", "--http-port=0", "--no-request-log"]
+LARGE_TOKENS, LARGE_MERGES = 155_000, 288_000
+
+
+def write_large_tokenizer(folder: Path) -> None:
+    """Nothing in the prompts merges, so their ids stay within a toy model's vocabulary."""
+    letters = "ABCDEFGH"  # with more, too few words could be cut in two ways
+    rng, words = random.Random(0), list(letters)
+    ids = {byte: n for n, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    while len(ids) < LARGE_TOKENS:
+        if (word := rng.choice(words) + rng.choice(letters)) not in ids:
+            ids[word] = len(ids)
+            words.append(word)
+    cuts = ((word[:n], word[n:]) for word in words for n in range(1, len(word)))
+    merges = rng.sample([(a, b) for a, b in cuts if a in ids and b in ids], LARGE_MERGES)
+    tokenizer = Tokenizer(models.BPE(ids, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
 
 
 def start(*arguments: str) -> tuple[subprocess.Popen[str], str, str]:
@@ -47,16 +70,22 @@ def measure(controller: str, requests: int) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--large-tokenizer", action="store_true", help="made up, on a toy model")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--requests", type=int, default=8)
     args = parser.parse_args()
-    service, _, http = start("serve", args.model, "--prefill=0")
-    try:
-        controller = GatewayHttp(http, None).ask("status", None)["controller"]["address"]
-        runs = [measure(controller, args.requests) for _ in range(args.runs)]
-    finally:
-        service.terminate()
-        service.wait()
+    with tempfile.TemporaryDirectory() as folder:
+        if args.large_tokenizer:
+            write_toy_model(Path(folder))
+            write_large_tokenizer(Path(folder))
+        model = folder if args.large_tokenizer else args.model
+        service, _, http = start("serve", model, "--prefill=0")
+        try:
+            controller = GatewayHttp(http, None).ask("status", None)["controller"]["address"]
+            runs = [measure(controller, args.requests) for _ in range(args.runs)]
+        finally:
+            service.terminate()
+            service.wait()
     seconds, mebibytes = zip(*runs, strict=True)
     print(f"ready after {statistics.median(seconds):.2f} s (median), {max(seconds):.2f} s at most")
     print(f"peak resident memory {max(mebibytes):.0f} MiB")
