@@ -20,6 +20,7 @@ from tests.support.engines import make_engine
 from tests.support.targets import pretending
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
+OPERATIONS = {*Kernels(CPU).choices, *(op.name for op in backends._BOUND_BY_LAYERS)}
 ONE_KERNEL = dict(kernel={"rms_norm": "triton"})
 
 
@@ -76,8 +77,7 @@ def test_the_table_needs_no_model(device):
     result = verify("--kernels", "--device", device.type)
     assert result.exit_code == 0, result.output
     listed = {line.split()[1] for line in result.stdout.splitlines() if line[:2] in ("ok", "- ")}
-    bound_by_layers = {op.name for op in backends._BOUND_BY_LAYERS}
-    assert listed - {"copy"} == {*Kernels(CPU).choices, *bound_by_layers}
+    assert listed - {"copy"} == OPERATIONS
 
 
 def test_kernels_still_takes_a_backend(monkeypatch, tmp_path):
@@ -97,7 +97,7 @@ def tiny_bindings(checkpoint, device, dtype):
     block = dict(quantization_config=quantised_models.CONFIGS["block"])
     for family, extra, settings in (
         ("glm5_next", {}, dict(kv_cache_dtype="fp8", quantization="fp8")),
-        ("deepseek_v32", {}, {}),
+        ("deepseek_v32", {}, dict(on_host=True)),
         ("qwen3", block, dict(kv_cache_dtype="fp8")),
     ):
         document = hub.read_config(str(checkpoint(family))) | extra
@@ -110,7 +110,7 @@ def tiny_bindings(checkpoint, device, dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, BF16])
 def test_every_probe_passes_with_room_to_spare(checkpoint, device, dtype):
     findings = list(check_kernels(tiny_bindings(checkpoint, device, dtype), device, 16))
-    assert len({finding.operation for finding in findings}) == 24
+    assert {finding.operation for finding in findings} == {*OPERATIONS, "copy"}
     assert [str(f) for f in findings if not f.error <= 0.75 * f.limit] == []
 
 
