@@ -25,10 +25,10 @@ from disagg.v1.worker_pb2 import Pool, ReadRequest
 from disagg_kernels.copy import Runs
 
 READ = "/disagg.v1.Memory/Read"
-LANES = 6  # connections to each sender
+CONNECTIONS = 6  # to each sender
 # Each read ends in a launch, which on a shared GPU waits for its turn, so few and large is best.
 SMALL_READ_BYTES = 4 << 20
-# Reads served at once, each with one staging buffer. A receiver that stops holds LANES of them.
+# Reads served at once, each with a staging buffer. A receiver that stops holds one a connection.
 SERVER_THREADS = 64
 
 
@@ -63,20 +63,21 @@ class MemoryService:
 
 class WireSource:
     transport: Transport = "grpc"
-    lanes, by_layer = LANES, True
+    # Two reads a connection, so that it carries one while the other is scattered.
+    lanes, by_layer = 2 * CONNECTIONS, True
 
     def __init__(self, pool: Pool, keys: ClusterKeys) -> None:
-        self.threads, self._pool_id = ThreadPoolExecutor(LANES, "lane"), pool.id
-        self._connections = [rpc.Connection(pool.address, keys, READ) for _ in range(LANES)]
+        self.threads, self._pool_id = ThreadPoolExecutor(self.lanes, "lane"), pool.id
+        self._connections = [rpc.Connection(pool.address, keys, READ) for _ in range(CONNECTIONS)]
         self._free: queue.SimpleQueue[rpc.Connection] = queue.SimpleQueue()
         for connection in self._connections:
             self._free.put(connection)
 
     def split(self, runs: Runs) -> list[Runs]:
-        """Into whole rounds of the lanes, so that they end together."""
+        """Into whole rounds of the connections, so that they end together."""
         runs = runs.cut(FRAME_BYTES)
         total, most = int(runs.sizes.sum()), STAGING_BYTES - FRAME_BYTES
-        reads = LANES * -(-total // (LANES * most))
+        reads = CONNECTIONS * -(-total // (CONNECTIONS * most))
         reads = min(reads, -(-total // min(SMALL_READ_BYTES, most)))
         read = (runs.sizes.cumsum() - runs.sizes) // -(-total // reads)
         cuts = np.flatnonzero(np.diff(read)) + 1

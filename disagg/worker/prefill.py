@@ -24,7 +24,7 @@ from disagg.v1.worker_pb2 import FirstToken, Pool, PrefillEvent, PrefillRequest,
 from disagg.worker.jobs import Jobs, logprobs_of, prompt_logprobs_of
 
 # Layers are announced once they amount to about this much.
-ANNOUNCED_BYTES = 2 << 20
+ANNOUNCED_BYTES = 5 << 20
 # After the first token. A copy from mapped memory ends well within it, and so spares a round trip.
 HELD_SECONDS = 0.03
 

@@ -87,7 +87,7 @@ class HandOver:
             self._own.append(expected != 0)
         self.memory, self.end = wire.MemoryService(Copier(source), POOL.id), source.map.nbytes
         monkeypatch.setattr(wire, "FRAME_BYTES", 32)
-        monkeypatch.setattr(wire, "LANES", 1)
+        monkeypatch.setattr(wire, "CONNECTIONS", 1)
         connection = SimpleNamespace(call=self._read, close=lambda: None)
         monkeypatch.setattr(rpc, "Connection", lambda *arguments: connection)
         self._source, self._copier = wire.WireSource(POOL, None), Copier(self._target)
