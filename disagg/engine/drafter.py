@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from disagg.cache.pools import CachePools
-from disagg.engine.noise import gumbel_noise
 from disagg.engine.plan import UNREAD, Draw, StepPlan
 from disagg.engine.request import Token
 from disagg.engine.sampler import Samples
 from disagg.models.model import Model
 from disagg.models.step import Step
 from disagg_kernels.batch import Sequences, upload
+from disagg_kernels.sampling.noise import gumbel_noise
 
 # A draft is the best of this many candidates under the noise that will verify it, so a layer
 # that has the model's distribution is right at any temperature, if the token is among them.

@@ -52,7 +52,7 @@ class Runner:
 
     def __init__(self, model: Model, cache: CachePools, drafts: int = 0) -> None:
         self.model, self.cache, self.drafts = model, cache, drafts
-        self._sampler = Sampler(cache.slots, model.vocab_size, model.device)
+        self._sampler = Sampler(cache.slots, model.vocab_size, model.device, model.pick_tokens)
         self._table = TokenTable(model.vocab_size, cache.slots, drafts, model.device)
         self._drafter = Drafter(model, cache, self._table.drafts) if model.draft else None
         self.forwarder = Forwarder(model, cache, self._table, self._drafter)

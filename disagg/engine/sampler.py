@@ -1,6 +1,6 @@
 """Batched sampling on the device: bias, penalties, mask, temperature, top-k, top-p, min-p."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import isfinite
 from typing import NamedTuple
 
@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disagg.engine.noise import gumbel_noise
 from disagg.engine.plan import Draw
 from disagg.engine.request import Token
+from disagg_kernels.sampling import Rule, Rules
 
 _GREEDY_BELOW = 1e-6
 
@@ -48,19 +48,22 @@ class Samples(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, slots: int, vocab_size: int, device: torch.device) -> None:
-        self._device = device
-        self._bits = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8, device=device)
+    def __init__(
+        self,
+        slots: int,
+        vocab_size: int,
+        device: torch.device,
+        pick_tokens: Callable[[Tensor, Rules], Tensor],
+    ) -> None:
+        self._device, self._pick_tokens = device, pick_tokens
         # For penalties: twice a token's count in the output, plus 1 if it is in the prompt.
         self._seen = torch.empty(slots, vocab_size, dtype=torch.int32, device=device)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw], slots: Sequence[int]) -> Samples:
         """logits is [rows, vocabulary] in fp32, and is left as it is."""
         penalised = [row for row, d in enumerate(draws) if d.sampling.penalised]
-        masked = [row for row, d in enumerate(draws) if d.mask is not None]
         biased = [row for row, d in enumerate(draws) if d.sampling.logit_bias]
-        random = [row for row, d in enumerate(draws) if d.sampling.temperature >= _GREEDY_BELOW]
-        scores = logits.clone() if penalised or masked or biased else logits
+        scores = logits.clone() if penalised or biased else logits
         if biased:
             self._add_bias(scores, draws)
         if penalised:
@@ -68,12 +71,7 @@ class Sampler:
                 self._prime(slots[row], draws[row])
             rows, own_slots = self._upload(penalised), self._upload([slots[r] for r in penalised])
             scores[rows] = self._penalise(scores[rows], [draws[r] for r in penalised], own_slots)
-        if masked:
-            self._mask(scores, masked, draws)
-        ids = scores.argmax(1)
-        if random:
-            chosen = self._upload(random)
-            ids[chosen] = self._draw(scores[chosen], [draws[row] for row in random])
+        ids = self._pick(scores, draws)
         if penalised:
             self._seen[own_slots, ids[rows]] += 2
 
@@ -89,15 +87,6 @@ class Sampler:
         places = np.concatenate([row * scores.shape[1] + bias.ids for row, bias in biases.items()])
         values = np.concatenate([bias.values for bias in biases.values()])
         scores.view(-1).index_add_(0, self._upload(places), self._upload(values))
-
-    def _mask(self, scores: Tensor, rows: list[int], draws: Sequence[Draw]) -> None:
-        """The masks cross to the device as bits."""
-        width = -(-scores.shape[1] // 8)
-        joined = bytearray().join((draws[r].mask or b"")[:width].ljust(width, b"\0") for r in rows)
-        packed = self._upload(np.frombuffer(joined, np.uint8)).view(-1, width, 1)
-        barred = (packed & self._bits).flatten(1)[:, : scores.shape[1]] == 0
-        chosen = self._upload(rows)
-        scores.index_copy_(0, chosen, scores[chosen].masked_fill_(barred, -torch.inf))
 
     def _prime(self, slot: int, draw: Draw) -> None:
         if draw.history is not None:
@@ -116,25 +105,33 @@ class Sampler:
         # An extreme repetition penalty must not overflow into a tie with masked tokens.
         return (scores - presence * (seen > 1) - frequency * (seen >> 1)).clamp(-1e30, 1e30)
 
-    def _draw(self, scores: Tensor, draws: list[Draw]) -> Tensor:
-        temperature, top_p, min_p = self._columns(draws, "temperature", "top_p", "min_p")
-        scores = (scores - scores.amax(1, keepdim=True)) / temperature
-        floor = min_p.log()  # the best token is now at 0
-        if any(d.sampling.top_k or d.sampling.top_p < 1 for d in draws):
-            vocabulary = scores.shape[1]
-            limits = [min(d.sampling.top_k or vocabulary, vocabulary) for d in draws]
-            ranked = scores.topk(max(limits)).values
-            within = torch.arange(max(limits), device=self._device) < self._upload(limits)[:, None]
-            shares = ranked.masked_fill(~within, -torch.inf).softmax(1)
-            within &= (shares.cumsum(1) - shares < top_p) | (top_p >= 1)
-            last = (within.sum(1, keepdim=True) - 1).clamp_min(0)
-            floor = torch.maximum(floor, ranked.gather(1, last))
-        keys = self._upload(
-            np.array([(d.sampling.seed, d.number) for d in draws], np.uint64).view("i8")
-        )
-        ids = torch.arange(scores.shape[1], device=self._device)
-        noisy = scores + gumbel_noise(keys[:, :1], keys[:, 1:], ids)
-        return noisy.masked_fill_(scores < floor, -torch.inf).argmax(1)
+    def _pick(self, scores: Tensor, draws: Sequence[Draw]) -> Tensor:
+        if all(d.mask is None and d.sampling.temperature < _GREEDY_BELOW for d in draws):
+            return scores.argmax(1)
+        each, truncated = list[Rule](), list[int]()
+        for row, draw in enumerate(draws):
+            sampling = draw.sampling
+            temperature = sampling.temperature * (sampling.temperature >= _GREEDY_BELOW)
+            each.append(Rule(temperature, sampling.min_p, sampling.seed, draw.number, draw.mask))
+            if temperature and (sampling.top_k or sampling.top_p < 1):
+                truncated.append(row)
+        rules = Rules.send(each, scores.shape[1], self._device)
+        if truncated:
+            rows, own = self._upload(truncated), [draws[row] for row in truncated]
+            rules.settings[rows, 2] = self._least_kept(rules.masked(scores, rows), own)
+        return self._pick_tokens(scores, rules)
+
+    def _least_kept(self, scores: Tensor, draws: list[Draw]) -> Tensor:
+        """The score of each row's last token within its top-k and top-p."""
+        temperature, top_p = self._columns(draws, "temperature", "top_p")
+        vocabulary = scores.shape[1]
+        limits = [min(d.sampling.top_k or vocabulary, vocabulary) for d in draws]
+        ranked = scores.topk(max(limits)).values
+        within = torch.arange(max(limits), device=self._device) < self._upload(limits)[:, None]
+        scaled = (ranked - ranked[:, :1]) / temperature
+        shares = scaled.masked_fill_(~within, -torch.inf).softmax(1)
+        within &= (shares.cumsum(1) - shares < top_p) | (top_p >= 1)
+        return ranked.gather(1, (within.sum(1, keepdim=True) - 1).clamp_min(0))[:, 0]
 
     def _columns(self, draws: list[Draw], *names: str) -> tuple[Tensor, ...]:
         """A [rows, 1] tensor for each named sampling parameter."""
@@ -145,4 +142,6 @@ class Sampler:
         host = torch.as_tensor(values)
         if self._device.type == "cpu":
             return host
-        return host.pin_memory().to(self._device, non_blocking=True)
+        pinned = torch.empty_like(host, pin_memory=True)
+        pinned.numpy()[:] = host.numpy()  # PyTorch would wake, and wait for, a thread on each core
+        return pinned.to(self._device, non_blocking=True)

@@ -17,6 +17,7 @@ from disagg.models.layers.vocabulary import Vocabulary
 from disagg.models.scope import Scope
 from disagg.models.step import Saves, Step
 from disagg_kernels.batch import Batch
+from disagg_kernels.sampling import pick_tokens
 
 
 class Model:
@@ -46,6 +47,7 @@ class Model:
         body = root.at("model.language_model" if root.has("model.language_model") else "model")
         tied = config.flag("tie_word_embeddings", False)
         self._vocabulary = Vocabulary(root, body, self.vocab_size, hidden, tied=tied)
+        self.pick_tokens = root.bind(pick_tokens, vocabulary=self.vocab_size)
         self.blocks = [
             make_block(body.at_layer(layer)) for layer in range(config.count("num_hidden_layers"))
         ]

@@ -20,6 +20,7 @@ from disagg_kernels import (
     norm,
     quantised,
     rope,
+    sampling,
 )
 from disagg_kernels.operation import Operation, P, R, W
 from disagg_kernels.targets import target_of
@@ -39,6 +40,7 @@ _BOUND_BY_LAYERS = (
     depth.depth_read,
     quantised.quantised_linear,
     quantised.quantised_experts,
+    sampling.pick_tokens,
 )
 
 

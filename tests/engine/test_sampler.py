@@ -6,6 +6,8 @@ from transformers.generation import logits_process as hf
 from disagg.engine.plan import Draw
 from disagg.engine.request import LogitBias, SamplingParams
 from disagg.engine.sampler import Sampler
+from disagg_kernels.backends import Kernels
+from disagg_kernels.sampling import pick_tokens
 
 VOCAB = 24
 
@@ -15,8 +17,12 @@ def logits(device):
     return torch.randn(1, VOCAB, device=device) * 1.5
 
 
+def make_sampler(slots, device):
+    return Sampler(slots, VOCAB, device, Kernels(device).bind(pick_tokens))
+
+
 def sample(logits, draws, sampler=None):
-    sampler = sampler or Sampler(len(draws), VOCAB, logits.device)
+    sampler = sampler or make_sampler(len(draws), logits.device)
     return sampler.sample(logits.expand(len(draws), -1), draws, range(len(draws))).read(draws)
 
 
@@ -54,7 +60,7 @@ def test_a_draw_does_not_depend_on_its_batch(logits):
 
 def test_penalties_count_the_output_and_repetition_the_prompt_too(logits):
     params = SamplingParams(repetition_penalty=1.4, presence_penalty=0.3, frequency_penalty=0.4)
-    sampler, prompt = Sampler(1, VOCAB, logits.device), logits[0].topk(2).indices.tolist()
+    sampler, prompt = make_sampler(1, logits.device), logits[0].topk(2).indices.tolist()
     output = [prompt[0], 5, 5]
     for step in range(40):
         history = prompt + output
@@ -81,6 +87,15 @@ def test_a_mask_binds_its_own_request_only(logits):
     draws = [Draw(SamplingParams(temperature=50), n, mask=mask) for n in range(40)]
     *masked, free = sample(logits, [*draws, Draw(SamplingParams(), 0)])
     assert {token.id for token in masked} == {3, 17} and free.id == logits.argmax()
+
+
+def test_top_k_counts_only_the_tokens_that_a_mask_allows(logits):
+    best, second, third, fourth = logits[0].topk(4).indices.tolist()
+    mask = ((1 << VOCAB) - 1 ^ 1 << best ^ 1 << third).to_bytes(3, "little")
+    params = SamplingParams(temperature=50, top_k=2)
+    tokens = sample(logits, [Draw(params, n, mask=mask if n % 2 else None) for n in range(80)])
+    assert {token.id for token in tokens[::2]} == {best, second}
+    assert {token.id for token in tokens[1::2]} == {second, fourth}
 
 
 def test_a_bias_moves_its_own_draw_and_no_log_probability(logits):

@@ -19,6 +19,7 @@ from disagg_kernels import (
     norm,
     quantised,
     rope,
+    sampling,
 )
 from disagg_kernels.operation import Operation
 from disagg_kernels.packing import E4M3, ScaleFormat
@@ -56,6 +57,7 @@ def _without_pages() -> Iterator[Use]:
     yield depth.depth_read, dict(hidden=7168)
     yield moe.swiglu, dict(width=2048, limit=10.0)
     yield moe.moe_route, dict(experts=256, routing=moe.Routing(8, 8, 4, True, 2.5))
+    yield sampling.pick_tokens, dict(vocabulary=129_280)
 
 
 def _paged(stored: torch.dtype, scales: ScaleFormat | None) -> Iterator[Use]:

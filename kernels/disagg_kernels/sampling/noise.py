@@ -2,10 +2,9 @@
 
 from torch import Tensor
 
-# SplitMix64's constants, as signed integers: PyTorch's int64 arithmetic wraps as theirs does.
-_STEP, _FIRST, _SECOND = (
-    value - (1 << 64) for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
-)
+SPLITMIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+# As signed integers: PyTorch's int64 arithmetic wraps as SplitMix64's does.
+_STEP, _FIRST, _SECOND = (value - (1 << 64) for value in SPLITMIX)
 
 
 def gumbel_noise(seeds: Tensor, numbers: Tensor, ids: Tensor) -> Tensor:

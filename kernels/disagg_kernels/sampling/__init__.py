@@ -1,0 +1,72 @@
+"""Picks each row's token: its mask, temperature, floor and noise, and then the best."""
+
+from collections.abc import Sequence
+from math import inf, log
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from disagg_kernels.batch import upload
+from disagg_kernels.operation import Form, operation, require, require_dense, require_shape
+
+# As the kernel reads it. `mask` is a row of the masks, or -1.
+_RECORD = np.dtype([("seed", "u8"), ("number", "u8"), ("settings", "f4", 3), ("mask", "i4")])
+
+
+class Rule(NamedTuple):
+    """For one row. At a temperature of 0 it takes its best allowed token, the lowest of equals."""
+
+    temperature: float = 0.0
+    min_p: float = 0.0
+    seed: int = 0
+    number: int = 0
+    mask: bytes | None = None  # bit i % 8 of byte i // 8 allows token i
+
+
+class Rules(NamedTuple):
+    """On the device, as int32."""
+
+    records: Tensor  # [rows, 8]
+    masks: Tensor  # [masked rows, vocabulary / 32]
+
+    @classmethod
+    def send(cls, rules: Sequence[Rule], vocabulary: int, device: torch.device) -> "Rules":
+        words, masks, records = -(-vocabulary // 32), list[bytes](), []
+        for temperature, min_p, seed, number, mask in rules:
+            place = -1 if mask is None else len(masks)
+            settings = temperature, log(min_p) if min_p else -inf, -inf
+            records.append((seed, number, settings, place))
+            if mask is not None:
+                masks.append(mask[: 4 * words].ljust(4 * words, b"\0"))
+        bits = np.frombuffer(b"".join(masks), np.int32).reshape(-1, words)
+        return cls(
+            *upload([np.array(records, _RECORD).view(np.int32).reshape(-1, 8), bits], device)
+        )
+
+    @property
+    def settings(self) -> Tensor:
+        """[rows, 3] temperature, log of min-p, and the least score to draw, which a caller sets."""
+        return self.records[:, 4:7].view(torch.float32)
+
+    def masked(self, scores: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+        """These rows of the scores, with -inf for each token that is barred."""
+        scores, places = scores[rows], self.records[rows, 7:]
+        if not len(self.masks):
+            return scores
+        words = torch.where(places < 0, -1, self.masks[places[:, 0]])
+        bits = torch.arange(32, dtype=torch.int32, device=scores.device)
+        barred = (words[..., None] >> bits & 1 == 0).flatten(1)
+        return scores.masked_fill(barred[:, : scores.shape[1]], -torch.inf)
+
+
+@operation(triton="triton")
+def pick_tokens(form: Form, scores: Tensor, rules: Rules) -> Tensor:
+    """int64 [rows] from fp32 scores [rows, vocabulary]. Whatever they hold, each is a token id."""
+    rows, vocabulary = scores.shape
+    require(scores.dtype == torch.float32, "scores must be float32")
+    require_shape("scores", scores, rows, vocabulary)
+    require_dense("records", rules.records, rows, 8)
+    require_dense("masks", rules.masks, len(rules.masks), -(-vocabulary // 32))
+    return form(scores, rules)

@@ -1,0 +1,64 @@
+import random
+
+import pytest
+import torch
+
+from disagg_kernels.sampling import Rule, Rules, pick_tokens
+from disagg_kernels.sampling.noise import gumbel_noise
+
+
+def expected_token(scores, rule, least):
+    ids = torch.arange(len(scores))
+    if rule.mask is not None:
+        bits = int.from_bytes(rule.mask, "little")
+        ids = ids[[bool(bits >> n & 1) for n in range(len(scores))]]
+    scores = scores[ids].double()
+    if rule.temperature:
+        scaled = (scores - scores.max()) / rule.temperature
+        seed = torch.tensor(rule.seed - (rule.seed >> 63 << 64))
+        noisy = scaled + gumbel_noise(seed, torch.tensor(rule.number), ids)
+        scores = noisy.where((scaled.exp() >= rule.min_p) & (scores >= least), -torch.inf)
+    return int(ids[scores.argmax()])
+
+
+@pytest.mark.parametrize("vocabulary", [37, 9001])
+def test_each_row_follows_its_own_rule(kernels, device, vocabulary):
+    rng = random.Random(0)
+    masks = [None, rng.randbytes(2), rng.randbytes(vocabulary)]  # one too short, and one too long
+    rules = [
+        Rule(temperature, min_p, rng.getrandbits(64), rng.randrange(10**6), mask)
+        for temperature in (0, 0.5, 3)
+        for min_p in (0, 0.4)
+        for mask in masks
+    ]
+    scores, sent = torch.randn(len(rules), vocabulary), Rules.send(rules, vocabulary, device)
+    least = [
+        row.topk(3).values[-1] if rule.mask is None and not rule.min_p else -torch.inf
+        for row, rule in zip(scores, rules, strict=True)
+    ]
+    sent.settings[:, 2] = torch.tensor(least, device=device)
+    picked = kernels.bind(pick_tokens)(scores.to(device), sent)
+    assert picked.tolist() == list(map(expected_token, scores, rules, least))
+
+
+def test_noise_alone_decides_between_equal_scores(kernels, device):
+    """Among 5,000 the winner's uniform number is tiny; among 3 it is not."""
+    for vocabulary in (3, 5000):
+        rules, scores = [Rule(1, seed=7, number=n) for n in range(12)], torch.zeros(12, vocabulary)
+        picked = kernels.bind(pick_tokens)(scores.to(device), Rules.send(rules, vocabulary, device))
+        assert picked.tolist() == list(map(expected_token, scores, rules, [0] * 12))
+
+
+def test_the_lowest_of_equal_tokens_is_the_greedy_one(kernels, device):
+    scores = torch.zeros(1, 9000, device=device)
+    scores[0, [4100, 8196, 4200]] = 1
+    assert kernels.bind(pick_tokens)(scores, Rules.send([Rule()], 9000, device)) == 4100
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")  # from the interpreter's NumPy
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_scores_that_are_not_finite_still_give_a_token_id(kernels, device, bad):
+    """The next step looks it up before the host has seen that the request failed."""
+    rules = Rules.send([Rule(), Rule(1), Rule(1, 0.5, mask=b"\0")], 50, device)
+    picked = kernels.bind(pick_tokens)(torch.full((3, 50), bad, device=device), rules)
+    assert all(0 <= token < 50 for token in picked.tolist())
