@@ -1,6 +1,6 @@
 """Times the steps of plain requests while others in their batch are held to a JSON Schema.
 
-python benchmarks/constrained.py MODEL [--batch N] [--constrained N ...] [--json FILE]
+python benchmarks/constrained.py MODEL [--batch N ...] [--constrained N ...] [--json FILE]
 
 A model with no tokenizer, such as a slice with random weights, is given a made-up one of its size.
 """
@@ -63,13 +63,13 @@ def made_up_grammars(vocab_size: int) -> Grammars:
 
 
 def measure(
-    engine: Engine, grammars: Grammars, args: argparse.Namespace, item: str, count: int
+    engine: Engine, grammars: Grammars, args: argparse.Namespace, item: str, batch: int, count: int
 ) -> tuple[float, float]:
     """A plain request's milliseconds a token, and the share of its tokens that the others get."""
     grammar = "start: " + json_rule({"type": "array", "items": ITEMS[item], "minItems": 10_000})
-    size = args.batch, args.context
+    size = batch, args.context
     prompts = np.random.default_rng(0).integers(engine.runner.model.vocab_size, size=size).tolist()
-    most = args.batch * args.context // engine.chunk_size + 4 * SETTLING_STEPS + args.steps
+    most = batch * args.context // engine.chunk_size + 4 * SETTLING_STEPS + args.steps
     requests = [
         Request(prompt, args.context, most, SamplingParams(temperature=1, seed=n))
         for n, prompt in enumerate(prompts)
@@ -97,18 +97,19 @@ def measure(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--batch", type=int, default=64)
+    parser.add_argument("--batch", type=int, nargs="+", default=[64])
     parser.add_argument("--constrained", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--context", type=int, default=512)
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--json", type=Path, help="write {case: ratio of step times} here")
     args = parser.parse_args()
-    if max(args.constrained) >= args.batch:
+    cases = [(batch, count) for batch in args.batch for count in args.constrained if count < batch]
+    if not cases:
         parser.error("--constrained must leave a plain request in the batch")
 
     folder = hub.locate(args.model)
-    config = EngineConfig(args.model, max_seqs=args.batch, no_prefix_cache=True)
+    config = EngineConfig(args.model, max_seqs=max(args.batch), no_prefix_cache=True)
     engine, _ = start_engine(config, folder)
     model, ratios = engine.runner.model, {}
     if (folder / "tokenizer.json").exists():
@@ -116,17 +117,17 @@ def main() -> None:
     else:
         grammars = made_up_grammars(model.vocab_size)
     device = torch.cuda.get_device_name() if model.device.type == "cuda" else "CPU"
-    print(f"{device}; a batch of {args.batch}; {model.vocab_size} tokens in the vocabulary")
+    print(f"{device}; {model.vocab_size} tokens in the vocabulary")
     for item in ITEMS:
-        for count in args.constrained:
+        for batch, count in cases:
             runs = [  # in turn, so that a drift in the machine's speed falls on both
-                [measure(engine, grammars, args, item, n) for n in (0, count)]
+                [measure(engine, grammars, args, item, batch, n) for n in (0, count)]
                 for _ in range(args.repeats)
             ]
             (plain, _), (mixed, pace) = np.median(runs, axis=0)
-            ratios[f"{item}_{count}"] = ratio = median(b[0] / a[0] for a, b in runs)
+            ratios[f"{item}_{count}_of_{batch}"] = ratio = median(b[0] / a[0] for a, b in runs)
             print(
-                f"{item}, {count} constrained: a step of {plain:.2f} ms takes {mixed:.2f} "
+                f"{item}, {count} of {batch}: a step of {plain:.2f} ms takes {mixed:.2f} "
                 f"({ratio:.3f} times); they are in {pace:.0%} of steps",
                 flush=True,
             )

@@ -21,7 +21,8 @@ sys.path[0] = str(Path(__file__).parents[1])
 
 from disagg import hub
 from disagg.cli.service import run_service
-from disagg.cli.verification import Run, against_transformers
+from disagg.cli.verification import against_transformers
+from disagg.cli.verify_runs import Run
 from disagg.client import AsyncClient
 from disagg.config import ServeConfig, parse_kernels
 from disagg.gateway.server import Gateway

@@ -42,6 +42,8 @@ class Plan:
         }
         if self.settings.get("model") in (None, "MODEL"):
             raise ConfigError("name a model in the cluster file, as provider.disagg.serve.model")
+        if self.settings.get("http_port") == 0 and not self.settings.get("http_socket"):
+            raise ConfigError("http_port cannot be 0 here: nobody could learn which port it took")
         for role in ROLES:
             if self.head and not self.pools.get(role) and (role == "decode" or self.settings[role]):
                 raise ConfigError(f"the {role} pool has no host")

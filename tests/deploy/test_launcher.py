@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from disagg.config import ServeConfig
+from disagg.errors import ConfigError
 from tests.support.hosts import ROOT
 
 
@@ -45,6 +46,11 @@ def test_a_resize_waits_only_for_the_roles_that_the_file_changes(launcher, tmp_p
     monkeypatch.setattr(launcher, "stamp", lambda facts: psutil.Process().cmdline()[-1])
     monkeypatch.setattr(launcher, "_supervisor", psutil.Process)
     up((3, 1, True), (3, 2, False), (3, 2, True), decode=2)
+
+
+def test_a_port_that_nobody_could_find_is_refused(launcher):
+    with pytest.raises(ConfigError, match="http_port cannot be 0"):
+        launcher.Plan({"provider": {"disagg": {"serve": {"model": "m", "http-port": 0}}}})
 
 
 @pytest.mark.parametrize(
