@@ -88,7 +88,7 @@ def test_aiter_s_triton_kernels_compile_for_our_calls(target, compiled, pytestco
 )
 def test_a_model_s_kernels_fit_and_are_compiled_at_start_up(name, settings, target, compiled):
     variants = compiled("compile_steps", name, json.dumps(settings), target)
-    assert {"prologue", "walk", "_attend_rows"} <= {v["kernel"] for v in variants}
+    assert {"prologue", "walk", "_attend_rows", "_pick"} <= {v["kernel"] for v in variants}
     assert ("expert_product" in {v["kernel"] for v in variants}) == bool(settings)
     assert too_large(variants, target) == []
     if target == "sm_90":  # for AMD, Triton compiles again for a pool past 2 GiB

@@ -14,8 +14,10 @@ import torch
 
 from disagg.cache.pools import CachePools
 from disagg.engine import warmup
-from disagg.engine.plan import Work
+from disagg.engine.plan import Draw, Work
+from disagg.engine.request import SamplingParams
 from disagg.engine.runner import Runner
+from disagg.engine.sampler import Sampler, Samples
 from disagg.models.footprint import outline_model
 from disagg.models.ranks import Ranks
 from disagg_kernels.backends import Kernels
@@ -30,10 +32,20 @@ class Unjoined(Ranks):
     def sum(self, x):
         return x
 
+    def gather(self, x):
+        return torch.cat([x] * self.size, -1)
+
+    def broadcast(self, x, source):
+        return x
+
 
 class Launcher(Runner):
     def run(self, plan):
-        self.launch([work._replace(draw=None, scoring=None) for work in plan])
+        with (  # a meta tensor cannot be pinned or read
+            mock.patch.object(Sampler, "_upload", lambda _, x: torch.as_tensor(x, device=META)),
+            mock.patch.object(Samples, "to_host", lambda samples: samples),
+        ):
+            self.launch([work._replace(scoring=None) for work in plan])
 
 
 def build(name, dtype="bfloat16", ranks=1, block_fp8=False, **settings):
@@ -52,8 +64,9 @@ def build(name, dtype="bfloat16", ranks=1, block_fp8=False, **settings):
 def serve(model, layout):
     runner = Launcher(model, CachePools(layout, 5000, 256, META, checkpoints=1))
 
-    def work(cached, count, decoding=False):
-        return Work([0] * count, cached, [0] * layout.pages_for(cached + count), 0, decoding, None)
+    def work(cached, count, decoding=False, mask=None):
+        draw = Draw(SamplingParams(temperature=1.0), 0, logprobs=None, history=None, mask=mask)
+        return Work([0] * count, cached, [0] * layout.pages_for(cached + count), 0, decoding, draw)
 
     for shape in PREFILLS:
         runner.run([work(*shape)])
@@ -61,7 +74,8 @@ def serve(model, layout):
         if layout.slot_bytes and shape[1] > 16:
             runner.run([work(*shape)._replace(save=0, save_offset=16)])
     for count, cached in DECODES:
-        runner.run([work(cached, 1, decoding=True)] * count)
+        for mask in (None, b"\1"):
+            runner.run([work(cached, 1, decoding=True, mask=mask)] * count)
 
 
 def main(name, settings="{}", target="sm_90"):
