@@ -31,6 +31,10 @@ class FieldError(CallError):
         super().__init__(grpc.StatusCode.INVALID_ARGUMENT, message)
 
 
+class PastTheContext(FieldError):
+    """The prompt, or the prompt with its reply, is longer than the fleet serves."""
+
+
 class Prompt(NamedTuple):
     text: str
     pieces: list[Piece] | None = None  # if it is to be tokenized as these

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from disagg.gateway.card import ModelCard
-from disagg.gateway.prompt import FieldError, Prompt, chat_prompt, text_prompt
+from disagg.gateway.prompt import FieldError, PastTheContext, Prompt, chat_prompt, text_prompt
 from disagg.gateway.reply_parser import ReplyParser
 from disagg.gateway.vocabulary import Vocabulary
 from disagg.v1.inference_pb2 import GenerateRequest, Sampling
@@ -114,12 +114,12 @@ def _refuse_if_hopeless(field: str, text: str, vocabulary: Vocabulary, context: 
         return
     size = f"{field} has {len(text)} characters"
     if len(text) > (most := max(PIECE_CHARACTERS, MOST_CHARACTERS_A_TOKEN * context)):
-        raise FieldError(f"{size}; with max_model_len {context} the limit is {most}")
+        raise PastTheContext(f"{size}; with max_model_len {context} the limit is {most}")
     tokens = 0
     for start in range(0, len(text), PIECE_CHARACTERS):
         piece = vocabulary.encode(text[start : start + PIECE_CHARACTERS], add_special_tokens=False)
         if (tokens := tokens + len(piece) - _TOKENS_ADDED_BY_A_CUT) > context:
-            raise FieldError(f"{size}, and over {tokens} tokens; max_model_len is {context}")
+            raise PastTheContext(f"{size}, and over {tokens} tokens; max_model_len is {context}")
 
 
 def _check_logprobs(request: GenerateRequest, prompt_length: int, limits: Limits) -> None:
@@ -144,7 +144,7 @@ def _check_bias(bias: Mapping[int, float], limits: Limits) -> None:
 
 def _check_length(prompt_length: int, context: int) -> None:
     if prompt_length >= context:
-        raise FieldError(
+        raise PastTheContext(
             f"prompt has {prompt_length} tokens; max_model_len is {context}, with output"
         )
 
@@ -161,7 +161,7 @@ def _max_tokens(request: GenerateRequest, prompt_length: int, context: int) -> i
     if max_tokens == 0:
         raise FieldError("stopping.max_tokens must be at least 1")
     if prompt_length + max_tokens > context:
-        raise FieldError(
+        raise PastTheContext(
             f"stopping.max_tokens is {max_tokens} and the prompt has {prompt_length} tokens; "
             f"max_model_len is {context}"
         )

@@ -201,6 +201,7 @@ REFUSED = [
     ({"stop": [1]}, "stop"),
     ({"cache_salt": "x" * 4097}, "cache_salt"),
     ({"top_logprobs": 2}, "top_logprobs"),
+    ({"logprobs": True, "top_logprobs": 9999}, "top_logprobs"),
     ({"logit_bias": {"a": 1}}, "logit_bias"),
     ({"logit_bias": {"999": 1}}, "logit_bias"),
     ({"messages": []}, "messages"),
@@ -208,6 +209,7 @@ REFUSED = [
     (part(type="image_url", image_url={}), "messages[0].content[0].type"),
     ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
     ({"tools": TOOLS * 2}, "tools"),
+    ({"tools": [{"function": {"name": "max_model_len"}}] * 2}, "tools"),
     ({"tool_choice": "required"}, "tool_choice"),
     ({"tools": TOOLS, "tool_choice": {"function": {"name": "c"}}}, "tool_choice"),
     ({"response_format": BAD_FORMAT}, "response_format"),
@@ -222,6 +224,25 @@ REFUSED = [
 
 
 @on_a_loop
+async def test_a_request_past_the_context_has_the_code_that_agents_look_for(folder):
+    async with serving(folder) as (_, client):
+        chat, complete = client.chat.completions.create, client.completions.create
+        long, hopeless = "Hello there. " * 9999, "a" * (2 << 20)
+        for param, create, fields in (
+            ("max_tokens", chat, CHAT | {"max_tokens": 9999}),
+            ("messages", chat, CHAT | {"messages": [{"role": "user", "content": long}]}),
+            ("messages", chat, CHAT | {"messages": [{"role": "user", "content": hopeless}]}),
+            ("prompt", complete, {"model": "tiny", "prompt": long}),
+            ("prompt", complete, {"model": "tiny", "prompt": hopeless}),
+        ):
+            with pytest.raises(openai.BadRequestError) as refusal:
+                await create(**fields)
+            error = refusal.value
+            assert (error.param, error.code) == (param, "context_length_exceeded")
+            assert "maximum context length" in error.body["message"]
+
+
+@on_a_loop
 async def test_errors_have_openais_shape_and_name_their_field(folder):
     async with serving(folder, api_key=("key",)) as (_, client):
         create = client.chat.completions.create
@@ -231,15 +252,11 @@ async def test_errors_have_openais_shape_and_name_their_field(folder):
                     await create(**CHAT, stream=stream, extra_body=fields)
                 error = refusal.value
                 assert (error.param, error.type) == (param, "invalid_request_error")
+                assert error.code != "context_length_exceeded"
                 assert error.body["message"].startswith(param)
         await create(**CHAT, extra_body={"best_of": 1, "min_tokens": 0, "audio": None})
         await create(**CHAT, extra_body={"min_tokens": 12, "ignore_eos": True})
         for kind, code, call in (
-            (
-                openai.BadRequestError,
-                "context_length_exceeded",
-                create(**CHAT | {"max_tokens": 9999}),
-            ),
             (openai.NotFoundError, "model_not_found", create(**CHAT | {"model": "other"})),
             (openai.NotFoundError, None, client.embeddings.create(model="tiny", input="a")),
             (

@@ -5,6 +5,7 @@ from typing import Any
 
 import grpc
 
+from disagg.gateway.prompt import PastTheContext
 from disagg.rpc import CallError
 
 _STATUSES = {
@@ -23,6 +24,7 @@ _RENAMED = dict(
     chat="messages", text="prompt", json_schema="response_format", prompt_logprobs="logprobs",
     template_kwargs="chat_template_kwargs",
 )  # fmt: skip
+_RENAMED_IN_A_CHAT = _RENAMED | dict(prompt="messages", logprobs="top_logprobs")
 
 
 class ApiError(Exception):
@@ -33,14 +35,14 @@ class ApiError(Exception):
         self.param, self.status, self.code = param, status, code or _CODES.get(status)
 
     @classmethod
-    def of(cls, error: CallError) -> "ApiError":
+    def of(cls, error: CallError, is_chat: bool = False) -> "ApiError":
         message, status = str(error), _STATUSES.get(error.code, 500)
         if status != 400 or not (field := _FIELD.match(message)):
             return cls(message, status=status)
         name = field[1] or field[0]
-        param = _RENAMED.get(name, name)
+        param = (_RENAMED_IN_A_CHAT if is_chat else _RENAMED).get(name, name)
         message = param + message[field.end() :]
-        if "max_model_len" not in message:
+        if not isinstance(error, PastTheContext):
             return cls(message, param)
         # Agents shorten their history when they see this code, or these words.
         message += " (the model's maximum context length)"

@@ -127,7 +127,7 @@ class OpenAiFront:
         except TimeoutError:
             raise ApiError(_STOPPING, status=503) from None
         except CallError as error:
-            raise ApiError.of(error) from None
+            raise ApiError.of(error, is_chat=isinstance(choices[0], ChatChoice)) from None
         finally:
             self._open.pop(deadline).set()
             for task in tasks:
