@@ -219,6 +219,7 @@ HYBRID = dict(
     layer_types=["linear_attention", "deepseek_sparse_attention"], index_head_dim=128,
     linear_attn_config=dict(num_heads=1, head_dim=128, gate_lower_bound=-5.0),
 )  # fmt: skip
+ODD_TOP_K = dict(index_topk=33, index_head_dim=128)  # the hot rows do not fill whole tiles
 DENSE = FLASH | ROTATE | {"mla_decode_fwd", "fused_moe"}
 SPARSE = ROTATE | {"unified_attention_sparse_mla", "fused_moe"}
 
@@ -229,10 +230,11 @@ SPARSE = ROTATE | {"unified_attention_sparse_mla", "fused_moe"}
         ("deepseek_v3", WIDE | ALL, {}, DENSE),
         ("deepseek_v3", WIDE | ALL, dict(quantization="fp8"), DENSE),
         ("deepseek_v32", WIDE | ALL | dict(index_topk=32, index_head_dim=128), {}, SPARSE),
+        ("deepseek_v32", WIDE | ALL | ODD_TOP_K, dict(host_cache_gib=1, max_seqs=3), SPARSE),
         ("glm5_next", HYBRID, dict(kv_cache_dtype="fp8"), SELECT | {"chunk_kimi_delta_attn"}),
         ("qwen3", dict(head_dim=64, num_hidden_layers=2), {}, FLASH),
     ],
-    ids=["dense-mla", "fp8-weights", "sparse-mla", "kda-and-indexer", "gqa"],
+    ids=["dense-mla", "fp8-weights", "sparse-mla", "host-cache", "kda-and-indexer", "gqa"],
 )
 def test_a_model_end_to_end(checkpoint, family, overrides, settings, expected, calls, caplog):
     """In bf16, it must be about as near to fp32 as the reference backend is."""

@@ -41,7 +41,7 @@ def sparse_mla(
     bounds = torch.arange(0, 2 * tokens, tokens, dtype=torch.int32, device=out.device)
     unified_attention_sparse_mla(
         q=torch.cat([q_latent, q_shared], 2),
-        kv=cache.view(-1, KEY_TILE, 1, cache.shape[2]),
+        kv=_in_tiles(cache.view(-1, cache.shape[2])),
         out=out,
         cu_seqlens_q=bounds,
         max_seqlen_q=tokens,
@@ -53,3 +53,10 @@ def sparse_mla(
         kv_lora_rank=rank,
     )
     out.masked_fill_((rows < 0).all(1)[:, None, None], 0)  # it gives NaN for those
+
+
+def _in_tiles(rows: Tensor) -> Tensor:
+    """A copy only for a host cache's hot rows, and only if top-k is no multiple of the tile."""
+    if missing := -len(rows) % KEY_TILE:
+        rows = torch.nn.functional.pad(rows, (0, 0, 0, missing))
+    return rows.view(-1, KEY_TILE, 1, rows.shape[1])
