@@ -1,4 +1,7 @@
-"""Makes Triton's interpreter agree with a GPU where it otherwise would not."""
+"""Makes Triton's interpreter agree with a GPU where it otherwise would not, and spares it work
+that changes no result."""
+
+import dataclasses
 
 import numpy as np
 import torch
@@ -10,6 +13,7 @@ def mend_interpreter():
         from triton.runtime import interpreter
     except ImportError:
         return
+    _skip_idle_work(interpreter)
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
     patch_tensor, create_dot, cast = (
         interpreter._patch_lang_tensor,
@@ -75,3 +79,25 @@ def mend_interpreter():
     patch_core, interpreter._patch_lang_core = interpreter._patch_lang_core, patch_with_fnuz
     interpreter._patch_lang_tensor = patch_with_loop_bounds
     builder.create_dot, builder.cast_impl = dot_on_values, cast_to_nearest
+
+
+def _skip_idle_work(interpreter):
+    # It tests every integer sum and product for overflow, and reads the answer only in debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # It patches all of triton.language again for each call of a jitted function, even tl.sum.
+    # What it patches depends on the function's module alone, and stays until the launch ends.
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    def launch_unpatched(self, /, *args, **kwargs):
+        patched.clear()
+        return launch(self, *args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_unpatched
