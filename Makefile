@@ -25,7 +25,7 @@ test-faults: $(INSTALLED)
 	$(BIN)/pytest -m faults
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m "slow and not build" $(AITER_ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not build" $(AITER_ARGS)
 
 test-build: $(INSTALLED)
 	$(BIN)/pytest -n 2 -m build tests/hardware $(AITER_ARGS)

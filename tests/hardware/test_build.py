@@ -10,7 +10,8 @@ import pytest
 
 from tests.support.aiter import find_source
 
-pytestmark = [pytest.mark.slow, pytest.mark.build]
+# A target takes minutes of a core, and CI gives these only what other tests leave.
+pytestmark = [pytest.mark.slow, pytest.mark.build, pytest.mark.timeout(3600)]
 
 # The most that a block may have, by the makers' manuals.
 SHARED_KIB = dict(sm_80=163, sm_90=227, sm_100=227, sm_120=99, gfx90a=64, gfx942=64, gfx950=160)

@@ -80,6 +80,7 @@ def test_the_gateway_imports_neither_torch_nor_ray():
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
+@pytest.mark.slow
 def test_verify_passes_and_then_catches_a_real_difference(tmp_path):
     write_toy_model(tmp_path)
     result = disagg("verify", tmp_path, "--device", "cpu")

@@ -108,6 +108,7 @@ def test_sigterm_during_start_up(checkpoint, processes):
         assert "Traceback" not in service.output()
 
 
+@pytest.mark.faults
 def test_killed_workers_come_back_and_the_stream_goes_on(checkpoint):
     options = dict(seed=1, temperature=0.8, max_tokens=300)
     with serving(checkpoint("kimi_linear")) as service:
