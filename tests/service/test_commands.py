@@ -65,6 +65,7 @@ def test_scale_finds_the_secret_of_a_service_on_a_socket(checkpoint, tmp_path):
         assert "0 prefill and 1 decode workers are ready" in result.stdout, result
 
 
+@pytest.mark.slow
 def test_a_demo_of_a_model_that_cannot_chat_ends_in_one_line(checkpoint):
     result = disagg("demo", "--model", checkpoint("llama"))
     assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr

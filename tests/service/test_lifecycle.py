@@ -62,6 +62,7 @@ def test_a_local_run_stays_on_loopback_and_out_of_home(checkpoint, tmp_path, ran
     assert not (home / ".ray").exists()
 
 
+@pytest.mark.slow
 def test_two_services_do_not_meet_and_a_killed_one_leaves_nothing(checkpoint):
     with serving(checkpoint("llama"), "--prefill", 0) as first:
         before = first.workers()
@@ -76,6 +77,7 @@ def test_two_services_do_not_meet_and_a_killed_one_leaves_nothing(checkpoint):
         assert first.workers() == before
 
 
+@pytest.mark.slow
 def test_joining_a_cluster_leaves_it_running_and_empty(checkpoint):
     with ray_cluster() as cluster:
         with serving(checkpoint("llama"), *cluster.flags, **cluster.environment) as service:
@@ -86,7 +88,7 @@ def test_joining_a_cluster_leaves_it_running_and_empty(checkpoint):
         assert cluster.leftovers() == 0
 
 
-@pytest.mark.parametrize("sent", ["SIGINT", "SIGTERM"])
+@pytest.mark.parametrize("sent", [pytest.param("SIGINT", marks=pytest.mark.slow), "SIGTERM"])
 def test_a_signal_to_the_process_group_lets_a_running_request_finish(checkpoint, sent):
     with serving(checkpoint("llama")) as service:
         stream = service.client.stream([1, 2], max_tokens=600)
