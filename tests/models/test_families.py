@@ -8,6 +8,7 @@ from disagg_kernels.batch import PADDING, Batch, Span
 from tests.oracle import tiny_models
 from tests.oracle.tiny_models import FAMILIES, assert_matches, prompt
 from tests.support.engines import make_engine, poison, request, run
+from tests.support.families import every_family
 
 YARN = dict(rope_type="yarn", rope_theta=5e4, factor=4.0, original_max_position_embeddings=32)
 # The interpreter takes up to a minute over a family. These two have most of the kernels.
@@ -30,10 +31,7 @@ def test_any_chunk_size(checkpoint, family, chunk_size):
     check(checkpoint(family), [1, 70, 17, 3], chunk_size=chunk_size)
 
 
-@pytest.mark.parametrize(
-    "family",
-    [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in FAMILIES],
-)
+@every_family(QUICK)
 def test_on_triton_in_mixed_batches(checkpoint, device, family):
     lengths = [3, 22] if device.type == "cpu" else [1, 70, 3, 150, 17]
     settings = dict(device=device.type, kernels="triton", chunk_size=19)

@@ -2,10 +2,9 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from tests.oracle import tiny_models
-from tests.oracle.tiny_models import FAMILIES, assert_completion_matches, prompt
+from tests.oracle.tiny_models import assert_completion_matches, prompt
+from tests.support.families import every_family
 from tests.support.service import serving, wait_for
 
 # Around the indexer's pool (4), top-k (16), the page (32), the chunk (40) and KDA's chunk (64).
@@ -13,10 +12,7 @@ LENGTHS = [1, 2, 3, 4, 5, 15, 16, 17, 19, 20, 21, 31, 32, 33, 39, 40, 41, 63, 64
 QUICK = "glm5_next", "kimi_linear"  # between them, KDA and both sparse and dense MLA
 
 
-@pytest.mark.parametrize(
-    "family",
-    [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in FAMILIES],
-)
+@every_family(QUICK)
 def test_concurrent_prompts_around_every_boundary(checkpoint, family):
     folder, prompts = checkpoint(family), [prompt(length) for length in LENGTHS]
     flags = "--page-size", 32, "--chunk-size", 40, "--device", "cpu"
