@@ -56,3 +56,26 @@ def test_experts(kernels, randn, dtype, device, tokens, limit, hidden, width):
     addend = randn(tokens, hidden) if limit else None
     out = kernels.moe_experts(x, experts.int(), weights, gate_up, down, limit, addend)
     assert_near(out, expected + (addend if limit else 0), dtype)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "width", "offset"),
+    [(264, 136, 0), (36, 20, 0), (40, 24, 1)],
+    ids=["several tiles wide", "rows off 16 bytes", "weights off 16 bytes"],
+)
+def test_large_batches_of_experts_that_end_around_half_a_tile(device, hidden, width, offset):
+    def randn(*shape):
+        values = torch.randn(offset + torch.Size(shape).numel(), device=device) * shape[-1] ** -0.5
+        return values.bfloat16()[offset:].view(shape)
+
+    counts = torch.tensor([64, 0, 65, 128, 129], device=device)
+    experts = torch.repeat_interleave(counts)[torch.randperm(386), None].int()
+    x = torch.randn(386, hidden, device=device).bfloat16()
+    weights = torch.rand(386, 1, device=device)
+    gate_up, down = randn(5, 2 * width, hidden), randn(5, hidden, width)
+    gate_up[1] = down[1] = torch.nan  # the first expert's last tiles reach into these
+    ours, expected = (
+        Kernels(device, backend).moe_experts(x, experts, weights, gate_up, down, None)
+        for backend in ("triton", "reference")
+    )
+    assert_near(ours, expected, torch.bfloat16)

@@ -5,15 +5,26 @@ host never learns the counts.
 """
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from disagg_kernels.moe import Limit, SoftLimits
 from disagg_kernels.targets import target_of
 from disagg_kernels.triton_common import dot, load_tile, sigmoid
+
+
+class Tiling(NamedTuple):
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    bulk: bool = False  # Hopper's copy engine brings the weights
 
 
 @triton.jit
@@ -85,35 +96,30 @@ def find_tile(bounds_ptr, tile, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr):
 
 
 @triton.jit
-def _grouped_matmul(
-    x_ptr, matrix_ptr, out_ptr, order_ptr, bounds_ptr, weights_ptr,
-    EXPERTS: tl.constexpr, ACTIVE: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+def _tile_product(
+    x_ptr, matrix, out_ptr, order_ptr, weights_ptr, expert, first, end, left,
+    ACTIVE: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     LIMIT: tl.constexpr, SOFT_GATE: tl.constexpr, SOFT_UP: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BULK: tl.constexpr,
 ):  # fmt: skip
-    """Without weights: tokens -> activations, in sorted order. With: activations -> each pair's
-    weighted output, in the pairs' own order."""
     UP: tl.constexpr = weights_ptr is None
-    OUTPUTS: tl.constexpr = BLOCK_N // 2 if UP else BLOCK_N
-    column_tiles = tl.cdiv(N, OUTPUTS)
-    expert, first, end = find_tile(bounds_ptr, tl.program_id(0) // column_tiles, EXPERTS, BLOCK_M)
-    if expert >= EXPERTS:
-        return
+    PARTS: tl.constexpr = 2 if UP else 1  # gate and up alternate, so one wide product gives both
+    OUTPUTS: tl.constexpr = BLOCK_N // PARTS
     places = first + tl.arange(0, BLOCK_M)
     live = places < end
     pairs = tl.load(order_ptr + places, live, other=0)
     x_ptrs = x_ptr + (pairs // ACTIVE if UP else places).to(tl.int64) * K
-    left, lanes = tl.program_id(0) % column_tiles * OUTPUTS, tl.arange(0, BLOCK_N)
-    if UP:  # gate and up alternate, so that one wide product gives both
-        real, rows = left + lanes // 2 < N, (2 * expert + lanes % 2) * N + left + lanes // 2
-    else:
-        real, rows = left + lanes < N, expert * N + left + lanes
-    matrix_ptrs = matrix_ptr + rows * K
+    top, lanes = PARTS * expert * N + left, tl.arange(0, BLOCK_N)
+    real, rows = left + lanes // PARTS < N, top + lanes % PARTS * N + lanes // PARTS
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for base in range(0, K, BLOCK_K):
         depth = BLOCK_K if K % BLOCK_K == 0 else K - base
         x = load_tile(x_ptrs + base, live, depth, BLOCK_K)
-        total = dot(x, tl.trans(load_tile(matrix_ptrs + base, real, depth, BLOCK_K)), total)
+        if BULK:  # rows past the expert's last reach only columns that are not stored
+            tile = matrix.load([top.to(tl.int32), 0, base]).reshape(BLOCK_N, BLOCK_K)
+        else:
+            tile = load_tile(matrix + rows * K + base, real, depth, BLOCK_K)
+        total = dot(x, tl.trans(tile), total)
     if UP:
         gate, up = tl.split(tl.reshape(total, (BLOCK_M, OUTPUTS, 2)))
         result, targets = activate(gate, up, LIMIT, SOFT_GATE, SOFT_UP), places
@@ -122,6 +128,33 @@ def _grouped_matmul(
     columns = left + tl.arange(0, OUTPUTS)[None, :]
     out_ptrs = out_ptr + targets[:, None].to(tl.int64) * N + columns
     tl.store(out_ptrs, result, live[:, None] & (columns < N))
+
+
+@triton.jit
+def _grouped_matmul(
+    x_ptr, matrix, out_ptr, order_ptr, bounds_ptr, weights_ptr,
+    EXPERTS: tl.constexpr, ACTIVE: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    LIMIT: tl.constexpr, SOFT_GATE: tl.constexpr, SOFT_UP: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BULK: tl.constexpr,
+):  # fmt: skip
+    """Without weights: tokens -> activations, in sorted order. With: activations -> each pair's
+    weighted output, in the pairs' own order. `matrix` is a pointer, or with BULK a descriptor."""
+    OUTPUTS: tl.constexpr = BLOCK_N // 2 if weights_ptr is None else BLOCK_N
+    column_tiles = tl.cdiv(N, OUTPUTS)
+    expert, first, end = find_tile(bounds_ptr, tl.program_id(0) // column_tiles, EXPERTS, BLOCK_M)
+    if expert >= EXPERTS:
+        return
+    left = tl.program_id(0) % column_tiles * OUTPUTS
+    if BULK and end - first <= BLOCK_M // 2:  # an expert's last tile is often mostly padding
+        _tile_product(
+            x_ptr, matrix, out_ptr, order_ptr, weights_ptr, expert, first, end, left,
+            ACTIVE, N, K, LIMIT, SOFT_GATE, SOFT_UP, BLOCK_M // 2, BLOCK_N, BLOCK_K, BULK,
+        )  # fmt: skip
+    else:
+        _tile_product(
+            x_ptr, matrix, out_ptr, order_ptr, weights_ptr, expert, first, end, left,
+            ACTIVE, N, K, LIMIT, SOFT_GATE, SOFT_UP, BLOCK_M, BLOCK_N, BLOCK_K, BULK,
+        )  # fmt: skip
 
 
 @triton.jit
@@ -158,19 +191,31 @@ def moe_experts(
     pairs, active = experts.numel(), experts.shape[1]
     order, bounds = sort_pairs(experts, count)
     size = (pairs > 8 * count) + (pairs > 48 * count)
-    block_m, block_n, block_k, warps, stages = _tilings(x.device, x.dtype)[size]
-    tiles = min(pairs, pairs // block_m + count)
+    tiling = _tilings(x.device, x.dtype)[size]
+    tiles = min(pairs, pairs // tiling.m + count)
     activations, outputs = x.new_empty(pairs, width), x.new_empty(pairs, hidden)
     for source, matrix, target, scale in (
         (x, gate_up, activations, None),
         (activations, down, outputs, weights),
     ):
-        _grouped_matmul[(tiles * triton.cdiv(matrix.shape[1], block_n),)](
-            source, matrix, target, order, bounds, scale, count, active, target.shape[1],
-            source.shape[1], *limit_constants(limit), block_m, block_n, block_k,
-            num_warps=warps, num_stages=stages,
+        described = _describe(matrix, target.shape[1], tiling) if tiling.bulk else None
+        _grouped_matmul[(tiles * triton.cdiv(matrix.shape[1], tiling.n),)](
+            source, described or matrix, target, order, bounds, scale, count, active,
+            target.shape[1], source.shape[1], *limit_constants(limit), tiling.m, tiling.n,
+            tiling.k, described is not None, num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
     return combine(outputs, active, addend, x.dtype)
+
+
+def _describe(matrix: Tensor, outputs: int, tiling: Tiling) -> TensorDescriptor | None:
+    """matrix [E, parts * outputs, K] as [rows, parts, K], where a gate's row has its up beside it.
+    None if the copy engine cannot take it, since it needs rows on 16 bytes."""
+    count, rows, depth = matrix.shape
+    if matrix.data_ptr() % 16 or depth * matrix.itemsize % 16:
+        return None
+    parts = rows // outputs
+    shape, strides = [(count - 1) * rows + outputs, parts, depth], [depth, outputs * depth, 1]
+    return TensorDescriptor(matrix, shape, strides, [tiling.n // parts, parts, tiling.k])
 
 
 def sort_pairs(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -189,11 +234,12 @@ def combine(outputs: Tensor, active: int, addend: Tensor | None, dtype: torch.dt
 
 
 @cache
-def _tilings(device: torch.device, dtype: torch.dtype) -> list[tuple[int, int, int, int, int]]:
-    """BLOCK_M, BLOCK_N, BLOCK_K, warps and stages, for up to 8 pairs an expert, up to 48, and more.
-    With few, the time goes to reading the weights, and one tile should hold all of an expert's."""
+def _tilings(device: torch.device, dtype: torch.dtype) -> list[Tiling]:
+    """For up to 8 pairs an expert, up to 48, and more. With few, the time goes to reading the
+    weights, and one tile should hold all of an expert's."""
     if dtype.itemsize > 2:
-        return [(16, 64, 32, 4, 1)] * 3
+        return [Tiling(16, 64, 32, 4, 1)] * 3
     if target_of(device).large_tiles:
-        return [(16, 64, 256, 4, 3), (64, 128, 128, 4, 3), (128, 256, 64, 8, 4)]
-    return [(16, 64, 128, 4, 2), (64, 128, 64, 4, 2), (128, 128, 64, 8, 2)]
+        largest = Tiling(128, 256, 64, 8, 4, bulk=True)
+        return [Tiling(16, 64, 256, 4, 3), Tiling(64, 128, 128, 4, 3), largest]
+    return [Tiling(16, 64, 128, 4, 2), Tiling(64, 128, 64, 4, 2), Tiling(128, 128, 64, 8, 2)]
