@@ -16,9 +16,9 @@ import torch
 sys.path[0] = str(Path(__file__).parents[1])  # as a script, it would not find its own package
 
 from benchmarks.load import Load
-from disagg import hub
-from disagg.config import EngineConfig, parse_kernels
-from disagg.engine.startup import start_engine
+from disagg.common import hub
+from disagg.common.settings import EngineConfig, parse_kernels
+from disagg.engine.startup.builder import start_engine
 
 WORKLOADS = "ttft_8192_ms", "ttft_32768_ms", "step_b1_ms", "step_b64_ms", "output_tokens_per_s"
 NAMES = "ttft_TOKENS_ms, step_bBATCH_ms, step_bBATCH_CONTEXT_ms or output_tokens_per_s"

@@ -13,9 +13,9 @@ import torch
 sys.path[0] = str(Path(__file__).parents[1])  # as a script, it would not find its own package
 
 from benchmarks.load import Load
-from disagg import hub
-from disagg.config import EngineConfig
-from disagg.engine.startup import start_engine
+from disagg.common import hub
+from disagg.common.settings import EngineConfig
+from disagg.engine.startup.builder import start_engine
 
 CHUNK, TIMED_STEPS, OUTPUT_ROOM = 8192, 64, 512
 

@@ -17,7 +17,7 @@ from benchmarks import decode_cases, indexer_cases, moe_cases, prefill_cases, qu
 from benchmarks.inputs import CUDA
 from benchmarks.peers import Peers
 from benchmarks.timing import Row
-from disagg.config import parse_kernels
+from disagg.common.settings import parse_kernels
 from disagg_kernels.backends import Kernels
 
 

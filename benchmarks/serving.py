@@ -19,13 +19,13 @@ import psutil
 # Not the script's folder: transformers would take kernels.py for Hugging Face's package.
 sys.path[0] = str(Path(__file__).parents[1])
 
-from disagg import hub
-from disagg.cli.service import run_service
-from disagg.cli.verification import against_transformers
-from disagg.cli.verify_runs import Run
 from disagg.client import AsyncClient
-from disagg.config import ServeConfig, parse_kernels
+from disagg.common import hub
+from disagg.common.settings import ServeConfig, parse_kernels
 from disagg.gateway.server import Gateway
+from disagg.launcher.service import run_service
+from disagg.verify.compare import against_transformers
+from disagg.verify.runs import Run
 
 REPEATS = 5
 Figures = dict[str, Any]

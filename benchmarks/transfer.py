@@ -19,17 +19,17 @@ import uvloop
 
 sys.path[0] = str(Path(__file__).parents[1])  # as a script, it would not find its own package
 
-from disagg import rpc
-from disagg.cache.parts import CacheLayout, CachePart
-from disagg.cache.pools import Allocate, CachePools, private_memory
 from disagg.cluster.process import tune_process
-from disagg.keys import ClusterKeys
-from disagg.transfer import wire
-from disagg.transfer.copier import Copier, Landing
-from disagg.transfer.manifest import Holding, cargoes_of, manifest_of
-from disagg.transfer.mapped import Export, MappedSource
-from disagg.transfer.receiver import Receiver
-from disagg.transfer.source import Source
+from disagg.common import rpc
+from disagg.common.credentials import ClusterKeys
+from disagg.kv_cache.parts import CacheLayout, CachePart
+from disagg.kv_cache.pools import Allocate, CachePools, private_memory
+from disagg.kv_transfer.copier import Copier, Landing
+from disagg.kv_transfer.manifest import Holding, cargoes_of, manifest_of
+from disagg.kv_transfer.receiver import Receiver
+from disagg.kv_transfer.transports import grpc_transport
+from disagg.kv_transfer.transports.base import Source
+from disagg.kv_transfer.transports.ipc_transport import Export, MappedSource
 from disagg.v1.worker_pb2 import Pool
 
 REPEATS, KEYS = 9, ClusterKeys("a secret for this benchmark alone")
@@ -55,8 +55,10 @@ def send(pages: int, device: str, parent: Connection) -> None:
     export = Export(mappable=True)
     cache = filled(pages, device, export.allocate)
     export.describe(cache)
-    service = wire.MemoryService(Copier(cache), export.pool.id)
-    listener = rpc.ThreadedListener(KEYS, wire.READ, service.read, wire.SERVER_THREADS)
+    service = grpc_transport.MemoryService(Copier(cache), export.pool.id)
+    listener = rpc.ThreadedListener(
+        KEYS, grpc_transport.READ, service.read, grpc_transport.SERVER_THREADS
+    )
     export.pool.address = listener.start("127.0.0.1")
     tune_process()
     parent.send_bytes(export.pool.SerializeToString())
@@ -83,7 +85,10 @@ async def measure(lengths: list[int], device: str) -> None:
     cache, sent, rng = filled(pages, device), filled(pages, device), np.random.default_rng(0)
     copier, pool = Copier(cache), Pool.FromString(ours.recv_bytes())
     tune_process()
-    for source in (wire.WireSource(pool, KEYS), MappedSource(pool, cache.map.nbytes, copier)):
+    for source in (
+        grpc_transport.WireSource(pool, KEYS),
+        MappedSource(pool, cache.map.nbytes, copier),
+    ):
         for tokens in lengths:
             count = LAYOUT.pages_for(tokens)
             ends = [Holding(rng.permutation(pages)[:count].tolist(), 0, 0) for _ in range(2)]

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from disagg.cli.gateway_http import GatewayHttp
 from disagg.client import Client
+from disagg.launcher.admin_client import GatewayHttp
 from disagg.models.toy import write_toy_model
 
 DISAGG = [sys.executable, "-m", "disagg"]

@@ -3,8 +3,8 @@ import logging
 
 import pytest
 
-from disagg.config import GatewayConfig
-from disagg.logs import fields, log_to_stderr, request_log, with_log_format
+from disagg.common.logs import fields, log_to_stderr, request_log, with_log_format
+from disagg.common.settings import GatewayConfig
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from ray._raylet import GcsClient
 from ray.core.generated.gcs_pb2 import GcsNodeInfo
 from service import stop_service
 
-from disagg.errors import DisaggError
+from disagg.common.errors import DisaggError
 
 LABEL, RAY_PORT = "disagg-stamp", 6379
 

@@ -7,8 +7,8 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from disagg.config import ROLES, ServeConfig
-from disagg.errors import ConfigError
+from disagg.common.errors import ConfigError
+from disagg.common.settings import ROLES, ServeConfig
 
 HOME = Path.home() / ".disagg"
 CLUSTER_FILE = Path.home() / "ray_bootstrap_config.yaml"

@@ -18,12 +18,12 @@ from typing import Any
 import psutil
 from plan import HOME, Plan, stamp
 
-from disagg.cli.gateway_http import GatewayHttp
-from disagg.config import ROLES, Role, ServeConfig
-from disagg.errors import DisaggError
-from disagg.gateway.ports import socket_path
-from disagg.keys import read_secret
-from disagg.rpc import join_address
+from disagg.common.credentials import read_secret
+from disagg.common.errors import DisaggError
+from disagg.common.rpc import join_address
+from disagg.common.settings import ROLES, Role, ServeConfig
+from disagg.gateway.api.listeners import socket_path
+from disagg.launcher.admin_client import GatewayHttp
 
 SETTINGS, LOG, RECORD = HOME / "serve.yaml", HOME / "service.log", HOME / "service.json"
 SERVED = HOME / "served"  # exists once this supervisor's service has been ready

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from disagg.bench.load import Timing
 from disagg.bench.summary import first_token_ms, inter_token_ms
-from disagg.metrics import STAGES
+from disagg.common.metrics import STAGES
 
 
 def save_plot(timings: Sequence[Timing], file: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from disagg.bench.load import Timing
-from disagg.metrics import STAGES
+from disagg.common.metrics import STAGES
 
 
 class Targets(NamedTuple):

@@ -18,9 +18,9 @@ from disagg.bench.advice import Counters, advise, read_counters
 from disagg.bench.load import Load, Timing, Workload
 from disagg.bench.summary import Targets, summarise
 from disagg.cli import options
-from disagg.cli.gateway_http import GatewayHttp
 from disagg.client import DEFAULT_ADDRESS, AsyncClient, RequestError
-from disagg.errors import DisaggError
+from disagg.common.errors import DisaggError
+from disagg.launcher.admin_client import GatewayHttp
 
 DEFAULT_CONCURRENCY = 16
 _PLOT_SUFFIXES = ".png", ".svg", ".pdf"

@@ -6,7 +6,7 @@ from typer import Exit, Option
 
 from disagg.cli.generate import summary
 from disagg.client import AsyncClient
-from disagg.config import ServeConfig
+from disagg.common.settings import ServeConfig
 
 if TYPE_CHECKING:
     from disagg.gateway.server import Gateway
@@ -18,13 +18,13 @@ def demo(
     model: Annotated[str, Option(help="A chat model.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
 ) -> None:
     """Chat with a small model through both workers, then verify a tiny KDA + sparse-MLA one."""
-    from disagg.cli.service import run_service
+    from disagg.launcher.service import run_service
 
     print(f"== Serving {model} with a prefill worker and a decode worker", flush=True)
     run_service(ServeConfig(model, grpc_port=0, http_port=0), _chat)
 
-    from disagg.cli.verification import run_verification
     from disagg.models.toy import write_toy_model
+    from disagg.verify.compare import run_verification
 
     print("\n== Verifying a tiny random KDA + sparse-MLA model (glm5_next)", flush=True)
     with tempfile.TemporaryDirectory() as folder:
@@ -36,7 +36,7 @@ def demo(
 async def _chat(gateway: "Gateway") -> None:
     from prometheus_client.parser import text_string_to_metric_families
 
-    from disagg.gateway.reports import Exposition
+    from disagg.gateway.api.status import Exposition
 
     messages = []
     async with AsyncClient(gateway.grpc_address) as client:

@@ -4,10 +4,10 @@ import math
 from dataclasses import replace
 from functools import cache
 
-from disagg import hub
-from disagg.config import ROLES, ServeConfig
-from disagg.engine.forecast import Forecast, forecast
-from disagg.errors import ConfigError
+from disagg.common import hub
+from disagg.common.errors import ConfigError
+from disagg.common.settings import ROLES, ServeConfig
+from disagg.engine.startup.memory_plan import Forecast, forecast
 from disagg.models.loader import read_family
 
 REQUEST_TOKENS = 8192

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Context, Option
 
 from disagg.cli import options
-from disagg.cli.local_secret import own_secret_file
-from disagg.cli.signals import until_signalled
-from disagg.config import SidecarConfig
-from disagg.errors import ConfigError
-from disagg.logs import log_to_stderr, with_log_format
+from disagg.common.errors import ConfigError
+from disagg.common.logs import log_to_stderr, with_log_format
+from disagg.common.settings import SidecarConfig
+from disagg.launcher.local_secret import own_secret_file
+from disagg.launcher.signals import until_signalled
 
 if TYPE_CHECKING:
     from disagg.gateway.server import Gateway
@@ -75,8 +75,8 @@ def _with_a_secret(settings: SidecarConfig) -> SidecarConfig:
 
 @contextlib.asynccontextmanager
 async def _listening(settings: SidecarConfig) -> AsyncIterator["Gateway"]:
-    from disagg.gateway.doors import Doors
-    from disagg.gateway.ports import check_listeners
+    from disagg.gateway.api.authentication import Doors
+    from disagg.gateway.api.listeners import check_listeners
     from disagg.gateway.server import Gateway
 
     doors = Doors.read(settings)

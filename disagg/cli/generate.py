@@ -6,8 +6,8 @@ from typer import Argument, Option
 
 from disagg.cli import options
 from disagg.client import DEFAULT_ADDRESS, Client, Prompt, RequestError
-from disagg.errors import DisaggError
-from disagg.metrics import STAGES
+from disagg.common.errors import DisaggError
+from disagg.common.metrics import STAGES
 from disagg.v1.inference_pb2 import Finish
 
 

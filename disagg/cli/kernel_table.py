@@ -4,12 +4,12 @@ import time
 
 import torch
 
-from disagg import hub
-from disagg.config import ServeConfig
-from disagg.engine.startup import choose_device, choose_dtype, model_settings
-from disagg.errors import ConfigError
+from disagg.common import hub
+from disagg.common.errors import ConfigError
+from disagg.common.settings import ServeConfig
+from disagg.distributed.tensor_parallel import Ranks
+from disagg.engine.startup.builder import choose_device, choose_dtype, model_settings
 from disagg.models.footprint import outline_model
-from disagg.models.ranks import Ranks
 from disagg_kernels.backends import BackendError, Kernels
 from disagg_kernels.checks import Finding, check_kernels
 from disagg_kernels.checks.survey import survey

@@ -8,12 +8,12 @@ from disagg.cli.bench import bench
 from disagg.cli.demo import demo
 from disagg.cli.gateway import gateway
 from disagg.cli.generate import generate
-from disagg.cli.resize import restart, scale
+from disagg.cli.scale import restart, scale
 from disagg.cli.serve import serve
 from disagg.cli.status import status
 from disagg.cli.verify import VerifyCommand, verify
 from disagg.client import RequestError
-from disagg.errors import DisaggError
+from disagg.common.errors import DisaggError
 
 app = typer.Typer(
     help="Disaggregated inference for models built on KDA and sparse MLA.",

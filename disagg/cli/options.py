@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from disagg.config import CHOICES
+from disagg.common.settings import CHOICES
 
 
 def _one_of(name: str, default: object) -> str:

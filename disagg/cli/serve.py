@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Context, Exit, Option
 
 from disagg.cli import options
-from disagg.cli.local_secret import shared_with_this_user
-from disagg.config import ServeConfig
-from disagg.errors import ConfigError
+from disagg.common.errors import ConfigError
+from disagg.common.settings import ServeConfig
+from disagg.launcher.local_secret import shared_with_this_user
 
 if TYPE_CHECKING:
     from disagg.gateway.server import Gateway
@@ -145,7 +145,7 @@ def serve(
         raise ConfigError("--request-tokens and --gpu-memory are for --dry-run")
     os.environ.pop(options.API_KEY, None)  # or every process of a private Ray would inherit it
     with contextlib.suppress(KeyboardInterrupt):
-        from disagg.cli.service import run_service
+        from disagg.launcher.service import run_service
 
         reread = partial(ServeConfig.load, config, flags)
         run_service(settings, partial(_announce_and_wait, settings, reread), brief=False)
@@ -154,7 +154,7 @@ def serve(
 async def _announce_and_wait(
     settings: ServeConfig, reread: Callable[[], ServeConfig], gateway: "Gateway"
 ) -> None:
-    from disagg.cli.config_watch import resize_with_the_file
+    from disagg.launcher.config_watch import resize_with_the_file
 
     controller_port = int(gateway.core.fleet.controller.rpartition(":")[2])
     with contextlib.ExitStack() as shared:

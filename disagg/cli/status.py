@@ -11,8 +11,8 @@ from rich.text import Text
 from typer import Option
 
 from disagg.cli import options
-from disagg.cli.gateway_http import DEFAULT_ADDRESS, GatewayHttp
-from disagg.errors import DisaggError
+from disagg.common.errors import DisaggError
+from disagg.launcher.admin_client import DEFAULT_ADDRESS, GatewayHttp
 
 _COLOURS = dict(ready="green", starting="yellow", draining="yellow")
 

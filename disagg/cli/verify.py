@@ -5,8 +5,8 @@ from typer import Argument, Context, Exit, Option
 from typer.core import TyperCommand
 
 from disagg.cli import options
-from disagg.config import CHOICES, ServeConfig
-from disagg.errors import ConfigError
+from disagg.common.errors import ConfigError
+from disagg.common.settings import CHOICES, ServeConfig
 
 
 class VerifyCommand(TyperCommand):
@@ -62,7 +62,7 @@ def verify(
 
         passed = print_kernel_table(config)
     else:
-        from disagg.cli.verification import run_verification
+        from disagg.verify.compare import run_verification
 
         passed = run_verification(config)
     if not passed:

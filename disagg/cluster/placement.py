@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from disagg.config import ROLES, ServeConfig
-from disagg.errors import ConfigError
+from disagg.common.errors import ConfigError
+from disagg.common.settings import ROLES, ServeConfig
 
 MOST_CPU_THREADS = 16
 

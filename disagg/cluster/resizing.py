@@ -3,7 +3,7 @@
 from itertools import count
 from typing import NamedTuple
 
-from disagg.config import ROLES
+from disagg.common.settings import ROLES
 from disagg.v1.controller_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY, Fleet, Member
 
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from disagg import hub
 from disagg.cluster.placement import Share
-from disagg.config import Role, ServeConfig
-from disagg.keys import ClusterKeys
+from disagg.common import hub
+from disagg.common.credentials import ClusterKeys
+from disagg.common.settings import Role, ServeConfig
 
 
 class WorkerSpec(NamedTuple):

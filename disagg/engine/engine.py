@@ -5,9 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from disagg.engine.group import Group
-from disagg.engine.masks import Masks
-from disagg.engine.meter import Meter
+from disagg.distributed.process_group import Group
 from disagg.engine.plan import Draw, Work
 from disagg.engine.request import (
     Admitted,
@@ -20,8 +18,10 @@ from disagg.engine.request import (
     Sampled,
     Token,
 )
-from disagg.engine.runner import MaskedDraws, Runner, Wait
-from disagg.engine.scheduler import Scheduler
+from disagg.engine.runner.model_runner import MaskedDraws, Runner, Wait
+from disagg.engine.sampling.bitmasks import Masks
+from disagg.engine.scheduler.scheduler import Scheduler
+from disagg.engine.statistics import Meter
 
 Events = list[tuple[Request, Event]]
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from disagg.engine.constraint import Constraint
+from disagg.engine.sampling.grammar import Constraint
 
 
 class LogitBias(NamedTuple):

@@ -2,10 +2,10 @@
 
 import time
 
-from disagg.gateway.reply_parser import ReplyParser
-from disagg.gateway.reply_text import ReplyText
-from disagg.gateway.vocabulary import Vocabulary
-from disagg.metrics import GatewayMetrics
+from disagg.common.metrics import GatewayMetrics
+from disagg.gateway.chat.reply_parser import ReplyParser
+from disagg.gateway.chat.reply_text import ReplyText
+from disagg.tokenizer.tokenizer import Vocabulary
 from disagg.v1.inference_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,

@@ -6,17 +6,17 @@ import uuid
 
 import grpc
 
-from disagg.config import GatewayConfig
-from disagg.gateway.card import ModelCard
+from disagg.common.credentials import ClusterKeys
+from disagg.common.logs import fields, request_log
+from disagg.common.metrics import STAGES, GatewayMetrics
+from disagg.common.rpc import CallError
+from disagg.common.settings import GatewayConfig
 from disagg.gateway.completion import Completion
-from disagg.gateway.fleet_view import FleetView
-from disagg.gateway.intake import Intake
-from disagg.gateway.relay import Relay, Send
+from disagg.gateway.model_info import ModelCard
+from disagg.gateway.routing.admission import Intake
+from disagg.gateway.routing.failover import Relay, Send
+from disagg.gateway.routing.registry import FleetView
 from disagg.gateway.validation import LONGEST_NAME
-from disagg.keys import ClusterKeys
-from disagg.logs import fields, request_log
-from disagg.metrics import STAGES, GatewayMetrics
-from disagg.rpc import CallError
 from disagg.v1.inference_pb2 import FINISH_REASON_STOP, Finish, GenerateRequest
 
 _OUTCOMES = {

@@ -7,17 +7,17 @@ from pathlib import Path
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from disagg import rpc
-from disagg.config import GatewayConfig
-from disagg.errors import ConfigError
-from disagg.gateway.card import ModelCard
+from disagg.common import rpc
+from disagg.common.errors import ConfigError
+from disagg.common.settings import GatewayConfig
+from disagg.gateway.api.authentication import Doors
+from disagg.gateway.api.grpc_server import GrpcFront
+from disagg.gateway.api.http_server import http_app
+from disagg.gateway.api.listeners import socket_path
+from disagg.gateway.api.openai.routes import OpenAiFront
 from disagg.gateway.core import Core
-from disagg.gateway.doors import Doors
-from disagg.gateway.grpc_front import GrpcFront
-from disagg.gateway.http_front import http_app
-from disagg.gateway.openai.routes import OpenAiFront
-from disagg.gateway.ports import socket_path
-from disagg.gateway.watch import watch_controller
+from disagg.gateway.model_info import ModelCard
+from disagg.gateway.routing.controller_watch import watch_controller
 
 _http_log = logging.getLogger(__name__)
 # aiohttp would quote a malformed request, and with it any key or prompt. Its sender gets a 400.

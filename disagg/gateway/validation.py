@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from disagg.gateway.card import ModelCard
-from disagg.gateway.prompt import FieldError, PastTheContext, Prompt, chat_prompt, text_prompt
-from disagg.gateway.reply_parser import ReplyParser
-from disagg.gateway.vocabulary import Vocabulary
+from disagg.gateway.chat.prompt import FieldError, PastTheContext, Prompt, chat_prompt, text_prompt
+from disagg.gateway.chat.reply_parser import ReplyParser
+from disagg.gateway.model_info import ModelCard
+from disagg.tokenizer.tokenizer import Vocabulary
 from disagg.v1.inference_pb2 import GenerateRequest, Sampling
 from disagg.v1.worker_pb2 import Job
 

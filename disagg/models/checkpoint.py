@@ -9,8 +9,8 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from disagg import hub
-from disagg.errors import ModelError
+from disagg.common import hub
+from disagg.common.errors import ModelError
 
 _WINDOWS, _WINDOW_BYTES = 4, 64 << 10
 # Pages that were read count as this process's memory until their file is closed.

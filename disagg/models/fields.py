@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import inf
 from typing import Any
 
-from disagg.errors import ModelError
+from disagg.common.errors import ModelError
 
 
 class Fields:

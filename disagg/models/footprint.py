@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from disagg.distributed.tensor_parallel import ONE_RANK, Ranks
 from disagg.models import unimplemented
 from disagg.models.loader import cache_format_for, read_family
 from disagg.models.model import Model
-from disagg.models.quantisation.declared import outline_quantised
-from disagg.models.quantisation.scheme import quantises_while_loading, read_scheme
-from disagg.models.ranks import ONE_RANK, Ranks
+from disagg.models.quantization.declared import outline_quantised
+from disagg.models.quantization.scheme import quantises_while_loading, read_scheme
 from disagg.models.scope import Scope
 from disagg_kernels.backends import Kernels
 

@@ -10,18 +10,18 @@ import torch
 import xxhash
 from torch import Tensor
 
-from disagg import hub
-from disagg.cache.format import CacheFormat, choose_format
-from disagg.errors import ModelError
+from disagg.common import hub
+from disagg.common.errors import ModelError
+from disagg.distributed.tensor_parallel import ONE_RANK, Ranks
+from disagg.kv_cache.format import CacheFormat, choose_format
 from disagg.models import unimplemented
 from disagg.models.checkpoint import FLOATS, Checkpoint
 from disagg.models.families import FAMILIES
 from disagg.models.family import Family
 from disagg.models.fields import Fields
 from disagg.models.model import Model
-from disagg.models.quantisation.scheme import quantises_while_loading, read_scheme
-from disagg.models.quantisation.stored import read_quantised
-from disagg.models.ranks import ONE_RANK, Ranks
+from disagg.models.quantization.scheme import quantises_while_loading, read_scheme
+from disagg.models.quantization.stored import read_quantised
 from disagg.models.scope import Scope
 from disagg_kernels.backends import Kernels
 from disagg_kernels.targets import e4m3_of

@@ -4,16 +4,16 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from disagg.cache.parts import CacheLayout
-from disagg.cache.pools import CachePools
-from disagg.errors import ConfigError
+from disagg.common.errors import ConfigError
+from disagg.kv_cache.parts import CacheLayout
+from disagg.kv_cache.pools import CachePools
 from disagg.models.fields import Fields
 from disagg.models.layers.block import Block
-from disagg.models.layers.draft import DraftForm, DraftLayer
+from disagg.models.layers.embedding import Vocabulary
+from disagg.models.layers.mtp import DraftForm, DraftLayer
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.layers.residual import Residual, Streams, Sum
 from disagg.models.layers.rope import Rope
-from disagg.models.layers.vocabulary import Vocabulary
 from disagg.models.scope import Scope
 from disagg.models.step import Saves, Step
 from disagg_kernels.batch import Batch

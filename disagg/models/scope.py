@@ -12,10 +12,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from disagg.cache.format import CacheFormat
+from disagg.distributed.tensor_parallel import ONE_RANK, Ranks, Share
+from disagg.kv_cache.format import CacheFormat
 from disagg.models.layers.linear import Linear, Projection, SideBySide
-from disagg.models.quantisation.matrices import can_merge, in_fp8, merged, share_of
-from disagg.models.ranks import ONE_RANK, Ranks, Share
+from disagg.models.quantization.matrices import can_merge, in_fp8, merged, share_of
 from disagg_kernels.backends import Kernels
 from disagg_kernels.operation import Operation, P, R
 from disagg_kernels.quantised import quantised_linear

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disagg.cache.pools import CachePools
+from disagg.kv_cache.pools import CachePools
 from disagg_kernels.batch import Batch, Sequences, upload
-from disagg_kernels.hot import Placement
+from disagg_kernels.host_cache import Placement
 from disagg_kernels.indexer import Selection
 from disagg_kernels.rope import Rotation
 

@@ -4,7 +4,7 @@ import logging
 import re
 from typing import Any
 
-from disagg.errors import ModelError
+from disagg.common.errors import ModelError
 from disagg.models.fields import Fields
 
 log = logging.getLogger(__name__)

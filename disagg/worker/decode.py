@@ -6,22 +6,22 @@ import time
 
 import grpc
 
+from disagg.common.logs import fields
+from disagg.common.metrics import Transport
+from disagg.common.rpc import ACCEPTED, CallError, aborting
 from disagg.engine.request import Admitted, Event, Failed, Request, Route, Sampled
-from disagg.logs import fields
-from disagg.metrics import Transport
-from disagg.rpc import ACCEPTED, CallError, aborting
-from disagg.transfer.errors import TransferError
-from disagg.transfer.manifest import Holding
-from disagg.transfer.pull import pull
+from disagg.kv_transfer.errors import TransferError
+from disagg.kv_transfer.manifest import Holding
+from disagg.kv_transfer.pull import pull
 from disagg.v1.inference_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
     FINISH_REASON_UNSPECIFIED,
 )
 from disagg.v1.worker_pb2 import DecodeEvent, DecodeRequest, FirstToken, PrefillRequest
-from disagg.worker.followers import Followers
 from disagg.worker.jobs import Jobs, logprobs_of, prompt_logprobs_of
 from disagg.worker.rank import Rank
+from disagg.worker.rank_clients import Followers
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,11 @@ import grpc
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.tiktoken import lltokenizer_from_encoding
 
-from disagg import hub, tiktoken_model
-from disagg.engine.constraint import Constraint
-from disagg.errors import ModelError
-from disagg.rpc import CallError
+from disagg.common import hub
+from disagg.common.errors import ModelError
+from disagg.common.rpc import CallError
+from disagg.engine.sampling.grammar import Constraint
+from disagg.tokenizer import tiktoken_model
 from disagg.v1.worker_pb2 import Job
 
 THREADS = 2

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 import grpc
 import numpy as np
 
-from disagg.engine.constraint import Constraint
+from disagg.common.logs import fields, request_log
+from disagg.common.rpc import CallError
 from disagg.engine.request import (
     Event,
     LogitBias,
@@ -20,9 +21,8 @@ from disagg.engine.request import (
     SamplingParams,
     Token,
 )
+from disagg.engine.sampling.grammar import Constraint
 from disagg.engine.thread import EngineThread
-from disagg.logs import fields, request_log
-from disagg.rpc import CallError
 from disagg.v1.inference_pb2 import PromptLogprobs, Sampling, TokenLogprobs
 from disagg.v1.worker_pb2 import Job
 from disagg.worker.grammars import Grammars

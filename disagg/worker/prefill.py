@@ -5,6 +5,7 @@ import time
 
 import grpc
 
+from disagg.common.rpc import CallError, aborting
 from disagg.engine.request import (
     Admitted,
     Computed,
@@ -15,11 +16,10 @@ from disagg.engine.request import (
     Route,
     Sampled,
 )
-from disagg.rpc import CallError, aborting
-from disagg.transfer import errors
-from disagg.transfer.fingerprint import differences
-from disagg.transfer.manifest import Holding, manifest_of
-from disagg.transfer.seal import Seal
+from disagg.kv_transfer import errors
+from disagg.kv_transfer.checksum import Seal
+from disagg.kv_transfer.fingerprint import differences
+from disagg.kv_transfer.manifest import Holding, manifest_of
 from disagg.v1.worker_pb2 import FirstToken, Pool, PrefillEvent, PrefillRequest, Ready
 from disagg.worker.jobs import Jobs, logprobs_of, prompt_logprobs_of
 

@@ -4,18 +4,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from disagg import rpc
-from disagg.cache.pools import private_memory
-from disagg.config import EngineConfig, Role
+from disagg.common import rpc
+from disagg.common.credentials import ClusterKeys
+from disagg.common.settings import EngineConfig, Role
+from disagg.distributed.process_group import Seat
 from disagg.engine.engine import Engine
-from disagg.engine.group import Seat
-from disagg.engine.startup import start_engine
-from disagg.keys import ClusterKeys
-from disagg.transfer.copier import Copier
-from disagg.transfer.fingerprint import fingerprint
-from disagg.transfer.mapped import Export
-from disagg.transfer.senders import Senders
-from disagg.transfer.wire import READ, SERVER_THREADS, MemoryService
+from disagg.engine.startup.builder import start_engine
+from disagg.kv_cache.pools import private_memory
+from disagg.kv_transfer.copier import Copier
+from disagg.kv_transfer.fingerprint import fingerprint
+from disagg.kv_transfer.senders import Senders
+from disagg.kv_transfer.transports.grpc_transport import READ, SERVER_THREADS, MemoryService
+from disagg.kv_transfer.transports.ipc_transport import Export
 from disagg.v1.worker_pb2 import Pool
 
 

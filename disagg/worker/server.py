@@ -6,22 +6,22 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from disagg import rpc
-from disagg.config import EngineConfig, Role
-from disagg.engine.group import Seat
+from disagg.common import rpc
+from disagg.common.credentials import ClusterKeys
+from disagg.common.errors import ModelError
+from disagg.common.settings import EngineConfig, Role
+from disagg.distributed.process_group import Seat
 from disagg.engine.thread import EngineThread
-from disagg.errors import ModelError
-from disagg.keys import ClusterKeys
 from disagg.v1 import worker_pb2_grpc
 from disagg.v1.controller_pb2 import Endpoint
 from disagg.v1.worker_pb2 import Pool
 from disagg.worker.decode import DecodeService
-from disagg.worker.followers import Followers
 from disagg.worker.grammars import Grammars
 from disagg.worker.jobs import Jobs
 from disagg.worker.prefill import PrefillService
 from disagg.worker.rank import Rank, load_rank
-from disagg.worker.reports import Reports
+from disagg.worker.rank_clients import Followers
+from disagg.worker.status import Reports
 
 _FLUSH_SECONDS = 5.0
 

@@ -9,10 +9,10 @@ import torch
 from disagg_kernels import (
     aiter_install,
     attention,
+    attention_residuals,
     conv,
-    depth,
-    hot,
-    hyper,
+    host_cache,
+    hyper_connections,
     indexer,
     kda,
     mla,
@@ -35,9 +35,9 @@ _BOUND_BY_LAYERS = (
     mla.dense_mla_decode,
     mla.sparse_mla,
     indexer.index_select,
-    hot.hot_place,
-    hot.hot_fetch,
-    depth.depth_read,
+    host_cache.hot_place,
+    host_cache.hot_fetch,
+    attention_residuals.depth_read,
     quantised.quantised_linear,
     quantised.quantised_experts,
     sampling.pick_tokens,
@@ -111,8 +111,8 @@ class Kernels:
         self.swiglu = bind(moe.swiglu)
         self.moe_route = bind(moe.moe_route)
         self.moe_experts = bind(moe.moe_experts)
-        self.hyper_read = bind(hyper.hyper_read)
-        self.hyper_write = bind(hyper.hyper_write)
+        self.hyper_read = bind(hyper_connections.hyper_read)
+        self.hyper_write = bind(hyper_connections.hyper_write)
         names = sorted([*self.choices, *(op.name for op in _BOUND_BY_LAYERS)])
         if unknown := self._overrides.keys() - names:
             message = f"unknown kernel operation {min(unknown)!r}; there are: {', '.join(names)}"

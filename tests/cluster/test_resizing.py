@@ -7,7 +7,7 @@ import pytest
 from disagg.cluster.autoscaling import Autoscaler, decode_load, prefill_load
 from disagg.cluster.placement import Share, capacity, share_of
 from disagg.cluster.resizing import Add, next_move
-from disagg.config import ROLES, ServeConfig
+from disagg.common.settings import ROLES, ServeConfig
 from disagg.v1.controller_pb2 import WORKER_STATE_DRAINING as DRAINING
 from disagg.v1.controller_pb2 import WORKER_STATE_READY as READY
 from disagg.v1.controller_pb2 import WORKER_STATE_STARTING as STARTING

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from disagg.config import CHOICES, ServeConfig, SidecarConfig
+from disagg.common.settings import CHOICES, ServeConfig, SidecarConfig
 from tests.support.hosts import ROOT, needs, needs_isolation
 from tests.support.kubernetes import CHART, api_server, pod_templates, rendered, run, sets
 from tests.support.service import wait_for

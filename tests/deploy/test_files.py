@@ -9,9 +9,9 @@ import sys
 import pytest
 import yaml
 
-from disagg.config import ServeConfig
-from disagg.errors import ConfigError
-from disagg.metrics import GatewayMetrics, WorkerMetrics, fleet_metrics
+from disagg.common.errors import ConfigError
+from disagg.common.metrics import GatewayMetrics, WorkerMetrics, fleet_metrics
+from disagg.common.settings import ServeConfig
 from tests.support.hosts import ROOT
 
 # In a process of its own: Ray reads its switches as it is imported.

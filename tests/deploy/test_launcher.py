@@ -7,8 +7,8 @@ import sys
 import psutil
 import pytest
 
-from disagg.config import ServeConfig
-from disagg.errors import ConfigError
+from disagg.common.errors import ConfigError
+from disagg.common.settings import ServeConfig
 from tests.support.hosts import ROOT
 
 

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from disagg.config import EngineConfig
-from disagg.engine.memory import CPU_CACHE_BYTES
+from disagg.common.errors import ConfigError
+from disagg.common.settings import EngineConfig
 from disagg.engine.request import Admitted, Failed, Route, SamplingParams
-from disagg.engine.sizing import size_cache
-from disagg.errors import ConfigError
+from disagg.engine.startup.profiling import CPU_CACHE_BYTES
+from disagg.engine.startup.sizing import size_cache
 from tests.oracle.tiny_models import prompt
 from tests.support.engines import ids, make_engine, request, run
 from tests.support.tensors import same_bits

@@ -8,7 +8,7 @@ import torch
 
 from disagg.engine.plan import Draw, Scoring, Work
 from disagg.engine.request import LogitBias, PromptScores, SamplingParams
-from disagg.engine.runner import Runner
+from disagg.engine.runner.model_runner import Runner
 from tests.oracle.tiny_models import prompt
 from tests.support.engines import make_engine
 

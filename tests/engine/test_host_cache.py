@@ -2,9 +2,9 @@
 
 import pytest
 
-from disagg.config import EngineConfig
-from disagg.engine.sizing import size_cache
-from disagg.errors import ConfigError
+from disagg.common.errors import ConfigError
+from disagg.common.settings import EngineConfig
+from disagg.engine.startup.sizing import size_cache
 from tests.oracle import tiny_models
 from tests.oracle.tiny_models import assert_matches, prompt
 from tests.support.engines import ids, make_engine, request, run

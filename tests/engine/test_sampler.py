@@ -5,7 +5,7 @@ from transformers.generation import logits_process as hf
 
 from disagg.engine.plan import Draw
 from disagg.engine.request import LogitBias, SamplingParams
-from disagg.engine.sampler import Sampler
+from disagg.engine.sampling.sampler import Sampler
 from disagg_kernels.backends import Kernels
 from disagg_kernels.sampling import pick_tokens
 

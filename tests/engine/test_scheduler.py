@@ -1,5 +1,5 @@
 from disagg.engine.request import Request, Route
-from disagg.engine.scheduler import Scheduler
+from disagg.engine.scheduler.scheduler import Scheduler
 
 
 def add(scheduler, length, max_tokens=5, route=Route.LOCAL):

@@ -12,7 +12,7 @@ import pytest
 
 from disagg.engine.plan import AWAITED, draft_room
 from disagg.engine.request import Request, Route, SamplingParams
-from disagg.engine.scheduler import Scheduler
+from disagg.engine.scheduler.scheduler import Scheduler
 
 PAGE = 4
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 import transformers
 
+from disagg.common.errors import ConfigError, ModelError
 from disagg.engine.request import Sampled, SamplingParams
-from disagg.errors import ConfigError, ModelError
 from tests.oracle import draft_layer, kimi_k3, tiny_models
 from tests.oracle.tiny_models import assert_matches, prompt
 from tests.support.engines import ids, make_engine, request, run

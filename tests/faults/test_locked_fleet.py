@@ -8,8 +8,8 @@ import stat
 import grpc
 import pytest
 
-from disagg.cli.local_secret import secret_file
 from disagg.client import Client, RequestError
+from disagg.launcher.local_secret import secret_file
 from tests.support.certificates import issue
 from tests.support.service import alive, disagg, serving
 from tests.support.tokenizer import with_tokenizer

@@ -12,8 +12,8 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 from disagg.client import RequestError
-from disagg.metrics import STAGES
-from disagg.rpc import MAX_MESSAGE_BYTES
+from disagg.common.metrics import STAGES
+from disagg.common.rpc import MAX_MESSAGE_BYTES
 from tests.oracle.tiny_models import prompt
 from tests.support.fleet import get, local_fleet, on_a_loop, until
 from tests.support.tokenizer import with_tokenizer

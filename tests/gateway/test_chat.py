@@ -7,12 +7,12 @@ import pytest
 from llguidance import LLMatcher
 from transformers import PreTrainedTokenizerFast
 
-from disagg.errors import ModelError
-from disagg.gateway import formats
-from disagg.gateway.card import ModelCard, pack_card
+from disagg.common.errors import ModelError
+from disagg.common.rpc import CallError
+from disagg.gateway.chat import formats
+from disagg.gateway.model_info import ModelCard, pack_card
 from disagg.gateway.validation import Limits, make_job
-from disagg.gateway.vocabulary import Piece, read_vocabulary
-from disagg.rpc import CallError
+from disagg.tokenizer.tokenizer import Piece, read_vocabulary
 from disagg.v1 import inference_pb2 as pb
 from disagg.worker.grammars import Grammars
 from tests.support.tokenizer import write_tokenizer

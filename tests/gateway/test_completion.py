@@ -4,9 +4,9 @@ import time
 
 import pytest
 
+from disagg.common.metrics import GatewayMetrics
 from disagg.gateway.completion import Completion
-from disagg.gateway.vocabulary import Vocabulary
-from disagg.metrics import GatewayMetrics
+from disagg.tokenizer.tokenizer import Vocabulary
 from disagg.v1.inference_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,

@@ -9,8 +9,8 @@ import openai
 import pydantic
 import pytest
 
-from disagg.gateway import formats
-from disagg.gateway.openai import events
+from disagg.gateway.api.openai import events
+from disagg.gateway.chat import formats
 from tests.support.fleet import get, local_fleet, on_a_loop, until
 from tests.support.tokenizer import END, with_end_token
 

@@ -8,9 +8,10 @@ import pytest
 from tokenizers import Tokenizer
 
 from disagg.client import AsyncClient, RequestError
-from disagg.gateway import intake, relay, validation
-from disagg.gateway.card import ModelCard
-from disagg.rpc import CallError
+from disagg.common.rpc import CallError
+from disagg.gateway import validation
+from disagg.gateway.model_info import ModelCard
+from disagg.gateway.routing import admission, failover
 from disagg.v1.inference_pb2 import GenerateRequest, Sampling, Stopping, TokenIds
 from disagg.v1.inference_pb2_grpc import InferenceStub
 from tests.oracle.tiny_models import prompt
@@ -69,7 +70,7 @@ async def test_both_sides_are_freed_when_a_client(folder, leaving):
 
 @on_a_loop
 async def test_a_client_that_stops_reading_holds_nothing_and_loses_nothing(folder, monkeypatch):
-    monkeypatch.setattr(relay, "PAUSE_SECONDS", 0.2)
+    monkeypatch.setattr(failover, "PAUSE_SECONDS", 0.2)
     request = GenerateRequest(
         tokens=TokenIds(ids=[1, 2]),
         sampling=Sampling(seed=3),
@@ -97,7 +98,7 @@ async def test_a_client_that_stops_reading_holds_nothing_and_loses_nothing(folde
 
 @on_a_loop
 async def test_huge_prompts_queue_apart_and_within_a_bound(folder, monkeypatch):
-    monkeypatch.setattr(intake, "MOST_BACKLOG_BYTES", 40 * 100_100)
+    monkeypatch.setattr(admission, "MOST_BACKLOG_BYTES", 40 * 100_100)
     async with local_fleet(folder) as fleet:
         vocabulary, release = fleet.gateway.core.card.vocabulary, threading.Event()
 

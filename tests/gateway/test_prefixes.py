@@ -5,7 +5,7 @@ import pytest
 from tests.oracle import tiny_models
 from tests.oracle.tiny_models import assert_completion_matches, prompt
 from tests.support.fleet import GREEDY, get, local_fleet, on_a_loop, until
-from tests.support.hand_over import PROMPT
+from tests.support.kv_transfer import PROMPT
 
 
 @pytest.fixture

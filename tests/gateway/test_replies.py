@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from disagg.gateway import formats
-from disagg.gateway.formats.base import Call
-from disagg.gateway.formats.parameters import arguments_schema
-from disagg.gateway.reply_grammar import Offered, reply_grammar
-from disagg.gateway.reply_parser import Parsed, ReplyParser
-from disagg.gateway.reply_text import ReplyText
-from disagg.gateway.schemas import SchemaError
-from disagg.gateway.vocabulary import read_vocabulary
+from disagg.gateway.chat import formats
+from disagg.gateway.chat.formats.base import Call
+from disagg.gateway.chat.formats.parameters import arguments_schema
+from disagg.gateway.chat.grammars.reply_grammar import Offered, reply_grammar
+from disagg.gateway.chat.grammars.schemas import SchemaError
+from disagg.gateway.chat.reply_parser import Parsed, ReplyParser
+from disagg.gateway.chat.reply_text import ReplyText
+from disagg.tokenizer.tokenizer import read_vocabulary
 from disagg.v1.inference_pb2 import GenerateResponse
 from disagg.worker.grammars import Grammars
 from tests.support.tokenizer import END, write_tokenizer

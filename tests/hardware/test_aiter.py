@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from disagg.config import EngineConfig
-from disagg.engine.startup import start_engine
-from disagg.errors import ConfigError
+from disagg.common.errors import ConfigError
+from disagg.common.settings import EngineConfig
+from disagg.engine.startup.builder import start_engine
 from disagg_kernels import attention, indexer, kda, mla, moe, quantised, rope
 from disagg_kernels.backends import BackendError, Kernels
 from disagg_kernels.batch import Span

@@ -7,9 +7,9 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from disagg import hub
 from disagg.cli.main import app
-from disagg.errors import ConfigError
+from disagg.common import hub
+from disagg.common.errors import ConfigError
 from disagg.models.footprint import outline_model
 from disagg_kernels import backends
 from disagg_kernels.backends import Kernels
@@ -82,7 +82,7 @@ def test_the_table_needs_no_model(device):
 
 def test_kernels_still_takes_a_backend(monkeypatch, tmp_path):
     seen = []
-    monkeypatch.setattr("disagg.cli.verification.run_verification", lambda c: not seen.append(c))
+    monkeypatch.setattr("disagg.verify.compare.run_verification", lambda c: not seen.append(c))
     for arguments in (["model", "--kernels", "triton"], ["--kernels", "triton", "model"]):
         assert verify(*arguments).exit_code == 0
     assert [(config.model, config.kernels) for config in seen] == [("model", "triton")] * 2

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from disagg.errors import ConfigError
+from disagg.common.errors import ConfigError
+from disagg.kv_transfer.fingerprint import differences, fingerprint
 from disagg.models.loader import load_model
-from disagg.transfer.fingerprint import differences, fingerprint
 from disagg_kernels import aiter_install, kda, targets
 from disagg_kernels.backends import BackendError, Kernels
 from disagg_kernels.packing import E4M3, E4M3_FNUZ, packed, unpacked

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from disagg.client import RequestError
+from disagg.common.errors import ConfigError
 from disagg.engine.request import SamplingParams
-from disagg.errors import ConfigError
 from tests.oracle.tiny_models import prompt
 from tests.support.engines import make_engine, request, run
 from tests.support.fleet import GREEDY, local_fleet, on_a_loop

@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from disagg import hub
 from disagg.cli.dry_run import dry_run
-from disagg.config import EngineConfig, ServeConfig
-from disagg.engine.forecast import forecast
-from disagg.errors import ConfigError, ModelError
+from disagg.common import hub
+from disagg.common.errors import ConfigError, ModelError
+from disagg.common.settings import EngineConfig, ServeConfig
+from disagg.distributed.tensor_parallel import Ranks
+from disagg.engine.startup.memory_plan import forecast
 from disagg.models.loader import load_model
-from disagg.models.ranks import Ranks
 from disagg_kernels.backends import Kernels
 from tests.oracle import kimi_k3, make_slice, quantised_models
 from tests.oracle.tiny_models import FAMILIES, prompt

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from disagg.cache.pools import CachePools
+from disagg.kv_cache.pools import CachePools
 from disagg_kernels.batch import PADDING, Batch, Span
 from tests.oracle import tiny_models
 from tests.oracle.tiny_models import FAMILIES, assert_matches, prompt

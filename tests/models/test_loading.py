@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from disagg import hub
-from disagg.errors import ConfigError, ModelError
+from disagg.common import hub
+from disagg.common.errors import ConfigError, ModelError
 from disagg.models.loader import load_model
 from disagg_kernels.backends import Kernels
 from tests.oracle import make_slice, tiny_models

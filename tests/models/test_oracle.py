@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from disagg.cli import oracle
+from disagg.verify import reference
 from tests.oracle import quantised_models
 from tests.oracle.tiny_models import FAMILIES, prompt
 
@@ -9,9 +9,9 @@ from tests.oracle.tiny_models import FAMILIES, prompt
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_prompt_scored_in_pieces_keeps_its_history(checkpoint, family, monkeypatch):
     scored = [(prompt(70), np.arange(32).reshape(8, 4))]
-    whole = oracle.oracle_logprobs(checkpoint(family), scored, "cpu", "float32")
-    monkeypatch.setattr(oracle, "PIECE_TOKENS", 32)
-    pieces = oracle.oracle_logprobs(checkpoint(family), scored, "cpu", "float32")
+    whole = reference.oracle_logprobs(checkpoint(family), scored, "cpu", "float32")
+    monkeypatch.setattr(reference, "PIECE_TOKENS", 32)
+    pieces = reference.oracle_logprobs(checkpoint(family), scored, "cpu", "float32")
     np.testing.assert_allclose(pieces, whole, atol=1e-3)
 
 
@@ -22,5 +22,5 @@ def test_a_prompt_scored_in_pieces_keeps_its_history(checkpoint, family, monkeyp
 def test_a_quantised_checkpoint_is_scored_dequantised(checkpoint, tmp_path, family, scheme):
     scored = [(prompt(20), np.arange(32).reshape(8, 4))]
     folders = quantised_models.make(checkpoint(family), tmp_path, scheme)
-    ours, expected = (oracle.oracle_logprobs(x, scored, "cpu", "float32") for x in folders)
+    ours, expected = (reference.oracle_logprobs(x, scored, "cpu", "float32") for x in folders)
     np.testing.assert_allclose(ours, expected, atol=1e-4)

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from disagg.cache.parts import CacheLayout, CachePart
-from disagg.errors import ConfigError
+from disagg.common.errors import ConfigError
+from disagg.distributed.tensor_parallel import Ranks
+from disagg.kv_cache.parts import CacheLayout, CachePart
 from disagg.models.checkpoint import Checkpoint
 from disagg.models.loader import load_model
-from disagg.models.ranks import Ranks
 from disagg_kernels.backends import Kernels
 from tests.oracle import kimi_k3, quantised_models, tiny_models
 from tests.oracle.tiny_models import FAMILIES, prompt

@@ -50,5 +50,5 @@ def test_the_transfer_benchmark_runs_as_documented(pytestconfig):
 def test_the_constrained_benchmark_needs_no_tokenizer(checkpoint, pytestconfig):
     sizes = "--batch=3", "--constrained=2", "--context=8", "--steps=20", "--repeats=1"
     model = checkpoint("llama", vocab_size=600)
-    done = benchmark(pytestconfig, "benchmarks/constrained.py", model, *sizes)
+    done = benchmark(pytestconfig, "benchmarks/structured_output.py", model, *sizes)
     assert done.stdout.count("2 of 3: a step of") == 3

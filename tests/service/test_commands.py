@@ -7,9 +7,9 @@ from importlib import metadata
 import numpy as np
 import pytest
 
-from disagg.cli.verification import against_transformers, largest_gap
-from disagg.cli.verify_runs import Run
 from disagg.models.toy import write_toy_model
+from disagg.verify.compare import against_transformers, largest_gap
+from disagg.verify.runs import Run
 from tests.oracle import tiny_models
 from tests.support.service import disagg, serving, wait_for
 from tests.support.tokenizer import with_tokenizer

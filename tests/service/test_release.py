@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import transformers
 
-from disagg import hub
 from disagg.cluster.placement import Share
 from disagg.cluster.spec import WorkerSpec
-from disagg.config import ServeConfig
-from disagg.keys import ClusterKeys
+from disagg.common import hub
+from disagg.common.credentials import ClusterKeys
+from disagg.common.settings import ServeConfig
 from tests.support.service import disagg, serving
 
 pytestmark = pytest.mark.slow

@@ -12,14 +12,14 @@ from unittest import mock
 
 import torch
 
-from disagg.cache.pools import CachePools
-from disagg.engine import warmup
+from disagg.distributed.tensor_parallel import Ranks
 from disagg.engine.plan import Draw, Work
 from disagg.engine.request import SamplingParams
-from disagg.engine.runner import Runner
-from disagg.engine.sampler import Sampler, Samples
+from disagg.engine.runner.model_runner import Runner
+from disagg.engine.sampling.sampler import Sampler, Samples
+from disagg.engine.startup import warmup
+from disagg.kv_cache.pools import CachePools
 from disagg.models.footprint import outline_model
-from disagg.models.ranks import Ranks
 from disagg_kernels.backends import Kernels
 from tests.oracle import make_slice, quantised_models
 from tests.support.compiling import META, compile_probes, compiling

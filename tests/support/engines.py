@@ -1,8 +1,8 @@
 """Engines in the test's own process, with NaN wherever they have not written."""
 
-from disagg.config import EngineConfig
+from disagg.common.settings import EngineConfig
 from disagg.engine.request import Failed, Request, Sampled
-from disagg.engine.startup import start_engine
+from disagg.engine.startup.builder import start_engine
 from tests.support.tensors import poisoned
 
 SMALL = dict(device="cpu", page_size=16, cache_tokens=2048, max_seqs=16)

@@ -9,15 +9,15 @@ import time
 import aiohttp
 import grpc
 
-from disagg import rpc
 from disagg.client import AsyncClient
-from disagg.config import ServeConfig
-from disagg.engine.group import Seat
-from disagg.engine.scheduler import Scheduler
-from disagg.gateway.card import ModelCard
-from disagg.gateway.doors import Doors
+from disagg.common import rpc
+from disagg.common.settings import ServeConfig
+from disagg.distributed.process_group import Seat
+from disagg.engine.scheduler.scheduler import Scheduler
+from disagg.gateway.api.authentication import Doors
+from disagg.gateway.model_info import ModelCard
 from disagg.gateway.server import Gateway
-from disagg.transfer.wire import READ
+from disagg.kv_transfer.transports.grpc_transport import READ
 from disagg.v1.controller_pb2 import WORKER_STATE_READY, Fleet, Member
 from disagg.v1.worker_pb2_grpc import (
     PrefillStub,
@@ -26,9 +26,9 @@ from disagg.v1.worker_pb2_grpc import (
     add_PrefillServicer_to_server,
     add_WorkerServicer_to_server,
 )
-from disagg.worker.follower import Follower
 from disagg.worker.rank import load_rank
 from disagg.worker.server import Worker
+from disagg.worker.worker_rank import Follower
 from tests.support.engines import SMALL, poison
 from tests.support.tokenizer import END
 from tests.support.wire import Wire

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from disagg.cluster import janitor
+from disagg.cluster.ray import cleanup
 
 ROOT = Path(__file__).parents[2]
 # Ray would otherwise aim sockets at addresses outside, to learn its own and to report usage.
@@ -110,7 +110,7 @@ def running(command, log, **options):
     finally:
         # A change of user undoes --kill-child, and the next test needs the ports.
         inside = started.processes() if process.poll() is None else []
-        janitor.end(inside)
+        cleanup.end(inside)
         process.kill()
         process.wait()
         print(f"--- {log}\n{started.output()[-6000:]}")

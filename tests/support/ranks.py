@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from disagg.cache.pools import CachePools
+from disagg.distributed.tensor_parallel import ONE_RANK, Ranks
+from disagg.kv_cache.pools import CachePools
 from disagg.models.loader import load_model
-from disagg.models.ranks import ONE_RANK, Ranks
 from disagg_kernels.backends import Kernels
 from disagg_kernels.batch import Batch, Span
 

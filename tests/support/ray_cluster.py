@@ -10,7 +10,7 @@ from tests.support.service import user_environment
 
 _HOST = """
 import sys
-from disagg.cluster.local_ray import ray_session
+from disagg.cluster.ray.session import ray_session
 with ray_session(None):
     import ray
     from ray.experimental.internal_kv import _internal_kv_list

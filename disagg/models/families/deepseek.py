@@ -5,10 +5,10 @@ from functools import partial
 from disagg.models.family import Family
 from disagg.models.fields import Fields
 from disagg.models.layers.block import Block
-from disagg.models.layers.draft import DraftForm
 from disagg.models.layers.indexer import Indexer, own_indexers, selection_width
 from disagg.models.layers.mla import Mla
 from disagg.models.layers.mlp import feed_forward
+from disagg.models.layers.mtp import DraftForm
 from disagg.models.layers.rope import Rope
 from disagg.models.model import Model
 from disagg.models.scope import Scope

@@ -10,10 +10,10 @@ from disagg.models.family import SILU, Family
 from disagg.models.fields import Fields
 from disagg.models.layers.attention_residual import AttentionResiduals
 from disagg.models.layers.block import Attention, Block
-from disagg.models.layers.draft import DraftForm
 from disagg.models.layers.kda import Kda
 from disagg.models.layers.mla import Mla
 from disagg.models.layers.mlp import feed_forward
+from disagg.models.layers.mtp import DraftForm
 from disagg.models.model import Model
 from disagg.models.scope import Scope
 from disagg_kernels.moe import SoftLimits

@@ -8,7 +8,7 @@ from torch import Tensor
 from disagg.models.fields import Fields
 from disagg.models.layers.residual import Inlet, Residual
 from disagg.models.scope import Scope
-from disagg_kernels.depth import depth_read
+from disagg_kernels.attention_residuals import depth_read
 
 
 class AttentionResiduals:

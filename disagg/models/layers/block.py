@@ -6,13 +6,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from disagg.cache.parts import CachePart
+from disagg.kv_cache.parts import CachePart
 from disagg.models.fields import Fields
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.layers.residual import Inlet, Residual
 from disagg.models.scope import Scope
 from disagg.models.step import Step
-from disagg_kernels.hyper import Connection, hyper_read, hyper_write
+from disagg_kernels.hyper_connections import Connection, hyper_read, hyper_write
 
 
 class Attention(Protocol):

@@ -6,9 +6,9 @@ from functools import partial
 
 from torch import Tensor
 
-from disagg.errors import ModelError
-from disagg.models.quantisation.matrices import can_merge, merged
-from disagg.models.ranks import Share
+from disagg.common.errors import ModelError
+from disagg.distributed.tensor_parallel import Share
+from disagg.models.quantization.matrices import can_merge, merged
 from disagg.models.scope import Scope
 from disagg_kernels.moe import Limit, moe_experts
 from disagg_kernels.operation import Operation

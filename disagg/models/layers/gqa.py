@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor
 
-from disagg.cache.parts import CachePart
-from disagg.errors import ModelError
+from disagg.common.errors import ModelError
+from disagg.kv_cache.parts import CachePart
 from disagg.models.fields import Fields
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope

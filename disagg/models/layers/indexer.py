@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disagg.cache.parts import CachePart
-from disagg.errors import ModelError
+from disagg.common.errors import ModelError
+from disagg.kv_cache.parts import CachePart
 from disagg.models.fields import Fields
 from disagg.models.layers.linear import Linear
 from disagg.models.scope import Scope

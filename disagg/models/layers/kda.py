@@ -7,10 +7,10 @@ from math import prod
 import torch
 from torch import Tensor
 
-from disagg.cache.parts import CachePart
+from disagg.distributed.tensor_parallel import Share
+from disagg.kv_cache.parts import CachePart
 from disagg.models.fields import Fields
 from disagg.models.layers.linear import Linear
-from disagg.models.ranks import Share
 from disagg.models.scope import Scope
 from disagg.models.step import Step
 from disagg_kernels.conv import conv

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from disagg.cache.parts import CachePart
+from disagg.kv_cache.parts import CachePart
 from disagg.models.fields import Fields
+from disagg.models.layers.host_cache import Resident
 from disagg.models.layers.indexer import Indexer
 from disagg.models.layers.norm import RmsNorm
-from disagg.models.layers.resident import Resident
 from disagg.models.scope import Scope
 from disagg.models.step import Step, join_phases
 from disagg_kernels.mla import dense_mla_decode, dense_mla_prefill, sparse_mla

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from disagg.models.layers.norm import RmsNorm
 from disagg_kernels.backends import Kernels
-from disagg_kernels.hyper import Connection, Mixing, Written
+from disagg_kernels.hyper_connections import Connection, Mixing, Written
 
 
 class Inlet(NamedTuple):

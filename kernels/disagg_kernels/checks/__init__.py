@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from disagg_kernels.backends import Binding, obstacle
-from disagg_kernels.checks import attention, caches, copy, hot, kda, mlp, residuals, sampling
+from disagg_kernels.checks import attention, caches, copy, host_cache, kda, mlp, residuals, sampling
 from disagg_kernels.checks.draw import FEW, Draw
 from disagg_kernels.traits import summary
 
@@ -85,7 +85,7 @@ def probe(
 ) -> Sequence[Tensor]:
     """Every backend is given the same numbers."""
     op, traits, _ = binding
-    modules = attention, caches, hot, kda, mlp, residuals, sampling
+    modules = attention, caches, host_cache, kda, mlp, residuals, sampling
     function = next(getattr(module, op.name) for module in modules if hasattr(module, op.name))
     named = {k: v for k, v in traits.items() if k in inspect.signature(function).parameters}
     draw = Draw(device, traits["dtype"], page_size, tokens, lambda w: op.arranged(backend, w))

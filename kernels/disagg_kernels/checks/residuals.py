@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from disagg_kernels.checks.draw import Draw
-from disagg_kernels.hyper import Connection, Mixing, Written
+from disagg_kernels.hyper_connections import Connection, Mixing, Written
 from disagg_kernels.operation import Form
 
 EPS = 1e-5

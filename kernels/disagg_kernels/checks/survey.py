@@ -8,10 +8,10 @@ import torch
 
 from disagg_kernels import (
     attention,
+    attention_residuals,
     conv,
-    depth,
-    hot,
-    hyper,
+    host_cache,
+    hyper_connections,
     indexer,
     kda,
     mla,
@@ -52,9 +52,9 @@ def _without_pages() -> Iterator[Use]:
     yield norm.gated_norm, heads
     yield norm.rms_norm, dict(heads=1, width=7168)
     yield rope.rope, dict(heads=64, head_dim=128, rotated=64, pairs=False)
-    yield hyper.hyper_read, dict(streams=4, hidden=4096, rounds=20)
-    yield hyper.hyper_write, dict(streams=4, hidden=4096)
-    yield depth.depth_read, dict(hidden=7168)
+    yield hyper_connections.hyper_read, dict(streams=4, hidden=4096, rounds=20)
+    yield hyper_connections.hyper_write, dict(streams=4, hidden=4096)
+    yield attention_residuals.depth_read, dict(hidden=7168)
     yield moe.swiglu, dict(width=2048, limit=10.0)
     yield moe.moe_route, dict(experts=256, routing=moe.Routing(8, 8, 4, True, 2.5))
     yield sampling.pick_tokens, dict(vocabulary=129_280)
@@ -74,9 +74,9 @@ def _paged(stored: torch.dtype, scales: ScaleFormat | None) -> Iterator[Use]:
         yield mla.sparse_mla, dict(latents, heads=64, shared=shared)
         yield indexer.index_cache_write, keys
         yield indexer.index_select, dict(keys, heads=heads, kept=2048 // pool)
-        yield hot.hot_place, dict(selected=2048 + pool - 1)
+        yield host_cache.hot_place, dict(selected=2048 + pool - 1)
     yield (
-        hot.hot_fetch,
+        host_cache.hot_fetch,
         dict(width=656, stored=torch.uint8) if scales else dict(width=576, stored=stored),
     )
 

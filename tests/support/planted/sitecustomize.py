@@ -23,8 +23,8 @@ def held_at(stage):
 
 
 def plant():
-    from disagg.engine.runner import Runner
-    from disagg.transfer.receiver import Receiver
+    from disagg.engine.runner.model_runner import Runner
+    from disagg.kv_transfer.receiver import Receiver
 
     run, settled = Runner.run, Receiver.settled
 

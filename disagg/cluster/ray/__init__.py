@@ -1,0 +1,1 @@
+"""The controller and the Ray actors: the only importer of Ray."""

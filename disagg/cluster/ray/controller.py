@@ -1,0 +1,189 @@
+"""Brings the fleet to the size that is wanted, and tells gateways who is there.
+
+No request depends on it. All that it knows is in the roster, so its successor takes the same
+port and carries on with the same workers.
+"""
+
+import asyncio
+import logging
+import os
+from typing import cast
+
+import grpc
+import ray
+
+from disagg.cluster.autoscaling import Autoscaler, decode_load, prefill_load
+from disagg.cluster.placement import capacity
+from disagg.cluster.ray.fleet_state import Roster, saved_model_files
+from disagg.cluster.ray.nodes import leaving_nodes, node_resources, nodes_of
+from disagg.cluster.ray.supervisor import Keeper
+from disagg.cluster.resizing import Add, next_move
+from disagg.cluster.spec import WorkerSpec
+from disagg.common import rpc
+from disagg.common.settings import ROLES, Role
+from disagg.v1 import controller_pb2 as pb
+from disagg.v1.controller_pb2_grpc import add_ControllerServicer_to_server
+
+log = logging.getLogger(__name__)
+
+
+class Controller:
+    def __init__(self, template: WorkerSpec) -> None:
+        """`template` is every worker's spec, but for its id and role."""
+        self._template, self._config = template, template.config
+        self._roster, self._channels = Roster(), rpc.Channels(template.keys)
+        self._fleet = self._roster.fleet
+        self._keepers: dict[str, Keeper] = {}
+
+    async def listen(self) -> str:
+        info = self._fleet.controller
+        self._listener = rpc.Listener.internal(self._template.keys)
+        add_ControllerServicer_to_server(self, self._listener.server)
+        if info.address:
+            log.warning("restarted; adopting %d workers", len(self._fleet.workers))
+            info.restarts += 1
+        else:
+            for role in ROLES:
+                self._set_size(role, self._config.workers(role))
+            self._fleet.model_digest = saved_model_files().digest
+        port = int(info.address.rpartition(":")[2] or self._config.controller_port)
+        info.address = await self._listener.start(ray.util.get_node_ip_address(), port)
+        info.pid = os.getpid()
+        self._roster.save()
+        return info.address
+
+    async def run(self) -> None:
+        """Ends only with an error."""
+        async with asyncio.TaskGroup() as self._tasks:
+            for member in self._fleet.workers:
+                self._adopt(member)
+            for role in ROLES:
+                if most := self._config.most_workers(role):
+                    scaler = Autoscaler(most, self._config.autoscale_seconds)
+                    self._tasks.create_task(self._autoscale(role, scaler))
+            if self._config.ray_address:
+                self._tasks.create_task(self._vacate_leaving_nodes())
+            while True:
+                self._resize()
+                await self._roster.changed.wait()
+
+    async def Watch(self, request: pb.WatchRequest, context: grpc.aio.ServicerContext) -> None:
+        while True:
+            changed = self._roster.changed
+            await context.write(self._fleet)
+            await changed.wait()
+
+    async def GetModelFiles(
+        self, request: pb.GetModelFilesRequest, context: grpc.aio.ServicerContext
+    ) -> pb.ModelFiles:
+        return await asyncio.to_thread(saved_model_files)
+
+    async def Scale(self, request: pb.ScaleRequest, context: grpc.aio.ServicerContext) -> pb.Fleet:
+        asked = {role: getattr(request, role) for role in ROLES if request.HasField(role)}
+        async with rpc.aborting(context):
+            self._check_sizes(asked)
+        for role, count in asked.items():
+            log.info("scaling to %d %s workers", count, role)
+            self._set_size(role, count)
+        self._roster.save()
+        return self._fleet
+
+    async def Restart(
+        self, request: pb.RestartRequest, context: grpc.aio.ServicerContext
+    ) -> pb.Fleet:
+        log.info("replacing every worker")
+        for member in self._fleet.workers:
+            member.outdated = True
+        self._roster.save()
+        return self._fleet
+
+    def _set_size(self, role: Role, count: int) -> None:
+        self._fleet.pools[role].CopyFrom(pb.PoolSize(wanted=count, least=count))
+
+    def _check_sizes(self, asked: dict[Role, int]) -> None:
+        def refuse(message: str) -> rpc.CallError:
+            return rpc.CallError(grpc.StatusCode.INVALID_ARGUMENT, message)
+
+        if asked.get("decode") == 0:
+            raise refuse("decode must be at least 1")
+        for role, count in asked.items():
+            if (most := self._config.most_workers(role)) and count > most:
+                raise refuse(f"{role} is {count}, above --max-{role} {most}")
+        pools, ranks = self._fleet.pools, self._config.ranks
+        total = sum(asked.get(role, pools[role].wanted) * ranks(role) for role in ROLES)
+        unit = "workers" if max(map(ranks, ROLES)) == 1 else "ranks"
+        # A cluster that was joined may grow, and a waiting actor is what makes it.
+        if not self._config.ray_address and total > (room := self._capacity()):
+            raise refuse(
+                f"{total} {unit} do not fit: the GPUs were divided for {room:g} at the start. "
+                "Start with --max-prefill or --max-decode to leave room"
+            )
+
+    def _capacity(self) -> float:
+        gpus = sum(node.get("GPU", 0) for node in node_resources())
+        return capacity(self._template.share, int(gpus))
+
+    def _has_room(self) -> bool:
+        """For one more worker, of either role."""
+        roles = [cast(Role, member.role) for member in self._fleet.workers]
+        if self._config.pools:
+            nodes = node_resources()
+            return all(
+                (roles.count(role) + 1) * self._config.ranks(role)
+                <= sum(node.get(role, 0) for node in nodes)
+                for role in set(roles)
+            )
+        ranks = [self._config.ranks(role) for role in roles]
+        return sum(ranks) + max(ranks) <= self._capacity()
+
+    def _resize(self) -> None:
+        workers = self._fleet.workers
+        restarting = any(member.outdated for member in workers)
+        while move := next_move(self._fleet, restarting and self._has_room()):
+            if isinstance(move, Add):
+                member = workers.add(id=move.id, role=move.role)
+                self._roster.set_state(member, pb.WORKER_STATE_STARTING)
+                self._adopt(member)
+            else:
+                log.info("draining %s", move.id)
+                self._keepers[move.id].retire()
+
+    def _adopt(self, member: pb.Member) -> None:
+        spec = self._template._replace(id=member.id, role=cast(Role, member.role))
+        keeper = self._keepers[member.id] = Keeper(spec, member, self._roster, self._channels)
+
+        async def keep() -> None:
+            await keeper.run()
+            del self._keepers[member.id]
+            self._fleet.workers.remove(member)
+            self._roster.save()
+
+        self._tasks.create_task(keep())
+
+    async def _vacate_leaving_nodes(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            if leaving := await asyncio.to_thread(leaving_nodes):
+                for name, keeper in self._keepers.items():
+                    if keeper.member.state != pb.WORKER_STATE_DRAINING and nodes_of(name) & leaving:
+                        log.info("draining %s, whose node is leaving", name)
+                        keeper.retire()
+
+    async def _autoscale(self, role: Role, scaler: Autoscaler) -> None:
+        size = self._fleet.pools[role]
+        while True:
+            await asyncio.sleep(1)
+            # With no prefill worker, prompts queue on the decode workers.
+            bearers = role if size.wanted else "decode"
+            pool = [keeper for keeper in self._keepers.values() if keeper.member.role == bearers]
+            steady = all(k.member.state == pb.WORKER_STATE_READY and k.status.pages for k in pool)
+            if not pool or not steady:
+                scaler.forget()
+                continue
+            statuses, chunk_size = [k.status for k in pool], pool[0].member.endpoint.chunk_size
+            load = decode_load(statuses) if role == "decode" else prefill_load(statuses, chunk_size)
+            if (advice := scaler.advise(load, size.wanted, size.least)) != size.wanted:
+                log.info("autoscaling to %d %s workers", advice, role)
+                size.wanted = advice
+                scaler.forget()
+                self._roster.save()

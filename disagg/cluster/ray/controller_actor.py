@@ -1,0 +1,80 @@
+"""The Ray actor around the controller. It also removes the fleet if the command is killed."""
+
+import asyncio
+import logging
+import os
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup
+
+from disagg.cluster.ray.controller import Controller
+from disagg.cluster.ray.fleet_state import erase_roster
+from disagg.cluster.ray.placement_groups import remove_group
+from disagg.cluster.ray.worker_actor import find_actor
+from disagg.cluster.spec import WorkerSpec
+from disagg.common.logs import log_to_stderr
+
+log = logging.getLogger(__name__)
+
+NAME = "controller"
+# Ray gives its head node one unit of this.
+ON_THE_HEAD = {"node:__internal_head__": 0.001}
+OWNER_CHECK_SECONDS = 1.0
+
+
+def controller_actor(template: WorkerSpec, owner: PlacementGroup) -> Any:
+    """Ray removes `owner` when the process that made it ends. The controller is detached, so it
+    outlives that process and can clean up after it."""
+    options = ray.remote(ControllerActor).options(
+        name=NAME, lifetime="detached", max_restarts=-1, num_cpus=0, resources=ON_THE_HEAD
+    )
+    return options.remote(template, owner)
+
+
+def worker_actors() -> dict[str, Any]:
+    """Each service has a Ray namespace of its own, so every name in it is ours."""
+    actors = {name: find_actor(name) for name in ray.util.list_named_actors() if name != NAME}
+    return {name: actor for name, actor in actors.items() if actor is not None}
+
+
+def remove_workers() -> None:
+    for name, actor in worker_actors().items():
+        ray.kill(actor)
+        remove_group(name)
+    erase_roster()
+
+
+class ControllerActor:
+    """Ray wraps and pickles every method of an actor, so the controller itself is not one."""
+
+    async def __init__(self, template: WorkerSpec, owner: PlacementGroup) -> None:  # type: ignore[misc]
+        log_to_stderr(NAME, template.config)
+        self._address: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._task = asyncio.create_task(self._run(template, owner))
+
+    async def address(self) -> str:
+        return await asyncio.shield(self._address)
+
+    async def _run(self, template: WorkerSpec, owner: PlacementGroup) -> None:
+        try:
+            if _exists(owner):
+                controller = Controller(template)
+                self._address.set_result(await controller.listen())
+                running = asyncio.create_task(controller.run())
+                while _exists(owner):
+                    if (await asyncio.wait([running], timeout=OWNER_CHECK_SECONDS))[0]:
+                        running.result()
+            # Nothing yields from here on, so no keeper can start a worker again.
+            remove_workers()
+            ray.kill(ray.get_runtime_context().current_actor)
+        except Exception as error:
+            log.exception("failed; Ray will start it again")
+            if not self._address.done():
+                self._address.set_exception(error)
+            await asyncio.sleep(OWNER_CHECK_SECONDS)
+        os._exit(1)
+
+
+def _exists(owner: PlacementGroup) -> bool:
+    return (ray.util.placement_group_table(owner) or {}).get("state", "REMOVED") != "REMOVED"

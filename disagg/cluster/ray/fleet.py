@@ -1,0 +1,108 @@
+"""A controller and its workers, for as long as a `with` block lasts. Needs a `ray_session`."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+
+from disagg.cluster.placement import Share, share_in_pools, share_of
+from disagg.cluster.ray.controller_actor import (
+    NAME,
+    ON_THE_HEAD,
+    controller_actor,
+    remove_workers,
+    worker_actors,
+)
+from disagg.cluster.ray.fleet_state import save_model_files
+from disagg.cluster.ray.nodes import is_placed, node_resources
+from disagg.cluster.ray.worker_actor import find_actor
+from disagg.cluster.spec import WorkerSpec
+from disagg.common.credentials import ClusterKeys
+from disagg.common.errors import DisaggError
+from disagg.common.settings import ROLES, ServeConfig
+from disagg.v1.controller_pb2 import ModelFiles
+
+log = logging.getLogger(__name__)
+
+FROZEN_SECONDS = 15
+REMINDER_SECONDS = 30
+
+
+@contextlib.asynccontextmanager
+async def run_fleet(
+    config: ServeConfig, folder: Path, files: ModelFiles, keys: ClusterKeys
+) -> AsyncIterator[str]:
+    """Yields the controller's address; the workers are still loading."""
+    share = await _share(config)
+    # API keys never leave the gateway.
+    template = WorkerSpec("", "decode", replace(config, api_key=()), folder, share, keys)
+    owner = ray.util.placement_group([ON_THE_HEAD])
+    save_model_files(files)
+    controller, watchdog = controller_actor(template, owner), None
+    try:
+        try:
+            address = await controller.address.remote()
+        except ray.exceptions.RayError as error:
+            reason = str(error).strip().split("\n")[-1]
+            raise DisaggError(f"the controller failed to start: {reason}") from None
+        watchdog = asyncio.create_task(_kill_when_frozen(controller))
+        yield address
+    finally:
+        if watchdog:
+            watchdog.cancel()
+        ray.kill(controller)
+        remove_workers()
+        ray.util.remove_placement_group(owner)
+
+
+async def drain_fleet(seconds: float) -> None:
+    """Lets other gateways' requests finish. The controller goes first, or it would start more."""
+    if (controller := find_actor(NAME)) is not None:
+        ray.kill(controller)
+    drains = [actor.drain.remote(seconds) for actor in worker_actors().values() if is_placed(actor)]
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.gather(*drains, return_exceptions=True), seconds)
+
+
+async def _share(config: ServeConfig) -> Share:
+    # Ray counts hyper-threads, which slow matrix products down.
+    threads_per_core = max((psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or 1), 1)
+    if config.pools:
+        return share_in_pools(config, await _a_node_in_each_pool(config), threads_per_core)
+    nodes = node_resources()
+    gpus = int(sum(node.get("GPU", 0) for node in nodes))
+    return share_of(config, gpus, int(max(n.get("CPU", 1) for n in nodes)) // threads_per_core)
+
+
+async def _a_node_in_each_pool(config: ServeConfig) -> list[dict[str, float]]:
+    roles, seconds = [role for role in ROLES if config.workers(role)], 0
+    while True:
+        nodes = node_resources()
+        if not (empty := [role for role in roles if not any(role in node for node in nodes)]):
+            return nodes
+        if seconds % REMINDER_SECONDS == 0:
+            log.info("waiting for a Ray node with the resource %s", ", and one with ".join(empty))
+        await asyncio.sleep(1)
+        seconds += 1
+
+
+async def _kill_when_frozen(controller: Any) -> None:
+    while True:
+        answer = asyncio.wrap_future(controller.address.remote().future())
+        # A dead one is Ray's to restart.
+        answer.add_done_callback(lambda done: done.cancelled() or done.exception())
+        # Counted in ticks, so that a pause of this process is not held against the controller.
+        for _ in range(FROZEN_SECONDS):
+            await asyncio.sleep(1)
+            if answer.done():
+                break
+        else:
+            log.warning("the controller is frozen, or Ray's head is gone; killing the controller")
+            answer.cancel()
+            await asyncio.to_thread(ray.kill, controller, no_restart=False)

@@ -1,0 +1,32 @@
+"""What Ray knows of its nodes, and of where a worker is. Two calls here are private to Ray."""
+
+from typing import Any
+
+import ray
+from ray._private.state import state
+
+from disagg.cluster.ray.placement_groups import nodes_of_group
+from disagg.cluster.ray.worker_actor import find_actor
+
+
+def node_resources() -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def leaving_nodes() -> set[str]:
+    """Those that Ray is draining, as it does on SIGTERM to `ray start --block`."""
+    return set(state.get_draining_nodes())
+
+
+def nodes_of(worker: str) -> set[str]:
+    actor = find_actor(worker)
+    own = {_record(actor)["Address"]["NodeID"]} if actor and is_placed(actor) else set()
+    return own | nodes_of_group(worker)
+
+
+def is_placed(actor: Any) -> bool:
+    return _record(actor).get("State") == "ALIVE"
+
+
+def _record(actor: Any) -> dict[str, Any]:
+    return state.actor_table(actor._actor_id.hex())

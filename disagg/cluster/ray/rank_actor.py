@@ -1,0 +1,79 @@
+"""The Ray actors of a worker's ranks after the first.
+
+Rank 0 is the worker's named actor. It owns the others, so Ray ends them with it, and it exits when
+it loses one. Either way the whole group starts again, in the same placement group.
+"""
+
+import asyncio
+import importlib
+import logging
+import os
+from typing import Any
+
+import ray
+
+from disagg.cluster.process import prepare_process, tune_process
+from disagg.cluster.ray.placement_groups import placement_of
+from disagg.cluster.spec import WorkerSpec
+from disagg.common.errors import DisaggError, one_line
+from disagg.common.logs import log_to_stderr
+
+log = logging.getLogger(__name__)
+
+
+def follower_actors(spec: WorkerSpec) -> list[Any]:
+    return [
+        ray.remote(FollowerActor).options(**placement_of(spec, rank)).remote(spec, rank)
+        for rank in range(1, spec.ranks)
+    ]
+
+
+async def start_followers(actors: list[Any], meeting: str) -> list[str]:
+    """Their addresses."""
+
+    async def start(rank: int, actor: Any) -> str:
+        try:
+            address, error = await actor.start.remote(meeting)
+        except ray.exceptions.RayError as death:
+            error = f"rank {rank} failed to start: {one_line(death)}"
+        if error:
+            raise DisaggError(error)
+        return address
+
+    return await asyncio.gather(*(start(rank, actor) for rank, actor in enumerate(actors, 1)))
+
+
+class FollowerActor:
+    async def __init__(self, spec: WorkerSpec, rank: int) -> None:  # type: ignore[misc]
+        log_to_stderr(f"{spec.id}.{rank}", spec.config)
+        self._spec, self._rank = spec, rank
+
+    async def start(self, meeting: str) -> tuple[str, str]:
+        """Its address, or why it has none."""
+        try:
+            return await self._start(meeting), ""
+        except DisaggError as error:
+            return "", str(error)
+
+    async def _start(self, meeting: str) -> str:
+        spec, host = self._spec, ray.util.get_node_ip_address()
+        prepare_process()
+        await asyncio.to_thread(importlib.import_module, "disagg.worker.worker_rank")
+        from disagg.distributed.process_group import Seat
+        from disagg.worker.rank import load_rank
+        from disagg.worker.worker_rank import Follower
+
+        seat = Seat(self._rank, spec.ranks, host, meeting)
+        folder = await asyncio.to_thread(spec.local_folder)
+        arguments = spec.role, spec.config, folder, spec.keys, spec.share.gpus, None, seat
+        rank = await asyncio.to_thread(load_rank, *arguments)
+        tune_process()
+        self._follower = Follower(rank, spec.keys, spec.share.cpu_threads)
+        self._follower.ended.add_done_callback(_exit)
+        return await self._follower.listen(host)
+
+
+def _exit(ended: asyncio.Future[Exception | None]) -> None:
+    if error := ended.result():
+        log.error("the steps stopped: %s", one_line(error))
+    os._exit(1)

@@ -1,0 +1,102 @@
+"""Connects to Ray: a private cluster that stays on loopback, or one that already runs.
+
+Ray reads its switches as it is imported, so nothing may import it before `ray_session` has run.
+"""
+
+import contextlib
+import functools
+import logging
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from unittest import mock
+
+import psutil
+
+from disagg.cluster.ray import cleanup
+from disagg.common.errors import ConfigError
+
+_QUIET = {
+    # Otherwise Ray learns its address by aiming a socket at a public resolver, and binds that.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_enable_metrics_collection": "0",
+}
+_OBJECT_STORE_BYTES = 80 << 20  # Ray's least; nothing of ours passes through it
+_LONGEST_TEMP_ROOT = 24  # Ray's sockets lie below it, and their paths may have 107 bytes
+
+
+@contextlib.contextmanager
+def ray_session(address: str | None) -> Iterator[None]:
+    """Call it on the main thread: Ray's processes die with the thread that started them."""
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+    os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")  # our lines name their process
+    with _joined(address) if address else _private():
+        yield
+
+
+@contextlib.contextmanager
+def _joined(address: str) -> Iterator[None]:
+    import ray
+
+    try:
+        ray.init(address, namespace=_namespace(), logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        reason = str(error).split("\n")[0]
+        raise ConfigError(f"--ray-address {address}: {reason}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def _private() -> Iterator[None]:
+    # A token and a folder of its own keep it apart from any other Ray on this host.
+    os.environ.update(_QUIET, RAY_AUTH_MODE="token")
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Ray reads it once a process
+    import ray
+    from ray._private import services
+    from ray._private.node import Node
+
+    root = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_ROOT else "/tmp"
+    earlier = set(psutil.Process().children(recursive=True))
+
+    def started() -> set[psutil.Process]:
+        return set(psutil.Process().children(recursive=True)) - earlier
+
+    with tempfile.TemporaryDirectory(prefix="disagg", dir=root, ignore_cleanup_errors=True) as home:
+        try:
+            apart = functools.partial(services.ConsolePopen, start_new_session=True)
+            with (
+                # Even with no dashboard, this server asks cloud metadata addresses where it runs.
+                mock.patch.object(Node, "start_api_server"),
+                # A SIGTERM to our process group, as `timeout` sends, must leave Ray up to drain.
+                mock.patch.object(services, "ConsolePopen", apart),
+            ):
+                ray.init(
+                    "local",
+                    namespace=_namespace(),
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    logging_level=logging.ERROR,
+                    _temp_dir=home,
+                )
+            pids = [str(process.pid) for process in started()]
+            command = [sys.executable, "-m", cleanup.__name__, home, *pids]
+            # Kept in a variable: it acts when its pipe closes.
+            _janitor = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+            yield
+        finally:
+            processes = started()
+            ray.shutdown()
+            cleanup.end(processes)  # Ray's agents and workers outlive its shutdown by seconds
+
+
+def _namespace() -> str:
+    """Its own, so that two services on one cluster do not take each other's workers."""
+    return f"disagg-{secrets.token_hex(4)}"

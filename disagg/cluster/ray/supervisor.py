@@ -1,0 +1,205 @@
+"""Keeps one worker alive, and in the end retires it.
+
+Ray starts a dead actor's process again, at once and empty. Loading it, backing off, and killing
+one that is frozen or hung are left to us.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from typing import Any
+
+import grpc
+import ray
+
+from disagg.cluster.ray.fleet_state import Roster
+from disagg.cluster.ray.nodes import is_placed
+from disagg.cluster.ray.placement_groups import remove_group
+from disagg.cluster.ray.worker_actor import find_actor, worker_actor
+from disagg.cluster.spec import WorkerSpec
+from disagg.common import rpc
+from disagg.common.errors import one_line
+from disagg.v1 import controller_pb2 as pb
+from disagg.v1.worker_pb2 import GetStatusRequest, WorkerStatus
+from disagg.v1.worker_pb2_grpc import WorkerStub
+
+log = logging.getLogger(__name__)
+
+FIRST_DELAY_SECONDS, LONGEST_DELAY_SECONDS = 0.5, 30.0
+STEADY_SECONDS = 10.0  # a worker that has served this long is not in a crash loop
+PROGRESS_SECONDS = 0.5
+# A broken call may be the controller's own fault, so the worker gets this long to answer anew.
+SECOND_CHANCE_SECONDS = 3.0
+KILL_SECONDS = 15.0
+
+_DIED = "died"
+
+
+class _Unfit(Exception):
+    """The process lives, but cannot serve."""
+
+
+class Keeper:
+    def __init__(
+        self, spec: WorkerSpec, member: pb.Member, roster: Roster, channels: rpc.Channels
+    ) -> None:
+        """`member` may be in any state: a controller that has restarted adopts what it finds."""
+        self.member, self.status = member, WorkerStatus()
+        self._spec, self._roster, self._channels = spec, roster, channels
+        self._patience = spec.config.step_timeout_seconds
+        self._serving: asyncio.Task[None] | None = None
+
+    async def run(self) -> None:
+        """Returns once the worker has been retired and is gone."""
+        if self.member.state != pb.WORKER_STATE_DRAINING:
+            self._serving = asyncio.create_task(self._keep())
+            await asyncio.wait([self._serving])
+            if not self._serving.cancelled():
+                self._serving.result()
+        if (actor := find_actor(self.member.id)) is not None:
+            seconds = self._spec.config.drain_seconds
+            with contextlib.suppress(ray.exceptions.RayError, TimeoutError):
+                if self.member.endpoint.address:
+                    await asyncio.wait_for(actor.drain.remote(seconds), seconds + KILL_SECONDS)
+            ray.kill(actor)
+        remove_group(self.member.id)
+        while find_actor(self.member.id) is not None:  # the next worker may take its name
+            await asyncio.sleep(0.1)
+
+    def retire(self) -> None:
+        self._roster.set_state(self.member, pb.WORKER_STATE_DRAINING)
+        if self._serving:
+            self._serving.cancel()
+
+    async def _keep(self) -> None:
+        member, delay = self.member, FIRST_DELAY_SECONDS
+        while True:
+            actor = worker_actor(self._spec)
+            if member.state == pb.WORKER_STATE_READY or await self._load(actor):
+                began = time.monotonic()
+                await self._watch(actor)
+                if time.monotonic() - began > STEADY_SECONDS:
+                    delay = FIRST_DELAY_SECONDS
+            if self._roster.fleet.fingerprint:  # until a worker has loaded, the command reports
+                log.info("%s", f"starting {member.id} again in {delay:g} s. {member.error}".strip())
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, LONGEST_DELAY_SECONDS)
+
+    async def _load(self, actor: Any) -> bool:
+        try:
+            endpoint = await self._start(actor)
+            self._check_fingerprint(endpoint)
+        except _Unfit as error:
+            reason = str(error)
+            ray.kill(actor, no_restart=False)
+        except ray.exceptions.RayError as error:
+            reason = f"{self.member.id} died while starting: {one_line(error)}"
+        else:
+            self.member.endpoint.CopyFrom(endpoint)
+            self._roster.set_state(self.member, pb.WORKER_STATE_READY)
+            return True
+        self._roster.set_state(self.member, pb.WORKER_STATE_FAILED, reason)
+        return False
+
+    async def _start(self, actor: Any) -> pb.Endpoint:
+        if self._spec.config.pools:
+            await self._wait_for_a_node(actor)
+        await self._read_progress(actor)
+        starting = asyncio.wrap_future(actor.start.remote().future())
+        try:
+            while not (await asyncio.wait([starting], timeout=PROGRESS_SECONDS))[0]:
+                await self._read_progress(actor)
+        finally:
+            starting.cancel()
+        if isinstance(started := starting.result(), str):
+            raise _Unfit(started)
+        return started
+
+    async def _wait_for_a_node(self, actor: Any) -> None:
+        """For as long as it takes: a node may have to be bought, or to pull an image."""
+        member, began = self.member, time.monotonic()
+        note = f"waiting for room in the {member.role} pool"
+        while not is_placed(actor) and find_actor(member.id) is not None:
+            if time.monotonic() - began > STEADY_SECONDS and member.error != note:
+                log.warning("%s is %s", member.id, note)
+                self._roster.set_state(member, pb.WORKER_STATE_STARTING, note)
+            await asyncio.sleep(PROGRESS_SECONDS)
+        if member.error == note:
+            self._roster.set_state(member, pb.WORKER_STATE_STARTING)
+
+    async def _read_progress(self, actor: Any) -> None:
+        try:
+            async with asyncio.timeout(self._patience):
+                self.member.progress = await _progress_of(actor)
+        except TimeoutError:
+            raise _Unfit(
+                f"{self.member.id} has not answered for {self._patience} s while starting: it is "
+                "frozen, or Ray has no room for it (--step-timeout-seconds)"
+            ) from None
+        self._roster.announce()
+
+    def _check_fingerprint(self, endpoint: pb.Endpoint) -> None:
+        """Or a stream could move to a worker with other weights, and nobody would know."""
+        fleet, own = self._roster.fleet.fingerprint, endpoint.fingerprint
+        if not fleet:
+            fleet.update(own)
+        if different := [key for key in sorted(fleet) if own.get(key) != fleet[key]]:
+            named = "; ".join(f"{key} is {own.get(key)}, not {fleet[key]}" for key in different)
+            raise _Unfit(f"{self.member.id} differs from the fleet: {named}")
+
+    async def _watch(self, actor: Any) -> None:
+        """Returns when the process is gone."""
+        member = self.member
+        death = asyncio.create_task(_death_of(actor, member.endpoint.address))
+        silence = asyncio.create_task(self._silence_at(member.endpoint.address))
+        try:
+            await asyncio.wait([death, silence], return_when=asyncio.FIRST_COMPLETED)
+            fate = _DIED if death.done() else silence.result()
+            log.warning("%s %s", member.id, fate)
+            if fate != _DIED:
+                ray.kill(actor, no_restart=False)
+            member.restarts += 1
+            self._roster.set_state(member, pb.WORKER_STATE_STARTING)
+            # Ray may take a second to see a death, and a kill then would hit the next process.
+            if not (await asyncio.wait([death], timeout=KILL_SECONDS))[0] and fate == _DIED:
+                ray.kill(actor, no_restart=False)
+        finally:
+            death.cancel()
+            silence.cancel()
+            self.status = WorkerStatus()
+
+    async def _silence_at(self, address: str) -> str:
+        """Returns why the worker is given up. Its Python may be silent for as long as a step
+        may last; a process that does not even answer gRPC's pings is frozen or cut off."""
+        hung = f"has hung for {self._patience} s (--step-timeout-seconds); killing it"
+        channel = self._channels.to(address)
+        while (answer := await channel.dial(SECOND_CHANCE_SECONDS)) == "answered":
+            pulse = WorkerStub(channel).Pulse(GetStatusRequest())
+            try:
+                while self.status.step_seconds <= self._patience:
+                    async with asyncio.timeout(self._patience + SECOND_CHANCE_SECONDS):
+                        self.status = await pulse.read()
+                    if self.status.draining:  # it was sent SIGTERM
+                        self.retire()
+                return hung
+            except TimeoutError:
+                return hung
+            except grpc.aio.AioRpcError:
+                await asyncio.sleep(0.1)
+            finally:
+                pulse.cancel()
+        return _DIED if answer == "refused" else "is frozen or cut off; killing it"
+
+
+async def _progress_of(actor: Any) -> float:
+    while True:
+        # Ray fails a call that finds the actor restarting. Its own retries would each be logged.
+        with contextlib.suppress(ray.exceptions.ActorUnavailableError):
+            return await actor.progress.remote()
+        await asyncio.sleep(0.1)
+
+
+async def _death_of(actor: Any, address: str) -> None:
+    with contextlib.suppress(ray.exceptions.RayError):
+        await actor.live.remote(address)

@@ -1,0 +1,121 @@
+"""The Ray actor around a worker. Ray restarts the process; the controller then calls `start`."""
+
+import asyncio
+import importlib
+import logging
+import os
+import signal
+import threading
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from disagg.cluster.process import prepare_process, tune_process
+from disagg.cluster.ray.placement_groups import placement_of
+from disagg.cluster.ray.rank_actor import follower_actors, start_followers
+from disagg.cluster.spec import WorkerSpec
+from disagg.common.errors import DisaggError
+from disagg.common.logs import log_to_stderr
+from disagg.v1.controller_pb2 import Endpoint
+
+if TYPE_CHECKING:
+    from disagg.worker.server import Worker
+
+log = logging.getLogger(__name__)
+
+
+def worker_actor(spec: WorkerSpec) -> Any:
+    """Named and detached: Ray would otherwise end a worker together with its controller."""
+    options = ray.remote(WorkerActor).options(
+        name=spec.id,
+        lifetime="detached",
+        get_if_exists=True,
+        max_restarts=-1,
+        **placement_of(spec, rank=0),
+    )
+    return options.remote(spec)
+
+
+def find_actor(name: str) -> Any:
+    try:
+        return ray.get_actor(name)
+    except ValueError:
+        return None
+
+
+class WorkerActor:
+    def __new__(cls, *arguments: object) -> "WorkerActor":
+        """Only this runs on a worker's main thread, where signals are handled. Ray's own handler
+        waits for every call to the actor, and `live` has no end."""
+        actor = super().__new__(cls)
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, lambda *_: actor._on_sigterm())
+        return actor
+
+    def __init__(self, spec: WorkerSpec) -> None:
+        log_to_stderr(spec.id, spec.config)
+        self._loop = asyncio.get_running_loop()
+        self._spec, self._progress, self._address = spec, 0.0, ""
+        self._started: asyncio.Task[Endpoint] | None = None
+
+    async def start(self) -> Endpoint | str:
+        """Where the worker listens, or why it cannot. Calling it again changes nothing."""
+        self._started = self._started or asyncio.create_task(self._start())
+        try:
+            return await asyncio.shield(self._started)
+        except DisaggError as error:
+            return str(error)
+        except Exception as error:
+            log.exception("failed to start")
+            return f"{self._spec.id} failed to start: {error!r}"
+
+    async def progress(self) -> float:
+        return self._progress
+
+    async def live(self, address: str) -> None:
+        """Lasts as long as the worker at `address`, which may have been an earlier process."""
+        if address == self._address:
+            await asyncio.Event().wait()
+
+    async def drain(self, seconds: float) -> None:
+        if self._address:
+            await self._worker.drain(seconds)
+
+    def _on_sigterm(self) -> None:
+        if not getattr(self, "_address", ""):
+            os._exit(1)
+        draining = self.drain(self._spec.config.drain_seconds)
+        asyncio.run_coroutine_threadsafe(draining, self._loop).add_done_callback(
+            lambda _: os._exit(1)
+        )
+
+    async def _start(self) -> Endpoint:
+        spec, host = self._spec, ray.util.get_node_ip_address()
+        prepare_process()
+        self._followers = follower_actors(spec)
+        # Imported here, so that the command and the controller never load torch.
+        server = await asyncio.to_thread(importlib.import_module, "disagg.worker.server")
+        seat = server.Seat.first(spec.ranks, host) if self._followers else None
+
+        async def load() -> None:
+            folder, (gpus, threads) = await asyncio.to_thread(spec.local_folder), spec.share
+            self._worker: Worker = await server.Worker.load(
+                spec.role, spec.config, folder, spec.keys, gpus, threads, self._report, seat
+            )
+
+        # The first rank to fail ends the start, since the others would wait for it for ever.
+        starts = start_followers(self._followers, seat.meeting if seat else "")
+        _, followers = await asyncio.gather(load(), starts)
+        tune_process()
+        self._worker.thread.ended.add_done_callback(_exit_with_the_engine)
+        endpoint = await self._worker.listen(host, followers=followers)
+        self._address = endpoint.address
+        return endpoint
+
+    def _report(self, progress: float) -> None:
+        self._progress = progress
+
+
+def _exit_with_the_engine(ended: asyncio.Future[Exception | None]) -> None:
+    log.error("the engine stopped", exc_info=ended.result())
+    os._exit(1)

@@ -1,0 +1,1 @@
+"""Settings, errors, logging, metrics, gRPC plumbing and credentials, for every process."""

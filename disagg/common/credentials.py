@@ -1,0 +1,151 @@
+"""API keys, the cluster secret and certificates: reading them, and checking a caller's."""
+
+import contextlib
+import hashlib
+import re
+import secrets
+import ssl
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from disagg.common.errors import ConfigError
+from disagg.common.settings import GatewayConfig
+
+# Workers come and go at any address, so a cluster certificate is checked against this name.
+CLUSTER_TLS_NAME = "disagg"
+SHORTEST_SECRET = 16
+
+
+class Lock:
+    """Opens to `Bearer KEY` for any of its keys. With no key it is open to all."""
+
+    def __init__(self, keys: Iterable[str], complaint: str) -> None:
+        # Looking up a digest takes a time that says nothing of the key.
+        self._digests = frozenset(map(_digest, keys))
+        self.complaint = complaint
+
+    def opens_to(self, authorization: str) -> bool:
+        scheme, _, key = authorization.partition(" ")
+        known = scheme.lower() == "bearer" and _digest(key.strip()) in self._digests
+        return known or not self._digests
+
+
+class TlsFiles(NamedTuple):
+    """Paths, which each process reads for itself: no private key crosses a wire."""
+
+    cert: Path
+    key: Path
+    ca: Path | None = None  # given: the caller must show a certificate that it signed
+
+    def read(self) -> tuple[bytes, bytes, bytes | None]:
+        return _read(self.cert), _read(self.key), _read(self.ca) if self.ca else None
+
+    def context(self, protocol: "ssl._SSLMethod" = ssl.PROTOCOL_TLS_SERVER) -> ssl.SSLContext:
+        self.read()  # names a file that is missing, as ssl does not
+
+        def encrypted() -> NoReturn:
+            raise ConfigError(f"{self.key} has a passphrase; give a key without one")
+
+        context = ssl.SSLContext(protocol)
+        try:
+            context.load_cert_chain(self.cert, self.key, encrypted)
+        except ssl.SSLError:
+            message = f"{self.cert} and {self.key} are not a PEM certificate and its key"
+            raise ConfigError(message) from None
+        if self.ca:
+            context.verify_mode = ssl.CERT_REQUIRED
+            try:
+                context.load_verify_locations(self.ca)
+            except ssl.SSLError:
+                raise ConfigError(f"{self.ca} holds no PEM certificate") from None
+        return context
+
+
+@dataclass(frozen=True)
+class ClusterKeys:
+    """What every internal call carries."""
+
+    secret: str = field(repr=False, default_factory=lambda: secrets.token_hex(32))
+    tls: TlsFiles | None = None
+
+    @classmethod
+    def read(cls, config: GatewayConfig) -> "ClusterKeys":
+        tls = tls_files(config, "cluster_tls_cert", "cluster_tls_key", "cluster_tls_ca")
+        if tls:
+            _check_handshake(tls)
+        if config.cluster_secret_file is None:
+            return cls(tls=tls)
+        return cls(read_secret(Path(config.cluster_secret_file)), tls)
+
+    @property
+    def lock(self) -> Lock:
+        return Lock([self.secret], "the cluster secret is missing or wrong")
+
+
+def read_secret(file: Path) -> str:
+    secret, *others = read_keys(file)
+    if others or len(secret) < SHORTEST_SECRET:
+        raise ConfigError(f"{file} must hold one secret of at least {SHORTEST_SECRET} characters")
+    return secret
+
+
+def read_keys(file: Path) -> list[str]:
+    """One key a line. Blank lines and lines that start with # are skipped."""
+    content = _read(file)
+    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    lines = map(str.strip, content.decode(encoding, errors="replace").splitlines())
+    keys = [
+        checked_key(line, f"{file}, line {number}")
+        for number, line in enumerate(lines, 1)
+        if line and not line.startswith("#")
+    ]
+    if not keys:
+        raise ConfigError(f"{file} holds no key")
+    return keys
+
+
+def checked_key(key: str, source: str) -> str:
+    """A header can carry nothing else. The space around a pasted or mounted key is dropped."""
+    if not re.fullmatch(r"[!-~]+", key := key.strip()):
+        raise ConfigError(f"{source}: a key is one or more printable ASCII characters, no spaces")
+    return key
+
+
+def tls_files(config: GatewayConfig, *settings: str) -> TlsFiles | None:
+    paths = [getattr(config, name) for name in settings]
+    if all(path is None for path in paths):
+        return None
+    if not all(paths):
+        flags = ", ".join("--" + name.replace("_", "-") for name in settings)
+        raise ConfigError(f"give all of {flags}, or none")
+    return TlsFiles(*(Path(path).expanduser().absolute() for path in paths))
+
+
+def _check_handshake(tls: TlsFiles) -> None:
+    """Shakes hands with itself. gRPC would only retry a bad certificate in silence."""
+    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+    server = tls.context().wrap_bio(there, back, server_side=True)
+    client = tls.context(ssl.PROTOCOL_TLS_CLIENT).wrap_bio(back, there, False, CLUSTER_TLS_NAME)
+    try:
+        for end in (client, server) * 3:
+            with contextlib.suppress(ssl.SSLWantReadError):
+                end.do_handshake()
+    except ssl.SSLError as error:
+        raise ConfigError(
+            f"--cluster-tls-cert must be signed by --cluster-tls-ca, for the DNS name "
+            f"{CLUSTER_TLS_NAME!r}, as both server and client: "
+            f"{getattr(error, 'verify_message', error.reason)}"
+        ) from None
+
+
+def _read(file: Path) -> bytes:
+    try:
+        return file.expanduser().read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}") from None
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()

@@ -1,0 +1,1 @@
+"""Process groups and collectives between the ranks of one worker."""

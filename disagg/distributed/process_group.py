@@ -1,0 +1,98 @@
+"""The ranks of one worker, joined by torch.distributed. Rank 0 leads."""
+
+import logging
+import os
+import socket
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from disagg.distributed.tensor_parallel import Ranks
+
+log = logging.getLogger(__name__)
+
+# A follower waits in a collective for as long as there is no work. A lost rank is noticed by gRPC.
+_FOREVER = timedelta(days=3650)
+
+
+class Seat(NamedTuple):
+    """One rank's place in its group."""
+
+    rank: int
+    size: int
+    host: str  # its own address
+    meeting: str  # a file, or rank 0's address and port
+    descriptor: int | None = None  # rank 0's, of that file or listening on that port
+
+    @classmethod
+    def first(cls, size: int, host: str) -> "Seat":
+        """A TCP store asks DNS for its clients' names, so a local run meets in a memory file."""
+        if host in ("127.0.0.1", "::1"):
+            descriptor = os.memfd_create("disagg-ranks")
+            return cls(0, size, host, f"/proc/{os.getpid()}/fd/{descriptor}", descriptor)
+        # Left to itself, the store would listen on every interface.
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, 0), family=family)
+        return cls(0, size, host, f"{host}:{listener.getsockname()[1]}", listener.detach())
+
+    def store(self) -> dist.Store:
+        if self.meeting.startswith("/"):
+            store = dist.FileStore(self.meeting)
+            store.set_timeout(_FOREVER)
+            return store
+        host, _, port = self.meeting.rpartition(":")
+        return dist.TCPStore(
+            host, int(port), None, not self.rank, _FOREVER, master_listen_fd=self.descriptor
+        )
+
+
+class Group:
+    """Making one waits for every rank. `ranks` is for tensors on the device; the other methods
+    pass integers between the hosts, and every rank must call them in the same order."""
+
+    def __init__(self, seat: Seat, device: torch.device) -> None:
+        self.rank, self.size = seat.rank, seat.size
+        store = seat.store()
+        self._hosts = _gloo(dist.PrefixStore("hosts", store), seat)
+        self.capturable = device.type == "cuda" and self._have_a_gpu_each(store)
+        devices = (_nccl if self.capturable else _gloo)(dist.PrefixStore("devices", store), seat)
+        self.ranks = Ranks(seat.rank, seat.size, devices)
+
+    def least(self, value: int) -> int:
+        tensor = torch.tensor([value])
+        dist.all_reduce(tensor, dist.ReduceOp.MIN, self._hosts)
+        return int(tensor)
+
+    def tell(self, message: np.ndarray) -> None:
+        """Rank 0 sends int32s, which the others `hear`."""
+        self._hosts.broadcast(torch.tensor([len(message)]), 0).wait()
+        self._hosts.broadcast(torch.from_numpy(message), 0).wait()
+
+    def hear(self) -> np.ndarray:
+        self._hosts.broadcast(length := torch.tensor([0]), 0).wait()
+        self._hosts.broadcast(message := torch.empty(int(length), dtype=torch.int32), 0).wait()
+        return message.numpy()
+
+    def _have_a_gpu_each(self, store: dist.Store) -> bool:
+        store.set(f"gpu {self.rank}", str(torch.cuda.get_device_properties().uuid))
+        distinct = len({store.get(f"gpu {rank}") for rank in range(self.size)}) == self.size
+        if not distinct and not self.rank:
+            log.warning("ranks share a GPU, which NCCL forbids; gloo joins them, far more slowly")
+        return distinct
+
+
+def _gloo(store: dist.Store, seat: Seat) -> Any:
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname=seat.host)]
+    options._timeout = _FOREVER
+    return dist.ProcessGroupGloo(store, seat.rank, seat.size, options)
+
+
+def _nccl(store: dist.Store, seat: Seat) -> Any:
+    """It is RCCL on ROCm."""
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = _FOREVER
+    return dist.ProcessGroupNCCL(store, seat.rank, seat.size, options)

@@ -1,0 +1,1 @@
+"""The model runner: launches a step on the device."""

@@ -1,0 +1,1 @@
+"""Sampling, log-probabilities and the grammar bitmasks of structured output."""

@@ -1,0 +1,231 @@
+"""Decides what runs. It holds integers and no tensors, so all of it is tested without a model.
+
+A request holds its slot and pages from admission until it is removed or preempted. It shares the
+pages that it found in the prefix cache, and writes to none of those. One that is not runnable is
+being copied into or out of, or has a draw put by, and is never preempted.
+
+A step may be scheduled before the last one's tokens are known. They are then *awaited*.
+"""
+
+from collections import deque
+
+from disagg.engine.plan import AWAITED, Draw, Scoring, Work, draft_room
+from disagg.engine.request import Request, Route
+from disagg.engine.scheduler.prefix_cache import NO_MATCH, PrefixCache
+from disagg.kv_cache.allocator import Allocator
+from disagg.kv_cache.shared_allocator import SharedUnits
+
+
+class Scheduler:
+    def __init__(
+        self, pages: int, slots: int, page_size: int, chunk_size: int, drafts: int = 0
+    ) -> None:
+        self._drafts = drafts
+        self.pages, self.slots = SharedUnits(pages), Allocator(slots)
+        self.prefixes: PrefixCache | None = None
+        self._page_size, self._chunk_size = page_size, chunk_size
+        self.waiting: deque[Request] = deque()
+        self.admitted: dict[Request, None] = {}  # oldest first
+        self.preemptions = 0
+
+    def cache_prefixes(
+        self, checkpoints: int | None, saved_from: int | None = None, reads_ahead: bool = False
+    ) -> None:
+        self.prefixes = PrefixCache(
+            self.pages, self._page_size, checkpoints, saved_from, reads_ahead
+        )
+
+    def add(self, request: Request) -> None:
+        self.waiting.append(request)
+
+    def remove(self, request: Request) -> None:
+        if request in self.admitted:
+            self._evict(request)
+        elif request in self.waiting:
+            self.waiting.remove(request)
+        request.awaited = 0
+
+    def resume(self, request: Request, computed: int, token: int | None) -> None:
+        """Run an imported request, whose first `computed` tokens now have their cache. With none,
+        it is admitted anew, since computing cannot go on from the pages that it shares."""
+        request.route = Route.LOCAL
+        if not computed:
+            self._evict(request)
+            self.waiting.appendleft(request)
+        else:
+            request.computed, request.runnable = computed, True
+            if self.prefixes:
+                self.prefixes.publish(request)
+        if token is not None:
+            request.tokens.append(token)
+
+    def schedule(self) -> tuple[list[Request], dict[Request, Work]]:
+        """The requests newly admitted, and the next step."""
+        self._grow()
+        admitted = self._admit()
+        decodes, prompts = {}, {}
+        for request in self.admitted:
+            if not self._wants_a_step(request) or self._pages_short(request):
+                continue
+            pending = len(request.tokens) + request.awaited - request.computed
+            if pending == 1 and request.output_length + request.awaited:
+                decodes[request] = self._work(request, 1, decoding=True)
+            else:
+                prompts[request] = pending
+        shares = _share_chunk(prompts, self._chunk_size)
+        if self.prefixes:
+            shares = {r: self.prefixes.reach(r, count) for r, count in shares.items()}
+        return admitted, decodes | {r: self._work(r, n, decoding=False) for r, n in shares.items()}
+
+    def advance(self, request: Request, work: Work) -> None:
+        """Record a step's work. The token that it draws is awaited."""
+        request.computed, request.restore = request.computed + len(work.tokens), None
+        request.has_decoded = work.decoding
+        if work.draw:
+            request.awaited += 1
+            request.sampler_primed, request.runnable = True, request.route is not Route.EXPORT
+
+    def accept_draft(self, request: Request) -> None:
+        """The step has also computed the token last received, and drawn one more."""
+        request.computed += 1
+        request.awaited += 1
+
+    def receive(self, request: Request, token: int | None) -> None:
+        """None: the logits were not finite."""
+        if self.prefixes and request in self.admitted:
+            (self.prefixes.condemn if token is None else self.prefixes.publish)(request)
+        if token is not None:
+            request.tokens.append(token)
+            request.awaited -= 1
+
+    def _grow(self) -> None:
+        """The oldest requests take the pages they need from the youngest, so one always ends."""
+        running = deque(request for request in self.admitted if self._wants_a_step(request))
+        while running:
+            request = running.popleft()
+            short = self._pages_short(request)
+            while short > self.pages.free and running:
+                self._preempt(running.pop())
+            if 0 < short <= self.pages.free:
+                request.pages += self.pages.take(short)
+
+    def _admit(self) -> list[Request]:
+        """In order of arrival, but for those that wait for a prefix which is being computed."""
+        admitted, passed_over, leaders = [], [], None
+        while self.waiting and self.slots.free and not (request := self.waiting[0]).awaited:
+            if self.prefixes and not request.scoring:
+                leaders = self.prefixes.leaders() if leaders is None else leaders
+                if self.prefixes.follows(request, leaders):
+                    passed_over.append(self.waiting.popleft())
+                    continue
+            if not self._seat(request):
+                break
+            admitted.append(self.waiting.popleft())
+            leaders = None
+        self.waiting.extendleft(reversed(passed_over))
+        return admitted
+
+    def _seat(self, request: Request) -> bool:
+        match = self.prefixes.match(request) if self.prefixes and not request.scoring else NO_MATCH
+        route, enough = request.route, request.local_from
+        if (
+            route is Route.IMPORT
+            and enough is not None
+            and match.usable * self._page_size >= enough
+        ):
+            route = Route.LOCAL
+        shared = match.pages if route is Route.IMPORT else match.pages[: match.usable]
+        needed = self._pages_short(request) - len(shared)
+        if needed + self.pages.count_idle(shared) > self.pages.free:
+            return False
+        self.pages.hold(shared)
+        request.pages = shared + self.pages.take(needed)
+        (request.slot,) = self.slots.take(1)
+        request.route, request.computed = route, len(shared) * self._page_size
+        request.runnable = route is not Route.IMPORT
+        request.restore = match.checkpoint if request.runnable else None
+        self.admitted[request] = None
+        if self.prefixes:
+            self.prefixes.admit(request, match)
+        return True
+
+    def _work(self, request: Request, count: int, decoding: bool) -> Work:
+        end, draw = request.computed + count, None
+        if end == len(request.tokens) + request.awaited:
+            prime = request.sampling.penalised and not request.sampler_primed
+            history = request.tokens if prime else None
+            number = request.output_length + request.awaited
+            draw = Draw(request.sampling, number, request.logprobs, history)
+        tokens = [AWAITED] if request.awaited else request.tokens[request.computed : end]
+        # Where a step with drafts ends is not known, so its checkpoint is of where it begins.
+        at = request.computed if decoding and self._drafts else end
+        save, offset = None, 0
+        if self.prefixes:
+            save, offset = self.prefixes.take_checkpoint(request, at, decoding)
+        return Work(
+            tokens,
+            request.computed,
+            request.pages,
+            request.slot,
+            decoding,
+            draw,
+            request.restore,
+            save,
+            offset,
+            scoring=None if decoding else _scoring(request, end),
+            following=0 if draw else request.tokens[end],
+            drafts=self._usable_drafts(request) if self._drafts and request.has_decoded else 0,
+            first_decoding=decoding and not request.has_decoded,
+        )
+
+    def _usable_drafts(self, request: Request) -> int:
+        if request.sampling.penalised or request.constraint:  # a draw needs the token before it
+            return 0
+        if self.prefixes and self.prefixes.checkpoints.capacity:  # so that a step ends each page
+            return min(self._drafts, -(request.computed + 1) % self._page_size)
+        return self._drafts
+
+    def _wants_a_step(self, request: Request) -> bool:
+        return request.runnable and request.output_length + request.awaited < request.max_tokens
+
+    def _pages_short(self, request: Request) -> int:
+        length = len(request.tokens) + request.awaited
+        if self._drafts and request.output_length and request.computed + 1 == length:
+            length += draft_room(self._drafts)
+        return -(-length // self._page_size) - len(request.pages)
+
+    def _preempt(self, request: Request) -> None:
+        """Its cache is computed again, here, when it returns."""
+        self._evict(request)
+        self.waiting.appendleft(request)
+        self.preemptions += 1
+
+    def _evict(self, request: Request) -> None:
+        del self.admitted[request]
+        if self.prefixes:
+            self.prefixes.leave(request)
+        self.pages.release(request.pages)
+        self.slots.release([request.slot])
+        request.pages, request.slot, request.computed = [], -1, 0
+        request.runnable = request.sampler_primed = request.has_decoded = False
+
+
+def _scoring(request: Request, end: int) -> Scoring | None:
+    following = request.tokens[request.computed + 1 : end + 1] if request.scoring else ()
+    if not following or request.prompt_scores is None:
+        return None
+    return Scoring(following, request.prompt_scores.rows(request.computed, end))
+
+
+def _share_chunk(pending: dict[Request, int], budget: int) -> dict[Request, int]:
+    """The oldest prompt is sure of half the chunk, so it never starves. The rest goes to those
+    nearest their end, so a short prompt does not wait behind a whole long one."""
+    shares = dict.fromkeys(pending, 0)
+    if oldest := next(iter(pending), None):
+        shares[oldest] = min(pending[oldest], -(-budget // 2))
+        budget -= shares[oldest]
+    for request in sorted(pending, key=pending.__getitem__):
+        more = min(pending[request] - shares[request], budget)
+        shares[request] += more
+        budget -= more
+    return {request: count for request, count in shares.items() if count}

@@ -1,0 +1,1 @@
+"""Speculative decoding: the proposer and the verifier of draft tokens."""

@@ -1,0 +1,1 @@
+"""Engine start-up: weights, memory profiling, KV cache sizing and warm-up."""

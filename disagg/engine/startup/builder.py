@@ -1,0 +1,155 @@
+"""Builds an engine from its configuration: device, kernels, weights, then the cache."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from disagg.common import hub
+from disagg.common.errors import ConfigError
+from disagg.common.settings import EngineConfig
+from disagg.distributed.process_group import Group, Seat
+from disagg.distributed.tensor_parallel import ONE_RANK
+from disagg.engine.engine import Engine
+from disagg.engine.runner.driver import Leader
+from disagg.engine.runner.model_runner import Runner
+from disagg.engine.startup.profiling import check_host_memory, measure_budget
+from disagg.engine.startup.sizing import MOST_SEQS, size_cache
+from disagg.kv_cache.pools import Allocate, CachePools, private_memory
+from disagg.models.loader import LoadedModel, load_model
+from disagg.models.model import Model
+from disagg_kernels.backends import BackendError, Kernels
+from disagg_kernels.checks import check_kernels
+from disagg_kernels.targets import target_of
+
+log = logging.getLogger(__name__)
+
+CHUNK_SIZES = {"cuda": 8192, "cpu": 512}
+
+
+def start_engine(
+    config: EngineConfig,
+    folder: Path,
+    gpu_share: float = 1.0,
+    on_progress: Callable[[float], None] | None = None,
+    *,
+    decodes: bool = True,
+    allocate: Allocate = private_memory,
+    seat: Seat | None = None,
+) -> tuple[Engine, LoadedModel]:
+    """`gpu_share` is this worker's part of a GPU that several share. With a `seat` it is one
+    rank, and only rank 0's engine is to be stepped."""
+    config = config if decodes else replace(config, host_cache_gib=None)
+    device = choose_device(config.device)
+    group = Group(seat, device) if seat else None
+    try:
+        kernels = Kernels(device, config.kernels, config.kernel)
+        document = hub.read_json(folder / "config.json")
+        dtype = choose_dtype(config.dtype, device.type == "cpu", document)
+        loaded = load_model(
+            folder,
+            device,
+            dtype,
+            kernels,
+            on_progress,
+            ranks=group.ranks if group else ONE_RANK,
+            **model_settings(config),
+        )
+        for line in kernels.describe() if not (seat and seat.rank) else ():
+            log.info("kernels: %s", line)
+        _check_kernels(kernels, config)
+        engine = _around(loaded.model, config, gpu_share, decodes, allocate, group)
+    except BackendError as error:
+        raise ConfigError(str(error)) from None
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(
+            "the model, one step and the cache (--chunk-size, --cache-tokens, --max-seqs) do not "
+            f"fit in GPU memory: {str(error).partition(' is free')[0]} is free"
+        ) from None
+    return engine, loaded
+
+
+def _check_kernels(kernels: Kernels, config: EngineConfig) -> None:
+    began, device = time.monotonic(), kernels.device
+    most_tokens = config.chunk_size or CHUNK_SIZES[device.type]
+    cases = 0
+    for finding in check_kernels(kernels.take_bindings(), device, config.page_size, most_tokens):
+        if not finding.passed:
+            raise ConfigError(
+                f"the self-check failed on {target_of(device).name}: {finding}. `disagg verify "
+                "--kernels` checks them all, and --kernel OP=BACKEND chooses another backend"
+            )
+        cases += 1
+    if cases:
+        seconds = time.monotonic() - began
+        log.info("kernels: %d cases agree with their references (%.1f s)", cases, seconds)
+
+
+def _around(
+    model: Model,
+    config: EngineConfig,
+    gpu_share: float,
+    decodes: bool,
+    allocate: Allocate,
+    group: Group | None,
+) -> Engine:
+    layout = model.cache_layout(config.page_size)
+    chunk_size = config.chunk_size or CHUNK_SIZES[model.device.type]
+    drafts = config.speculative_tokens if decodes else 0
+    seqs = config.max_seqs or MOST_SEQS
+    budget, step_bytes = measure_budget(model, layout, chunk_size, seqs, drafts, gpu_share)
+    budget = group.least(budget) if group else budget
+    sizes = size_cache(config, layout, model.max_positions, budget)
+    pages, slots, max_model_len, checkpoints, _ = sizes
+    check_host_memory(host_bytes := pages * layout.host_page_bytes)
+    cache = CachePools(layout, pages, slots, model.device, checkpoints, allocate, 1 + drafts)
+    log.info(
+        "%s on %s; cache for %d tokens, %d requests and %d checkpoints, %d MiB%s",
+        str(model.dtype).removeprefix("torch."),
+        model.device.type,
+        pages * layout.page_size,
+        slots,
+        checkpoints,
+        sizes.device_bytes >> 20,
+        f" and {host_bytes >> 20} MiB on the host" if host_bytes else "",
+    )
+    leads = group and not group.rank
+    runner = (
+        Leader(model, cache, drafts, group) if group and leads else Runner(model, cache, drafts)
+    )
+    # The reference backend reads lengths on the host, so its steps cannot be replayed.
+    capturable = group.capturable if group else model.device.type == "cuda"
+    if decodes and capturable and not model.kernels.uses("reference"):
+        runner.forwarder.capture_graphs(max_model_len)
+    # PyTorch keeps this block and cuts steps' tensors from it, so none has to ask the driver.
+    torch.empty(step_bytes, dtype=torch.uint8, device=model.device)
+    return Engine(runner, chunk_size, max_model_len, not config.no_prefix_cache, group)
+
+
+def model_settings(config: EngineConfig) -> dict[str, Any]:
+    """What a model is built with, whether it is loaded or only outlined."""
+    return dict(
+        kv_cache_dtype=config.kv_cache_dtype,
+        kv_scale_format=config.kv_scale_format,
+        quantization=config.quantization,
+        drafts=bool(config.speculative_tokens),
+        on_host=bool(config.host_cache_gib),
+    )
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise ConfigError(f"--device cuda: PyTorch {torch.__version__} finds no GPU")
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def choose_dtype(name: str, on_cpu: bool, document: Mapping[str, Any]) -> torch.dtype:
+    """Most CPUs multiply bf16 far more slowly than fp32. `document` is config.json."""
+    if name == "auto":
+        stored = document.get("dtype") or document.get("torch_dtype")
+        name = "float32" if on_cpu or stored == "float32" else "bfloat16"
+    return getattr(torch, name)

@@ -1,0 +1,1 @@
+"""The gateway's servers: gRPC, the OpenAI API, and the status and admin routes."""

@@ -1,0 +1,45 @@
+"""Who may come in, and over what."""
+
+import ipaddress
+import logging
+import socket
+from pathlib import Path
+from typing import NamedTuple
+
+from disagg.common.credentials import ClusterKeys, Lock, TlsFiles, checked_key, read_keys, tls_files
+from disagg.common.errors import ConfigError
+from disagg.common.settings import GatewayConfig
+
+log = logging.getLogger(__name__)
+
+
+class Doors(NamedTuple):
+    api: Lock
+    tls: TlsFiles | None
+    cluster: ClusterKeys
+
+    @classmethod
+    def read(cls, config: GatewayConfig) -> "Doors":
+        keys = [checked_key(key, "--api-key") for key in config.api_key]
+        if config.api_key_file is not None:
+            keys += read_keys(Path(config.api_key_file))
+        if tls := tls_files(config, "tls_cert", "tls_key"):
+            tls.context()
+        if not (config.grpc_socket and config.http_socket) and not _is_loopback(config.host):
+            if not keys and not config.allow_unauthenticated:
+                raise ConfigError(
+                    f"--host {config.host} lets other machines in: give --api-key or "
+                    "--api-key-file, or --allow-unauthenticated to serve anyone who can reach it"
+                )
+            if keys and not tls:
+                log.warning("API keys will cross the network in the clear; see --tls-cert")
+        complaint = "the API key is missing or wrong; send it as `authorization: Bearer KEY`"
+        return cls(Lock(keys, complaint), tls, ClusterKeys.read(config))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        found = socket.getaddrinfo(host, None)
+    except (OSError, UnicodeError):
+        return False
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)

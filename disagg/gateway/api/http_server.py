@@ -1,0 +1,101 @@
+"""The HTTP routes."""
+
+import json
+from collections.abc import Callable
+
+import grpc
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from disagg.common.rpc import MAX_MESSAGE_BYTES, CallError
+from disagg.common.settings import ROLES
+from disagg.gateway.api.authentication import Doors
+from disagg.gateway.api.openai.errors import ApiError
+from disagg.gateway.api.status import Exposition, fleet_status
+from disagg.gateway.core import Core
+from disagg.v1.controller_pb2 import RestartRequest, ScaleRequest
+
+MOST_WORKERS = 1024
+
+_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+_OPEN_ROUTES = ("/health", "/ready", "/metrics")
+_OPERATOR_ROUTES = ("/scale", "/restart")
+
+
+def http_app(core: Core, doors: Doors, is_ready: Callable[[], bool]) -> web.Application:
+    exposition = Exposition(core)
+
+    async def health(request: web.Request) -> web.Response:
+        return web.Response(text="alive\n")
+
+    async def ready(request: web.Request) -> web.Response:
+        if is_ready():
+            return web.Response(text="ready\n")
+        return web.Response(status=503, text="not ready\n")
+
+    async def status(request: web.Request) -> web.Response:
+        return web.json_response(await fleet_status(core))
+
+    async def metrics(request: web.Request) -> web.Response:
+        return web.Response(
+            body=await exposition.text(), headers={"Content-Type": _PROMETHEUS_TEXT}
+        )
+
+    async def scale(request: web.Request) -> web.Response:
+        await core.fleet.command("Scale", _scale_request(await request.read()))
+        return web.json_response(await fleet_status(core), status=202)
+
+    async def restart(request: web.Request) -> web.Response:
+        await core.fleet.command("Restart", RestartRequest())
+        return web.json_response(await fleet_status(core), status=202)
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            _check_key(request, doors)
+            return await handler(request)
+        except CallError as error:
+            failure = ApiError.of(error)
+        except ApiError as error:
+            failure = error
+        except web.HTTPClientError as error:  # no such route or method, or too large a body
+            failure = ApiError(f"{request.method} {request.path}: {error.text}", None, error.status)
+        except web.RequestPayloadError:
+            failure = ApiError("the body does not match its Content-Encoding or its length")
+        headers = {"WWW-Authenticate": "Bearer"} if failure.status == 401 else None
+        return web.json_response(failure.body(), status=failure.status, headers=headers)
+
+    app = web.Application(middlewares=[guard], client_max_size=MAX_MESSAGE_BYTES)
+    app.add_routes(
+        web.get(f"/{route.__name__}", route) for route in (health, ready, status, metrics)
+    )
+    app.add_routes(web.post(f"/{route.__name__}", route) for route in (scale, restart))
+    return app
+
+
+def _check_key(request: web.Request, doors: Doors) -> None:
+    """A route that is not listed needs an API key. The cluster secret opens every route."""
+    resource = request.match_info.route.resource
+    route = resource.canonical if resource else None
+    if route in _OPEN_ROUTES:
+        return
+    lock = doors.cluster.lock if route in _OPERATOR_ROUTES else doors.api
+    authorization = request.headers.get("Authorization", "")
+    if not (lock.opens_to(authorization) or doors.cluster.lock.opens_to(authorization)):
+        raise CallError(grpc.StatusCode.UNAUTHENTICATED, lock.complaint)
+
+
+def _scale_request(body: bytes) -> ScaleRequest:
+    try:
+        counts = json.loads(body)
+    except (ValueError, RecursionError):
+        counts = None
+    if not isinstance(counts, dict) or not counts or not set(counts) <= set(ROLES):
+        message = 'the body must be a JSON object with "prefill", "decode" or both'
+        raise CallError(grpc.StatusCode.INVALID_ARGUMENT, message)
+    for role, count in counts.items():
+        least = int(role == "decode")
+        if type(count) is not int or not least <= count <= MOST_WORKERS:
+            message = f"{role} must be a whole number from {least} to {MOST_WORKERS}"
+            raise CallError(grpc.StatusCode.INVALID_ARGUMENT, message)
+    return ScaleRequest(**counts)

@@ -1,0 +1,127 @@
+"""From one choice's GenerateResponses to its JSON, whole or as the chunks of a stream."""
+
+from abc import ABC, abstractmethod
+from itertools import chain
+from typing import Any
+
+from disagg.gateway.api.openai.logprobs import Logprobs, scored_output, scored_prompt
+from disagg.gateway.api.openai.requests import Order
+from disagg.tokenizer.tokenizer import Vocabulary
+from disagg.v1 import inference_pb2 as pb
+
+Json = dict[str, Any]
+
+
+class Choice(ABC):
+    def __init__(self, order: Order, index: int, vocabulary: Vocabulary | None) -> None:
+        self.request, self.size = order.choices[index], order.sizes[index // order.n]
+        self._order, self._index, self._vocabulary = order, index, vocabulary
+        self._logprobs = Logprobs(vocabulary) if self.request.HasField("logprobs") else None
+        self._begun = False
+
+    @abstractmethod
+    def chunks(self, response: pb.GenerateResponse) -> list[Json]:
+        """Empty if the response has nothing that a client can see yet."""
+
+    @abstractmethod
+    def whole(self, response: pb.GenerateResponse) -> Json: ...
+
+    def _entry(self, logprobs: Json | None, finish: str | None, **rest: Any) -> Json:
+        return dict(index=self._index, **rest, logprobs=logprobs, finish_reason=finish)
+
+
+class TextChoice(Choice):
+    def chunks(self, response: pb.GenerateResponse) -> list[Json]:
+        entry = self.whole(response)
+        visible = any(entry[key] for key in ("text", "logprobs", "finish_reason"))
+        # With no tokenizer there is never any text, and a load tool still times the chunks.
+        return [entry] if visible or not self._vocabulary else []
+
+    def whole(self, response: pb.GenerateResponse) -> Json:
+        shown, logprobs = not self._order.echo_only, None
+        echoing, self._begun = self._order.echo and not self._begun, True
+        text = (self._prompt_text() if echoing else "") + (response.text if shown else "")
+        if self._logprobs:
+            prompt = scored_prompt(response.prompt_logprobs) if echoing else ()
+            output = scored_output(response) if shown else ()
+            logprobs = self._logprobs.for_completion(chain(prompt, output))
+        finish = _finish(response)
+        return self._entry(logprobs, finish if shown else finish and "length", text=text)
+
+    def _prompt_text(self) -> str:
+        if self.request.text or not self._vocabulary:
+            return self.request.text
+        return self._vocabulary.decode(list(self.request.tokens.ids))
+
+
+class ChatChoice(Choice):
+    _calls = 0
+
+    def chunks(self, response: pb.GenerateResponse) -> list[Json]:
+        """The role, the reasoning and the end each get a chunk of their own, as clients expect."""
+        deltas: list[Json] = [] if self._begun else [dict(role="assistant", content="")]
+        self._begun = True
+        if response.reasoning:
+            deltas.append(_reasoning(response))
+        if response.text:
+            deltas.append({"content": response.text})
+        for call in response.tool_calls:
+            deltas.append({"tool_calls": [{"index": self._calls} | _call(call)]})
+            self._calls += 1
+        entries = [self._entry(None, None, delta=delta) for delta in deltas]
+        if self._logprobs and response.token_ids:
+            entries = entries or [self._entry(None, None, delta={})]
+            entries[-1]["logprobs"] = self._logprobs.for_chat(scored_output(response))
+        if finish := _finish(response, self._calls):
+            entries.append(self._entry(None, finish, delta={}))
+        return entries
+
+    def whole(self, response: pb.GenerateResponse) -> Json:
+        calls = list(map(_call, response.tool_calls))
+        message: Json = dict(role="assistant", content=response.text or (None if calls else ""))
+        message |= _reasoning(response) if response.reasoning else {}
+        message |= {"tool_calls": calls} if calls else {}
+        logprobs = self._logprobs.for_chat(scored_output(response)) if self._logprobs else None
+        return self._entry(logprobs, _finish(response, len(calls)), message=message)
+
+
+def joined(responses: list[pb.GenerateResponse]) -> pb.GenerateResponse:
+    whole = pb.GenerateResponse()
+    for response in responses:
+        whole.MergeFrom(response)
+    whole.text = "".join(response.text for response in responses)
+    whole.reasoning = "".join(response.reasoning for response in responses)
+    return whole
+
+
+def usage_of(order: Order, usages: list[pb.Usage]) -> Json:
+    """A prompt counts once, however many choices it has."""
+    prompts = [usages[first : first + order.n] for first in range(0, len(usages), order.n)]
+    prompt = sum(choices[0].prompt_tokens for choices in prompts)
+    cached = sum(min(usage.cached_tokens for usage in choices) for choices in prompts)
+    output = 0 if order.echo_only else sum(usage.completion_tokens for usage in usages)
+    return dict(
+        prompt_tokens=prompt,
+        completion_tokens=output,
+        total_tokens=prompt + output,
+        prompt_tokens_details={"cached_tokens": cached},
+    )
+
+
+def _reasoning(response: pb.GenerateResponse) -> Json:
+    """Clients know it by either name."""
+    return dict(reasoning_content=response.reasoning, reasoning=response.reasoning)
+
+
+def _call(call: pb.ToolCall) -> Json:
+    return dict(
+        id=call.id, type="function", function=dict(name=call.name, arguments=call.arguments)
+    )
+
+
+def _finish(response: pb.GenerateResponse, calls: int = 0) -> str | None:
+    if not response.HasField("finish"):
+        return None
+    if response.finish.reason == pb.FINISH_REASON_LENGTH:
+        return "length"
+    return "tool_calls" if calls else "stop"

@@ -1,0 +1,37 @@
+"""A stream of server-sent events."""
+
+import asyncio
+import time
+from typing import Any
+
+from aiohttp import web
+
+from disagg.gateway.chat import json_text
+
+# A call is held back until it is whole, and a proxy may close a connection that is silent.
+QUIET_SECONDS = 5.0
+_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+
+
+class Events:
+    """Nothing is sent before the first event, so an error until then can have its own status."""
+
+    def __init__(self, request: web.Request) -> None:
+        self.response = web.StreamResponse(headers=_HEADERS)
+        self._request, self._turn, self._written_at = request, asyncio.Lock(), time.monotonic()
+
+    async def send(self, events: list[dict[str, Any]], last: bool = False) -> None:
+        # Only ASCII: some clients would take U+2028 or U+0085 for the end of a line.
+        lines = [json_text.dumps(e, ensure_ascii=True, separators=(",", ":")) for e in events]
+        text = "".join(f"data: {line}\n\n" for line in (lines + ["[DONE]"] * last))
+        if not text and time.monotonic() - self._written_at < QUIET_SECONDS:
+            return
+        async with self._turn:
+            if not self.response.prepared:
+                await self.response.prepare(self._request)
+            await self.response.write(text.encode() or b": working\n\n")
+        self._written_at = time.monotonic()

@@ -1,0 +1,76 @@
+"""Log-probabilities, in the two shapes that the API has for them."""
+
+import codecs
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from disagg.tokenizer.tokenizer import Vocabulary
+from disagg.v1 import inference_pb2 as pb
+
+_LEAST = -9999.0  # JSON has no infinity
+
+
+class Scored(NamedTuple):
+    token: int
+    logprob: float | None  # a prompt's first token has none
+    top: list[tuple[int, float]]
+
+
+def scored_output(response: pb.GenerateResponse) -> Iterator[Scored]:
+    for token, entry in zip(response.token_ids, response.logprobs, strict=True):
+        yield Scored(
+            token, entry.logprob, list(zip(entry.top_ids, entry.top_logprobs, strict=True))
+        )
+
+
+def scored_prompt(prompt: pb.PromptLogprobs) -> Iterator[Scored]:
+    top = list(zip(prompt.top_ids, prompt.top_logprobs, strict=True))
+    width = len(top) // max(len(prompt.logprobs), 1)
+    yield Scored(prompt.token_ids[0], None, [])
+    for n, (token, logprob) in enumerate(zip(prompt.token_ids[1:], prompt.logprobs, strict=True)):
+        yield Scored(token, logprob, top[n * width : (n + 1) * width])
+
+
+class Logprobs:
+    """Of one choice."""
+
+    def __init__(self, vocabulary: Vocabulary | None) -> None:
+        self._vocabulary, self._offset = vocabulary, 0
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def for_chat(self, entries: Iterable[Scored]) -> dict[str, Any]:
+        def described(token: int, logprob: float | None) -> dict[str, Any]:
+            value = max(logprob or 0.0, _LEAST)
+            return dict(token=self._name(token), logprob=value, bytes=list(self._bytes(token)))
+
+        content = [
+            described(token, logprob) | {"top_logprobs": [described(*other) for other in top]}
+            for token, logprob, top in entries
+        ]
+        return {"content": content}
+
+    def for_completion(self, entries: Iterable[Scored]) -> dict[str, Any]:
+        tokens, logprobs, tops, offsets = [], list[Any](), list[Any](), []
+        for token, logprob, top in entries:
+            tokens.append(name := self._name(token))
+            offsets.append(self._offset)
+            if self._vocabulary and token not in self._vocabulary.special:
+                self._offset += len(self._characters.decode(self._bytes(token)))
+            if logprob is None:
+                logprobs.append(None)
+                tops.append(None)
+                continue
+            logprobs.append(max(logprob, _LEAST))
+            others = {self._name(other): max(value, _LEAST) for other, value in top}
+            tops.append(others | {name: logprobs[-1]})
+        return dict(tokens=tokens, token_logprobs=logprobs, top_logprobs=tops, text_offset=offsets)
+
+    def _bytes(self, token: int) -> bytes:
+        return self._vocabulary.bytes_of(token) if self._vocabulary else b""
+
+    def _name(self, token: int) -> str:
+        """Names are keys, so part of a character must not be shown as U+FFFD."""
+        try:
+            return (spelling := self._bytes(token)).decode() or f"token_id:{token}"
+        except UnicodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)

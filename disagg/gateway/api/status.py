@@ -1,0 +1,119 @@
+"""Status and metrics, read from the workers when asked."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import grpc
+from prometheus_client import Metric, generate_latest
+
+from disagg.common.metrics import fleet_metrics
+from disagg.gateway.api.worker_counters import Totals
+from disagg.gateway.core import Core
+from disagg.v1.controller_pb2 import WORKER_STATE_READY, Fleet, Member, WorkerState
+from disagg.v1.worker_pb2 import GetMetricsRequest, GetStatusRequest, WorkerStatus
+from disagg.v1.worker_pb2_grpc import WorkerStub
+
+ANSWER_SECONDS = 2.0
+
+
+class _Families(NamedTuple):
+    families: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+async def fleet_status(core: Core) -> dict[str, Any]:
+    fleet, workers = core.fleet.latest, []
+    for member, status in await _ask_workers(core, fleet, "GetStatus", GetStatusRequest()):
+        entry = {
+            "id": member.id,
+            "role": member.role,
+            "state": _state(member, status),
+            "pid": member.endpoint.pid or None,
+            "follower_pids": list(member.endpoint.follower_pids),
+            "address": member.endpoint.address or None,
+            "restarts": member.restarts,
+            "outdated": member.outdated,
+            "error": member.error or None,
+        }
+        counts = WorkerStatus.DESCRIPTOR.fields_by_name
+        workers.append(entry | {name: getattr(status, name, None) for name in counts})
+    wanted = {role: size.wanted for role, size in sorted(fleet.pools.items())}
+    present = Counter(member.role for member in fleet.workers)
+    current = all(m.state == WORKER_STATE_READY and not m.outdated for m in fleet.workers)
+    return {
+        "model": core.card.name,
+        "workers": workers,
+        "wanted": wanted,
+        "settled": current and present == Counter(wanted),
+        "controller": {
+            name: getattr(fleet.controller, name) for name in ("address", "pid", "restarts")
+        },
+    }
+
+
+class Exposition:
+    """The gateway's series, and the fleet's unless it is a sidecar: those must be counted once."""
+
+    def __init__(self, core: Core) -> None:
+        self._core, self._totals = core, dict[str, Totals]()
+        self._turn = asyncio.Lock()  # an older answer must not be stored after a newer one
+
+    async def text(self) -> bytes:
+        families = {family.name: family for family in self._core.metrics.registry.collect()}
+        if self._core.is_sidecar:
+            del families["disagg_worker_restarts"]
+        else:
+            async with self._turn:
+                for family in await self._of_the_fleet():
+                    if families.setdefault(family.name, family) is not family:
+                        families[family.name].samples += family.samples
+        for family in families.values():
+            family.samples = [s for s in family.samples if not s.name.endswith("_created")]
+        return generate_latest(_Families([f for f in families.values() if f.samples]))
+
+    async def _of_the_fleet(self) -> list[Metric]:
+        fleet = self._core.fleet.latest
+        answers = await _ask_workers(self._core, fleet, "GetMetrics", GetMetricsRequest())
+        states = [(member.role, _state(member, answer)) for member, answer in answers]
+        families = fleet_metrics(states, {role: size.wanted for role, size in fleet.pools.items()})
+        self._totals = {m.id: self._totals.get(m.id) or Totals() for m in fleet.workers}
+        for member, answer in answers:
+            totals, process = (
+                self._totals[member.id],
+                (member.endpoint.address, member.endpoint.pid),
+            )
+            totals.update(process, answer.text if answer else None)
+            families += totals.collect({"role": member.role, "worker": member.id})
+        return families
+
+
+async def requests_are_open(core: Core) -> bool:
+    """On any worker, from any gateway."""
+    answers = await _ask_workers(core, core.fleet.latest, "GetStatus", GetStatusRequest())
+    return any(status and status.requests_open for _, status in answers)
+
+
+def _state(member: Member, answer: Any) -> str:
+    state = WorkerState.Name(member.state).removeprefix("WORKER_STATE_").lower()
+    return "unreachable" if state == "ready" and answer is None else state
+
+
+async def _ask_workers(
+    core: Core, fleet: Fleet, method: str, request: Any
+) -> list[tuple[Member, Any]]:
+    """Each worker with its answer, or with None."""
+
+    async def ask(member: Member) -> tuple[Member, Any]:
+        if not member.endpoint.address:
+            return member, None
+        stub = WorkerStub(core.fleet.channels.to(member.endpoint.address))
+        try:
+            return member, await getattr(stub, method)(request, timeout=ANSWER_SECONDS)
+        except grpc.aio.AioRpcError:
+            return member, None
+
+    return await asyncio.gather(*map(ask, fleet.workers))

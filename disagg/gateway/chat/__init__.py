@@ -1,0 +1,1 @@
+"""Chat templates, tool-call and reasoning parsers, and grammars for structured output."""

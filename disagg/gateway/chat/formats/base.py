@@ -1,0 +1,86 @@
+"""What all reply formats have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from disagg.gateway.chat.grammars.lark import Lark
+from disagg.gateway.chat.grammars.schemas import Schema
+
+NAME = r"[\w.:/-]+"  # of a tool
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyFormat(ABC):
+    """A reply is reasoning, content and a section of calls, each of which may be missing."""
+
+    think_open: str = "<think>"
+    think_close: str = "</think>"
+    calls_end_thinking: bool = False  # the model may go straight from reasoning to a call
+    content_open: str = ""
+    content_close: str = ""
+    section_open: str = ""
+    section_close: str = ""
+    call_open: str
+    head: str  # of a call, before its arguments; it has $NAME, and may have $NUMBER
+    tail: str = ""  # after them
+    call_close: str
+    reply_close: str = ""  # before the end-of-sequence token
+    # Whitespace as the model was trained to write it. A parser accepts any.
+    before_call: str = ""
+    between_calls: str = ""
+    after_calls: str = ""
+    inner_markers: tuple[str, ...] = ()  # whatever else in a call may be a special token
+    numbers_calls: bool = False  # a call's id must be functions.NAME:NUMBER
+
+    @property
+    def markers(self) -> list[str]:
+        outer = self.think_open, self.think_close, *self.wrappers, self.section_open
+        return [*outer, self.section_close, self.call_open, self.call_close, *self.inner_markers]
+
+    @property
+    def wrappers(self) -> list[str]:
+        """Markers that mean nothing to a client."""
+        return list(filter(None, (self.content_open, self.content_close, self.reply_close)))
+
+    @property
+    def calls_open(self) -> str:
+        """The first marker after the content, if there are calls."""
+        return self.section_open or self.call_open
+
+    def write_calls(self, calls: Sequence[Call]) -> str:
+        written = (
+            f"{self.before_call}{self.call_open}{self.write(call, n)}{self.call_close}"
+            for n, call in enumerate(calls)
+        )
+        body = self.between_calls.join(written)
+        return f"{self.section_open}{body}{self.after_calls}{self.section_close}"
+
+    def write_head(self, name: str, number: int) -> str:
+        return self.head.replace("$NUMBER", str(number)).replace("$NAME", name)
+
+    def head_rule(self, lark: Lark, lead: str, name: str) -> str:
+        parts = (lead + self.head.replace("$NAME", name)).split("$NUMBER")
+        return " /[0-9]{1,6}/ ".join(map(lark.literal, parts))
+
+    @abstractmethod
+    def write(self, call: Call, number: int) -> str:
+        """What stands between `call_open` and `call_close`."""
+
+    @abstractmethod
+    def read(self, body: str, schemas: Mapping[str, Schema]) -> Call:
+        """The inverse. Raises ValueError if it is malformed."""
+
+    @abstractmethod
+    def is_within_value(self, body: str) -> bool:
+        """If so, a `call_close` that comes next is only part of that value."""
+
+    @abstractmethod
+    def call_rule(self, lark: Lark, lead: str, name: str, schema: Schema, exact: bool) -> str:
+        """The text `lead`, a body that calls this tool, and `call_close`."""

@@ -1,0 +1,50 @@
+"""A conversation as templates expect it: plain dictionaries, in the OpenAI API's shape."""
+
+from collections.abc import Mapping, Sequence
+from itertools import count, groupby
+from typing import Any
+
+from disagg.gateway.chat.formats.base import Call
+
+Message = Mapping[str, Any]
+Messages = Sequence[Message]
+Tools = Sequence[Mapping[str, Any]]
+
+
+class ChatError(Exception):
+    """This conversation cannot be rendered."""
+
+
+def calls_of(message: Message) -> list[Call]:
+    functions = (call["function"] for call in message.get("tool_calls", ()))
+    return [Call(function["name"], function["arguments"]) for function in functions]
+
+
+def with_results_in_order(messages: Messages) -> list[Message]:
+    """Most formats tie a result to its call by their order alone, and clients send results as
+    they finish."""
+    ordered, places = list[Message](), dict[str, int]()
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if not is_result:
+            places = {call["id"]: n for n, call in enumerate(run[-1].get("tool_calls", ()))}
+        elif all(result.get("tool_call_id") in places for result in run):
+            run.sort(key=lambda result: places[result["tool_call_id"]])
+        ordered += run
+    return ordered
+
+
+def with_numbered_calls(messages: Messages) -> list[Message]:
+    """Kimi-K2 takes the name of a call from its id, and imitates the ids that it is shown."""
+    renamed, ids, numbers = list[Message](), dict[str, str](), count()
+    for message in messages:
+        calls = []
+        for call in message.get("tool_calls", ()):
+            ids[call["id"]] = f"functions.{call['function']['name']}:{next(numbers)}"
+            calls.append(call | {"id": ids[call["id"]]})
+        if calls:
+            message = {**message, "tool_calls": calls}
+        elif message.get("tool_call_id") in ids:
+            message = {**message, "tool_call_id": ids[message["tool_call_id"]]}
+        renamed.append(message)
+    return renamed

@@ -1,0 +1,123 @@
+"""A tool's schema, an argument at a time, for formats that write strings without quotes."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from disagg.gateway.chat.grammars.schemas import Schema, SchemaError, check_shape
+
+TYPES = "string", "number", "boolean", "null", "object", "array"
+_DEFINITIONS = "$defs", "definitions"
+_NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$id"}
+_OF_ARGUMENTS = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
+_MOST_KINDS = 64
+
+
+class Kind(NamedTuple):
+    """One of the things that a value may be."""
+
+    type: str  # of TYPES
+    schema: Schema
+
+    @property
+    def is_any_string(self) -> bool:
+        return self.schema == {"type": "string"}
+
+    @property
+    def choices(self) -> list[str]:
+        """Empty unless it is one of a list of strings, and no more is asked of it."""
+        listed = self.schema.get("enum")
+        if self.type != "string" or set(self.schema) != {"type", "enum"}:
+            return []
+        return [x for x in listed if isinstance(x, str)] if isinstance(listed, list) else []
+
+
+def type_of(value: Any) -> str:
+    names = {str: "string", bool: "boolean", type(None): "null", dict: "object", list: "array"}
+    return names.get(type(value), "number")
+
+
+def arguments_schema(declared: Schema) -> Schema:
+    """Unless it says otherwise, a tool takes only the arguments that it lists."""
+    check_shape(declared)
+    if declared.get("type", "object") != "object":
+        raise SchemaError("parameters must have the type object")
+    listed, required = declared.get("properties", {}), declared.get("required", [])
+    if not isinstance(listed, dict) or not isinstance(required, list):
+        raise SchemaError("properties must be an object, and required a list")
+    closed = set(declared) <= _OF_ARGUMENTS | _NOTES and set(map(str, required)) <= set(listed)
+    return {"type": "object"} | ({"additionalProperties": False} if closed else {}) | declared
+
+
+def parameters_of(tool: Schema, exact: bool) -> Iterator[tuple[str, bool]]:
+    """Each one's name, and whether it is required."""
+    others = set(tool) - _OF_ARGUMENTS - _NOTES
+    if others and (exact or "properties" not in tool):
+        raise SchemaError(f"this model's calls cannot be held to {min(others)} at the top level")
+    required = tool.get("required", [])
+    for name in dict.fromkeys([*tool.get("properties", {}), *map(str, required)]):
+        yield name, name in required
+
+
+def kinds_of(tool: Schema, name: str) -> list[Kind]:
+    declared = tool.get("properties")
+    others = tool.get("additionalProperties", True)
+    pending = [declared.get(name, others) if isinstance(declared, dict) else others]
+    kinds: list[Kind] = []
+    for _ in range(_MOST_KINDS):  # references may go round
+        if not pending:
+            break
+        schema = _bare(pending.pop(0))
+        if schema is None:
+            continue
+        if set(schema) == {"$ref"} and (target := _defined(tool, schema["$ref"])) is not None:
+            pending.append(target)
+        elif set(schema) == {"anyOf"} and isinstance(schema["anyOf"], list):
+            pending += schema["anyOf"]
+        else:
+            kinds += _by_type(schema)
+    return kinds + [kind for schema in map(_bare, pending) if schema for kind in _by_type(schema)]
+
+
+def standing_alone(tool: Schema, schema: Schema) -> Schema:
+    """With the whole of the tool's schema where its references lead."""
+    if "$ref" not in str(schema):
+        return schema
+    whole = {key: value for key, value in tool.items() if key not in _NOTES}
+    return {"$defs": {"tool": _repointed(whole)}, "allOf": [_repointed(schema)]}
+
+
+def _repointed(node: Any) -> Any:
+    if isinstance(node, list):
+        return list(map(_repointed, node))
+    if not isinstance(node, dict):
+        return node
+    moved = {key: _repointed(value) for key, value in node.items()}
+    if isinstance(target := node.get("$ref"), str) and target.partition("/")[0] == "#":
+        moved["$ref"] = "#/$defs/tool" + target[1:]
+    return moved
+
+
+def _bare(schema: Any) -> Schema | None:
+    """None if nothing is valid under it."""
+    if not isinstance(schema, dict):
+        return {} if schema else None
+    bare = {key: value for key, value in schema.items() if key not in _NOTES}
+    if "const" in bare and "enum" not in bare:
+        bare["enum"] = [bare.pop("const")]
+    return bare
+
+
+def _defined(tool: Schema, reference: Any) -> Any:
+    for place in _DEFINITIONS:
+        defined, name = tool.get(place), str(reference).removeprefix(f"#/{place}/")
+        if isinstance(defined, dict) and name in defined:
+            return defined[name]
+    return None
+
+
+def _by_type(schema: Schema) -> list[Kind]:
+    listed = schema.get("enum")
+    implied = list(dict.fromkeys(map(type_of, listed))) if isinstance(listed, list) else TYPES
+    given = schema.get("type", implied)
+    names = map(str, given if isinstance(given, list | tuple) else [given])
+    return [Kind("number" if n == "integer" else n, schema | {"type": n}) for n in names]

@@ -1,0 +1,177 @@
+"""Formats that give each argument a tag of its own, and write a string as it is."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from disagg.gateway.chat import json_text
+from disagg.gateway.chat.formats.base import NAME, Call, ReplyFormat
+from disagg.gateway.chat.formats.parameters import (
+    Kind,
+    kinds_of,
+    parameters_of,
+    standing_alone,
+    type_of,
+)
+from disagg.gateway.chat.grammars.lark import Lark
+from disagg.gateway.chat.grammars.schemas import Schema, SchemaError
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaggedCalls(ReplyFormat):
+    head_pattern: str  # with the name
+    value_pattern: str  # of what opens a value, with the key and what is said of its type
+    value_close: str
+    no_arguments: str = ""  # what stands in their place
+
+    @abstractmethod
+    def value_open(self, key: str, type: str, raw: bool) -> str:
+        """`raw` is for a string without quotes. Any other value is JSON."""
+
+    @abstractmethod
+    def read_value(self, text: str, label: str, kinds: list[Kind]) -> Any: ...
+
+    def read_key(self, text: str) -> str:
+        return text
+
+    def write(self, call: Call, number: int) -> str:
+        body = self.write_head(call.name, number + 1)
+        for key, value in call.arguments.items():
+            body += self.value_open(key, type_of(value), raw := isinstance(value, str))
+            body += (value if raw else json_text.dumps(value)) + self.value_close
+        return body + ("" if call.arguments else self.no_arguments) + self.tail
+
+    def read(self, body: str, schemas: Mapping[str, Schema]) -> Call:
+        if not (head := re.match(self.head_pattern, body)):
+            raise ValueError("it has no name")
+        *tagged, rest = body[head.end() :].split(self.value_close)
+        arguments = {}
+        for text in tagged:
+            if not (tag := re.match(self.value_pattern, text)):
+                raise ValueError("an argument has no key")
+            key, value = self.read_key(tag[1]), text[tag.end() :]
+            if re.search(self.value_pattern, value):
+                raise ValueError("a value was left open, and runs into the next")
+            arguments[key] = self.read_value(value, tag[2], kinds_of(schemas.get(head[1], {}), key))
+        if rest.strip() or len(arguments) < len(tagged):
+            raise ValueError("it has stray text, or a key twice")
+        return Call(head[1], arguments)
+
+    def is_within_value(self, body: str) -> bool:
+        return bool(re.search(self.value_pattern, body.rpartition(self.value_close)[2]))
+
+    def call_rule(self, lark: Lark, lead: str, name: str, schema: Schema, exact: bool) -> str:
+        rule = [self.head_rule(lark, lead, name)]
+        for key, required in parameters_of(schema, exact):
+            ways = [self._value_rule(lark, schema, key, k, exact) for k in kinds_of(schema, key)]
+            if any(ways):
+                rule.append(lark.one_of(filter(None, ways)) + ("" if required else "?"))
+            elif required:
+                raise SchemaError(f"no value of {key} is valid")
+        endings = dict.fromkeys(x + self.tail + self.call_close for x in ("", self.no_arguments))
+        return " ".join([*rule, lark.one_of(map(lark.literal, endings))])
+
+    def _value_rule(self, lark: Lark, tool: Schema, key: str, kind: Kind, exact: bool) -> str:
+        """Empty if there is no such value."""
+        raw = self.value_open(key, "string", raw=True)
+        if kind.choices:
+            choices = lark.one_of(lark.literal(x + self.value_close) for x in kind.choices)
+            return f"{lark.literal(raw)} {choices}"
+        if not lark.is_satisfiable(schema := standing_alone(tool, kind.schema), exact):
+            return ""
+        if kind.is_any_string or (kind.type == "string" and not exact):
+            return f"{lark.literal(raw)} {lark.until(self.value_close)}"
+        opening = lark.literal(self.value_open(key, kind.type, raw=False))
+        return f"{opening} {lark.json(schema, exact)} {lark.literal(self.value_close)}"
+
+
+class _Glm(TaggedCalls):
+    """It does not say which values are strings, so the schema has to."""
+
+    def value_open(self, key: str, type: str, raw: bool) -> str:
+        return f"<arg_key>{key}</arg_key><arg_value>"
+
+    def read_value(self, text: str, label: str, kinds: list[Kind]) -> Any:
+        if any(text in kind.choices for kind in kinds):
+            return text
+        try:
+            value = json_text.loads(text)
+        except ValueError:
+            return text
+        may_be_raw = any(kind.is_any_string for kind in kinds)
+        if isinstance(value, str):
+            return text if may_be_raw else value
+        types = {kind.type for kind in kinds}
+        return text if "string" in types and type_of(value) not in types else value
+
+
+class _Dsml(TaggedCalls):
+    def value_open(self, key: str, type: str, raw: bool) -> str:
+        return f'\n<{DSML}parameter name="{key}" string="{str(raw).lower()}">'
+
+    def read_value(self, text: str, label: str, kinds: list[Kind]) -> Any:
+        return text if label == "true" else json_text.loads(text)
+
+
+class _Xtml(TaggedCalls):
+    def value_open(self, key: str, type: str, raw: bool) -> str:
+        # A string with a pattern or a length can be held to those only as JSON.
+        label = "json" if type == "string" and not raw else type
+        return f'{OPEN}argument key="{escape(key)}" type="{label}"{SEPARATOR}'
+
+    def read_value(self, text: str, label: str, kinds: list[Kind]) -> Any:
+        return text if label == "string" else json_text.loads(text)
+
+    def read_key(self, text: str) -> str:
+        return text.replace("&quot;", '"').replace("&amp;", "&")
+
+
+def escape(attribute: str) -> str:
+    return attribute.replace("&", "&amp;").replace('"', "&quot;")
+
+
+GLM = _Glm(
+    call_open="<tool_call>",
+    head="$NAME",
+    head_pattern=rf"\s*({NAME})",
+    value_pattern=r"\s*<arg_key>(.*?)</arg_key>\s*<arg_value>()",
+    value_close="</arg_value>",
+    call_close="</tool_call>",
+    inner_markers=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    calls_end_thinking=True,
+)
+
+DSML = "｜DSML｜"
+DEEPSEEK_V32 = _Dsml(
+    section_open=f"<{DSML}function_calls>",
+    before_call="\n",
+    call_open=f"<{DSML}invoke",
+    head=' name="$NAME">',
+    head_pattern=rf'\s+name="({NAME})"\s*>',
+    value_pattern=rf'\s*<{DSML}parameter\s+name="([^"]*)"\s+string="(true|false)"\s*>',
+    value_close=f"</{DSML}parameter>",
+    no_arguments="\n",
+    tail="\n",
+    call_close=f"</{DSML}invoke>",
+    after_calls="\n",
+    section_close=f"</{DSML}function_calls>",
+)
+
+OPEN, CLOSE, SEPARATOR = "<|open|>", "<|close|>", "<|sep|>"
+KIMI_K3 = _Xtml(
+    think_open=f"{OPEN}think{SEPARATOR}",
+    think_close=f"{CLOSE}think{SEPARATOR}",
+    content_open=f"{OPEN}response{SEPARATOR}",
+    content_close=f"{CLOSE}response{SEPARATOR}",
+    section_open=f"{OPEN}tools{SEPARATOR}",
+    call_open=f"{OPEN}call",
+    head=f' tool="$NAME" index="$NUMBER"{SEPARATOR}',
+    head_pattern=rf'\s+tool="({NAME})"(?:\s+index="\d+")?\s*<\|sep\|>',
+    value_pattern=r'\s*<\|open\|>argument\s+key="([^"]*)"\s+type="(\w+)"\s*<\|sep\|>',
+    value_close=f"{CLOSE}argument{SEPARATOR}",
+    call_close=f"{CLOSE}call{SEPARATOR}",
+    section_close=f"{CLOSE}tools{SEPARATOR}",
+    reply_close=f"{CLOSE}message{SEPARATOR}",
+)

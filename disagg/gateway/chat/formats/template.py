@@ -1,0 +1,78 @@
+"""A checkpoint's Jinja template, in a sandbox, rendered as transformers renders it."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from disagg.gateway.chat import json_text
+from disagg.gateway.chat.formats.base import ReplyFormat
+from disagg.gateway.chat.formats.conversation import ChatError, Messages, Tools
+from disagg.gateway.chat.formats.tool_text import with_calls_as_text, with_tools_described
+
+
+class Template:
+    def __init__(self, source: str, settings: Mapping[str, Any], form: ReplyFormat) -> None:
+        """`settings` are the tokenizer's. Raises jinja2's TemplateSyntaxError."""
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+        )
+        # Jinja's own filter escapes HTML and sorts keys; templates expect one that does not.
+        environment.filters["tojson"] = json_text.dumps
+        variables: dict[str, Any] = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in settings.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        variables |= dict(raise_exception=_refuse, strftime_now=_now)
+        self._template, self._form = environment.from_string(source, variables), form
+        names = {name.name for name in environment.parse(source).find_all(nodes.Name)}
+        self._lists_tools, self._writes_calls = "tools" in names, "tool_calls" in source
+
+    def __call__(self, messages: Messages, tools: Tools, variables: Mapping[str, Any]) -> str:
+        if tools and not self._lists_tools:
+            messages = with_tools_described(messages, tools, self._form)
+        if not self._writes_calls and any("tool_calls" in message for message in messages):
+            messages = with_calls_as_text(messages, self._form)
+        given = dict(messages=messages, tools=tools or None, add_generation_prompt=True)
+        try:
+            return self._template.render({"documents": None, **variables, **given})
+        except ChatError:
+            raise
+        except Exception as error:  # a template is a program, and can raise anything
+            raise ChatError(f"the chat template failed: {error}") from None
+
+
+class Arguments(dict[str, Any]):
+    """A call's. Most templates take them for a mapping, and some for a string of JSON."""
+
+    def __str__(self) -> str:
+        return json_text.dumps(self)
+
+    def __add__(self, text: str) -> str:
+        return str(self) + text
+
+    def __radd__(self, text: str) -> str:
+        return text + str(self)
+
+
+class _Generation(Extension):
+    """This block marks the assistant's words for training, and changes no text."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), True), lineno=line)
+
+
+def _now(form: str) -> str:
+    return datetime.now().strftime(form)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise ChatError(reason)

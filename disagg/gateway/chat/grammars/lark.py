@@ -1,0 +1,70 @@
+"""Writes a grammar in llguidance's dialect of Lark. Each method gives an expression of it."""
+
+import json
+from collections.abc import Iterable
+
+from disagg.gateway.chat.grammars.schemas import Schema, SchemaError, check_grammar, json_rule
+from disagg.tokenizer.tokenizer import Vocabulary
+
+ANY_TEXT = "/(?s:.*)/"
+# An argument that has a reference is compiled with the whole of its tool's schema.
+MOST_TRIED_BYTES = 2 << 20
+
+
+class Lark:
+    """The lexer is greedy and never goes back. So text that belongs together is one literal: two
+    would fail wherever the first is also the start of some longer alternative."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary, self._rules = vocabulary, dict[tuple[str, str], str]()
+        self._tried_bytes = 0
+
+    def literal(self, text: str) -> str:
+        parts = self._vocabulary.split(text)
+        return " ".join(f"<[{p}]>" if isinstance(p, int) else _quoted(p) for p in parts)
+
+    def until(self, marker: str) -> str:
+        """Any text that does not spell the marker, and then the marker."""
+        first, *rest = self._vocabulary.split(marker)
+        if isinstance(first, str) and not rest:
+            return self._define("text", f"{ANY_TEXT} {_quoted(first)}", "[lazy]")
+        lead = first if isinstance(first, str) else ""
+        text = self._define("TEXT", f"{self.without(marker)} {_quoted(lead) if lead else ''}")
+        return f"{text} {self.literal(marker[len(lead) :])}"
+
+    def without(self, marker: str) -> str:
+        return self._define("TEXT", f"{ANY_TEXT} & ~({ANY_TEXT} {_quoted(marker)} {ANY_TEXT})")
+
+    def json(self, schema: Schema, exact: bool) -> str:
+        return self.rule(json_rule(schema, exact))
+
+    def is_satisfiable(self, schema: Schema, exact: bool) -> bool:
+        """Raises SchemaError for any other fault."""
+        rule = json_rule(schema, exact)
+        self._tried_bytes += len(rule)
+        if self._tried_bytes > MOST_TRIED_BYTES:
+            raise SchemaError(f"its arguments expand to over {MOST_TRIED_BYTES} bytes of schema")
+        try:
+            check_grammar(f"start: {rule}")
+        except SchemaError as error:
+            if "Unsatisfiable" not in str(error):
+                raise
+            return False
+        return True
+
+    def one_of(self, expressions: Iterable[str]) -> str:
+        return self.rule(" | ".join(expressions))
+
+    def rule(self, expression: str) -> str:
+        return self._define("rule", expression)
+
+    def grammar(self, start: str) -> str:
+        rules = (f"{name}{how}: {body}" for (body, how), name in self._rules.items())
+        return "\n".join([f"start: {start}", *rules])
+
+    def _define(self, kind: str, body: str, how: str = "") -> str:
+        return self._rules.setdefault((body, how), f"{kind}_{len(self._rules)}")
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

@@ -1,0 +1,101 @@
+"""What the gateway knows of a model from its small files."""
+
+import hashlib
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from disagg.common import hub
+from disagg.common.errors import ModelError
+from disagg.gateway.chat.renderer import ChatRenderer, renderer_for
+from disagg.tokenizer import tiktoken_model
+from disagg.tokenizer.tokenizer import Vocabulary, read_vocabulary
+from disagg.v1.controller_pb2 import ModelFiles
+from disagg.v1.inference_pb2 import Sampling
+
+_TEMPLATE, _TOKENIZER = "chat_template.jinja", "tokenizer.json"
+_FILES = (
+    "config.json",
+    "generation_config.json",
+    _TOKENIZER,
+    tiktoken_model.FILE,
+    "tokenizer_config.json",
+    _TEMPLATE,
+)
+_NEUTRAL: dict[str, Any] = dict(
+    temperature=1.0,
+    top_p=1.0,
+    top_k=0,
+    min_p=0.0,
+    repetition_penalty=1.0,
+    presence_penalty=0.0,
+    frequency_penalty=0.0,
+)
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    name: str
+    model_type: str
+    vocabulary: Vocabulary | None  # None: token ids only
+    render_chat: ChatRenderer
+    sampling_defaults: Sampling
+    end_tokens: frozenset[int]
+
+    @classmethod
+    def read(cls, folder: Path, name: str, chat_template: str | None = None) -> "ModelCard":
+        config = hub.read_json(folder / "config.json")
+        generation = hub.read_json(folder / "generation_config.json", optional=True)
+        family = str(config.get("model_type"))
+        given = {key: generation[key] for key in _NEUTRAL if generation.get(key) is not None}
+        if given.get("top_k") == -1:  # some publishers' way to say "all"
+            del given["top_k"]
+        try:
+            defaults = Sampling(**_NEUTRAL | given)
+        except (TypeError, ValueError) as error:
+            raise ModelError(f"generation_config.json has a bad sampling value: {error}") from None
+        return cls(
+            name,
+            family,
+            read_vocabulary(folder),
+            renderer_for(family, folder, chat_template),
+            defaults,
+            hub.end_tokens(folder),
+        )
+
+    @classmethod
+    def unpack(cls, packed: ModelFiles) -> "ModelCard":
+        try:
+            with tempfile.TemporaryDirectory(prefix="disagg") as folder:
+                for name in set(_FILES) & set(packed.files):
+                    Path(folder, name).write_bytes(packed.files[name])
+                return cls.read(Path(folder), packed.name)
+        except OSError as error:
+            raise ModelError(f"cannot unpack the model's tokenizer: {error}") from None
+
+
+def pack_card(folder: Path, name: str, chat_template: str | None = None) -> ModelFiles:
+    """All that `ModelCard.read` reads, for a gateway that has no copy of the model."""
+    paths = {file: folder / file for file in _FILES if (folder / file).exists()}
+    if chat_template:
+        paths[_TEMPLATE] = Path(chat_template)
+    packed = ModelFiles(name=name, files={file: path.read_bytes() for file, path in paths.items()})
+    if _TOKENIZER in paths:
+        packed.files[_TOKENIZER] = _compact(hub.read_json(paths[_TOKENIZER]))
+    packed.digest = hashlib.sha256(packed.SerializeToString(deterministic=True)).hexdigest()
+    return packed
+
+
+def _compact(tokenizer: dict[str, Any]) -> bytes:
+    """The library reads merges as pairs or as lines. Lines take half the memory to load, but
+    cannot hold a space, and one that starts like a merges.txt is skipped."""
+    merges = tokenizer["model"].get("merges") or []
+    if all(isinstance(pair, list) for pair in merges):
+        lines = [" ".join(pair) for pair in merges]
+        if lines and all(
+            line.count(" ") == 1 and not line.startswith("#version") for line in lines
+        ):
+            tokenizer["model"]["merges"] = lines
+    return json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":")).encode()

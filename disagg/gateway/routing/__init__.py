@@ -1,0 +1,1 @@
+"""Admission, the worker registry, prefix-aware routing and request failover."""

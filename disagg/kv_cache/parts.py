@@ -1,0 +1,104 @@
+"""The one declaration of a model's cache. Pools, transfer and the fingerprint all follow it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import prod
+
+import torch
+
+from disagg.common.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class CachePart:
+    """One kind of thing that a layer keeps, described for the whole model whatever its ranks."""
+
+    name: str
+    shape: tuple[int, ...]  # of one entry
+    dtype: torch.dtype
+    tokens_per_entry: int | None  # None: one entry for each request, rather than pages of them
+    split_axis: int | None = None  # the axis of `shape` that ranks divide; None: replicated
+    # Its layer can save a checkpoint of it this many tokens into a chunk, or more. None: only the
+    # runner can, at a chunk's end.
+    saved_from: int | None = None
+    # Unless 0, it lives in host memory, and a query reads at most this many of its entries.
+    selected: int = 0
+
+    @property
+    def paged(self) -> bool:
+        return self.tokens_per_entry is not None
+
+    def shape_on_each(self, ranks: int) -> tuple[int, ...]:
+        """Of one rank's entry. Rank r holds the r-th of equal runs of the split axis."""
+        if self.split_axis is None:
+            return self.shape
+        shape = list(self.shape)
+        if shape[self.split_axis] % ranks:
+            raise ConfigError(
+                f"--tensor-parallel {ranks} does not divide the {shape[self.split_axis]} heads "
+                f"of this model's {self.name}"
+            )
+        shape[self.split_axis] //= ranks
+        return tuple(shape)
+
+
+@dataclass(frozen=True)
+class PartLayout:
+    """A part with every layer that declares it. Its unit is a page, or a request's slot."""
+
+    part: CachePart
+    layers: tuple[int, ...]
+    unit_shape: tuple[int, ...]  # on one rank
+
+    @property
+    def unit_bytes(self) -> int:
+        """Of one layer."""
+        return prod(self.unit_shape) * self.part.dtype.itemsize
+
+
+class CacheLayout:
+    """Its shapes and bytes are those of one of the `ranks`."""
+
+    def __init__(
+        self, declared: Iterable[tuple[int, CachePart]], page_size: int, ranks: int = 1
+    ) -> None:
+        layers: dict[CachePart, list[int]] = {}
+        for layer, part in declared:
+            layers.setdefault(part, []).append(layer)
+        self.page_size, self.ranks = page_size, ranks
+        self.parts = [
+            PartLayout(part, tuple(users), _unit_shape(part, page_size, ranks))
+            for part, users in layers.items()
+        ]
+        self.page_bytes = self._bytes(paged=True)
+        self.slot_bytes = self._bytes(paged=False)
+        self.on_host = next((p for p in self.parts if p.part.selected), None)
+
+    @property
+    def host_page_bytes(self) -> int:
+        """Those of `page_bytes` that are not on the device."""
+        return self.on_host.unit_bytes * len(self.on_host.layers) if self.on_host else 0
+
+    @property
+    def saved_from(self) -> int | None:
+        """That of the whole state."""
+        limits = [p.part.saved_from for p in self.parts if not p.part.paged]
+        return None if None in limits else max(filter(None, limits), default=1)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def _bytes(self, paged: bool) -> int:
+        return sum(p.unit_bytes * len(p.layers) for p in self.parts if p.part.paged == paged)
+
+
+def _unit_shape(part: CachePart, page_size: int, ranks: int) -> tuple[int, ...]:
+    shape = part.shape_on_each(ranks)
+    if part.tokens_per_entry is None:
+        return shape
+    if page_size % part.tokens_per_entry:
+        raise ConfigError(
+            f"--page-size {page_size} is not a multiple of the {part.tokens_per_entry} tokens "
+            f"in each entry of this model's {part.name}"
+        )
+    return page_size // part.tokens_per_entry, *shape

@@ -1,0 +1,97 @@
+"""The tensors behind a cache layout. They share one block of memory, which a peer can map; only a
+part that lives on the host has its own."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from disagg.kv_cache.host import HotRows, reachable_memory
+from disagg.kv_cache.parts import CacheLayout, CachePart, PartLayout
+from disagg_kernels.copy import Runs, copy_runs
+
+ALIGNMENT = 1024  # of each pool; as many bytes before the first are left for the block's name
+
+# Bytes and a device -> a uint8 tensor
+Allocate = Callable[[int, torch.device], Tensor]
+
+
+class PoolMap:
+    """Where everything lies in the block. Each part's pool is [layers, pages or states, *unit].
+    A pool that lies `apart` takes no room in it, but its start too counts from the block's."""
+
+    def __init__(
+        self, layout: CacheLayout, pages: int, states: int, apart: PartLayout | None = None
+    ) -> None:
+        self.layout, self.pages, self.states = layout, pages, states
+        self.units = [pages if p.part.paged else states for p in layout.parts]
+        self.sizes = [
+            len(p.layers) * units * p.unit_bytes
+            for p, units in zip(layout.parts, self.units, strict=True)
+        ]
+        inside = (size * (p is not apart) for p, size in zip(layout.parts, self.sizes, strict=True))
+        padded = (-(-size // ALIGNMENT) * ALIGNMENT for size in inside)
+        *self.starts, self.nbytes = accumulate(padded, initial=ALIGNMENT)
+
+    def offsets(self, part: int, units: Sequence[int] | np.ndarray) -> np.ndarray:
+        """[layers, units] of these pages or states."""
+        described = self.layout.parts[part]
+        layers = np.arange(len(described.layers))[:, None]
+        places = layers * self.units[part] + np.asarray(units, np.int64)
+        return self.starts[part] + places * described.unit_bytes
+
+
+def private_memory(nbytes: int, device: torch.device) -> Tensor:
+    return torch.empty(nbytes, dtype=torch.uint8, device=device)
+
+
+class CachePools:
+    """Nothing is cleared, here or between requests: a kernel reads no row that its sequence has
+    not written, and takes a fresh sequence's state as zero. A per-request pool holds the slots,
+    and then the prefix cache's checkpoints. A decoding request has `queries` tokens a step."""
+
+    def __init__(
+        self,
+        layout: CacheLayout,
+        pages: int,
+        slots: int,
+        device: torch.device,
+        checkpoints: int = 0,
+        allocate: Allocate = private_memory,
+        queries: int = 1,
+    ) -> None:
+        self.layout, self.pages, self.slots, self.device = layout, pages, slots, device
+        self.checkpoints = checkpoints
+        self.map = where = PoolMap(layout, pages, slots + checkpoints, layout.on_host)
+        self.memory = allocate(where.nbytes, device)
+        self.hot = HotRows(layout.on_host, slots, queries, device) if layout.on_host else None
+        self.tensors = []
+        for number, p in enumerate(layout.parts):
+            if p is layout.on_host:
+                pool = reachable_memory(where.sizes[number], device)
+                where.starts[number] = pool.data_ptr() - self.memory.data_ptr()
+            else:
+                pool = self.memory[where.starts[number] :][: where.sizes[number]]
+            self.tensors.append(
+                pool.view(p.part.dtype).view(-1, where.units[number], *p.unit_shape)
+            )
+        self._views = {
+            (p.part, layer): view
+            for p, tensor in zip(layout.parts, self.tensors, strict=True)
+            for layer, view in zip(p.layers, tensor, strict=True)
+        }
+
+    def of(self, part: CachePart, layer: int) -> Tensor:
+        return self._views[part, layer]
+
+    def copy_states(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Every per-request part, from each pair's first state to its second."""
+        runs = []
+        for number, described in enumerate(self.layout.parts if pairs else ()):
+            if not described.part.paged:
+                ends = (self.map.offsets(number, end).ravel() for end in zip(*pairs, strict=True))
+                runs.append(Runs.equal(next(ends), next(ends), described.unit_bytes))
+        if runs:
+            copy_runs(Runs.join(runs), self.memory.data_ptr(), self.memory.data_ptr(), self.device)

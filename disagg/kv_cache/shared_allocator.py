@@ -1,0 +1,81 @@
+"""Cache that requests may share, and that can be found by its content after they have left."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+
+from disagg.kv_cache.allocator import Allocator
+
+
+class SharedUnits:
+    """Pages, or state checkpoints. A unit that is published under a key is never written again.
+    It counts as free while nobody holds it, and the longest unused is taken first."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._blank = Allocator(capacity)
+        self._holders: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # oldest first
+        self._unit_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return self.capacity - len(self._holders)
+
+    @property
+    def in_use(self) -> int:
+        return len(self._holders)
+
+    @property
+    def kept(self) -> int:
+        """Published, and held by nobody."""
+        return len(self._idle)
+
+    def take(self, count: int) -> list[int]:
+        while self._blank.free < count:
+            self.withdraw([next(iter(self._idle))])
+        units = self._blank.take(count)
+        self._holders.update(dict.fromkeys(units, 1))
+        return units
+
+    def find(self, key: bytes) -> int | None:
+        return self._unit_of.get(key)
+
+    def find_run(self, keys: Iterable[bytes]) -> list[int]:
+        """Those of the keys up to the first that is missing."""
+        return [self._unit_of[key] for key in takewhile(self._unit_of.__contains__, keys)]
+
+    def count_idle(self, units: Iterable[int]) -> int:
+        return sum(map(self._idle.__contains__, units))
+
+    def hold(self, units: Iterable[int]) -> None:
+        for unit in units:
+            self._holders[unit] = self._holders.get(unit, 0) + 1
+            self._idle.pop(unit, None)
+
+    def release(self, units: Sequence[int]) -> None:
+        """A sequence's last page grows old first, since it is useless without the others."""
+        blank = []
+        for unit in reversed(units):
+            if holders := self._holders.pop(unit) - 1:  # a release too many raises
+                self._holders[unit] = holders
+            elif unit in self._key_of:
+                self._idle[unit] = None
+            else:
+                blank.append(unit)
+        self._blank.release(blank[::-1])
+
+    def publish(self, key: bytes, unit: int) -> None:
+        """The unit must be held. It replaces any other of that key."""
+        if (other := self._unit_of.get(key)) is not None:
+            self.withdraw([other])
+        self._unit_of[key], self._key_of[unit] = unit, key
+
+    def withdraw(self, units: Iterable[int]) -> None:
+        for unit in units:
+            if unit in self._key_of:
+                del self._unit_of[self._key_of.pop(unit)]
+            if unit in self._idle:
+                del self._idle[unit]
+                self._blank.release([unit])

@@ -1,0 +1,32 @@
+"""The checksum of a hand-over's events."""
+
+import xxhash
+from google.protobuf.message import DecodeError
+
+from disagg.kv_transfer.errors import TransferError
+from disagg.v1.worker_pb2 import PrefillEvent, PrefillRequest
+
+
+class Seal:
+    """It covers the request too, so a prompt that was damaged on its way to the sender shows."""
+
+    def __init__(self, request: PrefillRequest) -> None:
+        self._seed = xxhash.xxh3_64_intdigest(request.SerializeToString(deterministic=True))
+
+    def close(self, event: PrefillEvent) -> bytes:
+        event.checksum = self._checksum(event)
+        return event.SerializeToString()
+
+    def open(self, message: bytes) -> PrefillEvent:
+        try:
+            event = PrefillEvent.FromString(message)
+        except DecodeError:
+            raise TransferError("corrupt", "a message cannot be parsed") from None
+        claimed = event.checksum
+        if claimed != self._checksum(event):
+            raise TransferError("corrupt", "a message is damaged, or is for another request")
+        return event
+
+    def _checksum(self, event: PrefillEvent) -> int:
+        event.ClearField("checksum")
+        return xxhash.xxh3_64_intdigest(event.SerializeToString(deterministic=True), self._seed)

@@ -1,0 +1,108 @@
+"""The receiving end of one Prefill.Run call."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+import grpc
+
+from disagg.common import rpc
+from disagg.kv_transfer import errors
+from disagg.kv_transfer.checksum import Seal
+from disagg.kv_transfer.errors import TransferError
+from disagg.kv_transfer.manifest import Holding
+from disagg.kv_transfer.rank_receiver import Delegate, start_of
+from disagg.kv_transfer.receiver import OnMoved, Receiver, receiving
+from disagg.kv_transfer.senders import Senders
+from disagg.v1.worker_pb2 import FirstToken, PrefillEvent, PrefillRequest, ReceiveStart
+
+RUN = "/disagg.v1.Prefill/Run"
+_SLOWEST_CLOCK = 0.999  # ours, against the sender's
+
+
+async def pull(
+    senders: Senders,
+    delegate: Callable[[ReceiveStart, OnMoved], list[Delegate]],
+    address: str,
+    request: PrefillRequest,
+    holding: Holding,
+    on_moved: OnMoved,
+    on_first_token: Callable[[FirstToken, int], Awaitable[None]],
+) -> None:
+    """Returns once the first token has arrived, and every rank has its cache. However it ends, no
+    copy is left running. `on_first_token` is also told how many tokens the sender had cached."""
+    began = time.monotonic()  # before the request can have arrived
+    call = _Call(senders.channels.to(address), request)
+    try:
+        await call.write(request)
+        manifest = (await call.expect("manifest")).manifest
+        async with AsyncExitStack() as stack:
+            own = receiving(senders, address, manifest, holding, on_moved)
+            receivers: list[Receiver | Delegate] = [await stack.enter_async_context(own)]
+            for other in delegate(start_of(address, manifest, holding), on_moved):
+                stack.push_async_callback(other.close)
+                receivers.append(other)
+            while (event := await call.expect("ready", "first_token")).HasField("ready"):
+                for receiver in receivers:
+                    receiver.fetch(event.ready)
+            for receiver in receivers:
+                receiver.fetch(None)
+            await on_first_token(event.first_token, manifest.cached_tokens)
+            for receiver in receivers:
+                while not await receiver.settled(errors.STALL_SECONDS / 6):
+                    await call.write(PrefillRequest())
+        if time.monotonic() - began > _SLOWEST_CLOCK * event.first_token.held_seconds:
+            await call.finish()
+    finally:
+        call.cancel()
+
+
+class _Call:
+    def __init__(self, channel: rpc.Channel, request: PrefillRequest) -> None:
+        self._call = channel.stream_stream(RUN, PrefillRequest.SerializeToString)()
+        self._seal, self.cancel = Seal(request), self._call.cancel
+
+    async def write(self, request: PrefillRequest) -> None:
+        async with _translating():
+            with suppress(asyncio.InvalidStateError):  # it has ended, and the next read says how
+                await self._call.write(request)
+
+    async def expect(self, *kinds: str) -> PrefillEvent:
+        event = await self._read()
+        if event is None or event.WhichOneof("event") not in kinds:
+            raise TransferError("corrupt", f"the {kinds[-1].replace('_', ' ')} never arrived")
+        return event
+
+    async def finish(self) -> None:
+        """Returns only if the sender has held the cache until now."""
+        async with _translating():
+            await self._call.done_writing()
+        if await self._read() is not None:
+            raise TransferError("corrupt", "a message came after the first token")
+
+    async def _read(self) -> PrefillEvent | None:
+        while True:
+            async with _translating():
+                message = await self._call.read()
+            if not isinstance(message, bytes):
+                return None
+            if message:
+                return self._seal.open(message)
+
+
+@asynccontextmanager
+async def _translating() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(errors.STALL_SECONDS):
+            yield
+    except TimeoutError:
+        raise TransferError("stalled", f"nothing moved for {errors.STALL_SECONDS:g} s") from None
+    except grpc.aio.AioRpcError as error:
+        verdict = rpc.verdict_in(error)
+        if verdict is None:
+            raise TransferError("unreachable", error.details() or error.code().name) from None
+        if verdict.code == grpc.StatusCode.INTERNAL:  # the model's failure, not the hand-over's
+            raise verdict from None
+        differ = verdict.code == grpc.StatusCode.FAILED_PRECONDITION
+        raise TransferError("mismatch" if differ else "refused", str(verdict)) from None

@@ -1,0 +1,81 @@
+"""Copies one rank's share of a hand-over, as it becomes ready."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+
+from disagg.common.metrics import Transport
+from disagg.kv_transfer.copier import Landing
+from disagg.kv_transfer.manifest import Cargo, Holding, cargoes_of
+from disagg.kv_transfer.senders import Senders
+from disagg.kv_transfer.transports.base import Source
+from disagg.v1.worker_pb2 import Manifest, Ready
+from disagg_kernels.copy import Runs
+
+OnMoved = Callable[[Transport, int], None]
+
+
+class Receiver:
+    """It has at most `lanes` copies queued on a source, so a long prompt holds up no other."""
+
+    def __init__(self, landing: Landing, on_moved: OnMoved) -> None:
+        self._landing, self._on_moved = landing, on_moved
+        self._ways: list[tuple[Cargo, Source, asyncio.Semaphore]] = []
+        self._copies: list[asyncio.Task[None]] = []
+
+    def add(self, cargo: Cargo, source: Source) -> None:
+        self._ways.append((cargo, source, asyncio.Semaphore(source.lanes)))
+
+    def fetch(self, ready: Ready | None) -> None:
+        """None: all that is left."""
+        for cargo, source, lanes in self._ways:
+            reach = (ready.pages, ready.layers * source.by_layer) if ready else (0, math.inf)
+            if len((runs := cargo.take(*reach)).sizes):
+                for share in source.split(runs):
+                    self._begin(source, lanes, share)
+
+    async def settled(self, seconds: float | None) -> bool:
+        """Whether every copy so far has ended within this time. Raises the error of any."""
+        if self._copies:
+            done, pending = await asyncio.wait(
+                self._copies, timeout=seconds, return_when=asyncio.FIRST_EXCEPTION
+            )
+            for copy in done:
+                copy.result()
+            self._copies = list(pending)
+        return not self._copies
+
+    async def close(self) -> None:
+        """Afterwards nothing is written to the request's cache."""
+        for copy in self._copies:
+            if not copy.cancel() and not copy.cancelled():
+                copy.exception()  # or it would be logged
+        await self._landing.close()
+
+    def _begin(self, source: Source, lanes: asyncio.Semaphore, runs: Runs) -> None:
+        async def finish(rest: Callable[[], None]) -> None:
+            async with lanes:
+                await asyncio.get_running_loop().run_in_executor(source.threads, rest)
+            count()
+
+        count = partial(self._on_moved, source.transport, int(runs.sizes.sum()))
+        if rest := source.begin(runs, self._landing):
+            self._copies.append(asyncio.create_task(finish(rest)))
+        else:
+            count()
+
+
+@asynccontextmanager
+async def receiving(
+    senders: Senders, address: str, manifest: Manifest, holding: Holding, on_moved: OnMoved
+) -> AsyncIterator[Receiver]:
+    """From the worker at `address`."""
+    receiver = Receiver(Landing(senders.copier), on_moved)
+    async with AsyncExitStack() as stack:
+        for cargo in cargoes_of(senders.copier.cache.map, senders.rank, holding, manifest):
+            source = senders.source(address, cargo.pool, cargo.pool_bytes)
+            receiver.add(cargo, await stack.enter_async_context(source))
+        stack.push_async_callback(receiver.close)
+        yield receiver

@@ -1,0 +1,81 @@
+"""A decode rank's way to each prefill rank's pool, kept for as long as that worker lives."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+import grpc
+
+from disagg.common import rpc
+from disagg.common.credentials import ClusterKeys
+from disagg.kv_transfer.copier import Copier
+from disagg.kv_transfer.transports.base import Source
+from disagg.kv_transfer.transports.grpc_transport import WireSource
+from disagg.kv_transfer.transports.ipc_transport import MappedSource, boot_id
+from disagg.v1.worker_pb2 import GetStatusRequest, Pool
+from disagg.v1.worker_pb2_grpc import WorkerStub
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Sender:
+    source: asyncio.Task[Source]
+    users: int = 0
+    unused: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Senders:
+    def __init__(self, copier: Copier, keys: ClusterKeys, may_map: bool, rank: int) -> None:
+        self.rank = rank
+        self.copier, self.channels, self._keys = copier, rpc.Channels(keys), keys
+        self._boot_id = boot_id() if may_map else ""
+        self._known: dict[bytes, _Sender] = {}
+        self._watches: set[asyncio.Task[None]] = set()
+
+    @contextlib.asynccontextmanager
+    async def source(self, address: str, pool: Pool, nbytes: int) -> AsyncIterator[Source]:
+        """Of the worker at `address`, whose pool is `nbytes` long."""
+        if pool.id not in self._known:
+            opening = asyncio.create_task(asyncio.to_thread(self._open, pool, nbytes))
+            self._known[pool.id] = _Sender(opening)
+            watch = asyncio.create_task(self._keep(address, pool.id))
+            self._watches.add(watch)
+            watch.add_done_callback(self._watches.discard)
+        sender = self._known[pool.id]
+        sender.users += 1
+        sender.unused.clear()
+        try:
+            yield await asyncio.shield(sender.source)
+        finally:
+            sender.users -= 1
+            if not sender.users:
+                sender.unused.set()
+
+    async def close(self) -> None:
+        await self.channels.close()
+        await asyncio.gather(*self._watches, return_exceptions=True)
+
+    def _open(self, pool: Pool, nbytes: int) -> Source:
+        if self._boot_id and pool.boot_id == self._boot_id and pool.WhichOneof("handle"):
+            try:
+                return MappedSource(pool, nbytes, self.copier)
+            except (ImportError, OSError) as error:
+                log.warning("cannot map the pool at %s, so it takes gRPC: %s", pool.address, error)
+        return WireSource(pool, self._keys)
+
+    async def _keep(self, address: str, pool_id: bytes) -> None:
+        """A dead worker's pool is let go at once, since its successor needs the memory."""
+        try:
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                pulse = WorkerStub(self.channels.to(address)).Pulse(GetStatusRequest())
+                async for status in pulse:
+                    if status.draining:  # an open call would hold up its exit
+                        pulse.cancel()
+                        break
+        finally:
+            sender = self._known.pop(pool_id)
+            await sender.unused.wait()
+            await asyncio.to_thread((await sender.source).close)

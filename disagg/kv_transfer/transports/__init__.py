@@ -1,0 +1,1 @@
+"""KV transfer transports: gRPC between hosts, shared memory and CUDA IPC within one."""

@@ -1,0 +1,1 @@
+"""Starts and stops a service's processes, and finds a running one."""

@@ -1,0 +1,105 @@
+"""A whole service on this machine: Ray, the fleet and a gateway, for as long as some work lasts."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import uvloop
+from rich.console import Console
+from rich.progress import Progress
+
+from disagg.cluster.ray.session import ray_session
+from disagg.common import hub
+from disagg.common.errors import DisaggError
+from disagg.common.logs import log_to_stderr, with_log_format
+from disagg.common.settings import ServeConfig
+from disagg.gateway.api.authentication import Doors
+from disagg.gateway.api.listeners import check_listeners, check_port
+from disagg.gateway.api.status import requests_are_open
+from disagg.gateway.model_info import ModelCard, pack_card
+from disagg.gateway.routing.registry import FleetView
+from disagg.gateway.server import Gateway
+from disagg.launcher.signals import SIGNALS, until_signalled
+from disagg.v1.controller_pb2 import WORKER_STATE_FAILED, WORKER_STATE_READY
+
+log = logging.getLogger(__name__)
+
+
+def run_service(
+    config: ServeConfig, work: Callable[[Gateway], Coroutine[Any, Any, Any]], *, brief: bool = True
+) -> Any:
+    """Run `work` once every worker is ready, then stop everything. SIGINT and SIGTERM drain the
+    gateway, stop everything and raise KeyboardInterrupt. `brief` keeps the log for a person who
+    waits for the work's own output."""
+    if brief:
+        config = replace(config, log_format="text", no_request_log=True)
+    config = with_log_format(config)
+    log_to_stderr("gateway", config)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    doors = Doors.read(config)
+    check_listeners(config)
+    if not config.ray_address:
+        check_port("127.0.0.1", config.controller_port, "--controller-port")
+    folder = (hub.locate_without_weights if config.pools else hub.locate)(config.model)
+    card = ModelCard.read(folder, config.served_model_name or config.model, config.chat_template)
+    try:
+        with ray_session(config.ray_address):
+            try:
+                return uvloop.run(until_signalled(_serving(config, folder, card, doors), work))
+            finally:
+                for number in SIGNALS:  # a second signal must not cut the clean-up short
+                    signal.signal(number, signal.SIG_IGN)
+    except (asyncio.CancelledError, SystemExit):  # while it starts, Ray turns SIGTERM into an exit
+        raise KeyboardInterrupt from None
+    finally:
+        for number in SIGNALS:
+            signal.signal(number, signal.default_int_handler)
+
+
+@contextlib.asynccontextmanager
+async def _serving(
+    config: ServeConfig, folder: Path, card: ModelCard, doors: Doors
+) -> AsyncIterator[Gateway]:
+    from disagg.cluster.ray.fleet import drain_fleet, run_fleet  # imports Ray, after the session
+
+    gateway = Gateway(card, config, doors)
+    files = pack_card(folder, card.name, config.chat_template)
+    try:
+        await gateway.listen()  # first, so that /health answers while nodes are awaited
+        async with run_fleet(config, folder, files, doors.cluster) as controller:
+            try:
+                gateway.follow(controller)
+                await _wait_for_workers(gateway.core.fleet, config.log_format == "text")
+                yield gateway
+            finally:
+                deadline = time.monotonic() + config.drain_seconds
+                await gateway.drain()
+                if await requests_are_open(gateway.core):
+                    await drain_fleet(max(0, deadline - time.monotonic()))
+    finally:
+        await gateway.stop()
+
+
+async def _wait_for_workers(fleet: FleetView, may_draw: bool) -> None:
+    console = Console(stderr=True)
+    draws = may_draw and console.is_terminal
+    with Progress(console=console, transient=True, disable=not draws) as progress:
+        bars, quarters = {}, dict[str, int]()
+        while not fleet.ready:
+            await fleet.changed()
+            for member in fleet.members:
+                if member.state == WORKER_STATE_FAILED:
+                    raise DisaggError(member.error)
+                done = 1.0 if member.state == WORKER_STATE_READY else member.progress
+                if member.id not in bars:
+                    bars[member.id] = progress.add_task(f"loading {member.id}", total=1)
+                progress.update(bars[member.id], completed=done)
+                if not draws and int(4 * done) > quarters.get(member.id, 0):
+                    quarters[member.id] = int(4 * done)
+                    log.info("loading %s: %.0f%%", member.id, 100 * done)

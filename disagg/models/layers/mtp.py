@@ -1,0 +1,56 @@
+"""A checkpoint's multi-token-prediction (MTP) layer.
+
+Its row at position p joins the model's hidden state there with the token at p + 1, and predicts the
+one at p + 2. Further drafts come from feeding it its own output.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from disagg.models.fields import Fields
+from disagg.models.layers.block import Block
+from disagg.models.layers.embedding import Vocabulary
+from disagg.models.layers.linear import Linear
+from disagg.models.layers.norm import RmsNorm
+from disagg.models.layers.residual import Sum
+from disagg.models.scope import Scope
+from disagg.models.step import Step
+
+
+class DraftForm(NamedTuple):
+    """How a family builds it. Its residual is a plain sum, whatever the model's."""
+
+    make_block: Callable[[Scope], Block]
+    takes_normed: bool = True  # hidden states pass the final norm on their way to it
+
+
+class DraftLayer:
+    """It shares the model's embedding and head, of which a checkpoint may hold second copies."""
+
+    def __init__(
+        self, scope: Scope, config: Fields, form: DraftForm, vocabulary: Vocabulary, norm: RmsNorm
+    ) -> None:
+        hidden, eps = config.count("hidden_size"), config.number("rms_norm_eps")
+        self._token_norm, self._hidden_norm, self._norm = (
+            RmsNorm(scope.at(name), hidden, eps) for name in ("enorm", "hnorm", "shared_head.norm")
+        )
+        self._join = Linear(scope.plain_matrix("eh_proj", hidden, 2 * hidden))
+        self.block, self._takes_normed = form.make_block(scope), form.takes_normed
+        self._vocabulary, self._model_norm, self._kernels = vocabulary, norm, scope.kernels
+
+    def __call__(
+        self, following: Tensor, hidden: Tensor, step: Step, wanted: Tensor, *, own: bool = False
+    ) -> Tensor:
+        """Its hidden state at the `wanted` rows. `hidden` is the model's, or else its `own`."""
+        if self._takes_normed:
+            hidden = (self._norm if own else self._model_norm)(hidden)
+        inputs = self._token_norm(self._vocabulary.embed(following)), self._hidden_norm(hidden)
+        residual = Sum(self._join(torch.cat(inputs, 1)), self._kernels)
+        self.block(residual, step, wanted)
+        return residual.result()
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._vocabulary.logits(self._norm(hidden))

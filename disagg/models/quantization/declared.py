@@ -1,0 +1,54 @@
+"""Foretells from a config's patterns which modules its checkpoint holds quantised."""
+
+import re
+from functools import cache
+
+import torch
+
+from disagg.common.errors import ModelError
+from disagg.models.quantization.scheme import CHANNEL, Scheme
+from disagg_kernels.packing import E4M3
+from disagg_kernels.quantised.matrix import Quantised
+
+# A config's patterns use the names of its checkpoint, which may be any of these.
+_ROOTS = "model.", "model.language_model.", "language_model.model."
+_NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+
+
+def outline_quantised(scheme: Scheme, module: str, rows: int, columns: int) -> Quantised | None:
+    """What read_quantised would give, with tensors that have only shapes."""
+    found = next((f for f, targets in scheme.targets.items() if _is_named(module, targets)), None)
+    if found is None or _is_named(module, scheme.ignored):
+        return None
+    if found.rows is None:
+        found = CHANNEL  # as it is held
+    dtypes = (torch.uint8, torch.uint8) if found.four_bit else (E4M3, torch.float32)
+    stored = columns // 2 if found.four_bit else columns
+    values = torch.empty(rows, stored, dtype=dtypes[0], device="meta")
+    scales = torch.empty(found.grid_of(rows, columns), dtype=dtypes[1], device="meta")
+    return Quantised(values, scales, found.block_of(rows, columns))
+
+
+def _is_named(module: str, patterns: tuple[str, ...]) -> bool:
+    """A pattern is "Linear", "re:" and a regular expression, or some of a name's dotted parts."""
+    tail = module.removeprefix("model.")
+    tails = {tail, tail.replace(".mlp.", ".block_sparse_moe.")} if "experts." in tail else {tail}
+    if ".experts." in tail:
+        ends = (name.rpartition(".") for name in tails)
+        tails = tails | {f"{expert}.{_NUMBERED[matrix]}" for expert, _, matrix in ends}
+    expression = _expression(patterns)
+    return any(expression.match(root + name) for root in ("", *_ROOTS) for name in tails)
+
+
+@cache
+def _expression(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    def translated(pattern: str) -> str:
+        if pattern.startswith("re:"):
+            return f"(?:{pattern[3:]})"
+        parts = re.escape(pattern).replace(r"\*", ".*")
+        return "" if pattern == "Linear" else rf"(?:.*\.)?{parts}(?:\.|$)"
+
+    try:
+        return re.compile("|".join(map(translated, patterns)) if patterns else "(?!)")
+    except re.error as error:
+        raise ModelError(f"config.json: quantization_config has a bad pattern: {error}") from None

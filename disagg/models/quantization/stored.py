@@ -1,0 +1,57 @@
+"""Reads a quantised matrix from a checkpoint. Its block comes from the config, never from a guess
+at the shapes: 600 rows under 5 scales would pass for blocks of 120."""
+
+from math import prod
+
+import torch
+
+from disagg.common.errors import ModelError
+from disagg.models.checkpoint import FLOATS, Checkpoint
+from disagg.models.quantization.scheme import MXFP4, Format, Scheme
+from disagg_kernels.packing import E4M3
+from disagg_kernels.quantised.matrix import Quantised, from_exponents
+
+_EXPONENTS = torch.uint8, torch.float8_e8m0fnu
+# Despite its name, the first is multiplied by too.
+_SCALES = "weight_scale_inv", "weight_scale"
+
+
+def read_quantised(
+    checkpoint: Checkpoint, scheme: Scheme, module: str, rows: int, columns: int
+) -> Quantised | None:
+    """The whole matrix, with its values still in the file. None if it is not quantised."""
+    if not scheme.targets:
+        return None
+    weight = f"{module}.weight" + "_packed" * checkpoint.has(f"{module}.weight_packed")
+    dtype = checkpoint.dtype_of(weight)
+    if dtype in FLOATS:
+        return None
+    scale = next(filter(checkpoint.has, (f"{module}.{name}" for name in _SCALES)), None)
+    if scale is None:
+        raise ModelError(f"tensor {weight} is {dtype}, but has no {' or '.join(_SCALES)}")
+    if dtype in (torch.uint8, torch.int8) and MXFP4 in scheme.targets:
+        values = checkpoint.read(weight, (rows, columns // 2), [dtype]).view(torch.uint8)
+        exponents = checkpoint.read(scale, MXFP4.grid_of(rows, columns), _EXPONENTS)
+        return Quantised(values, exponents.view(torch.uint8), MXFP4.block_of(rows, columns))
+
+    values = checkpoint.read(weight, (rows, columns), [E4M3])
+    found = _fp8_format(scheme, scale, checkpoint.shape_of(scale), rows, columns)
+    scales = checkpoint.read(scale, found.grid_of(rows, columns), (*FLOATS, *_EXPONENTS))
+    scales = from_exponents(scales) if scales.dtype in _EXPONENTS else scales.float()
+    if found.rows is None:  # for each row, so that matrices can be merged
+        return Quantised(values, scales.expand(rows, 1), (1, columns))
+    return Quantised(values, scales, found.block_of(rows, columns))
+
+
+def _fp8_format(
+    scheme: Scheme, scale: str, shape: tuple[int, ...], rows: int, columns: int
+) -> Format:
+    formats = [declared for declared in scheme.targets if not declared.four_bit]
+    for declared in formats:
+        if prod(declared.grid_of(rows, columns)) == prod(shape):
+            return declared
+    expected = " or ".join(str(list(declared.grid_of(rows, columns))) for declared in formats)
+    raise ModelError(
+        f"tensor {scale} has shape {list(shape)}, but quantization_config calls for "
+        f"{expected or 'no fp8 weights'}"
+    )

@@ -1,0 +1,137 @@
+"""A model's tokenizer, from tokenizer.json or from Kimi's tiktoken.model."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from tokenizers import Tokenizer, decoders
+
+from disagg.common import hub
+from disagg.common.errors import ModelError
+from disagg.tokenizer import tiktoken_model
+
+# A byte-level tokenizer spells a byte as itself if that prints, and else as one from U+0100 on.
+_PRINTING = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {byte: byte for byte in _PRINTING} | dict(
+    enumerate((byte for byte in range(0x100) if byte not in _PRINTING), 0x100)
+)
+# Kimi's own tokenizer cuts text up so, because the library fails on very long runs.
+_LONGEST_PART, _LONGEST_RUN = 400_000, 25_000
+_LONG_RUN = re.compile(rf"(?<!\s)\s{{{_LONGEST_RUN + 1},}}|(?<!\S)\S{{{_LONGEST_RUN + 1},}}")
+
+
+class Encoded(Protocol):
+    @property
+    def ids(self) -> list[int]: ...
+
+    def __len__(self) -> int: ...
+
+
+class Piece(NamedTuple):
+    """Part of a prompt that is tokenized by itself."""
+
+    text: str
+    control: bool = False  # if not, text that spells an added token stays text
+
+
+class Vocabulary:
+    def __init__(self, file: Path) -> None:
+        try:
+            self._tokenizer = Tokenizer.from_file(str(file))
+        except Exception as error:  # the library raises nothing narrower
+            raise ModelError(f"cannot read {file}: {error}") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        added = self._tokenizer.get_added_tokens_decoder()
+        special = (number for number, token in added.items() if token.special)
+        self._set_added({token.content: number for number, token in added.items()}, special)
+
+    def encode(self, text: str, add_special_tokens: bool) -> Encoded:
+        """The batch form releases the GIL. Reading `ids` holds it, so check the length first."""
+        return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+
+    def encode_pieces(self, pieces: Iterable[Piece]) -> Encoded:
+        ids = _Ids()
+        for text, control in pieces:
+            ids += self.encode(text, False).ids if control else self._encode_plain(text)
+        return ids
+
+    def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=not special)
+
+    def bytes_of(self, token: int) -> bytes:
+        """They may be part of a character."""
+        spelling = self._tokenizer.id_to_token(token) or ""
+        if spelling in self.added:
+            return spelling.encode()
+        if isinstance(self._tokenizer.decoder, decoders.ByteLevel):
+            return spelling.translate(_BYTE_OF).encode("latin-1", "replace")
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
+            return bytes.fromhex(byte[1])
+        return spelling.replace("\u2581", " ").encode()
+
+    def split(self, text: str) -> list[str | int]:
+        """The added tokens in it, and the text between them."""
+        parts = enumerate(self._any_added.split(text))
+        return [self.added[part] if n % 2 else part for n, part in parts if part]
+
+    def _set_added(self, added: dict[str, int], special: Iterable[int]) -> None:
+        self.added, self.special = added, frozenset(special)
+        longest_first = sorted(added, key=len, reverse=True)
+        self._any_added = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def _encode_plain(self, text: str) -> list[int]:
+        cuts = [found.start() + 1 for found in self._any_added.finditer(text)]
+        return [token for part in _cut(text, cuts) for token in self.encode(part, False).ids]
+
+
+class _Tiktoken(Vocabulary):
+    def __init__(self, folder: Path) -> None:
+        self._encoding = encoding = tiktoken_model.read_encoding(folder)
+        added = {name: encoding.encode_single_token(name) for name in encoding.special_tokens_set}
+        settings = hub.read_json(folder / "tokenizer_config.json", optional=True)
+        named = settings.get("added_tokens_decoder", {})
+        shown = {int(number) for number, token in named.items() if not token.get("special", True)}
+        self._set_added(added, set(added.values()) - shown)
+
+    def encode(self, text: str, add_special_tokens: bool) -> Encoded:
+        ids = _Ids()
+        for part in _tractable(text):
+            ids += self._encoding.encode(part, allowed_special="all")
+        return ids
+
+    def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        shown = (token for token in tokens if special or token not in self.special)
+        return b"".join(map(self.bytes_of, shown)).decode(errors="replace")
+
+    def bytes_of(self, token: int) -> bytes:
+        try:
+            return self._encoding.decode_single_token_bytes(token)
+        except KeyError:  # the model has more ids than its tokenizer
+            return b""
+
+    def _encode_plain(self, text: str) -> list[int]:
+        return [t for part in _tractable(text) for t in self._encoding.encode_ordinary(part)]
+
+
+class _Ids(list[int]):
+    @property
+    def ids(self) -> list[int]:
+        return self
+
+
+def read_vocabulary(folder: Path) -> Vocabulary | None:
+    if (file := folder / "tokenizer.json").exists():
+        return Vocabulary(file)
+    return _Tiktoken(folder) if (folder / tiktoken_model.FILE).exists() else None
+
+
+def _tractable(text: str) -> Iterator[str]:
+    for part in _cut(text, range(_LONGEST_PART, len(text), _LONGEST_PART)):
+        runs = (run.span() for run in _LONG_RUN.finditer(part))
+        yield from _cut(part, [at for run in runs for at in range(*run, _LONGEST_RUN)[1:]])
+
+
+def _cut(text: str, places: Sequence[int]) -> Iterator[str]:
+    return (text[a:b] for a, b in zip([0, *places], [*places, len(text)], strict=True))

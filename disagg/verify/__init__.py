@@ -1,0 +1,1 @@
+"""`disagg verify`: compares a fleet's log-probabilities with a reference."""

@@ -1,0 +1,69 @@
+"""The prompts of `disagg verify`, run through a real fleet with a hand-over and without."""
+
+import random
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import grpc
+import numpy as np
+
+from disagg.common.errors import ConfigError, DisaggError
+from disagg.gateway.server import Gateway
+from disagg.gateway.validation import make_job
+from disagg.v1.controller_pb2 import Endpoint
+from disagg.v1.inference_pb2 import GenerateRequest, Sampling, Stopping, TokenIds
+from disagg.v1.worker_pb2 import DecodeRequest
+from disagg.v1.worker_pb2_grpc import DecodeStub
+
+NEW_TOKENS, ALTERNATIVES = 32, 8
+
+
+class Run(NamedTuple):
+    prompt: Sequence[int]
+    tokens: list[int]
+    top_ids: np.ndarray  # [tokens, alternatives]
+    top_logprobs: np.ndarray
+    transferred_tokens: int
+
+
+async def run_both_ways(gateway: Gateway, top_k: int) -> tuple[Endpoint, list[Run], list[Run]]:
+    """One request at a time, so that both ways run the same batches and round alike."""
+    fleet = gateway.core.fleet
+    prefill, decode = (member.endpoint for member in fleet.members)
+    longest = min(prefill.max_model_len, decode.max_model_len) - NEW_TOKENS
+    # Odd, so that it ends inside a page and inside a pool of the indexer.
+    past_both = max(top_k, prefill.chunk_size) + 70 | 1
+    if past_both > longest:
+        raise ConfigError(
+            f"a prompt longer than top-k and a chunk needs {past_both + NEW_TOKENS} tokens, but "
+            f"{longest + NEW_TOKENS} fit: lower --chunk-size or raise --cache-tokens"
+        )
+    rng = random.Random(0)
+    lengths = sorted({past_both, top_k + 3, 67, 1}, reverse=True)
+    prompts = [[rng.randrange(decode.vocab_size) for _ in range(n)] for n in lengths]
+    split = [await _run_prompt(gateway, decode, prefill.address, prompt) for prompt in prompts]
+    return decode, split, [await _run_prompt(gateway, decode, "", prompt) for prompt in prompts]
+
+
+async def _run_prompt(gateway: Gateway, decode: Endpoint, prefill: str, prompt: list[int]) -> Run:
+    core = gateway.core
+    request = GenerateRequest(
+        tokens=TokenIds(ids=prompt),
+        sampling=Sampling(temperature=0, repetition_penalty=1),
+        stopping=Stopping(max_tokens=NEW_TOKENS, ignore_eos=True),
+        logprobs=ALTERNATIVES,
+    )
+    job = make_job(request, core.card, await core.fleet.wait_until_ready())
+    stub = DecodeStub(core.fleet.channels.to(decode.address))
+    try:
+        events = [e async for e in stub.Generate(DecodeRequest(job=job, prefill_address=prefill))]
+    except grpc.aio.AioRpcError as error:
+        raise DisaggError(f"a prompt of {len(prompt)} tokens failed: {error.details()}") from None
+    steps = [step for event in events for step in event.logprobs]
+    return Run(
+        prompt,
+        [token for event in events for token in event.token_ids],
+        np.array([step.top_ids for step in steps]),
+        np.array([step.top_logprobs for step in steps]),
+        sum(event.transferred_tokens for event in events),
+    )

@@ -1,0 +1,63 @@
+"""A worker's rank other than 0. It runs the steps that it is told, and moves its own cache."""
+
+import asyncio
+import os
+import threading
+
+import grpc
+import torch
+
+from disagg.common import rpc
+from disagg.common.credentials import ClusterKeys
+from disagg.engine.runner.driver import follow
+from disagg.kv_transfer.rank_receiver import receive_for_leader
+from disagg.v1.worker_pb2 import AttendRequest, RankInfo, ReceiveReport
+from disagg.v1.worker_pb2_grpc import add_RankServicer_to_server
+from disagg.worker.rank import Rank
+
+
+class Follower:
+    def __init__(self, rank: Rank, keys: ClusterKeys, cpu_threads: int | None = None) -> None:
+        self.rank, self._listener = rank, rpc.Listener.internal(keys)
+        add_RankServicer_to_server(self, self._listener.server)
+        self._loop = asyncio.get_running_loop()
+        # Gives None if the leader stopped or went away, or else the error that ended the steps.
+        self.ended: asyncio.Future[Exception | None] = self._loop.create_future()
+        self._thread = threading.Thread(None, self._run, "engine", (cpu_threads,), daemon=True)
+        self._thread.start()
+
+    async def listen(self, host: str) -> str:
+        self.rank.listen(host)
+        return await self._listener.start(host)
+
+    async def stop(self) -> None:
+        """Once the leader has."""
+        await asyncio.to_thread(self._thread.join)
+        await self._listener.server.stop(None)
+        await self.rank.stop()
+
+    async def Attend(self, request: AttendRequest, context: grpc.aio.ServicerContext) -> None:
+        info = RankInfo(pid=os.getpid(), pool=self.rank.pool, fingerprint=self.rank.fingerprint)
+        try:
+            await context.write(info)
+            await asyncio.shield(self.ended)
+        finally:
+            self._end(None)
+
+    async def Receive(self, _: object, context: grpc.aio.ServicerContext) -> ReceiveReport:
+        return await receive_for_leader(self.rank.senders, context)
+
+    def _run(self, cpu_threads: int | None) -> None:
+        failure, engine = None, self.rank.engine
+        assert engine.group
+        try:
+            if cpu_threads:
+                torch.set_num_threads(cpu_threads)
+            follow(engine.runner, engine.group)
+        except Exception as error:
+            failure = error
+        self._loop.call_soon_threadsafe(self._end, failure)
+
+    def _end(self, failure: Exception | None) -> None:
+        if not self.ended.done():
+            self.ended.set_result(failure)

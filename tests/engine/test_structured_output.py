@@ -1,0 +1,130 @@
+"""Masks, on every way that a request can take through an engine."""
+
+import itertools
+import json
+import re
+import threading
+
+import pytest
+from llguidance import LLMatcher
+
+from disagg.engine.request import Failed, SamplingParams
+from disagg.engine.sampling import bitmasks
+from disagg.engine.sampling.grammar import Constraint
+from disagg.worker.grammars import Grammars
+from tests.oracle.tiny_models import prompt
+from tests.support.engines import ids, make_engine, request, run
+from tests.support.tokenizer import END, with_end_token
+
+PATTERN = r"([a-f]{2}-[0-9]{3};){3,5}"
+
+
+@pytest.fixture(scope="module")
+def folder(checkpoint, tmp_path_factory):
+    return with_end_token(checkpoint, tmp_path_factory.mktemp("ending"), "kimi_linear")
+
+
+def constrained(folder, length, grammar=None):
+    constraint = Grammars.read(folder, 288).compile(
+        grammar or LLMatcher.grammar_from_regex(PATTERN), []
+    )
+    sampling = SamplingParams(temperature=1, top_p=0.9, seed=length, repetition_penalty=1.2)
+    return request(prompt(length), 40, sampling=sampling, stop_tokens={END}, constraint=constraint)
+
+
+def outputs(folder, device, overlap, **settings):
+    engine = make_engine(folder, device=device.type, **settings)
+    engine.overlap = overlap
+    requests = [request(prompt(12), 30), *(constrained(folder, n) for n in (20, 9, 30))]
+    return [ids(tokens) for tokens in run(engine, requests)], engine.scheduler.preemptions
+
+
+@pytest.mark.parametrize("share", [0, 1e3], ids=["late", "in time"])
+def test_output_obeys_its_grammar_however_it_is_scheduled(folder, device, share, monkeypatch):
+    expected, _ = outputs(folder, device, overlap=False)
+    for *text, end in expected[1:]:
+        assert re.fullmatch(PATTERN, bytes(text).decode()) and end == END
+    (alone,) = run(make_engine(folder, device=device.type), [request(prompt(12), 30)])
+    assert expected[0] == ids(alone)
+    for name in ("HIDDEN_SHARE", "ADDED_SHARE"):
+        monkeypatch.setattr(bitmasks, name, share)
+    cramped, preemptions = outputs(folder, device, overlap=True, cache_tokens=112)
+    assert cramped == expected and preemptions
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_others_go_on_while_a_costly_mask_is_computed(folder, device, overlap):
+    engine, release = make_engine(folder, device=device.type), threading.Event()
+    engine.overlap, slow, other = overlap, constrained(folder, 9), request(prompt(12), 10)
+    advance = slow.constraint.advance
+    slow.constraint.advance = lambda tokens: release.wait(60) and advance(tokens)
+    for each in (slow, other):
+        engine.scheduler.add(each)
+    while list(engine.step()):
+        pass
+    assert (slow.output_length, other.output_length) == (1, 10)
+    woken = threading.Event()
+    engine.masks.wake = woken.set
+    release.set()
+    assert woken.wait(60)
+    while slow in engine.scheduler.admitted:
+        list(engine.step())
+    assert re.fullmatch(PATTERN, bytes(slow.tokens[9:-1]).decode())
+
+
+@pytest.mark.parametrize("mode", ["plain", "overlap", "drafts"])
+def test_late_draws_give_the_tokens_of_timely_ones(drafting, device, mode):
+    """Every other mask is late, and one request is removed while its draw is put by."""
+    folder, replies = drafting("glm5_next"), []
+    settings = dict(device=device.type, speculative_tokens=2 * (mode == "drafts"))
+    sampling = SamplingParams(temperature=1, seed=3, frequency_penalty=1)
+    for tardy in (False, True):
+        engine, gate = make_engine(folder, **settings), threading.Event()
+        engine.overlap = mode == "overlap"
+        kept, dropped = (
+            request(prompt(n), 12, sampling=sampling, constraint=Constraint(OddThenEven(gate)))
+            for n in (20, 9)
+        )
+        other, steps, late = request(prompt(12), 30), itertools.count(), set()
+        for each in (kept, other, dropped):
+            engine.scheduler.add(each)
+        while engine.scheduler.admitted or engine.scheduler.waiting:
+            gate.clear() if tardy and next(steps) % 3 else gate.set()
+            list(engine.step())
+            late.update(engine.masks.late)
+            if dropped in engine.masks.late:
+                engine.scheduler.remove(dropped)
+        gate.set()
+        assert not tardy or late == {kept, dropped}
+        assert [token % 2 for token in kept.tokens[20:]] == [1, 0] * 6
+        replies.append((kept.tokens, other.tokens))
+    assert replies[0] == replies[1]
+
+
+class OddThenEven:
+    """Stands in for a matcher. Its masks for even tokens wait at the gate."""
+
+    def __init__(self, gate):
+        self._gate, self._length = gate, 0
+
+    def consume_tokens(self, tokens):
+        self._length += len(tokens)
+
+    def compute_bitmask(self):
+        return (b"\x55" if self._length % 2 and self._gate.wait(60) else b"\xaa") * 32
+
+    def is_error(self):
+        return False
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_grammar_that_fails_midway_fails_its_request_alone(folder, device, overlap):
+    """After "ab" it needs more parser items than the library allows."""
+    rules = "".join(f'\nr{n}: "x" "{n}"' for n in range(3000))
+    lark = f"start: /[aA]/ /[bB]/ /[cC]/ ({'|'.join(f'r{n}' for n in range(3000))}){rules}"
+    engine = make_engine(folder, device=device.type)
+    engine.overlap = overlap
+    doomed = constrained(folder, 9, json.dumps({"grammars": [{"lark_grammar": lark}]}))
+    (*tokens, failure), other = run(engine, [doomed, request(prompt(12), 10)])
+    assert isinstance(failure, Failed) and "cannot be held" in failure.reason
+    assert b"abc".startswith(bytes(ids(tokens)).lower()) and tokens and len(other) == 10

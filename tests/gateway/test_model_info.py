@@ -1,0 +1,22 @@
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+from disagg.gateway.model_info import ModelCard, pack_card
+
+TEXT = "the cat sat on the mat, 猫 and the #version of the hat " * 4
+
+
+@pytest.mark.parametrize("spaces", [False, True], ids=["byte level", "spaces within tokens"])
+def test_a_packed_card_tokenizes_as_its_folder_does(tmp_path, spaces):
+    tokenizer = Tokenizer(models.BPE())
+    if not spaces:
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    tokenizer.train_from_iterator([TEXT], trainers.BpeTrainer(vocab_size=50, show_progress=False))
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "eos_token_id": 3}')
+    packed = pack_card(tmp_path, "tiny")
+    card, expected = ModelCard.unpack(packed), tokenizer.encode(TEXT).ids
+    assert card.vocabulary.encode(TEXT, True).ids == expected and len(expected) < len(TEXT) / 2
+    assert (card.name, card.end_tokens) == ("tiny", {3})
+    assert (b'"merges":[[' in packed.files["tokenizer.json"]) == spaces
+    assert pack_card(tmp_path, "tiny").digest == packed.digest != pack_card(tmp_path, "b").digest

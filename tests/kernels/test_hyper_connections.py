@@ -1,0 +1,29 @@
+import pytest
+
+from disagg_kernels.backends import Kernels
+from disagg_kernels.hyper_connections import Connection, Written, triton
+from tests.support.tensors import assert_near
+
+
+@pytest.mark.parametrize(("tokens", "count", "hidden"), [(3, 4, 4096), (37, 3, 72)])
+def test_triton_mixes_as_the_reference(randn, dtype, device, tokens, count, hidden, monkeypatch):
+    monkeypatch.setattr(triton, "TOKEN_GROUPS", 2)
+    logits = count * (count + 2)
+    projection = randn(logits, count * hidden) * (count * hidden) ** -0.5
+    connection = Connection(projection, randn(logits).float(), randn(3).float(), 1e-6, 20)
+    streams, output, norm_weight = (
+        randn(tokens, count, hidden) * 3,
+        randn(tokens, hidden),
+        randn(hidden),
+    )
+    results = []
+    for backend in ("triton", "reference"):
+        kernels = Kernels(device, backend)
+        x, mixing = kernels.hyper_read(streams, connection, norm_weight, 1e-5)
+        written, updated = Written(output, mixing), streams.clone()
+        y, later = kernels.hyper_read(updated, connection, norm_weight, 1e-5, written)
+        assert_near(updated, kernels.hyper_write(streams, *written), dtype)
+        results.append([x, *mixing, updated, y, *later])
+    for number, (actual, expected) in enumerate(zip(*results, strict=True)):
+        # The second read starts from streams that were rounded to `dtype`.
+        assert_near(actual, expected, actual.dtype if number < 3 else dtype)

@@ -1,0 +1,123 @@
+import inspect
+from dataclasses import fields
+
+import pytest
+
+from disagg.cli.gateway import gateway
+from disagg.cli.serve import serve
+from disagg.cluster.placement import Share, share_in_pools, share_of
+from disagg.common.errors import ConfigError
+from disagg.common.settings import ServeConfig, SidecarConfig
+
+
+@pytest.fixture
+def load(tmp_path):
+    def from_text(text, **flags):
+        (tmp_path / "serve.yaml").write_text(text)
+        return ServeConfig.load(tmp_path / "serve.yaml", flags)
+
+    return from_text
+
+
+def test_every_flag_is_a_key():
+    flags = set(inspect.signature(serve).parameters) - {"context", "config"}
+    flags -= {"dry_run", "request_tokens", "gpu_memory"}  # these start nothing
+    assert flags == {field.name for field in fields(ServeConfig)}
+
+
+def test_a_flag_overrides_the_file(load):
+    text = "model: m\nprefill: 3\ndecode: 2\nkernel: {conv: triton, rope: triton}\n"
+    config = load(text, prefill=0, decode=None, kernel=("rope=reference",))
+    assert (config.model, config.prefill, config.decode) == ("m", 0, 2)
+    assert config.kernel == {"conv": "triton", "rope": "reference"}
+
+
+def test_a_file_as_an_editor_may_save_it(load):
+    assert load('\ufeffmodel: m\r\nchunk-size: "12"\r\nmax_seqs:\r\n') == ServeConfig(
+        "m", chunk_size=12
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_values_are_read_as_their_keys_declare(tmp_path, encoding):
+    text = """
+        --Max-Seqs: 0100
+        max_queue: ' 1_000 '
+        served_model_name: 1.10
+        model: no
+        api_key: 12345
+        allow-unauthenticated: "True"
+        ray_address: ~
+    """
+    (tmp_path / "serve.yaml").write_text(text, encoding)
+    assert ServeConfig.load(tmp_path / "serve.yaml", {"api_key": ()}) == ServeConfig(
+        "no",
+        max_seqs=100,
+        max_queue=1000,
+        served_model_name="1.10",
+        api_key=("12345",),
+        allow_unauthenticated=True,
+    )
+
+
+def test_a_file_in_a_legacy_encoding_is_named(tmp_path):
+    (tmp_path / "serve.yaml").write_text("model: modèle", "cp1252")
+    with pytest.raises(ConfigError, match="save it as UTF-8"):
+        ServeConfig.load(tmp_path / "serve.yaml", {})
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("pools: true", "--pools needs --ray-address"),
+        ("log_format: xml", "--log-format must be one of auto, text, json"),
+        ("pagesize: 16", "unknown key 'pagesize'; did you mean 'page_size'"),
+        ("page_size: 48", "--page-size must be one of 16, 32, 64, 128"),
+        ("chunk_size: 0", "--chunk-size must be at least 1"),
+        ("decode: 1.5", "--decode must be a whole number"),
+        ("prefill: yes", "--prefill must be a whole number"),
+        ("http_port: 70000", "--http-port must be at most 65535"),
+        ("kernel: [triton]", "OP=BACKEND"),
+        ("- a list", "key: value"),
+        ("a: [", "line 1 is not valid YAML"),
+        ("decode: 2\n\tprefill: 1", "line 2 .* a tab"),
+        ("decode:\u00a02\nprefill: 1", "no-break spaces"),
+        ("max-seqs: 2\nmax_seqs: 3", "line 2: max_seqs is given twice"),
+        ("cache_tokens: 8,192", "--cache-tokens must be a whole number, not '8,192'"),
+        ("decode: -1", "--decode must be at least 1"),
+        ("decode: 3\nmax_decode: 2", "--max-decode 2 is below --decode 3"),
+        ("allow_unauthenticated: maybe", "must be true or false"),
+        ("kernel: &a [*a]", "nested deeper"),
+        ("api_key: {hush: 1}", "--api-key must be a key or a list of keys$"),
+        ('api_key: "hush', "^(?!.*hush).* not valid YAML"),
+    ],
+)
+def test_mistakes_are_named(load, text, named):
+    with pytest.raises(ConfigError, match=named):
+        load(text, model="m")
+
+
+def test_workers_share_gpus_only_when_they_must():
+    assert share_of(ServeConfig("m"), gpus=2, cores=8).gpus == 1
+    assert share_of(ServeConfig("m"), gpus=1, cores=8).gpus == 0.5
+    assert share_of(ServeConfig("m", decode=2), gpus=1, cores=8).gpus == 0.3333
+    assert share_of(ServeConfig("m", device="cpu", decode=2), gpus=1, cores=8) == Share(0, 4)
+    with pytest.raises(ConfigError, match="no GPU"):
+        share_of(ServeConfig("m", device="cuda"), gpus=0, cores=8)
+
+
+def test_ranks_divide_the_most_crowded_node_of_the_pools():
+    def share(*nodes, **settings):
+        return share_in_pools(ServeConfig("m", **settings), [{"CPU": 2}, *nodes], 2)
+
+    roomy = {"GPU": 8, "CPU": 64, "decode": 8}
+    assert share(roomy, {"GPU": 1, "prefill": 1}).gpus == 1
+    assert share(roomy, {"GPU": 1, "prefill": 1, "decode": 1}).gpus == 0.5
+    assert share(roomy, device="cpu") == Share(0, 4)
+    with pytest.raises(ConfigError, match="no GPU on 1 of the pools' 2 nodes"):
+        share(roomy, {"CPU": 8, "prefill": 1})
+
+
+def test_every_flag_of_the_sidecar_is_a_key():
+    flags = set(inspect.signature(gateway).parameters) - {"context", "config"}
+    assert flags == {field.name for field in fields(SidecarConfig)}
