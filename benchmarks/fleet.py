@@ -150,7 +150,9 @@ async def measure(args: argparse.Namespace, flags: list[str], log: Path) -> None
         for transport in ("grpc", "shm", "cuda_ipc"):
             if moved := await service.metric("disagg_kv_transfer_bytes_total", transport):
                 print(f"moved over {transport}: {moved / 1e6:.0f} MB")
-        print(f"failed hand-overs: {await service.metric('disagg_kv_transfer_failures_total'):.0f}")
+        print(
+            f"failed KV transfers: {await service.metric('disagg_kv_transfer_failures_total'):.0f}"
+        )
 
 
 def main() -> None:

@@ -29,7 +29,7 @@ def measure(args: argparse.Namespace, host_cache_gib: int | None, batches: list[
     engine, _ = start_engine(config, hub.locate(args.model), args.gpu_share)
     cache, load = engine.runner.cache, Load(engine, TIMED_STEPS)
     most = min(cache.slots, cache.pages // cache.layout.pages_for(engine.max_model_len))
-    held = cache.memory.nbytes + (cache.hot.nbytes if cache.hot else 0)
+    held = cache.memory.nbytes + (cache.device_buffer.nbytes if cache.device_buffer else 0)
     on_host = cache.pages * cache.layout.host_page_bytes
     print(f"{most} requests fit {held / 2**30:.2f} GiB, and {on_host / 2**30:.1f} GiB on the host")
     requests = load.decoding(most, args.context)
@@ -39,7 +39,7 @@ def measure(args: argparse.Namespace, host_cache_gib: int | None, batches: list[
         before = engine.runner.rows_selected.clone()
         step_ms = load.time_steps(requests[:batch])
         found, fetched = (engine.runner.rows_selected - before).tolist()
-        hits = f", hit rate {found / (found + fetched):.2f}" if cache.hot else ""
+        hits = f", hit rate {found / (found + fetched):.2f}" if cache.device_buffer else ""
         print(f"  {batch} at once: {step_ms:.2f} ms a step{hits}", flush=True)
     assert not engine.scheduler.preemptions
     return most

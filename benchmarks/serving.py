@@ -83,7 +83,7 @@ async def decoding(load: Load, requests: int, length: int, new: int) -> Figures:
         sent, results = await load.timed(requests, length, new)
         start, end = max(r.arrivals[1] for r in results), min(r.arrivals[-1] for r in results)
         inside = sum(start < at <= end for r in results for at in r.arrivals)
-        if 4 * inside >= requests * new:  # or the first ended about as the last hand-over did
+        if 4 * inside >= requests * new:  # or the first ended about as the last KV transfer did
             steps.append((end - start) * requests / inside)
         rates.append(requests * new / (max(r.arrivals[-1] for r in results) - sent))
     return {"step_ms": 1e3 * median(steps) if steps else None, "tokens_per_s": median(rates)}

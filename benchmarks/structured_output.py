@@ -75,7 +75,7 @@ def measure(
         for n, prompt in enumerate(prompts)
     ]
     for request in requests[:count]:
-        request.constraint = grammars.compile(grammar, [])
+        request.grammar_state = grammars.compile(grammar, [])
     for request in requests:
         engine.scheduler.add(request)
 

@@ -21,18 +21,18 @@ sys.path[0] = str(Path(__file__).parents[1])  # as a script, it would not find i
 
 from disagg.cluster.process import tune_process
 from disagg.common import rpc
-from disagg.common.credentials import ClusterKeys
+from disagg.common.credentials import ClusterCredentials
 from disagg.kv_cache.parts import CacheLayout, CachePart
 from disagg.kv_cache.pools import Allocate, CachePools, private_memory
-from disagg.kv_transfer.copier import Copier, Landing
-from disagg.kv_transfer.manifest import Holding, cargoes_of, manifest_of
+from disagg.kv_transfer.copier import Copier, WriteGuard
+from disagg.kv_transfer.manifest import CacheLocation, manifest_of, pending_copies
 from disagg.kv_transfer.receiver import Receiver
 from disagg.kv_transfer.transports import grpc_transport
 from disagg.kv_transfer.transports.base import Source
-from disagg.kv_transfer.transports.ipc_transport import Export, MappedSource
+from disagg.kv_transfer.transports.ipc_transport import Export, IpcSource
 from disagg.v1.worker_pb2 import Pool
 
-REPEATS, KEYS = 9, ClusterKeys("a secret for this benchmark alone")
+REPEATS, KEYS = 9, ClusterCredentials("a secret for this benchmark alone")
 _MLA = [
     CachePart("mla_latents", (512,), torch.bfloat16, 1),
     CachePart("index_keys", (128,), torch.bfloat16, 4),
@@ -65,11 +65,13 @@ def send(pages: int, device: str, parent: Connection) -> None:
     parent.recv_bytes()
 
 
-async def seconds(source: Source, copier: Copier, pool: Pool, ends: list[Holding]) -> float:
+async def seconds(source: Source, copier: Copier, pool: Pool, ends: list[CacheLocation]) -> float:
     """From the news that all is ready. The manifest comes before the prefill."""
-    (cargo,) = cargoes_of(copier.cache.map, 0, ends[1], manifest_of(LAYOUT, ends[0], [pool], 0))
-    receiver = Receiver(Landing(copier), lambda transport, count: None)
-    receiver.add(cargo, source)
+    (pending,) = pending_copies(
+        copier.cache.map, 0, ends[1], manifest_of(LAYOUT, ends[0], [pool], 0)
+    )
+    receiver = Receiver(WriteGuard(copier), lambda transport, count: None)
+    receiver.add(pending, source)
     began = time.perf_counter()
     receiver.fetch(None)
     assert await receiver.settled(60)
@@ -86,12 +88,12 @@ async def measure(lengths: list[int], device: str) -> None:
     copier, pool = Copier(cache), Pool.FromString(ours.recv_bytes())
     tune_process()
     for source in (
-        grpc_transport.WireSource(pool, KEYS),
-        MappedSource(pool, cache.map.nbytes, copier),
+        grpc_transport.GrpcSource(pool, KEYS),
+        IpcSource(pool, cache.map.nbytes, copier),
     ):
         for tokens in lengths:
             count = LAYOUT.pages_for(tokens)
-            ends = [Holding(rng.permutation(pages)[:count].tolist(), 0, 0) for _ in range(2)]
+            ends = [CacheLocation(rng.permutation(pages)[:count].tolist(), 0, 0) for _ in range(2)]
             cache.memory.zero_()[-1].item()
             runs = [await seconds(source, copier, pool, ends) for _ in range(1 + REPEATS)][1:]
             for part, here, there in zip(LAYOUT.parts, cache.tensors, sent.tensors, strict=True):

@@ -79,7 +79,7 @@ FAILURES = Panel(
     {
         "requests failed": rate("requests_total", 'outcome="error"'),
         "requests moved": rate("migrations_total"),
-        "hand-overs failed": rate("kv_transfer_failures_total"),
+        "KV transfers failed": rate("kv_transfer_failures_total"),
         "workers restarted": rate("worker_restarts_total"),
     },
 )
@@ -129,7 +129,7 @@ DASHBOARDS = {
         BANDWIDTH,
         flow("Bandwidth by receiver", "Bps", "kv_transfer_bytes_total", DECODERS, "worker"),
         Panel("Bytes moved for each prompt token", "bytes", {"bytes": BYTES_A_TOKEN}),
-        flow("Failed hand-overs", "ops", "kv_transfer_failures_total", "", "reason"),
+        flow("Failed KV transfers", "ops", "kv_transfer_failures_total", "", "reason"),
         PROMPTS,
     ],
     "decode": [

@@ -149,7 +149,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: disagg, severity: warning, reason: stalled}
             exp_annotations:
-              summary: "Hand-overs keep failing as stalled, so decode workers compute prompts."
+              summary: "KV transfers keep failing as stalled, so decode workers compute prompts."
   - interval: 1m
     input_series:
       - series: 'disagg_kv_transfer_failures_total{job="disagg", reason="corrupt"}'
@@ -163,4 +163,4 @@ tests:
         exp_alerts:
           - exp_labels: {job: disagg, severity: critical, reason: corrupt}
             exp_annotations:
-              summary: "A hand-over was rejected as corrupt: suspect the hardware or the weights."
+              summary: "A KV transfer was rejected as corrupt: suspect the hardware or the weights."

@@ -7,7 +7,7 @@ from functools import cache
 from disagg.common import hub
 from disagg.common.errors import ConfigError
 from disagg.common.settings import ROLES, ServeConfig
-from disagg.engine.startup.memory_plan import Forecast, forecast
+from disagg.engine.startup.memory_plan import MemoryPlan, plan_memory
 from disagg.models.loader import read_family
 
 REQUEST_TOKENS = 8192
@@ -34,23 +34,23 @@ def dry_run(
     memory = math.ceil(gpu_memory_gib * 2**30) if gpu_memory_gib else None
 
     @cache
-    def of(ranks: int, host_cache_gib: int | None) -> Forecast:
+    def of(ranks: int, host_cache_gib: int | None) -> MemoryPlan:
         settings = replace(config, host_cache_gib=host_cache_gib)
-        return forecast(document, settings, tokens, ranks=ranks, memory_bytes=memory)
+        return plan_memory(document, settings, tokens, ranks=ranks, memory_bytes=memory)
 
-    forecasts = {
+    plans = {
         role: of(config.ranks(role), config.host_cache_gib if role == "decode" else None)
         for role in filter(config.workers, ROLES)
     }
-    for role, found in forecasts.items():
+    for role, found in plans.items():
         print(f"{role}: workers {config.workers(role)}, ranks in each {config.ranks(role)}")
         _describe(found, tokens)
-    moved = forecasts["decode"].moved_bytes if config.prefill else 0
+    moved = plans["decode"].moved_bytes if config.prefill else 0
     print(f"a prompt of {tokens:,} tokens moves {_size(moved)}")
-    return not any(found.obstacle for found in forecasts.values())
+    return not any(found.obstacle for found in plans.values())
 
 
-def _describe(found: Forecast, tokens: int) -> None:
+def _describe(found: MemoryPlan, tokens: int) -> None:
     dtype = str(found.dtype).removeprefix("torch.")
     rows = {
         "memory": _size(found.memory_bytes),
@@ -61,7 +61,7 @@ def _describe(found: Forecast, tokens: int) -> None:
         f"{tokens:,} tokens": _size(found.request_bytes),
         "cache and state": f"{_size(found.cache_bytes)}, "
         f"for {found.cache_tokens:,} tokens, {found.slots} requests "
-        f"and {found.checkpoints} checkpoints",
+        f"and {found.snapshots} checkpoints",
     }
     if found.host_bytes:
         rows["host memory"] = _size(found.host_bytes)

@@ -75,13 +75,13 @@ def _with_a_secret(settings: SidecarConfig) -> SidecarConfig:
 
 @contextlib.asynccontextmanager
 async def _listening(settings: SidecarConfig) -> AsyncIterator["Gateway"]:
-    from disagg.gateway.api.authentication import Doors
+    from disagg.gateway.api.authentication import Authentication
     from disagg.gateway.api.listeners import check_listeners
     from disagg.gateway.server import Gateway
 
-    doors = Doors.read(settings)
+    auth = Authentication.read(settings)
     check_listeners(settings)
-    sidecar = Gateway(None, settings, doors)
+    sidecar = Gateway(None, settings, auth)
     try:
         await sidecar.listen()
         yield sidecar

@@ -21,7 +21,9 @@ def _fleet(about: str) -> Any:
 
 
 def _reuse(about: str, *names: str, metavar: str | None = None) -> Any:
-    return Option(*names, help=about, metavar=metavar, rich_help_panel="Prefix cache and hand-over")
+    return Option(
+        *names, help=about, metavar=metavar, rich_help_panel="Prefix cache and KV transfer"
+    )
 
 
 def _forecast(about: str, *names: str) -> Any:
@@ -160,7 +162,7 @@ async def _announce_and_wait(
     with contextlib.ExitStack() as shared:
         if not settings.cluster_secret_file:
             for listener in (gateway.http_port or gateway.http_address, controller_port):
-                shared.enter_context(shared_with_this_user(gateway.doors.cluster.secret, listener))
+                shared.enter_context(shared_with_this_user(gateway.auth.cluster.secret, listener))
         print(f"ready: gRPC on {gateway.grpc_address}, HTTP on {gateway.http_url}", flush=True)
         if settings.watch_config:
             await resize_with_the_file(gateway.core.fleet, settings, reread)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from disagg.cluster.placement import Share
 from disagg.common import hub
-from disagg.common.credentials import ClusterKeys
+from disagg.common.credentials import ClusterCredentials
 from disagg.common.settings import Role, ServeConfig
 
 
@@ -15,7 +15,7 @@ class WorkerSpec(NamedTuple):
     config: ServeConfig
     folder: Path  # where the command found the model
     share: Share  # of each rank
-    keys: ClusterKeys
+    credentials: ClusterCredentials
 
     @property
     def ranks(self) -> int:

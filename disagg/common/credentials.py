@@ -18,7 +18,7 @@ CLUSTER_TLS_NAME = "disagg"
 SHORTEST_SECRET = 16
 
 
-class Lock:
+class KeyCheck:
     """Opens to `Bearer KEY` for any of its keys. With no key it is open to all."""
 
     def __init__(self, keys: Iterable[str], complaint: str) -> None:
@@ -26,7 +26,7 @@ class Lock:
         self._digests = frozenset(map(_digest, keys))
         self.complaint = complaint
 
-    def opens_to(self, authorization: str) -> bool:
+    def accepts(self, authorization: str) -> bool:
         scheme, _, key = authorization.partition(" ")
         known = scheme.lower() == "bearer" and _digest(key.strip()) in self._digests
         return known or not self._digests
@@ -64,14 +64,14 @@ class TlsFiles(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ClusterKeys:
+class ClusterCredentials:
     """What every internal call carries."""
 
     secret: str = field(repr=False, default_factory=lambda: secrets.token_hex(32))
     tls: TlsFiles | None = None
 
     @classmethod
-    def read(cls, config: GatewayConfig) -> "ClusterKeys":
+    def read(cls, config: GatewayConfig) -> "ClusterCredentials":
         tls = tls_files(config, "cluster_tls_cert", "cluster_tls_key", "cluster_tls_ca")
         if tls:
             _check_handshake(tls)
@@ -80,8 +80,8 @@ class ClusterKeys:
         return cls(read_secret(Path(config.cluster_secret_file)), tls)
 
     @property
-    def lock(self) -> Lock:
-        return Lock([self.secret], "the cluster secret is missing or wrong")
+    def key_check(self) -> KeyCheck:
+        return KeyCheck([self.secret], "the cluster secret is missing or wrong")
 
 
 def read_secret(file: Path) -> str:

@@ -74,7 +74,7 @@ class WorkerMetrics:
         )
         self.transfer_failures = Counter(
             "disagg_kv_transfer_failures_total",
-            "Hand-overs that failed.",
+            "KV transfers that failed.",
             ["reason"],
             registry=registry,
         )

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import grpc
 
-from disagg.common.credentials import CLUSTER_TLS_NAME, ClusterKeys, Lock, TlsFiles
+from disagg.common.credentials import CLUSTER_TLS_NAME, ClusterCredentials, KeyCheck, TlsFiles
 
 MAX_MESSAGE_BYTES = 64 << 20
 # A worker's initial metadata once it has taken a request; a call that fails without it never ran.
@@ -81,15 +81,17 @@ def join_address(host: str, port: int) -> str:
 class Listener:
     """A server on which every service is behind the lock, but for those named as unlocked."""
 
-    def __init__(self, lock: Lock, tls: TlsFiles | None, unlocked: Collection[str] = ()) -> None:
+    def __init__(
+        self, key_check: KeyCheck, tls: TlsFiles | None, public: Collection[str] = ()
+    ) -> None:
         self._tls = tls
         self.server = grpc.aio.server(
-            interceptors=[_Guard(lock, unlocked)], options=list(_SERVER.items())
+            interceptors=[_Guard(key_check, public)], options=list(_SERVER.items())
         )
 
     @classmethod
-    def internal(cls, keys: ClusterKeys) -> "Listener":
-        return cls(keys.lock, keys.tls)
+    def internal(cls, credentials: ClusterCredentials) -> "Listener":
+        return cls(credentials.key_check, credentials.tls)
 
     async def start(self, host: str, port: int = 0) -> str:
         """Returns the address; port 0 picks a free one."""
@@ -107,11 +109,15 @@ class ThreadedListener:
     thread, so bulk data never crosses the event loop."""
 
     def __init__(
-        self, keys: ClusterKeys, method: str, handler: Callable[..., Iterator[bytes]], threads: int
+        self,
+        credentials: ClusterCredentials,
+        method: str,
+        handler: Callable[..., Iterator[bytes]],
+        threads: int,
     ) -> None:
         def guarded(request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
-            if not keys.lock.opens_to(_authorization(context.invocation_metadata())):
-                context.abort(grpc.StatusCode.UNAUTHENTICATED, keys.lock.complaint)
+            if not credentials.key_check.accepts(_authorization(context.invocation_metadata())):
+                context.abort(grpc.StatusCode.UNAUTHENTICATED, credentials.key_check.complaint)
             try:
                 yield from handler(request)
             except CallError as error:
@@ -120,7 +126,7 @@ class ThreadedListener:
         _, service, name = method.split("/")
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]]
         methods = {name: grpc.unary_stream_rpc_method_handler(guarded)}
-        self._tls = keys.tls
+        self._tls = credentials.tls
         self._server = grpc.server(
             ThreadPoolExecutor(threads, name.lower()),
             [grpc.method_handlers_generic_handler(service, methods)],
@@ -153,29 +159,29 @@ def _authorization(metadata: Any) -> str:
 
 
 class _Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, lock: Lock, unlocked: Collection[str]) -> None:
-        self._lock, self._unlocked = lock, tuple(f"/{service}/" for service in unlocked)
+    def __init__(self, key_check: KeyCheck, public: Collection[str]) -> None:
+        self._key_check, self._public = key_check, tuple(f"/{service}/" for service in public)
 
     async def intercept_service(
         self, continuation: Any, handler_call_details: grpc.HandlerCallDetails
     ) -> Any:
         call = handler_call_details
         authorization = _authorization(call.invocation_metadata)
-        if call.method.startswith(self._unlocked) or self._lock.opens_to(authorization):
+        if call.method.startswith(self._public) or self._key_check.accepts(authorization):
             return await continuation(call)
         # As a stream it fits every kind of method, and the request is never read.
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 
     async def _refuse(self, requests: Any, context: grpc.aio.ServicerContext) -> None:
-        await context.abort(grpc.StatusCode.UNAUTHENTICATED, self._lock.complaint)
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, self._key_check.complaint)
 
 
 class Channel:
     """To an internal peer. Stubs take it for gRPC's own, and each call then carries the secret."""
 
-    def __init__(self, address: str, keys: ClusterKeys) -> None:
-        self._metadata = _bearer(keys)
-        self._channel: grpc.aio.Channel = _dial(grpc.aio, address, keys, _CHANNEL)
+    def __init__(self, address: str, credentials: ClusterCredentials) -> None:
+        self._metadata = _bearer(credentials)
+        self._channel: grpc.aio.Channel = _dial(grpc.aio, address, credentials, _CHANNEL)
 
     @property
     def idle(self) -> bool:
@@ -215,32 +221,32 @@ class Channel:
 class Connection:
     """To a ThreadedListener, over a socket of its own. `call` blocks."""
 
-    def __init__(self, address: str, keys: ClusterKeys, method: str) -> None:
+    def __init__(self, address: str, credentials: ClusterCredentials, method: str) -> None:
         options = _CHANNEL | _BULK
-        channel = _dial(grpc, address, keys, options)
+        channel = _dial(grpc, address, credentials, options)
         self.call: Callable[..., Iterator[bytes]]
-        self.call = functools.partial(channel.unary_stream(method), metadata=_bearer(keys))
+        self.call = functools.partial(channel.unary_stream(method), metadata=_bearer(credentials))
         self.close = channel.close
 
 
-def _dial(api: Any, address: str, keys: ClusterKeys, options: dict[str, Any]) -> Any:
+def _dial(api: Any, address: str, credentials: ClusterCredentials, options: dict[str, Any]) -> Any:
     """`api` is grpc or grpc.aio."""
-    if keys.tls is None:
+    if credentials.tls is None:
         return api.insecure_channel(address, list(options.items()))
-    cert, key, ca = keys.tls.read()
-    credentials = grpc.ssl_channel_credentials(ca, key, cert)
-    return api.secure_channel(address, credentials, list(options.items()))
+    cert, key, ca = credentials.tls.read()
+    tls = grpc.ssl_channel_credentials(ca, key, cert)
+    return api.secure_channel(address, tls, list(options.items()))
 
 
-def _bearer(keys: ClusterKeys) -> tuple[tuple[str, str]]:
-    return (("authorization", f"Bearer {keys.secret}"),)
+def _bearer(credentials: ClusterCredentials) -> tuple[tuple[str, str]]:
+    return (("authorization", f"Bearer {credentials.secret}"),)
 
 
 class Channels:
     """One lasting channel for each peer."""
 
-    def __init__(self, keys: ClusterKeys) -> None:
-        self._keys = keys
+    def __init__(self, credentials: ClusterCredentials) -> None:
+        self._credentials = credentials
         self._channels: dict[str, Channel] = {}
         self._used_at: dict[str, float] = {}
 
@@ -251,7 +257,7 @@ class Channels:
             for old, channel in list(self._channels.items()):
                 if channel.idle and now - self._used_at[old] > _IDLE_SECONDS:
                     del self._channels[old], self._used_at[old]
-            self._channels[address] = Channel(address, self._keys)
+            self._channels[address] = Channel(address, self._credentials)
         return self._channels[address]
 
     async def close(self) -> None:

@@ -18,7 +18,7 @@ def share_of(rank: int, ranks: int) -> slice:
     return slice(rank, None, ranks)
 
 
-def spread(cache: CachePools, ranks: Ranks, pages: Sequence[int], slot: int) -> None:
+def gather_pages(cache: CachePools, ranks: Ranks, pages: Sequence[int], slot: int) -> None:
     """Every rank calls it, between the same two steps."""
     base, step = cache.memory.data_ptr(), max(1, BUFFER_BYTES // max(cache.layout.page_bytes, 1))
     for owner in range(ranks.size):

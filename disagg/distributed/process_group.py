@@ -18,17 +18,17 @@ log = logging.getLogger(__name__)
 _FOREVER = timedelta(days=3650)
 
 
-class Seat(NamedTuple):
+class Rendezvous(NamedTuple):
     """One rank's place in its group."""
 
     rank: int
     size: int
     host: str  # its own address
-    meeting: str  # a file, or rank 0's address and port
+    store_address: str  # a file, or rank 0's address and port
     descriptor: int | None = None  # rank 0's, of that file or listening on that port
 
     @classmethod
-    def first(cls, size: int, host: str) -> "Seat":
+    def first(cls, size: int, host: str) -> "Rendezvous":
         """A TCP store asks DNS for its clients' names, so a local run meets in a memory file."""
         if host in ("127.0.0.1", "::1"):
             descriptor = os.memfd_create("disagg-ranks")
@@ -39,27 +39,29 @@ class Seat(NamedTuple):
         return cls(0, size, host, f"{host}:{listener.getsockname()[1]}", listener.detach())
 
     def store(self) -> dist.Store:
-        if self.meeting.startswith("/"):
-            store = dist.FileStore(self.meeting)
+        if self.store_address.startswith("/"):
+            store = dist.FileStore(self.store_address)
             store.set_timeout(_FOREVER)
             return store
-        host, _, port = self.meeting.rpartition(":")
+        host, _, port = self.store_address.rpartition(":")
         return dist.TCPStore(
             host, int(port), None, not self.rank, _FOREVER, master_listen_fd=self.descriptor
         )
 
 
-class Group:
+class ProcessGroup:
     """Making one waits for every rank. `ranks` is for tensors on the device; the other methods
     pass integers between the hosts, and every rank must call them in the same order."""
 
-    def __init__(self, seat: Seat, device: torch.device) -> None:
-        self.rank, self.size = seat.rank, seat.size
-        store = seat.store()
-        self._hosts = _gloo(dist.PrefixStore("hosts", store), seat)
+    def __init__(self, rendezvous: Rendezvous, device: torch.device) -> None:
+        self.rank, self.size = rendezvous.rank, rendezvous.size
+        store = rendezvous.store()
+        self._hosts = _gloo(dist.PrefixStore("hosts", store), rendezvous)
         self.capturable = device.type == "cuda" and self._have_a_gpu_each(store)
-        devices = (_nccl if self.capturable else _gloo)(dist.PrefixStore("devices", store), seat)
-        self.ranks = Ranks(seat.rank, seat.size, devices)
+        devices = (_nccl if self.capturable else _gloo)(
+            dist.PrefixStore("devices", store), rendezvous
+        )
+        self.ranks = Ranks(rendezvous.rank, rendezvous.size, devices)
 
     def least(self, value: int) -> int:
         tensor = torch.tensor([value])
@@ -84,15 +86,15 @@ class Group:
         return distinct
 
 
-def _gloo(store: dist.Store, seat: Seat) -> Any:
+def _gloo(store: dist.Store, rendezvous: Rendezvous) -> Any:
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices = [dist.ProcessGroupGloo.create_device(hostname=seat.host)]
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname=rendezvous.host)]
     options._timeout = _FOREVER
-    return dist.ProcessGroupGloo(store, seat.rank, seat.size, options)
+    return dist.ProcessGroupGloo(store, rendezvous.rank, rendezvous.size, options)
 
 
-def _nccl(store: dist.Store, seat: Seat) -> Any:
+def _nccl(store: dist.Store, rendezvous: Rendezvous) -> Any:
     """It is RCCL on ROCm."""
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = _FOREVER
-    return dist.ProcessGroupNCCL(store, seat.rank, seat.size, options)
+    return dist.ProcessGroupNCCL(store, rendezvous.rank, rendezvous.size, options)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from disagg.distributed.process_group import Group
+from disagg.distributed.process_group import ProcessGroup
 from disagg.engine.plan import Draw, Work
 from disagg.engine.request import (
     Admitted,
@@ -18,10 +18,10 @@ from disagg.engine.request import (
     Sampled,
     Token,
 )
-from disagg.engine.runner.model_runner import MaskedDraws, Runner, Wait
+from disagg.engine.runner.model_runner import MaskedDraws, ModelRunner, Wait
 from disagg.engine.sampling.bitmasks import Masks
 from disagg.engine.scheduler.scheduler import Scheduler
-from disagg.engine.statistics import Meter
+from disagg.engine.statistics import Statistics
 
 Events = list[tuple[Request, Event]]
 
@@ -40,11 +40,11 @@ class Engine:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         chunk_size: int,
         max_model_len: int,
         prefix_cache: bool = False,
-        group: Group | None = None,
+        group: ProcessGroup | None = None,
     ) -> None:
         cache = runner.cache
         self.runner, self.chunk_size, self.max_model_len = runner, chunk_size, max_model_len
@@ -58,9 +58,9 @@ class Engine:
             cache.pages, cache.slots, cache.layout.page_size, chunk_size, runner.drafts
         )
         if prefix_cache:
-            checkpoints = cache.checkpoints if cache.layout.slot_bytes else None
-            scheduler.cache_prefixes(checkpoints, cache.layout.saved_from, bool(runner.model.draft))
-        self._meter = Meter(runner, scheduler)
+            snapshots = cache.snapshots if cache.layout.slot_bytes else None
+            scheduler.cache_prefixes(snapshots, cache.layout.saved_from, bool(runner.model.draft))
+        self._meter = Statistics(runner, scheduler)
         self.metrics = self._meter.metrics
 
     def step(self) -> Iterator[Events]:
@@ -93,7 +93,7 @@ class Engine:
         """As the scheduler's, once each rank has pulled its share of the cache."""
         if computed:
             had = request.computed // self.runner.cache.layout.page_size
-            self.runner.spread(request.pages[had:], request.slot)
+            self.runner.gather_pages(request.pages[had:], request.slot)
         self.scheduler.resume(request, computed, token)
 
     def _launch(self, plan: dict[Request, Work]) -> _Flight:
@@ -116,7 +116,7 @@ class Engine:
         return _Flight(plan, launched.read, began, late)
 
     def _begin_masks(self, plan: dict[Request, Work]) -> MaskedDraws | None:
-        if not (constrained := [r for r, work in plan.items() if r.constraint and work.draw]):
+        if not (constrained := [r for r, work in plan.items() if r.grammar_state and work.draw]):
             return None
         for request in constrained:
             if not request.awaited:
@@ -162,9 +162,11 @@ class Engine:
             if not request.awaited or request in flight.late:  # removed, or yet to draw
                 continue
             self.scheduler.receive(request, token.id if token else None)
-            if (constraint := request.constraint) and constraint.failed_by(work.draw.number):
+            if (grammar_state := request.grammar_state) and grammar_state.failed_by(
+                work.draw.number
+            ):
                 token = None
-                events.append((request, Failed(constraint.failure)))
+                events.append((request, Failed(grammar_state.failure)))
             elif token:
                 finish = self._report(request, token, events)
                 if work.drafts:

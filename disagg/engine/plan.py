@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from disagg.engine.request import PromptScores, SamplingParams
+from disagg.engine.request import PromptLogprobArrays, SamplingParams
 
 # In a decoding request's tokens: what the last step drew for it, which the host has not yet read.
 AWAITED = -1
@@ -37,7 +37,7 @@ class Scoring(NamedTuple):
     """Log-probabilities to take at a chunk's first tokens."""
 
     following: Sequence[int]  # the prompt's token after each of those
-    into: PromptScores
+    into: PromptLogprobArrays
 
 
 class Work(NamedTuple):

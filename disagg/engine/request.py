@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from disagg.engine.sampling.grammar import Constraint
+from disagg.engine.sampling.grammar import GrammarState
 
 
 class LogitBias(NamedTuple):
@@ -31,7 +31,7 @@ class SamplingParams(NamedTuple):
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
-class PromptScores(NamedTuple):
+class PromptLogprobArrays(NamedTuple):
     """Row n is about the token after the nth. The steps that compute a prompt fill these in."""
 
     logprobs: np.ndarray  # [rows]
@@ -39,12 +39,12 @@ class PromptScores(NamedTuple):
     top_logprobs: np.ndarray
 
     @classmethod
-    def blank(cls, rows: int, alternatives: int) -> "PromptScores":
+    def blank(cls, rows: int, alternatives: int) -> "PromptLogprobArrays":
         shape = rows, alternatives
         return cls(np.full(rows, np.nan, "f4"), np.zeros(shape, "i4"), np.zeros(shape, "f4"))
 
-    def rows(self, start: int, end: int) -> "PromptScores":
-        return PromptScores(*(column[start:end] for column in self))
+    def rows(self, start: int, end: int) -> "PromptLogprobArrays":
+        return PromptLogprobArrays(*(column[start:end] for column in self))
 
 
 class Route(Enum):
@@ -65,15 +65,17 @@ class Request:
     salt: str = ""  # only requests with the same share a prefix
     # An import that finds at least this many of its tokens cached is computed here instead.
     local_from: int | None = None
-    constraint: Constraint | None = None
-    prompt_scores: PromptScores | None = None  # whole once the first token has been sampled
+    grammar_state: GrammarState | None = None
+    prompt_logprobs: PromptLogprobArrays | None = (
+        None  # whole once the first token has been sampled
+    )
 
     # The scheduler's.
     computed: int = 0  # tokens whose cache exists
     awaited: int = 0  # tokens that have been drawn, but are not yet in `tokens`
     pages: list[int] = field(default_factory=list)
     slot: int = -1
-    keys: list[bytes] = field(default_factory=list)  # of its whole pages, as far as is known
+    page_hashes: list[bytes] = field(default_factory=list)  # of its whole pages, as far as is known
     restore: int | None = None  # the checkpoint that its next step starts from
     runnable: bool = False
     sampler_primed: bool = False
@@ -86,7 +88,7 @@ class Request:
     @property
     def scoring(self) -> bool:
         """Every token of its prompt has to be computed, for its logits."""
-        return self.prompt_scores is not None and not self.output_length
+        return self.prompt_logprobs is not None and not self.output_length
 
     def finish_after(self, token: int, output_length: int) -> Literal["stop", "length"] | None:
         """Why the request ends, if `token` is the last of `output_length` tokens."""

@@ -4,13 +4,13 @@ import time
 from functools import partial
 
 from disagg.common.metrics import ROW_SOURCES, WorkerMetrics
-from disagg.engine.runner.model_runner import Runner
+from disagg.engine.runner.model_runner import ModelRunner
 from disagg.engine.scheduler.scheduler import Scheduler
-from disagg.kv_cache.shared_allocator import SharedUnits
+from disagg.kv_cache.shared_allocator import SharedAllocator
 
 
-class Meter:
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+class Statistics:
+    def __init__(self, runner: ModelRunner, scheduler: Scheduler) -> None:
         self._runner, self._last_read, self._rows_counted = runner, 0.0, [0, 0]
         self.metrics = metrics = WorkerMetrics()
         metrics.waiting.set_function(lambda: len(scheduler.waiting))
@@ -19,7 +19,7 @@ class Meter:
         usage.labels("pages").set_function(lambda: pages.in_use / pages.capacity)
         usage.labels("slots").set_function(lambda: slots.in_use / slots.capacity)
         if prefixes := scheduler.prefixes:
-            for name, pool in (("pages", pages), ("checkpoints", prefixes.checkpoints)):
+            for name, pool in (("pages", pages), ("checkpoints", prefixes.snapshots)):
                 metrics.prefix_cache.labels(name).set_function(partial(_kept_share, pool))
 
     def end_step(self, launched_at: float, only_decoded: bool) -> float:
@@ -27,12 +27,12 @@ class Meter:
         began, self._last_read = max(launched_at, self._last_read), time.perf_counter()
         seconds = self._last_read - began
         self.metrics.step.labels("decode" if only_decoded else "prefill").observe(seconds)
-        if self._runner.cache.hot:
+        if self._runner.cache.device_buffer:
             before, self._rows_counted = self._rows_counted, self._runner.rows_selected.tolist()
             for source, old, new in zip(ROW_SOURCES, before, self._rows_counted, strict=True):
                 self.metrics.selected_rows.labels(source).inc(new - old)
         return seconds
 
 
-def _kept_share(pool: SharedUnits) -> float:
+def _kept_share(pool: SharedAllocator) -> float:
     return pool.kept / max(pool.capacity, 1)

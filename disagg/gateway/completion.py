@@ -5,7 +5,7 @@ import time
 from disagg.common.metrics import GatewayMetrics
 from disagg.gateway.chat.reply_parser import ReplyParser
 from disagg.gateway.chat.reply_text import ReplyText
-from disagg.tokenizer.tokenizer import Vocabulary
+from disagg.tokenizer.tokenizer import Tokenizer
 from disagg.v1.inference_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
@@ -25,7 +25,7 @@ class Completion:
         self,
         request: GenerateRequest,
         job: Job,
-        vocabulary: Vocabulary | None,
+        tokenizer: Tokenizer | None,
         metrics: GatewayMetrics,
         arrived: float,
         tokenize_seconds: float,
@@ -34,7 +34,7 @@ class Completion:
         self.job, self.usage = job, Usage(prompt_tokens=job.prompt_length)
         self._metrics, self._arrived = metrics, arrived
         stops, self._stop_tokens = request.stopping.stop, set(job.stop_tokens)
-        self._text = ReplyText(vocabulary, job.tokens, stops, parser) if vocabulary else None
+        self._text = ReplyText(tokenizer, job.tokens, stops, parser) if tokenizer else None
         self._seconds = {"tokenize": tokenize_seconds, "prefill": 0.0, "transfer": 0.0}
         self._first_token_at = self._last_token_at = 0.0
 

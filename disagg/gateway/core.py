@@ -6,16 +6,16 @@ import uuid
 
 import grpc
 
-from disagg.common.credentials import ClusterKeys
+from disagg.common.credentials import ClusterCredentials
 from disagg.common.logs import fields, request_log
 from disagg.common.metrics import STAGES, GatewayMetrics
 from disagg.common.rpc import CallError
 from disagg.common.settings import GatewayConfig
 from disagg.gateway.completion import Completion
-from disagg.gateway.model_info import ModelCard
-from disagg.gateway.routing.admission import Intake
-from disagg.gateway.routing.failover import Relay, Send
-from disagg.gateway.routing.registry import FleetView
+from disagg.gateway.model_info import ModelInfo
+from disagg.gateway.routing.admission import Admission
+from disagg.gateway.routing.failover import FailoverStream, Send
+from disagg.gateway.routing.registry import WorkerRegistry
 from disagg.gateway.validation import LONGEST_NAME
 from disagg.v1.inference_pb2 import FINISH_REASON_STOP, Finish, GenerateRequest
 
@@ -25,23 +25,31 @@ _OUTCOMES = {
 }
 
 
-class Core:
-    def __init__(self, card: ModelCard | None, config: GatewayConfig, keys: ClusterKeys) -> None:
+class GatewayCore:
+    def __init__(
+        self, model_info: ModelInfo | None, config: GatewayConfig, credentials: ClusterCredentials
+    ) -> None:
         """A sidecar starts with no card, and is given the controller's."""
-        self.is_sidecar, self._card, self.metrics = card is None, card, GatewayMetrics()
-        self.fleet = FleetView(keys, config.worker_wait_seconds, self.metrics.worker_restarts)
-        self._intake, self._last_try = Intake(config.max_queue), asyncio.Lock()
+        self.is_sidecar, self._model_info, self.metrics = (
+            model_info is None,
+            model_info,
+            GatewayMetrics(),
+        )
+        self.fleet = WorkerRegistry(
+            credentials, config.worker_wait_seconds, self.metrics.worker_restarts
+        )
+        self._admission, self._last_try = Admission(config.max_queue), asyncio.Lock()
         self.metrics.controller_connected.set_function(lambda: self.fleet.connected)
 
     @property
-    def card(self) -> ModelCard:
-        if self._card is None:
+    def model_info(self) -> ModelInfo:
+        if self._model_info is None:
             message = f"the controller at {self.fleet.controller} has not answered yet"
             raise CallError(grpc.StatusCode.UNAVAILABLE, message)
-        return self._card
+        return self._model_info
 
-    def adopt(self, card: ModelCard) -> None:
-        self._card = card
+    def adopt(self, model_info: ModelInfo) -> None:
+        self._model_info = model_info
 
     async def generate(self, request: GenerateRequest, size: int, send: Send) -> Finish:
         """Sends each response in turn, or raises CallError. Cancelling it frees the workers.
@@ -69,12 +77,14 @@ class Core:
     async def _generate(self, request: GenerateRequest, size: int, send: Send) -> Finish:
         arrived = time.perf_counter()
         if (limits := self.fleet.limits) is None:
-            with self._intake.waiting():
+            with self._admission.waiting():
                 limits = await self.fleet.wait_until_ready()
-        began, card, epoch = time.perf_counter(), self.card, self.fleet.epoch
-        job, parser = await self._intake.job_for(request, size, card, limits)
+        began, model_info, epoch = time.perf_counter(), self.model_info, self.fleet.epoch
+        job, parser = await self._admission.job_for(request, size, model_info, limits)
         seconds = time.perf_counter() - began
         completion = Completion(
-            request, job, card.vocabulary, self.metrics, arrived, seconds, parser
+            request, job, model_info.tokenizer, self.metrics, arrived, seconds, parser
         )
-        return await Relay(self.fleet, epoch, self._intake, self._last_try, completion, send).run()
+        return await FailoverStream(
+            self.fleet, epoch, self._admission, self._last_try, completion, send
+        ).run()

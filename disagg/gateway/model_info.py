@@ -11,7 +11,7 @@ from disagg.common import hub
 from disagg.common.errors import ModelError
 from disagg.gateway.chat.renderer import ChatRenderer, renderer_for
 from disagg.tokenizer import tiktoken_model
-from disagg.tokenizer.tokenizer import Vocabulary, read_vocabulary
+from disagg.tokenizer.tokenizer import Tokenizer, read_tokenizer
 from disagg.v1.controller_pb2 import ModelFiles
 from disagg.v1.inference_pb2 import Sampling
 
@@ -36,16 +36,16 @@ _NEUTRAL: dict[str, Any] = dict(
 
 
 @dataclass(frozen=True)
-class ModelCard:
+class ModelInfo:
     name: str
     model_type: str
-    vocabulary: Vocabulary | None  # None: token ids only
+    tokenizer: Tokenizer | None  # None: token ids only
     render_chat: ChatRenderer
     sampling_defaults: Sampling
     end_tokens: frozenset[int]
 
     @classmethod
-    def read(cls, folder: Path, name: str, chat_template: str | None = None) -> "ModelCard":
+    def read(cls, folder: Path, name: str, chat_template: str | None = None) -> "ModelInfo":
         config = hub.read_json(folder / "config.json")
         generation = hub.read_json(folder / "generation_config.json", optional=True)
         family = str(config.get("model_type"))
@@ -59,14 +59,14 @@ class ModelCard:
         return cls(
             name,
             family,
-            read_vocabulary(folder),
+            read_tokenizer(folder),
             renderer_for(family, folder, chat_template),
             defaults,
             hub.end_tokens(folder),
         )
 
     @classmethod
-    def unpack(cls, packed: ModelFiles) -> "ModelCard":
+    def unpack(cls, packed: ModelFiles) -> "ModelInfo":
         try:
             with tempfile.TemporaryDirectory(prefix="disagg") as folder:
                 for name in set(_FILES) & set(packed.files):
@@ -76,8 +76,8 @@ class ModelCard:
             raise ModelError(f"cannot unpack the model's tokenizer: {error}") from None
 
 
-def pack_card(folder: Path, name: str, chat_template: str | None = None) -> ModelFiles:
-    """All that `ModelCard.read` reads, for a gateway that has no copy of the model."""
+def pack_model_files(folder: Path, name: str, chat_template: str | None = None) -> ModelFiles:
+    """All that `ModelInfo.read` reads, for a gateway that has no copy of the model."""
     paths = {file: folder / file for file in _FILES if (folder / file).exists()}
     if chat_template:
         paths[_TEMPLATE] = Path(chat_template)

@@ -10,13 +10,13 @@ from aiohttp.http import HttpProcessingError
 from disagg.common import rpc
 from disagg.common.errors import ConfigError
 from disagg.common.settings import GatewayConfig
-from disagg.gateway.api.authentication import Doors
-from disagg.gateway.api.grpc_server import GrpcFront
+from disagg.gateway.api.authentication import Authentication
+from disagg.gateway.api.grpc_server import GrpcServer
 from disagg.gateway.api.http_server import http_app
 from disagg.gateway.api.listeners import socket_path
-from disagg.gateway.api.openai.routes import OpenAiFront
-from disagg.gateway.core import Core
-from disagg.gateway.model_info import ModelCard
+from disagg.gateway.api.openai.routes import OpenAiRoutes
+from disagg.gateway.core import GatewayCore
+from disagg.gateway.model_info import ModelInfo
 from disagg.gateway.routing.controller_watch import watch_controller
 
 _http_log = logging.getLogger(__name__)
@@ -26,11 +26,17 @@ _http_log.addFilter(lambda line: not (line.exc_info and isinstance(line.exc_info
 
 
 class Gateway:
-    def __init__(self, card: ModelCard | None, config: GatewayConfig, doors: Doors) -> None:
-        self.core, self.doors, self._config = Core(card, config, doors.cluster), doors, config
-        self._grpc = GrpcFront(self.core, doors)
-        app = http_app(self.core, doors, self._is_ready)
-        self._openai = OpenAiFront(self.core)
+    def __init__(
+        self, model_info: ModelInfo | None, config: GatewayConfig, auth: Authentication
+    ) -> None:
+        self.core, self.auth, self._config = (
+            GatewayCore(model_info, config, auth.cluster),
+            auth,
+            config,
+        )
+        self._grpc = GrpcServer(self.core, auth)
+        app = http_app(self.core, auth, self._is_ready)
+        self._openai = OpenAiRoutes(self.core)
         app.add_routes(self._openai.routes())
         # A client that hangs up cancels its request; one that stops reading cannot delay a stop.
         self._http = web.AppRunner(
@@ -45,7 +51,7 @@ class Gateway:
     def http_url(self) -> str:
         if self._config.http_socket:
             return self.http_address
-        return f"{'https' if self.doors.tls else 'http'}://{self.http_address}"
+        return f"{'https' if self.auth.tls else 'http'}://{self.http_address}"
 
     async def listen(self) -> None:
         await self._grpc.set_ready(False)
@@ -82,7 +88,7 @@ class Gateway:
             path.unlink(missing_ok=True)
 
     async def _listen_for_http(self) -> str:
-        config, tls = self._config, self.doors.tls.context() if self.doors.tls else None
+        config, tls = self._config, self.auth.tls.context() if self.auth.tls else None
         self.http_port: int | None = None
         if config.http_socket:
             path = socket_path(config.http_socket)

@@ -9,8 +9,8 @@ import numpy as np
 
 from disagg.gateway.chat.prompt import FieldError, PastTheContext, Prompt, chat_prompt, text_prompt
 from disagg.gateway.chat.reply_parser import ReplyParser
-from disagg.gateway.model_info import ModelCard
-from disagg.tokenizer.tokenizer import Vocabulary
+from disagg.gateway.model_info import ModelInfo
+from disagg.tokenizer.tokenizer import Tokenizer
 from disagg.v1.inference_pb2 import GenerateRequest, Sampling
 from disagg.v1.worker_pb2 import Job
 
@@ -40,24 +40,24 @@ class Limits(NamedTuple):
     max_model_len: int
 
 
-def make_job(request: GenerateRequest, card: ModelCard, limits: Limits) -> Job:
-    return prepare(request, card, limits)[0]
+def make_job(request: GenerateRequest, model_info: ModelInfo, limits: Limits) -> Job:
+    return prepare(request, model_info, limits)[0]
 
 
 def prepare(
-    request: GenerateRequest, card: ModelCard, limits: Limits
+    request: GenerateRequest, model_info: ModelInfo, limits: Limits
 ) -> tuple[Job, ReplyParser | None]:
     stopping = request.stopping
     _check_size("request_id", request.request_id, LONGEST_NAME, "characters")
     _check_size("cache_salt", request.cache_salt, LONGEST_NAME, "characters")
     _check_size("stopping.stop_token_ids", stopping.stop_token_ids, MOST_STOP_TOKENS, "tokens")
-    prompt = _prompt(request, card)
-    tokens = _prompt_tokens(request, prompt, card, limits.max_model_len)
+    prompt = _prompt(request, model_info)
+    tokens = _prompt_tokens(request, prompt, model_info, limits.max_model_len)
     if not tokens:
         raise FieldError("prompt is empty")
     _check_tokens("prompt", tokens, limits)
     _check_tokens("stopping.stop_token_ids", stopping.stop_token_ids, limits)
-    _check_stops(stopping.stop, card)
+    _check_stops(stopping.stop, model_info)
     _check_logprobs(request, len(tokens), limits)
     _check_bias(request.sampling.logit_bias, limits)
     if prompt.grammar and stopping.ignore_eos:
@@ -67,8 +67,11 @@ def prepare(
         tokens=tokens,
         prompt_length=len(tokens),
         max_tokens=_max_tokens(request, len(tokens), limits.max_model_len),
-        sampling=_sampling(request.sampling, card),
-        stop_tokens={*stopping.stop_token_ids, *(() if stopping.ignore_eos else card.end_tokens)},
+        sampling=_sampling(request.sampling, model_info),
+        stop_tokens={
+            *stopping.stop_token_ids,
+            *(() if stopping.ignore_eos else model_info.end_tokens),
+        },
         logprobs=request.logprobs if request.HasField("logprobs") else None,
         cache_salt=request.cache_salt,
         prompt_logprobs=request.prompt_logprobs if request.HasField("prompt_logprobs") else None,
@@ -78,37 +81,37 @@ def prepare(
     return job, prompt.parser
 
 
-def _prompt(request: GenerateRequest, card: ModelCard) -> Prompt:
+def _prompt(request: GenerateRequest, model_info: ModelInfo) -> Prompt:
     try:
-        if not (request.HasField("chat") and card.vocabulary):
+        if not (request.HasField("chat") and model_info.tokenizer):
             return text_prompt(request)
         if not request.chat.messages:
             raise FieldError("chat.messages is empty")
         _check_size("chat.messages", request.chat.messages, MOST_MESSAGES, "messages")
-        return chat_prompt(request, card, card.vocabulary)
+        return chat_prompt(request, model_info, model_info.tokenizer)
     except RecursionError:
         raise FieldError("the request has JSON that is nested too deeply") from None
 
 
 def _prompt_tokens(
-    request: GenerateRequest, prompt: Prompt, card: ModelCard, context: int
+    request: GenerateRequest, prompt: Prompt, model_info: ModelInfo, context: int
 ) -> Sequence[int]:
     kind = request.WhichOneof("prompt")
     if kind in (None, "tokens"):
         _check_length(len(request.tokens.ids), context)
         return request.tokens.ids
-    if card.vocabulary is None:
+    if model_info.tokenizer is None:
         raise FieldError(f"{kind}: this model has no tokenizer.json, so send tokens")
-    _refuse_if_hopeless(kind, prompt.text, card.vocabulary, context)
+    _refuse_if_hopeless(kind, prompt.text, model_info.tokenizer, context)
     if prompt.pieces:
-        encoding = card.vocabulary.encode_pieces(prompt.pieces)
+        encoding = model_info.tokenizer.encode_pieces(prompt.pieces)
     else:
-        encoding = card.vocabulary.encode(prompt.text, add_special_tokens=kind == "text")
+        encoding = model_info.tokenizer.encode(prompt.text, add_special_tokens=kind == "text")
     _check_length(len(encoding), context)
     return encoding.ids if prompt.text else []
 
 
-def _refuse_if_hopeless(field: str, text: str, vocabulary: Vocabulary, context: int) -> None:
+def _refuse_if_hopeless(field: str, text: str, tokenizer: Tokenizer, context: int) -> None:
     """The tokenizer needs about 100 bytes a character, so an unlikely text is counted in pieces."""
     if len(text) <= max(PIECE_CHARACTERS, USUAL_CHARACTERS_A_TOKEN * context):
         return
@@ -117,7 +120,7 @@ def _refuse_if_hopeless(field: str, text: str, vocabulary: Vocabulary, context: 
         raise PastTheContext(f"{size}; with max_model_len {context} the limit is {most}")
     tokens = 0
     for start in range(0, len(text), PIECE_CHARACTERS):
-        piece = vocabulary.encode(text[start : start + PIECE_CHARACTERS], add_special_tokens=False)
+        piece = tokenizer.encode(text[start : start + PIECE_CHARACTERS], add_special_tokens=False)
         if (tokens := tokens + len(piece) - _TOKENS_ADDED_BY_A_CUT) > context:
             raise PastTheContext(f"{size}, and over {tokens} tokens; max_model_len is {context}")
 
@@ -168,10 +171,10 @@ def _max_tokens(request: GenerateRequest, prompt_length: int, context: int) -> i
     return max_tokens
 
 
-def _sampling(asked: Sampling, card: ModelCard) -> Sampling:
+def _sampling(asked: Sampling, model_info: ModelInfo) -> Sampling:
     # The seed is fixed here, so that every worker that takes the request draws alike.
     sampling = Sampling(seed=secrets.randbits(64))
-    sampling.MergeFrom(card.sampling_defaults)
+    sampling.MergeFrom(model_info.sampling_defaults)
     sampling.MergeFrom(asked)
     for name, (allowed, limit) in _RANGES.items():
         value = getattr(sampling, name)
@@ -187,8 +190,8 @@ def _check_tokens(field: str, tokens: Sequence[int], limits: Limits) -> None:
         )
 
 
-def _check_stops(stops: Sequence[str], card: ModelCard) -> None:
-    if stops and card.vocabulary is None:
+def _check_stops(stops: Sequence[str], model_info: ModelInfo) -> None:
+    if stops and model_info.tokenizer is None:
         raise FieldError("stopping.stop: this model has no tokenizer.json, so use stop_token_ids")
     _check_size("stopping.stop", stops, MOST_STOPS, "strings")
     if not all(0 < len(stop) <= LONGEST_STOP for stop in stops):

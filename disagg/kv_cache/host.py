@@ -37,7 +37,7 @@ def reachable_memory(nbytes: int, device: torch.device) -> Tensor:
     return alias
 
 
-class HotRows:
+class DeviceBuffer:
     """For every layer of one part. They are no part of a request's cache: they are never moved or
     kept, and a slot's are forgotten before its request first decodes."""
 

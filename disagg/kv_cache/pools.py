@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disagg.kv_cache.host import HotRows, reachable_memory
+from disagg.kv_cache.host import DeviceBuffer, reachable_memory
 from disagg.kv_cache.parts import CacheLayout, CachePart, PartLayout
 from disagg_kernels.copy import Runs, copy_runs
 
@@ -58,15 +58,17 @@ class CachePools:
         pages: int,
         slots: int,
         device: torch.device,
-        checkpoints: int = 0,
+        snapshots: int = 0,
         allocate: Allocate = private_memory,
         queries: int = 1,
     ) -> None:
         self.layout, self.pages, self.slots, self.device = layout, pages, slots, device
-        self.checkpoints = checkpoints
-        self.map = where = PoolMap(layout, pages, slots + checkpoints, layout.on_host)
+        self.snapshots = snapshots
+        self.map = where = PoolMap(layout, pages, slots + snapshots, layout.on_host)
         self.memory = allocate(where.nbytes, device)
-        self.hot = HotRows(layout.on_host, slots, queries, device) if layout.on_host else None
+        self.device_buffer = (
+            DeviceBuffer(layout.on_host, slots, queries, device) if layout.on_host else None
+        )
         self.tensors = []
         for number, p in enumerate(layout.parts):
             if p is layout.on_host:

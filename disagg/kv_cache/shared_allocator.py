@@ -7,7 +7,7 @@ from itertools import takewhile
 from disagg.kv_cache.allocator import Allocator
 
 
-class SharedUnits:
+class SharedAllocator:
     """Pages, or state checkpoints. A unit that is published under a key is never written again.
     It counts as free while nobody holds it, and the longest unused is taken first."""
 

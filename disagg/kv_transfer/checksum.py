@@ -1,4 +1,4 @@
-"""The checksum of a hand-over's events."""
+"""The checksum of a KV transfer's events."""
 
 import xxhash
 from google.protobuf.message import DecodeError
@@ -7,7 +7,7 @@ from disagg.kv_transfer.errors import TransferError
 from disagg.v1.worker_pb2 import PrefillEvent, PrefillRequest
 
 
-class Seal:
+class EventChecksum:
     """It covers the request too, so a prompt that was damaged on its way to the sender shows."""
 
     def __init__(self, request: PrefillRequest) -> None:

@@ -52,8 +52,8 @@ class Copier:
         return self._stream.record_event()
 
 
-class Landing:
-    """One hand-over's right to write to the pools. A copy that comes after `close` does nothing,
+class WriteGuard:
+    """One KV transfer's right to write to the pools. A copy that comes after `close` does nothing,
     so a late frame cannot reach a page that has changed hands."""
 
     def __init__(self, copier: Copier) -> None:

@@ -5,7 +5,7 @@ STALL_SECONDS = 30.0
 
 
 class TransferError(Exception):
-    """A hand-over failed. What arrived must not be decoded from."""
+    """A KV transfer failed. What arrived must not be decoded from."""
 
     def __init__(self, reason: TransferFailure, message: str) -> None:
         super().__init__(message)

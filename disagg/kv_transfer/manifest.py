@@ -1,4 +1,4 @@
-"""What one request's hand-over moves, as runs of bytes between the pools of two ranks.
+"""What one request's KV transfer moves, as runs of bytes between the pools of two ranks.
 
 Both ends derive it from the cache layout alone, so no part needs code of its own.
 """
@@ -21,7 +21,7 @@ _MOST_BYTES = 1 << 48  # of a pool
 _NO_PAGE = 1 << 62  # past them all: state is ready only with its layer
 
 
-class Holding(NamedTuple):
+class CacheLocation(NamedTuple):
     """A request's cache at one end. It is in the same places on every rank."""
 
     pages: Sequence[int]  # those that move
@@ -30,12 +30,12 @@ class Holding(NamedTuple):
 
 
 def manifest_of(
-    layout: CacheLayout, holding: Holding, pools: Sequence[Pool], cached_tokens: int
+    layout: CacheLayout, location: CacheLocation, pools: Sequence[Pool], cached_tokens: int
 ) -> Manifest:
     return Manifest(
-        parts=_parts(layout, holding),
-        pages=holding.pages,
-        slot=holding.slot,
+        parts=_parts(layout, location),
+        pages=location.pages,
+        slot=location.slot,
         pools=pools,
         cached_tokens=cached_tokens,
     )
@@ -52,7 +52,7 @@ class _Within(NamedTuple):
     target_step: int = 0
 
 
-class Cargo:
+class PendingCopies:
     """What this rank has yet to copy from one of the sender's. Where a row is written follows from
     the receiver's own holding; the manifest only says where it is read.
 
@@ -78,11 +78,13 @@ class Cargo:
         return Runs(*starts, sizes[row])
 
 
-def cargoes_of(ours: PoolMap, rank: int, holding: Holding, manifest: Manifest) -> list[Cargo]:
+def pending_copies(
+    ours: PoolMap, rank: int, location: CacheLocation, manifest: Manifest
+) -> list[PendingCopies]:
     """One for each of the sender's ranks that this rank reads from."""
-    maps, cargoes = _checked_maps(ours.layout, holding, manifest), []
-    pages = np.array(manifest.pages, np.int64), np.array(holding.pages, np.int64)
-    slots = np.array([manifest.slot]), np.array([holding.slot])
+    maps, copies = _checked_maps(ours.layout, location, manifest), []
+    pages = np.array(manifest.pages, np.int64), np.array(location.pages, np.int64)
+    slots = np.array([manifest.slot]), np.array([location.slot])
     for sender, (pool, theirs) in enumerate(zip(manifest.pools, maps, strict=True)):
         rows = []
         for number, described in enumerate(ours.layout.parts):
@@ -97,20 +99,22 @@ def cargoes_of(ours: PoolMap, rank: int, holding: Holding, manifest: Manifest) -
             if within and len(units):
                 columns = np.broadcast_arrays(
                     np.array(described.layers)[:, None],
-                    units + holding.skipped_pages if described.part.paged else _NO_PAGE,
+                    units + location.skipped_pages if described.part.paged else _NO_PAGE,
                     theirs.offsets(number, there[units]) + within.source,
                     ours.offsets(number, here[units]) + within.target,
                     *within[2:],
                 )
                 rows.append(np.stack(columns).reshape(len(columns), -1))
         if rows:
-            cargoes.append(Cargo(pool, theirs.nbytes, np.concatenate(rows, axis=1)))
-    return cargoes
+            copies.append(PendingCopies(pool, theirs.nbytes, np.concatenate(rows, axis=1)))
+    return copies
 
 
-def _checked_maps(layout: CacheLayout, holding: Holding, manifest: Manifest) -> list[PoolMap]:
+def _checked_maps(
+    layout: CacheLayout, location: CacheLocation, manifest: Manifest
+) -> list[PoolMap]:
     wrong = TransferError("corrupt", "the manifest does not list this request's cache")
-    if not manifest.pools or list(manifest.parts) != _parts(layout, holding):
+    if not manifest.pools or list(manifest.parts) != _parts(layout, location):
         raise wrong
     if len(manifest.pools) != layout.ranks:
         declared = ((layer, p.part) for p in layout.parts for layer in p.layers)
@@ -120,7 +124,7 @@ def _checked_maps(layout: CacheLayout, holding: Holding, manifest: Manifest) -> 
             raise wrong from None
     maps = [PoolMap(layout, pool.pages, pool.states) for pool in manifest.pools]
     last_page = np.asarray(manifest.pages).max(initial=0)
-    if len(manifest.pages) != len(holding.pages) or not all(
+    if len(manifest.pages) != len(location.pages) or not all(
         last_page < m.pages and manifest.slot < m.states and m.nbytes < _MOST_BYTES for m in maps
     ):
         raise wrong
@@ -143,12 +147,12 @@ def _overlap(theirs: PartLayout, sender: int, ours: PartLayout, rank: int) -> _W
     return _Within(*starts, (end - first) * head, repeats, sent * head, held * head)
 
 
-def _parts(layout: CacheLayout, holding: Holding) -> list[ManifestPart]:
+def _parts(layout: CacheLayout, location: CacheLocation) -> list[ManifestPart]:
     """Of the whole model, whatever its ranks."""
     return [
         ManifestPart(
             name=p.part.name,
-            rows=len(p.layers) * (len(holding.pages) if p.part.paged else 1),
+            rows=len(p.layers) * (len(location.pages) if p.part.paged else 1),
             row_bytes=p.unit_bytes * (1 if p.part.split_axis is None else layout.ranks),
         )
         for p in layout.parts

@@ -9,10 +9,10 @@ import grpc
 
 from disagg.common import rpc
 from disagg.kv_transfer import errors
-from disagg.kv_transfer.checksum import Seal
+from disagg.kv_transfer.checksum import EventChecksum
 from disagg.kv_transfer.errors import TransferError
-from disagg.kv_transfer.manifest import Holding
-from disagg.kv_transfer.rank_receiver import Delegate, start_of
+from disagg.kv_transfer.manifest import CacheLocation
+from disagg.kv_transfer.rank_receiver import RankReceiver, start_of
 from disagg.kv_transfer.receiver import OnMoved, Receiver, receiving
 from disagg.kv_transfer.senders import Senders
 from disagg.v1.worker_pb2 import FirstToken, PrefillEvent, PrefillRequest, ReceiveStart
@@ -23,10 +23,10 @@ _SLOWEST_CLOCK = 0.999  # ours, against the sender's
 
 async def pull(
     senders: Senders,
-    delegate: Callable[[ReceiveStart, OnMoved], list[Delegate]],
+    delegate: Callable[[ReceiveStart, OnMoved], list[RankReceiver]],
     address: str,
     request: PrefillRequest,
-    holding: Holding,
+    location: CacheLocation,
     on_moved: OnMoved,
     on_first_token: Callable[[FirstToken, int], Awaitable[None]],
 ) -> None:
@@ -38,9 +38,9 @@ async def pull(
         await call.write(request)
         manifest = (await call.expect("manifest")).manifest
         async with AsyncExitStack() as stack:
-            own = receiving(senders, address, manifest, holding, on_moved)
-            receivers: list[Receiver | Delegate] = [await stack.enter_async_context(own)]
-            for other in delegate(start_of(address, manifest, holding), on_moved):
+            own = receiving(senders, address, manifest, location, on_moved)
+            receivers: list[Receiver | RankReceiver] = [await stack.enter_async_context(own)]
+            for other in delegate(start_of(address, manifest, location), on_moved):
                 stack.push_async_callback(other.close)
                 receivers.append(other)
             while (event := await call.expect("ready", "first_token")).HasField("ready"):
@@ -61,7 +61,7 @@ async def pull(
 class _Call:
     def __init__(self, channel: rpc.Channel, request: PrefillRequest) -> None:
         self._call = channel.stream_stream(RUN, PrefillRequest.SerializeToString)()
-        self._seal, self.cancel = Seal(request), self._call.cancel
+        self._checksum, self.cancel = EventChecksum(request), self._call.cancel
 
     async def write(self, request: PrefillRequest) -> None:
         async with _translating():
@@ -88,7 +88,7 @@ class _Call:
             if not isinstance(message, bytes):
                 return None
             if message:
-                return self._seal.open(message)
+                return self._checksum.open(message)
 
 
 @asynccontextmanager
@@ -102,7 +102,7 @@ async def _translating() -> AsyncIterator[None]:
         verdict = rpc.verdict_in(error)
         if verdict is None:
             raise TransferError("unreachable", error.details() or error.code().name) from None
-        if verdict.code == grpc.StatusCode.INTERNAL:  # the model's failure, not the hand-over's
+        if verdict.code == grpc.StatusCode.INTERNAL:  # the model's failure, not the KV transfer's
             raise verdict from None
         differ = verdict.code == grpc.StatusCode.FAILED_PRECONDITION
         raise TransferError("mismatch" if differ else "refused", str(verdict)) from None

@@ -1,4 +1,4 @@
-"""Both ends of Rank.Receive, by which rank 0 has another rank copy its own share of a hand-over."""
+"""Both ends of Rank.Receive: the driver rank has a worker rank pull its share of a KV transfer."""
 
 import asyncio
 from collections import Counter
@@ -11,27 +11,27 @@ from disagg.common import rpc
 from disagg.common.metrics import TransferFailure, Transport
 from disagg.kv_transfer.copier import despite_cancellation
 from disagg.kv_transfer.errors import TransferError
-from disagg.kv_transfer.manifest import Holding
+from disagg.kv_transfer.manifest import CacheLocation
 from disagg.kv_transfer.receiver import OnMoved, receiving
 from disagg.kv_transfer.senders import Senders
 from disagg.v1.worker_pb2 import Manifest, Ready, ReceiveCommand, ReceiveReport, ReceiveStart
 from disagg.v1.worker_pb2_grpc import RankStub
 
 
-class Delegate:
+class RankReceiver:
     """Stands for a follower's Receiver. The call is never cancelled: only its answer shows that
     the follower has stopped writing. Without one the group is lost."""
 
     def __init__(
         self,
-        follower: rpc.Channel,
+        channel: rpc.Channel,
         start: ReceiveStart,
         on_moved: OnMoved,
         on_lost: Callable[[], None],
     ) -> None:
         self._commands: asyncio.Queue[ReceiveCommand | None] = asyncio.Queue()
         self._commands.put_nowait(ReceiveCommand(start=start))
-        self._report = asyncio.create_task(self._run(follower, on_moved, on_lost))
+        self._report = asyncio.create_task(self._run(channel, on_moved, on_lost))
 
     def fetch(self, ready: Ready | None) -> None:
         self._commands.put_nowait(ReceiveCommand(ready=ready))
@@ -47,14 +47,14 @@ class Delegate:
         await despite_cancellation(self._report.done)
 
     async def _run(
-        self, follower: rpc.Channel, on_moved: OnMoved, on_lost: Callable[[], None]
+        self, channel: rpc.Channel, on_moved: OnMoved, on_lost: Callable[[], None]
     ) -> ReceiveReport:
         async def commands() -> AsyncIterator[ReceiveCommand]:
             while (command := await self._commands.get()) is not None:
                 yield command
 
         try:
-            report = await RankStub(follower).Receive(commands())
+            report = await RankStub(channel).Receive(commands())
         except grpc.aio.AioRpcError as error:
             on_lost()
             return ReceiveReport(failure="unreachable", message=f"a rank: {error.details()}")
@@ -63,17 +63,17 @@ class Delegate:
         return report
 
 
-def start_of(address: str, manifest: Manifest, holding: Holding) -> ReceiveStart:
-    return ReceiveStart(address=address, manifest=manifest, **holding._asdict())
+def start_of(address: str, manifest: Manifest, location: CacheLocation) -> ReceiveStart:
+    return ReceiveStart(address=address, manifest=manifest, **location._asdict())
 
 
-async def receive_for_leader(senders: Senders, context: grpc.aio.ServicerContext) -> ReceiveReport:
+async def receive_for_driver(senders: Senders, context: grpc.aio.ServicerContext) -> ReceiveReport:
     start, moved = (await context.read()).start, Counter[str]()
-    holding = Holding(start.pages, start.slot, start.skipped_pages)
+    location = CacheLocation(start.pages, start.slot, start.skipped_pages)
     report = ReceiveReport(failure="refused", message="rank 0 gave up")
     try:
         async with receiving(
-            senders, start.address, start.manifest, holding, lambda t, n: moved.update({t: n})
+            senders, start.address, start.manifest, location, lambda t, n: moved.update({t: n})
         ) as receiver:
             while isinstance(command := await context.read(), ReceiveCommand):
                 receiver.fetch(command.ready if command.HasField("ready") else None)

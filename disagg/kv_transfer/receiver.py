@@ -1,4 +1,4 @@
-"""Copies one rank's share of a hand-over, as it becomes ready."""
+"""Copies one rank's share of a KV transfer, as it becomes ready."""
 
 import asyncio
 import math
@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 from disagg.common.metrics import Transport
-from disagg.kv_transfer.copier import Landing
-from disagg.kv_transfer.manifest import Cargo, Holding, cargoes_of
+from disagg.kv_transfer.copier import WriteGuard
+from disagg.kv_transfer.manifest import CacheLocation, PendingCopies, pending_copies
 from disagg.kv_transfer.senders import Senders
 from disagg.kv_transfer.transports.base import Source
 from disagg.v1.worker_pb2 import Manifest, Ready
@@ -20,19 +20,19 @@ OnMoved = Callable[[Transport, int], None]
 class Receiver:
     """It has at most `lanes` copies queued on a source, so a long prompt holds up no other."""
 
-    def __init__(self, landing: Landing, on_moved: OnMoved) -> None:
-        self._landing, self._on_moved = landing, on_moved
-        self._ways: list[tuple[Cargo, Source, asyncio.Semaphore]] = []
+    def __init__(self, guard: WriteGuard, on_moved: OnMoved) -> None:
+        self._guard, self._on_moved = guard, on_moved
+        self._ways: list[tuple[PendingCopies, Source, asyncio.Semaphore]] = []
         self._copies: list[asyncio.Task[None]] = []
 
-    def add(self, cargo: Cargo, source: Source) -> None:
-        self._ways.append((cargo, source, asyncio.Semaphore(source.lanes)))
+    def add(self, pending: PendingCopies, source: Source) -> None:
+        self._ways.append((pending, source, asyncio.Semaphore(source.lanes)))
 
     def fetch(self, ready: Ready | None) -> None:
         """None: all that is left."""
-        for cargo, source, lanes in self._ways:
+        for pending, source, lanes in self._ways:
             reach = (ready.pages, ready.layers * source.by_layer) if ready else (0, math.inf)
-            if len((runs := cargo.take(*reach)).sizes):
+            if len((runs := pending.take(*reach)).sizes):
                 for share in source.split(runs):
                     self._begin(source, lanes, share)
 
@@ -52,7 +52,7 @@ class Receiver:
         for copy in self._copies:
             if not copy.cancel() and not copy.cancelled():
                 copy.exception()  # or it would be logged
-        await self._landing.close()
+        await self._guard.close()
 
     def _begin(self, source: Source, lanes: asyncio.Semaphore, runs: Runs) -> None:
         async def finish(rest: Callable[[], None]) -> None:
@@ -61,7 +61,7 @@ class Receiver:
             count()
 
         count = partial(self._on_moved, source.transport, int(runs.sizes.sum()))
-        if rest := source.begin(runs, self._landing):
+        if rest := source.begin(runs, self._guard):
             self._copies.append(asyncio.create_task(finish(rest)))
         else:
             count()
@@ -69,13 +69,13 @@ class Receiver:
 
 @asynccontextmanager
 async def receiving(
-    senders: Senders, address: str, manifest: Manifest, holding: Holding, on_moved: OnMoved
+    senders: Senders, address: str, manifest: Manifest, location: CacheLocation, on_moved: OnMoved
 ) -> AsyncIterator[Receiver]:
     """From the worker at `address`."""
-    receiver = Receiver(Landing(senders.copier), on_moved)
+    receiver = Receiver(WriteGuard(senders.copier), on_moved)
     async with AsyncExitStack() as stack:
-        for cargo in cargoes_of(senders.copier.cache.map, senders.rank, holding, manifest):
-            source = senders.source(address, cargo.pool, cargo.pool_bytes)
-            receiver.add(cargo, await stack.enter_async_context(source))
+        for pending in pending_copies(senders.copier.cache.map, senders.rank, location, manifest):
+            source = senders.source(address, pending.pool, pending.pool_bytes)
+            receiver.add(pending, await stack.enter_async_context(source))
         stack.push_async_callback(receiver.close)
         yield receiver

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 import grpc
 
 from disagg.common import rpc
-from disagg.common.credentials import ClusterKeys
+from disagg.common.credentials import ClusterCredentials
 from disagg.kv_transfer.copier import Copier
 from disagg.kv_transfer.transports.base import Source
-from disagg.kv_transfer.transports.grpc_transport import WireSource
-from disagg.kv_transfer.transports.ipc_transport import MappedSource, boot_id
+from disagg.kv_transfer.transports.grpc_transport import GrpcSource
+from disagg.kv_transfer.transports.ipc_transport import IpcSource, boot_id
 from disagg.v1.worker_pb2 import GetStatusRequest, Pool
 from disagg.v1.worker_pb2_grpc import WorkerStub
 
@@ -28,9 +28,15 @@ class _Sender:
 
 
 class Senders:
-    def __init__(self, copier: Copier, keys: ClusterKeys, may_map: bool, rank: int) -> None:
+    def __init__(
+        self, copier: Copier, credentials: ClusterCredentials, may_map: bool, rank: int
+    ) -> None:
         self.rank = rank
-        self.copier, self.channels, self._keys = copier, rpc.Channels(keys), keys
+        self.copier, self.channels, self._credentials = (
+            copier,
+            rpc.Channels(credentials),
+            credentials,
+        )
         self._boot_id = boot_id() if may_map else ""
         self._known: dict[bytes, _Sender] = {}
         self._watches: set[asyncio.Task[None]] = set()
@@ -61,19 +67,19 @@ class Senders:
     def _open(self, pool: Pool, nbytes: int) -> Source:
         if self._boot_id and pool.boot_id == self._boot_id and pool.WhichOneof("handle"):
             try:
-                return MappedSource(pool, nbytes, self.copier)
+                return IpcSource(pool, nbytes, self.copier)
             except (ImportError, OSError) as error:
                 log.warning("cannot map the pool at %s, so it takes gRPC: %s", pool.address, error)
-        return WireSource(pool, self._keys)
+        return GrpcSource(pool, self._credentials)
 
     async def _keep(self, address: str, pool_id: bytes) -> None:
         """A dead worker's pool is let go at once, since its successor needs the memory."""
         try:
             with contextlib.suppress(grpc.aio.AioRpcError):
-                pulse = WorkerStub(self.channels.to(address)).Pulse(GetStatusRequest())
-                async for status in pulse:
+                heartbeat = WorkerStub(self.channels.to(address)).Heartbeat(GetStatusRequest())
+                async for status in heartbeat:
                     if status.draining:  # an open call would hold up its exit
-                        pulse.cancel()
+                        heartbeat.cancel()
                         break
         finally:
             sender = self._known.pop(pool_id)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from disagg.common.errors import ConfigError
 from disagg.common.rpc import CallError
 from disagg.common.settings import ROLES, ServeConfig
-from disagg.gateway.routing.registry import FleetView
+from disagg.gateway.routing.registry import WorkerRegistry
 from disagg.v1.controller_pb2 import ScaleRequest
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ POLL_SECONDS = 1.0
 
 
 async def resize_with_the_file(
-    fleet: FleetView, applied: ServeConfig, reread: Callable[[], ServeConfig]
+    fleet: WorkerRegistry, applied: ServeConfig, reread: Callable[[], ServeConfig]
 ) -> None:
     """Only a change in the file counts, so `disagg scale` stands until the next one."""
     complaint = ""

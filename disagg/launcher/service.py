@@ -19,11 +19,11 @@ from disagg.common import hub
 from disagg.common.errors import DisaggError
 from disagg.common.logs import log_to_stderr, with_log_format
 from disagg.common.settings import ServeConfig
-from disagg.gateway.api.authentication import Doors
+from disagg.gateway.api.authentication import Authentication
 from disagg.gateway.api.listeners import check_listeners, check_port
 from disagg.gateway.api.status import requests_are_open
-from disagg.gateway.model_info import ModelCard, pack_card
-from disagg.gateway.routing.registry import FleetView
+from disagg.gateway.model_info import ModelInfo, pack_model_files
+from disagg.gateway.routing.registry import WorkerRegistry
 from disagg.gateway.server import Gateway
 from disagg.launcher.signals import SIGNALS, until_signalled
 from disagg.v1.controller_pb2 import WORKER_STATE_FAILED, WORKER_STATE_READY
@@ -42,16 +42,18 @@ def run_service(
     config = with_log_format(config)
     log_to_stderr("gateway", config)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    doors = Doors.read(config)
+    auth = Authentication.read(config)
     check_listeners(config)
     if not config.ray_address:
         check_port("127.0.0.1", config.controller_port, "--controller-port")
     folder = (hub.locate_without_weights if config.pools else hub.locate)(config.model)
-    card = ModelCard.read(folder, config.served_model_name or config.model, config.chat_template)
+    model_info = ModelInfo.read(
+        folder, config.served_model_name or config.model, config.chat_template
+    )
     try:
         with ray_session(config.ray_address):
             try:
-                return uvloop.run(until_signalled(_serving(config, folder, card, doors), work))
+                return uvloop.run(until_signalled(_serving(config, folder, model_info, auth), work))
             finally:
                 for number in SIGNALS:  # a second signal must not cut the clean-up short
                     signal.signal(number, signal.SIG_IGN)
@@ -64,15 +66,15 @@ def run_service(
 
 @contextlib.asynccontextmanager
 async def _serving(
-    config: ServeConfig, folder: Path, card: ModelCard, doors: Doors
+    config: ServeConfig, folder: Path, model_info: ModelInfo, auth: Authentication
 ) -> AsyncIterator[Gateway]:
     from disagg.cluster.ray.fleet import drain_fleet, run_fleet  # imports Ray, after the session
 
-    gateway = Gateway(card, config, doors)
-    files = pack_card(folder, card.name, config.chat_template)
+    gateway = Gateway(model_info, config, auth)
+    files = pack_model_files(folder, model_info.name, config.chat_template)
     try:
         await gateway.listen()  # first, so that /health answers while nodes are awaited
-        async with run_fleet(config, folder, files, doors.cluster) as controller:
+        async with run_fleet(config, folder, files, auth.cluster) as controller:
             try:
                 gateway.follow(controller)
                 await _wait_for_workers(gateway.core.fleet, config.log_format == "text")
@@ -86,7 +88,7 @@ async def _serving(
         await gateway.stop()
 
 
-async def _wait_for_workers(fleet: FleetView, may_draw: bool) -> None:
+async def _wait_for_workers(fleet: WorkerRegistry, may_draw: bool) -> None:
     console = Console(stderr=True)
     draws = may_draw and console.is_terminal
     with Progress(console=console, transient=True, disable=not draws) as progress:

@@ -9,13 +9,13 @@ from disagg.kv_cache.parts import CacheLayout
 from disagg.kv_cache.pools import CachePools
 from disagg.models.fields import Fields
 from disagg.models.layers.block import Block
-from disagg.models.layers.embedding import Vocabulary
-from disagg.models.layers.mtp import DraftForm, DraftLayer
+from disagg.models.layers.embedding import EmbeddingAndHead
+from disagg.models.layers.mtp import MtpLayer, MtpSpec
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.layers.residual import Residual, Streams, Sum
 from disagg.models.layers.rope import Rope
 from disagg.models.scope import Scope
-from disagg.models.step import Saves, Step
+from disagg.models.step import Snapshots, Step
 from disagg_kernels.batch import Batch
 from disagg_kernels.sampling import pick_tokens
 
@@ -29,7 +29,7 @@ class Model:
         rope: Rope | None = None,
         streams: int | None = None,
         make_residual: Callable[[Scope], Callable[[Tensor], Residual]] | None = None,
-        draft: DraftForm | None = None,
+        draft: MtpSpec | None = None,
     ) -> None:
         if root.drafts and not (draft and config.count("num_nextn_predict_layers", 0, least=0)):
             raise ConfigError("--speculative-tokens: this model has no draft (MTP) layer")
@@ -46,7 +46,7 @@ class Model:
             root = root.at("language_model")
         body = root.at("model.language_model" if root.has("model.language_model") else "model")
         tied = config.flag("tie_word_embeddings", False)
-        self._vocabulary = Vocabulary(root, body, self.vocab_size, hidden, tied=tied)
+        self._vocabulary = EmbeddingAndHead(root, body, self.vocab_size, hidden, tied=tied)
         self.pick_tokens = root.bind(pick_tokens, vocabulary=self.vocab_size)
         self.blocks = [
             make_block(body.at_layer(layer)) for layer in range(config.count("num_hidden_layers"))
@@ -56,7 +56,7 @@ class Model:
         self.draft = None
         if draft and root.drafts:
             scope = body.at_layer(len(self.blocks))
-            self.draft = DraftLayer(scope, config, draft, self._vocabulary, self._norm)
+            self.draft = MtpLayer(scope, config, draft, self._vocabulary, self._norm)
 
     def cache_layout(self, page_size: int, *, whole: bool = False) -> CacheLayout:
         """This rank's, or that of the `whole` model on one rank."""
@@ -64,8 +64,8 @@ class Model:
         declared = ((n, part) for n, b in enumerate(blocks) for part in b.attention.parts)
         return CacheLayout(declared, page_size, 1 if whole else self.ranks.size)
 
-    def begin(self, batch: Batch, cache: CachePools, saves: Saves | None = None) -> Step:
-        return Step(batch, cache, self._rope(batch.positions) if self._rope else None, saves)
+    def begin(self, batch: Batch, cache: CachePools, snapshots: Snapshots | None = None) -> Step:
+        return Step(batch, cache, self._rope(batch.positions) if self._rope else None, snapshots)
 
     def forward(
         self,

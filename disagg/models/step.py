@@ -14,7 +14,7 @@ from disagg_kernels.indexer import Selection
 from disagg_kernels.rope import Rotation
 
 
-class Saves:
+class Snapshots:
     """Checkpoints to take inside a step's chunks. For each prefilling sequence: after how many of
     its tokens, or 0 for none, and into which row of the per-request pools."""
 
@@ -42,7 +42,7 @@ class Step:
     batch: Batch
     cache: CachePools
     rotation: Rotation | None
-    saves: Saves | None = None
+    snapshots: Snapshots | None = None
     # The latest indexer's choice, which layers without an indexer of their own reuse.
     selection: Selection | None = None
     placement: Placement | None = None  # of its decoding rows, when latents live on the host

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from disagg.tokenizer.tokenizer import Vocabulary
+from disagg.tokenizer.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"
 _CONTEXT_TOKENS = 4
@@ -15,10 +15,10 @@ class Detokenizer:
     are left out, but for those in `markers`."""
 
     def __init__(
-        self, vocabulary: Vocabulary, prompt: Sequence[int], markers: frozenset[int] = frozenset()
+        self, tokenizer: Tokenizer, prompt: Sequence[int], markers: frozenset[int] = frozenset()
     ) -> None:
-        self._decode = partial(vocabulary.decode, special=True)
-        self._hidden = vocabulary.special - markers if markers else vocabulary.special
+        self._decode = partial(tokenizer.decode, special=True)
+        self._hidden = tokenizer.special - markers if markers else tokenizer.special
         self._context = [token for token in prompt[-_CONTEXT_TOKENS:] if token not in self._hidden]
         if self._decode(self._context).endswith(_UNFINISHED):
             self._context = []

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from tokenizers import Tokenizer, decoders
+import tokenizers
 
 from disagg.common import hub
 from disagg.common.errors import ModelError
@@ -35,10 +35,10 @@ class Piece(NamedTuple):
     control: bool = False  # if not, text that spells an added token stays text
 
 
-class Vocabulary:
+class Tokenizer:
     def __init__(self, file: Path) -> None:
         try:
-            self._tokenizer = Tokenizer.from_file(str(file))
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(file))
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"cannot read {file}: {error}") from None
         self._tokenizer.no_truncation()
@@ -65,7 +65,7 @@ class Vocabulary:
         spelling = self._tokenizer.id_to_token(token) or ""
         if spelling in self.added:
             return spelling.encode()
-        if isinstance(self._tokenizer.decoder, decoders.ByteLevel):
+        if isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel):
             return spelling.translate(_BYTE_OF).encode("latin-1", "replace")
         if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
             return bytes.fromhex(byte[1])
@@ -86,7 +86,7 @@ class Vocabulary:
         return [token for part in _cut(text, cuts) for token in self.encode(part, False).ids]
 
 
-class _Tiktoken(Vocabulary):
+class _Tiktoken(Tokenizer):
     def __init__(self, folder: Path) -> None:
         self._encoding = encoding = tiktoken_model.read_encoding(folder)
         added = {name: encoding.encode_single_token(name) for name in encoding.special_tokens_set}
@@ -121,9 +121,9 @@ class _Ids(list[int]):
         return self
 
 
-def read_vocabulary(folder: Path) -> Vocabulary | None:
+def read_tokenizer(folder: Path) -> Tokenizer | None:
     if (file := folder / "tokenizer.json").exists():
-        return Vocabulary(file)
+        return Tokenizer(file)
     return _Tiktoken(folder) if (folder / tiktoken_model.FILE).exists() else None
 
 

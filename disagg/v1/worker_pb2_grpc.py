@@ -39,8 +39,8 @@ class WorkerStub:
                 request_serializer=disagg_dot_v1_dot_worker__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_worker__pb2.WorkerStatus.FromString,
                 _registered_method=True)
-        self.Pulse = channel.unary_stream(
-                '/disagg.v1.Worker/Pulse',
+        self.Heartbeat = channel.unary_stream(
+                '/disagg.v1.Worker/Heartbeat',
                 request_serializer=disagg_dot_v1_dot_worker__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_worker__pb2.WorkerStatus.FromString,
                 _registered_method=True)
@@ -60,7 +60,7 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Pulse(self, request, context):
+    def Heartbeat(self, request, context):
         """The status once a second. The call's keepalives also tell a frozen worker from a busy one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -81,8 +81,8 @@ def add_WorkerServicer_to_server(servicer, server):
                     request_deserializer=disagg_dot_v1_dot_worker__pb2.GetStatusRequest.FromString,
                     response_serializer=disagg_dot_v1_dot_worker__pb2.WorkerStatus.SerializeToString,
             ),
-            'Pulse': grpc.unary_stream_rpc_method_handler(
-                    servicer.Pulse,
+            'Heartbeat': grpc.unary_stream_rpc_method_handler(
+                    servicer.Heartbeat,
                     request_deserializer=disagg_dot_v1_dot_worker__pb2.GetStatusRequest.FromString,
                     response_serializer=disagg_dot_v1_dot_worker__pb2.WorkerStatus.SerializeToString,
             ),
@@ -130,7 +130,7 @@ class Worker:
             _registered_method=True)
 
     @staticmethod
-    def Pulse(request,
+    def Heartbeat(request,
             target,
             options=(),
             channel_credentials=None,
@@ -143,7 +143,7 @@ class Worker:
         return grpc.experimental.unary_stream(
             request,
             target,
-            '/disagg.v1.Worker/Pulse',
+            '/disagg.v1.Worker/Heartbeat',
             disagg_dot_v1_dot_worker__pb2.GetStatusRequest.SerializeToString,
             disagg_dot_v1_dot_worker__pb2.WorkerStatus.FromString,
             options,
@@ -440,7 +440,7 @@ class RankServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Receive(self, request_iterator, context):
-        """The rank copies its share of one hand-over. Closing the caller's side makes it give up. Once
+        """The rank copies its share of one KV transfer. Closing the caller's side makes it give up. Once
         it has answered, it writes nothing more.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

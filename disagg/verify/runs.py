@@ -1,4 +1,4 @@
-"""The prompts of `disagg verify`, run through a real fleet with a hand-over and without."""
+"""The prompts of `disagg verify`, run through a real fleet with a KV transfer and without."""
 
 import random
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ async def _run_prompt(gateway: Gateway, decode: Endpoint, prefill: str, prompt: 
         stopping=Stopping(max_tokens=NEW_TOKENS, ignore_eos=True),
         logprobs=ALTERNATIVES,
     )
-    job = make_job(request, core.card, await core.fleet.wait_until_ready())
+    job = make_job(request, core.model_info, await core.fleet.wait_until_ready())
     stub = DecodeStub(core.fleet.channels.to(decode.address))
     try:
         events = [e async for e in stub.Generate(DecodeRequest(job=job, prefill_address=prefill))]

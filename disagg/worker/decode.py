@@ -11,7 +11,7 @@ from disagg.common.metrics import Transport
 from disagg.common.rpc import ACCEPTED, CallError, aborting
 from disagg.engine.request import Admitted, Event, Failed, Request, Route, Sampled
 from disagg.kv_transfer.errors import TransferError
-from disagg.kv_transfer.manifest import Holding
+from disagg.kv_transfer.manifest import CacheLocation
 from disagg.kv_transfer.pull import pull
 from disagg.v1.inference_pb2 import (
     FINISH_REASON_LENGTH,
@@ -21,7 +21,7 @@ from disagg.v1.inference_pb2 import (
 from disagg.v1.worker_pb2 import DecodeEvent, DecodeRequest, FirstToken, PrefillRequest
 from disagg.worker.jobs import Jobs, logprobs_of, prompt_logprobs_of
 from disagg.worker.rank import Rank
-from disagg.worker.rank_clients import Followers
+from disagg.worker.rank_clients import RankClients
 
 log = logging.getLogger(__name__)
 
@@ -35,19 +35,21 @@ _FINISH = {
 
 
 class DecodeService:
-    def __init__(
-        self, jobs: Jobs, rank: Rank, followers: Followers, local_below: int | str
-    ) -> None:
-        self._jobs, self._rank, self._followers = jobs, rank, followers
+    def __init__(self, jobs: Jobs, rank: Rank, ranks: RankClients, local_below: int | str) -> None:
+        self._jobs, self._rank, self._rank_clients = jobs, rank, ranks
         self._engine, self._local_below = jobs.thread.engine, local_below
         self._page_size = self._engine.runner.cache.layout.page_size
 
     async def Generate(self, message: DecodeRequest, context: grpc.aio.ServicerContext) -> None:
         route = Route.IMPORT if message.prefill_address else Route.LOCAL
         async with aborting(context):
-            constraint = await self._jobs.grammars.constraint_for(message.job)
+            grammar_state = await self._jobs.grammars.state_for(message.job)
             job = self._jobs.open(
-                message.job, route, constraint, message.accepted_before, self._local_from(message)
+                message.job,
+                route,
+                grammar_state,
+                message.accepted_before,
+                self._local_from(message),
             )
             with job as (request, inbox):
                 await context.send_initial_metadata([(ACCEPTED, "1")])
@@ -82,7 +84,7 @@ class DecodeService:
         context: grpc.aio.ServicerContext,
     ) -> tuple[int | None, DecodeEvent]:
         """Forward the first token as soon as it arrives, and return it with a report. If no
-        hand-over succeeds, the report counts no tokens, so the prompt is computed here instead."""
+        KV transfer succeeds, the report counts no tokens, and the prompt is prefilled here."""
         metrics, report = self._engine.metrics, DecodeEvent()
         first_token, first_token_at = None, 0.0
 
@@ -103,12 +105,12 @@ class DecodeService:
             await context.write(event)
 
         have, address = admitted.cached_tokens // self._page_size, message.prefill_address
-        holding = Holding(admitted.pages[have:], admitted.slot, have)
+        location = CacheLocation(admitted.pages[have:], admitted.slot, have)
         asked = PrefillRequest(job=message.job, fingerprint=self._rank.fingerprint, have_pages=have)
-        senders, delegate = self._rank.senders, self._followers.delegate
+        senders, delegate = self._rank.senders, self._rank_clients.delegate
         for may_retry in (True, False):
             try:
-                await pull(senders, delegate, address, asked, holding, self._count_moved, forward)
+                await pull(senders, delegate, address, asked, location, self._count_moved, forward)
                 report.transferred_tokens = len(request.tokens) - admitted.cached_tokens
                 break
             except TransferError as error:

@@ -11,7 +11,7 @@ from llguidance.tiktoken import lltokenizer_from_encoding
 from disagg.common import hub
 from disagg.common.errors import ModelError
 from disagg.common.rpc import CallError
-from disagg.engine.sampling.grammar import Constraint
+from disagg.engine.sampling.grammar import GrammarState
 from disagg.tokenizer import tiktoken_model
 from disagg.v1.worker_pb2 import Job
 
@@ -40,20 +40,20 @@ class Grammars:
             return cls(lack=f"a tokenizer that grammars cannot use ({error})")
         return cls()
 
-    async def constraint_for(self, job: Job) -> Constraint | None:
+    async def state_for(self, job: Job) -> GrammarState | None:
         if not job.grammar:
             return None
         output, loop = job.tokens[job.prompt_length :], asyncio.get_running_loop()
         return await loop.run_in_executor(self._threads, self.compile, job.grammar, output)
 
-    def compile(self, grammar: str, output: list[int]) -> Constraint:
+    def compile(self, grammar: str, output: list[int]) -> GrammarState:
         if self._tokenizer is None:
             message = f"the output cannot be constrained: this model has {self._lack}"
             raise CallError(grpc.StatusCode.INVALID_ARGUMENT, message)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-        if (constraint := Constraint(matcher, output)).failure:
-            raise CallError(grpc.StatusCode.INVALID_ARGUMENT, constraint.failure)
-        return constraint
+        if (grammar_state := GrammarState(matcher, output)).failure:
+            raise CallError(grpc.StatusCode.INVALID_ARGUMENT, grammar_state.failure)
+        return grammar_state
 
 
 def _from_json(source: str, vocab_size: int, ends: list[int]) -> LLTokenizer:

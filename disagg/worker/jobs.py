@@ -15,13 +15,13 @@ from disagg.common.rpc import CallError
 from disagg.engine.request import (
     Event,
     LogitBias,
-    PromptScores,
+    PromptLogprobArrays,
     Request,
     Route,
     SamplingParams,
     Token,
 )
-from disagg.engine.sampling.grammar import Constraint
+from disagg.engine.sampling.grammar import GrammarState
 from disagg.engine.thread import EngineThread
 from disagg.v1.inference_pb2 import PromptLogprobs, Sampling, TokenLogprobs
 from disagg.v1.worker_pb2 import Job
@@ -44,7 +44,7 @@ class Jobs:
         self,
         job: Job,
         route: Route,
-        constraint: Constraint | None,
+        grammar_state: GrammarState | None,
         accepted_before: bool = False,
         local_from: int | None = None,
     ) -> Iterator[tuple[Request, asyncio.Queue[Event]]]:
@@ -64,10 +64,12 @@ class Jobs:
             route=route,
             salt=job.cache_salt,
             local_from=local_from,
-            constraint=constraint,
+            grammar_state=grammar_state,
         )
         if job.HasField("prompt_logprobs") and not request.output_length:
-            request.prompt_scores = PromptScores.blank(len(tokens) - 1, job.prompt_logprobs)
+            request.prompt_logprobs = PromptLogprobArrays.blank(
+                len(tokens) - 1, job.prompt_logprobs
+            )
         about = fields(request_id=job.request_id, route=route.name.lower(), tokens=len(tokens))
         request_log.info("request taken", extra=about)
         inbox = self.thread.add(request)
@@ -112,7 +114,7 @@ def _sampling(message: Sampling) -> SamplingParams:
 
 def prompt_logprobs_of(request: Request) -> PromptLogprobs | None:
     """Once its first token has been sampled here."""
-    if (scores := request.prompt_scores) is None:
+    if (scores := request.prompt_logprobs) is None:
         return None
     if not np.isfinite(scores.logprobs).all():
         raise CallError(grpc.StatusCode.INTERNAL, "the model produced non-finite logits")

@@ -17,9 +17,9 @@ from disagg.engine.request import (
     Sampled,
 )
 from disagg.kv_transfer import errors
-from disagg.kv_transfer.checksum import Seal
+from disagg.kv_transfer.checksum import EventChecksum
 from disagg.kv_transfer.fingerprint import differences
-from disagg.kv_transfer.manifest import Holding, manifest_of
+from disagg.kv_transfer.manifest import CacheLocation, manifest_of
 from disagg.v1.worker_pb2 import FirstToken, Pool, PrefillEvent, PrefillRequest, Ready
 from disagg.worker.jobs import Jobs, logprobs_of, prompt_logprobs_of
 
@@ -47,8 +47,8 @@ class PrefillService:
                 raise CallError(grpc.StatusCode.INVALID_ARGUMENT, "the call has no request")
             if different := differences(self._fingerprint, message.fingerprint):
                 raise CallError(grpc.StatusCode.FAILED_PRECONDITION, f"workers differ: {different}")
-            constraint = await self._jobs.grammars.constraint_for(message.job)
-            with self._jobs.open(message.job, Route.EXPORT, constraint) as (request, inbox):
+            grammar_state = await self._jobs.grammars.state_for(message.job)
+            with self._jobs.open(message.job, Route.EXPORT, grammar_state) as (request, inbox):
                 await self._stream(message, request, inbox, context)
                 while await _read(context) is not None:
                     pass
@@ -61,17 +61,17 @@ class PrefillService:
         context: grpc.aio.ServicerContext,
     ) -> None:
         arrived = time.monotonic()
-        layout, seal = self._runner.cache.layout, Seal(message)
+        layout, checksum = self._runner.cache.layout, EventChecksum(message)
         admitted = await _next_event(inbox, context)
         assert isinstance(admitted, Admitted)
         began, have = time.perf_counter(), message.have_pages
-        holding = Holding(admitted.pages[have:], admitted.slot, have)
-        manifest = manifest_of(layout, holding, self._pools, admitted.cached_tokens)
-        await _write(context, seal.close(PrefillEvent(manifest=manifest)))
+        location = CacheLocation(admitted.pages[have:], admitted.slot, have)
+        manifest = manifest_of(layout, location, self._pools, admitted.cached_tokens)
+        await _write(context, checksum.close(PrefillEvent(manifest=manifest)))
 
         ready = Ready(pages=admitted.cached_tokens // layout.page_size)
         if ready.pages > have:
-            await _write(context, seal.close(PrefillEvent(ready=ready)))
+            await _write(context, checksum.close(PrefillEvent(ready=ready)))
         while not isinstance(event := await _next_event(inbox, context), Sampled | Failed):
             if len(request.tokens) > len(message.job.tokens):
                 continue  # the first token is behind this event, and should not wait
@@ -84,7 +84,7 @@ class PrefillService:
                     continue
                 await asyncio.to_thread(event.wait)
                 ready.layers = event.layers
-            await _write(context, seal.close(PrefillEvent(ready=ready)))
+            await _write(context, checksum.close(PrefillEvent(ready=ready)))
         if isinstance(event, Failed):
             raise CallError(grpc.StatusCode.INTERNAL, event.reason)
         held_until = self._jobs.held_until[request] = time.monotonic() + HELD_SECONDS
@@ -95,7 +95,7 @@ class PrefillService:
             prefill_seconds=time.perf_counter() - began,
             held_seconds=held_until - arrived,
         )
-        await _write(context, seal.close(PrefillEvent(first_token=first_token)))
+        await _write(context, checksum.close(PrefillEvent(first_token=first_token)))
 
 
 async def _next_event(inbox: asyncio.Queue[Event], context: grpc.aio.ServicerContext) -> Event:

@@ -1,13 +1,13 @@
-"""What every rank of a worker has: an engine, and its end of the hand-overs."""
+"""What every rank of a worker has: an engine, and its end of the KV transfers."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from disagg.common import rpc
-from disagg.common.credentials import ClusterKeys
+from disagg.common.credentials import ClusterCredentials
 from disagg.common.settings import EngineConfig, Role
-from disagg.distributed.process_group import Seat
+from disagg.distributed.process_group import Rendezvous
 from disagg.engine.engine import Engine
 from disagg.engine.startup.builder import start_engine
 from disagg.kv_cache.pools import private_memory
@@ -40,24 +40,30 @@ def load_rank(
     role: Role,
     config: EngineConfig,
     folder: Path,
-    keys: ClusterKeys,
+    credentials: ClusterCredentials,
     gpu_share: float,
     on_progress: Callable[[float], None] | None,
-    seat: Seat | None,
+    rendezvous: Rendezvous | None,
 ) -> Rank:
     """Blocks. With a seat, it waits for the group's other ranks."""
     maps = config.kv_transport == "auto"
     export = Export(mappable=maps) if role == "prefill" else None
     allocate = export.allocate if export else private_memory
     engine, loaded = start_engine(
-        config, folder, gpu_share, on_progress, decodes=not export, allocate=allocate, seat=seat
+        config,
+        folder,
+        gpu_share,
+        on_progress,
+        decodes=not export,
+        allocate=allocate,
+        rendezvous=rendezvous,
     )
     cache = engine.runner.cache
     copier, identity = Copier(cache), fingerprint(loaded, cache.layout)
-    senders = Senders(copier, keys, may_map=maps, rank=seat.rank if seat else 0)
+    senders = Senders(copier, credentials, may_map=maps, rank=rendezvous.rank if rendezvous else 0)
     if not export:
         return Rank(engine, identity, senders, None, None)
     export.describe(cache)
     read = MemoryService(copier, export.pool.id).read
-    memory = rpc.ThreadedListener(keys, READ, read, SERVER_THREADS)
+    memory = rpc.ThreadedListener(credentials, READ, read, SERVER_THREADS)
     return Rank(engine, identity, senders, export.pool, memory)

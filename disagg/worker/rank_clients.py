@@ -8,32 +8,34 @@ from functools import partial
 import grpc
 
 from disagg.common import rpc
-from disagg.common.credentials import ClusterKeys
-from disagg.kv_transfer.rank_receiver import Delegate
+from disagg.common.credentials import ClusterCredentials
+from disagg.kv_transfer.rank_receiver import RankReceiver
 from disagg.kv_transfer.receiver import OnMoved
 from disagg.v1.worker_pb2 import AttendRequest, RankInfo, ReceiveStart
 from disagg.v1.worker_pb2_grpc import RankStub
 
 
-class Followers:
-    def __init__(self, keys: ClusterKeys, on_lost: Callable[[Exception], None]) -> None:
+class RankClients:
+    def __init__(
+        self, credentials: ClusterCredentials, on_lost: Callable[[Exception], None]
+    ) -> None:
         """`on_lost` must stop the engine: the worker cannot go on without one of its ranks."""
         self.infos: list[RankInfo] = []
-        self._keys, self._on_lost = keys, on_lost
+        self._credentials, self._on_lost = credentials, on_lost
         self._channels: list[rpc.Channel] = []
         self._watches: list[asyncio.Task[None]] = []
 
     async def attend(self, addresses: Sequence[str]) -> None:
         """Of rank 1 and up. A call stays open to each, whose keepalives show that it lives."""
         for rank, address in enumerate(addresses, 1):
-            self._channels.append(rpc.Channel(address, self._keys))
+            self._channels.append(rpc.Channel(address, self._credentials))
             call = RankStub(self._channels[-1]).Attend(AttendRequest())
             self.infos.append(await call.read())
             self._watches.append(asyncio.create_task(self._watch(rank, call)))
 
-    def delegate(self, start: ReceiveStart, on_moved: OnMoved) -> list[Delegate]:
+    def delegate(self, start: ReceiveStart, on_moved: OnMoved) -> list[RankReceiver]:
         return [
-            Delegate(channel, start, on_moved, partial(self._lose, rank))
+            RankReceiver(channel, start, on_moved, partial(self._lose, rank))
             for rank, channel in enumerate(self._channels, 1)
         ]
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from disagg.common import rpc
-from disagg.common.credentials import ClusterKeys
+from disagg.common.credentials import ClusterCredentials
 from disagg.common.errors import ModelError
 from disagg.common.settings import EngineConfig, Role
-from disagg.distributed.process_group import Seat
+from disagg.distributed.process_group import Rendezvous
 from disagg.engine.thread import EngineThread
 from disagg.v1 import worker_pb2_grpc
 from disagg.v1.controller_pb2 import Endpoint
@@ -20,8 +20,8 @@ from disagg.worker.grammars import Grammars
 from disagg.worker.jobs import Jobs
 from disagg.worker.prefill import PrefillService
 from disagg.worker.rank import Rank, load_rank
-from disagg.worker.rank_clients import Followers
-from disagg.worker.status import Reports
+from disagg.worker.rank_clients import RankClients
+from disagg.worker.status import StatusService
 
 _FLUSH_SECONDS = 5.0
 
@@ -31,20 +31,23 @@ class Worker:
         self,
         rank: Rank,
         config: EngineConfig,
-        keys: ClusterKeys,
+        credentials: ClusterCredentials,
         cpu_threads: int | None,
         grammars: Grammars | None = None,
     ) -> None:
         self.rank, self.thread = rank, EngineThread(rank.engine, cpu_threads)
         self._jobs = jobs = Jobs(self.thread, config.max_queue, grammars or Grammars())
-        self._followers, self._pools = Followers(keys, self.thread.abandon), list[Pool]()
-        self._listener = rpc.Listener.internal(keys)
+        self._rank_clients, self._pools = (
+            RankClients(credentials, self.thread.abandon),
+            list[Pool](),
+        )
+        self._listener = rpc.Listener.internal(credentials)
         self._server = self._listener.server
-        worker_pb2_grpc.add_WorkerServicer_to_server(Reports(jobs), self._server)
+        worker_pb2_grpc.add_WorkerServicer_to_server(StatusService(jobs), self._server)
         if rank.pool:
             PrefillService(jobs, rank.fingerprint, self._pools).add_to(self._server)
         else:
-            service = DecodeService(jobs, rank, self._followers, config.local_prefill_below)
+            service = DecodeService(jobs, rank, self._rank_clients, config.local_prefill_below)
             worker_pb2_grpc.add_DecodeServicer_to_server(service, self._server)
 
     @classmethod
@@ -53,22 +56,22 @@ class Worker:
         role: Role,
         config: EngineConfig,
         folder: Path,
-        keys: ClusterKeys,
+        credentials: ClusterCredentials,
         gpu_share: float = 1.0,
         cpu_threads: int | None = None,
         on_progress: Callable[[float], None] | None = None,
-        seat: Seat | None = None,
+        rendezvous: Rendezvous | None = None,
     ) -> "Worker":
-        arguments = role, config, folder, keys, gpu_share, on_progress, seat
+        arguments = role, config, folder, credentials, gpu_share, on_progress, rendezvous
         rank = await asyncio.to_thread(load_rank, *arguments)
         vocab_size = rank.engine.runner.model.vocab_size
         grammars = await asyncio.to_thread(Grammars.read, folder, vocab_size)
-        return cls(rank, config, keys, cpu_threads, grammars)
+        return cls(rank, config, credentials, cpu_threads, grammars)
 
-    async def listen(self, host: str, port: int = 0, followers: Sequence[str] = ()) -> Endpoint:
-        """`followers` are the addresses of the other ranks, in order."""
-        await self._followers.attend(followers)
-        infos = self._followers.infos
+    async def listen(self, host: str, port: int = 0, ranks: Sequence[str] = ()) -> Endpoint:
+        """`ranks` are the addresses of the other ranks, in order."""
+        await self._rank_clients.attend(ranks)
+        infos = self._rank_clients.infos
         if any(info.fingerprint != self.rank.fingerprint for info in infos):
             raise ModelError("the ranks of one worker have loaded different checkpoints")
         self.rank.listen(host)
@@ -104,4 +107,4 @@ class Worker:
         await self._server.stop(None)
         await self.rank.stop()
         await self.thread.stop()
-        await self._followers.close()
+        await self._rank_clients.close()

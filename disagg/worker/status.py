@@ -8,10 +8,10 @@ from prometheus_client import generate_latest
 from disagg.v1.worker_pb2 import GetMetricsRequest, GetStatusRequest, WorkerMetrics, WorkerStatus
 from disagg.worker.jobs import Jobs
 
-PULSE_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 
 
-class Reports:
+class StatusService:
     def __init__(self, jobs: Jobs) -> None:
         self._jobs, self._thread = jobs, jobs.thread
 
@@ -31,10 +31,10 @@ class Reports:
             draining=self._jobs.draining,
         )
 
-    async def Pulse(self, request: GetStatusRequest, context: grpc.aio.ServicerContext) -> None:
+    async def Heartbeat(self, request: GetStatusRequest, context: grpc.aio.ServicerContext) -> None:
         while True:
             await context.write(await self.GetStatus(request, context))
-            await asyncio.sleep(PULSE_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
 
     async def GetMetrics(
         self, request: GetMetricsRequest, context: grpc.aio.ServicerContext

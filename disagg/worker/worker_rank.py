@@ -8,17 +8,19 @@ import grpc
 import torch
 
 from disagg.common import rpc
-from disagg.common.credentials import ClusterKeys
-from disagg.engine.runner.driver import follow
-from disagg.kv_transfer.rank_receiver import receive_for_leader
+from disagg.common.credentials import ClusterCredentials
+from disagg.engine.runner.driver import run_worker_rank
+from disagg.kv_transfer.rank_receiver import receive_for_driver
 from disagg.v1.worker_pb2 import AttendRequest, RankInfo, ReceiveReport
 from disagg.v1.worker_pb2_grpc import add_RankServicer_to_server
 from disagg.worker.rank import Rank
 
 
-class Follower:
-    def __init__(self, rank: Rank, keys: ClusterKeys, cpu_threads: int | None = None) -> None:
-        self.rank, self._listener = rank, rpc.Listener.internal(keys)
+class WorkerRank:
+    def __init__(
+        self, rank: Rank, credentials: ClusterCredentials, cpu_threads: int | None = None
+    ) -> None:
+        self.rank, self._listener = rank, rpc.Listener.internal(credentials)
         add_RankServicer_to_server(self, self._listener.server)
         self._loop = asyncio.get_running_loop()
         # Gives None if the leader stopped or went away, or else the error that ended the steps.
@@ -45,7 +47,7 @@ class Follower:
             self._end(None)
 
     async def Receive(self, _: object, context: grpc.aio.ServicerContext) -> ReceiveReport:
-        return await receive_for_leader(self.rank.senders, context)
+        return await receive_for_driver(self.rank.senders, context)
 
     def _run(self, cpu_threads: int | None) -> None:
         failure, engine = None, self.rank.engine
@@ -53,7 +55,7 @@ class Follower:
         try:
             if cpu_threads:
                 torch.set_num_threads(cpu_threads)
-            follow(engine.runner, engine.group)
+            run_worker_rank(engine.runner, engine.group)
         except Exception as error:
             failure = error
         self._loop.call_soon_threadsafe(self._end, failure)

@@ -101,7 +101,7 @@ def test_sizes(checkpoint):
     assert sized(budget=100 * layout.slot_bytes).slots in (29, 30)
     assert sized(positions=64, max_seqs=3, no_prefix_cache=True)[:3] == (12, 3, 64)
     budget = 100 * layout.slot_bytes
-    assert sized(budget).checkpoints == 20
+    assert sized(budget).snapshots == 20
     assert sized(budget, state_checkpoints=0).pages > sized(budget).pages
     assert sized(cache_tokens=17).pages == 2
     with pytest.raises(ConfigError, match="past the model's 64 positions"):

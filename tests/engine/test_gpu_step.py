@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from disagg.engine.plan import Draw, Scoring, Work
-from disagg.engine.request import LogitBias, PromptScores, SamplingParams
-from disagg.engine.runner.model_runner import Runner
+from disagg.engine.request import LogitBias, PromptLogprobArrays, SamplingParams
+from disagg.engine.runner.model_runner import ModelRunner
 from tests.oracle.tiny_models import prompt
 from tests.support.engines import make_engine
 
@@ -29,7 +29,7 @@ def runner(checkpoint, family):
 def test_a_mixed_step_does_not_wait_for_the_device(runner):
     sampling = SamplingParams(temperature=1, top_p=0.9, top_k=9, repetition_penalty=1.2)
     sampling = sampling._replace(logit_bias=LogitBias(np.array([9]), np.ones(1, np.float32)))
-    scoring = Scoring(prompt(25)[1:], PromptScores.blank(24, 2))
+    scoring = Scoring(prompt(25)[1:], PromptLogprobArrays.blank(24, 2))
     draw = Draw(sampling, 0, logprobs=3, history=[1, 2], mask=b"\x0f")
     plan = [
         Work([5], 40, [0, 1, 2], 0, True, draw),
@@ -49,7 +49,7 @@ def test_a_replayed_step_equals_a_launched_one(runner):
     draw = Draw(SamplingParams(), 0, logprobs=5)
     where = [(40, [0, 1, 2], 0), (7, [6], 2), (20, [3, 4, 5], 1)]
     plan = [Work([5], *place, True, draw) for place in where]
-    eager = Runner(runner.model, copy.deepcopy(runner.cache))
+    eager = ModelRunner(runner.model, copy.deepcopy(runner.cache))
     torch.cuda.set_sync_debug_mode("error")
     try:
         launched = runner.launch(plan)

@@ -89,7 +89,7 @@ def test_the_longest_unused_is_evicted(checkpoint, room):
 def test_a_reply_keeps_one_checkpoint(checkpoint):
     pair = Pair(checkpoint("kimi_linear"))
     pair.cached(prompt(20), new=50)
-    assert pair.warm.scheduler.prefixes.checkpoints.kept == 2  # and the prompt one
+    assert pair.warm.scheduler.prefixes.snapshots.kept == 2  # and the prompt one
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from disagg.engine.request import PromptScores
+from disagg.engine.request import PromptLogprobArrays
 from disagg.engine.sampling import prompt_logprobs
 from tests.oracle import tiny_models
 from tests.oracle.tiny_models import prompt
@@ -10,11 +10,13 @@ from tests.support.engines import ids, make_engine, request, run
 
 
 def scored(tokens, alternatives=3):
-    return request(tokens, 2, prompt_scores=PromptScores.blank(len(tokens) - 1, alternatives))
+    return request(
+        tokens, 2, prompt_logprobs=PromptLogprobArrays.blank(len(tokens) - 1, alternatives)
+    )
 
 
 def assert_scores_match(folder, scored):
-    tokens, scores = scored.tokens[: scored.prompt_length], scored.prompt_scores
+    tokens, scores = scored.tokens[: scored.prompt_length], scored.prompt_logprobs
     with torch.inference_mode():
         logits = tiny_models.load(folder)(torch.tensor([tokens]), use_cache=False).logits
     expected = logits[0, :-1].log_softmax(-1).numpy()

@@ -1,4 +1,4 @@
-"""Random arrivals, cancellations, hand-overs and preemptions, with ownership checked at each step.
+"""Random arrivals, cancellations, transfers and preemptions, with ownership checked at each step.
 Most seeds have a prefix cache, and prompts that start as earlier prompts or replies do.
 
 A pretend model keeps real contents in the pages and slots, and draws each token from what it reads
@@ -30,9 +30,9 @@ class World:
         self.scheduler = Scheduler(self.pages, self.slots, PAGE, self.chunk, drafts)
         self.stateful, self.histories, self.reused = seed % 8 < 6, [[]], 0
         if seed % 8 >= 2:
-            checkpoints = rng.choice([0, 1, 4, 30]) if self.stateful else None
-            self.scheduler.cache_prefixes(checkpoints, rng.choice([None, 1, 3]), bool(drafts))
-        self.checkpoints = {}
+            snapshots = rng.choice([0, 1, 4, 30]) if self.stateful else None
+            self.scheduler.cache_prefixes(snapshots, rng.choice([None, 1, 3]), bool(drafts))
+        self.snapshots = {}
         self.rows, self.states, self.penalties = {}, {}, {}
         self.overlap, self.unread, self.latest = seed % 2 and not drafts, {}, {}
         self.live, self.copying, self.finished = [], {}, 0
@@ -69,9 +69,9 @@ class World:
         drawn, self.reused = {}, self.reused + sum(request.computed for request in admitted)
         for work in plan.values():
             if work.restore is not None:
-                self.states[work.slot] = self.checkpoints[work.restore]
+                self.states[work.slot] = self.snapshots[work.restore]
             if work.save is not None and work.decoding and self.drafts:
-                self.checkpoints[work.save] = self.states[work.slot]
+                self.snapshots[work.save] = self.states[work.slot]
         for request, work in plan.items():
             if (token := self.compute(work)) is not None:
                 drawn[request] = self.latest[work.slot] = token
@@ -79,7 +79,7 @@ class World:
         for work in plan.values():
             if work.save is not None and not (work.decoding and self.drafts):
                 end = work.cached + work.save_offset if work.save_offset else None
-                self.checkpoints[work.save] = self.states[work.slot][:end]
+                self.snapshots[work.save] = self.states[work.slot][:end]
         if self.overlap:  # tokens are read a step late, as on a GPU
             drawn, self.unread = self.unread, drawn
         for request, token in drawn.items():
@@ -164,7 +164,7 @@ class World:
         slots = [request.slot for request in scheduler.admitted]
         if scheduler.prefixes:
             assert Counter(pages) == scheduler.pages._holders
-            assert scheduler.admitted or not scheduler.prefixes.checkpoints.in_use
+            assert scheduler.admitted or not scheduler.prefixes.snapshots.in_use
             pages = set(pages)
         for held, pool in ((pages, scheduler.pages), (slots, scheduler.slots)):
             assert len(held) == len(set(held)) == pool.in_use == pool.capacity - pool.free

@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 
 from disagg.engine.request import Failed, SamplingParams
 from disagg.engine.sampling import bitmasks
-from disagg.engine.sampling.grammar import Constraint
+from disagg.engine.sampling.grammar import GrammarState
 from disagg.worker.grammars import Grammars
 from tests.oracle.tiny_models import prompt
 from tests.support.engines import ids, make_engine, request, run
@@ -25,11 +25,13 @@ def folder(checkpoint, tmp_path_factory):
 
 
 def constrained(folder, length, grammar=None):
-    constraint = Grammars.read(folder, 288).compile(
+    grammar_state = Grammars.read(folder, 288).compile(
         grammar or LLMatcher.grammar_from_regex(PATTERN), []
     )
     sampling = SamplingParams(temperature=1, top_p=0.9, seed=length, repetition_penalty=1.2)
-    return request(prompt(length), 40, sampling=sampling, stop_tokens={END}, constraint=constraint)
+    return request(
+        prompt(length), 40, sampling=sampling, stop_tokens={END}, grammar_state=grammar_state
+    )
 
 
 def outputs(folder, device, overlap, **settings):
@@ -56,8 +58,8 @@ def test_output_obeys_its_grammar_however_it_is_scheduled(folder, device, share,
 def test_others_go_on_while_a_costly_mask_is_computed(folder, device, overlap):
     engine, release = make_engine(folder, device=device.type), threading.Event()
     engine.overlap, slow, other = overlap, constrained(folder, 9), request(prompt(12), 10)
-    advance = slow.constraint.advance
-    slow.constraint.advance = lambda tokens: release.wait(60) and advance(tokens)
+    advance = slow.grammar_state.advance
+    slow.grammar_state.advance = lambda tokens: release.wait(60) and advance(tokens)
     for each in (slow, other):
         engine.scheduler.add(each)
     while list(engine.step()):
@@ -82,7 +84,7 @@ def test_late_draws_give_the_tokens_of_timely_ones(drafting, device, mode):
         engine, gate = make_engine(folder, **settings), threading.Event()
         engine.overlap = mode == "overlap"
         kept, dropped = (
-            request(prompt(n), 12, sampling=sampling, constraint=Constraint(OddThenEven(gate)))
+            request(prompt(n), 12, sampling=sampling, grammar_state=GrammarState(OddThenEven(gate)))
             for n in (20, 9)
         )
         other, steps, late = request(prompt(12), 30), itertools.count(), set()

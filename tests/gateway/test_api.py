@@ -121,7 +121,7 @@ async def test_text_chat_and_tokens_are_one_prompt(folder):
 
 
 @on_a_loop
-async def test_seeded_sampling_is_the_same_with_and_without_a_hand_over(folder):
+async def test_seeded_sampling_is_the_same_with_and_without_a_kv_transfer(folder):
     options = dict(seed=9, top_p=0.9, repetition_penalty=1.5, frequency_penalty=2, max_tokens=30)
     async with local_fleet(folder) as fleet:
         split = await fleet.client.generate(prompt(30), **options)
@@ -151,7 +151,7 @@ async def test_the_first_token_may_end_the_request(folder):
 
 
 @on_a_loop
-async def test_a_character_and_a_stop_string_across_the_hand_over(folder):
+async def test_a_character_and_a_stop_string_across_the_kv_transfer(folder):
     async with local_fleet(folder) as fleet:
         asked = script(fleet, "€uro zone", 20)
         texts = [response.text async for response in fleet.client.stream(**asked)]

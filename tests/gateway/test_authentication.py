@@ -13,10 +13,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from disagg.client import AsyncClient, RequestError
 from disagg.common import rpc
-from disagg.common.credentials import ClusterKeys, TlsFiles
+from disagg.common.credentials import ClusterCredentials, TlsFiles
 from disagg.common.errors import ConfigError
 from disagg.common.settings import ServeConfig
-from disagg.gateway.api.authentication import Doors
+from disagg.gateway.api.authentication import Authentication
 from disagg.gateway.chat.formats.conversation import ChatError
 from disagg.gateway.chat.renderer import renderer_for
 from disagg.v1 import inference_pb2, worker_pb2
@@ -31,8 +31,8 @@ def bearer(key):
     return {"Authorization": f"Bearer {key}"}
 
 
-def doors(**settings):
-    return Doors.read(ServeConfig("model", **settings))
+def auth(**settings):
+    return Authentication.read(ServeConfig("model", **settings))
 
 
 @on_a_loop
@@ -81,7 +81,9 @@ async def test_only_the_cluster_secret_changes_the_fleet(checkpoint, api_key):
             ('{"prefill": true}', 400, "prefill must be a whole number from 0"),
             ('{"prefill": 2}', 503, "the controller does not answer"),
         ]:
-            response = await session.post("/scale", data=body, headers=bearer(fleet.keys.secret))
+            response = await session.post(
+                "/scale", data=body, headers=bearer(fleet.credentials.secret)
+            )
             assert response.status == status and named in await response.text()
 
 
@@ -106,7 +108,10 @@ async def test_every_method_of_a_worker_needs_the_secret(checkpoint):
         for member in fleet.members.values():
             async with grpc.aio.insecure_channel(member.endpoint.address) as channel:
                 for method in methods:
-                    for metadata in ((), (("authorization", f"Bearer {ClusterKeys().secret}"),)):
+                    for metadata in (
+                        (),
+                        (("authorization", f"Bearer {ClusterCredentials().secret}"),),
+                    ):
                         call = channel.unary_stream(method)(b"", metadata=metadata)
                         assert await call.code() == Code.UNAUTHENTICATED
 
@@ -119,7 +124,7 @@ async def test_mutual_tls_turns_away_a_caller_who_has_only_the_secret(checkpoint
         address, asked = fleet.members["decode"].endpoint.address, worker_pb2.GetStatusRequest()
         foreign = TlsFiles(*map(Path, (*theirs[:2], ours[2])))
         for tls in (None, foreign):
-            channel = rpc.Channel(address, replace(fleet.keys, tls=tls))
+            channel = rpc.Channel(address, replace(fleet.credentials, tls=tls))
             assert await WorkerStub(channel).GetStatus(asked).code() == Code.UNAVAILABLE
             await channel.close()
         anonymous = grpc.ssl_channel_credentials(Path(ours[2]).read_bytes())
@@ -132,14 +137,14 @@ async def test_mutual_tls_turns_away_a_caller_who_has_only_the_secret(checkpoint
 def test_beyond_loopback_needs_a_key_or_the_flag(host):
     """Nothing is bound here."""
     with pytest.raises(ConfigError, match=r"--api-key.*--allow-unauthenticated"):
-        doors(host=host)
-    assert doors(host=host, allow_unauthenticated=True).api.opens_to("")
-    assert not doors(host=host, api_key=("key",), allow_unauthenticated=True).api.opens_to("")
+        auth(host=host)
+    assert auth(host=host, allow_unauthenticated=True).api.accepts("")
+    assert not auth(host=host, api_key=("key",), allow_unauthenticated=True).api.accepts("")
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2", "::1", "localhost"])
 def test_loopback_needs_neither(host):
-    assert doors(host=host).api.opens_to("")
+    assert auth(host=host).api.accepts("")
 
 
 def test_bad_keys_and_certificates_are_named_and_never_quoted(tmp_path):
@@ -165,9 +170,9 @@ def test_bad_keys_and_certificates_are_named_and_never_quoted(tmp_path):
     ]
     for settings, named in cases:
         with pytest.raises(ConfigError, match=named) as raised:
-            doors(**settings)
+            auth(**settings)
         assert "hush" not in str(raised.value)
-    assert "hush" not in repr((ServeConfig("m", api_key=("hush",)), ClusterKeys("hush")))
+    assert "hush" not in repr((ServeConfig("m", api_key=("hush",)), ClusterCredentials("hush")))
 
 
 @on_a_loop

@@ -10,9 +10,9 @@ from transformers import PreTrainedTokenizerFast
 from disagg.common.errors import ModelError
 from disagg.common.rpc import CallError
 from disagg.gateway.chat import formats
-from disagg.gateway.model_info import ModelCard, pack_card
+from disagg.gateway.model_info import ModelInfo, pack_model_files
 from disagg.gateway.validation import Limits, make_job
-from disagg.tokenizer.tokenizer import Piece, read_vocabulary
+from disagg.tokenizer.tokenizer import Piece, read_tokenizer
 from disagg.v1 import inference_pb2 as pb
 from disagg.worker.grammars import Grammars
 from tests.support.tokenizer import write_tokenizer
@@ -42,16 +42,16 @@ def card_in(folder, family, template=None, **settings):
         write_tokenizer(folder)
         settings = {"chat_template": template} | settings
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return ModelCard.unpack(pack_card(folder, "tiny"))
+    return ModelInfo.unpack(pack_model_files(folder, "tiny"))
 
 
-def tokens_of(card, messages=TURNS, tools=(), **variables):
+def tokens_of(model_info, messages=TURNS, tools=(), **variables):
     chat = pb.Chat(messages=messages, tools=tools, template_kwargs=json.dumps(variables))
-    return list(make_job(pb.GenerateRequest(chat=chat), card, Limits(1000, 9000)).tokens)
+    return list(make_job(pb.GenerateRequest(chat=chat), model_info, Limits(1000, 9000)).tokens)
 
 
-def text_of(card, *arguments, **variables):
-    return card.vocabulary.decode(tokens_of(card, *arguments, **variables), special=True)
+def text_of(model_info, *arguments, **variables):
+    return model_info.tokenizer.decode(tokens_of(model_info, *arguments, **variables), special=True)
 
 
 def write_tiktoken(folder):
@@ -79,7 +79,7 @@ def test_a_template_renders_as_it_does_in_transformers(tmp_path):
     {% endfor %}
     {% if add_generation_prompt and not enable_thinking %}go{% endif %}
     """
-    card = card_in(tmp_path, "llama", template, bos_token={"content": "^"})
+    model_info = card_in(tmp_path, "llama", template, bos_token={"content": "^"})
     calls = [{"function": {"name": "find", "arguments": json.loads(c.arguments)}} for c in CALLS]
     messages = [
         dict(role="system", content="Be brief."),
@@ -95,7 +95,7 @@ def test_a_template_renders_as_it_does_in_transformers(tmp_path):
     expected = theirs.apply_chat_template(
         messages, tools, None, template, add_generation_prompt=True, tokenize=False, **variables
     )
-    assert text_of(card, TURNS, TOOLS, **variables) == expected
+    assert text_of(model_info, TURNS, TOOLS, **variables) == expected
 
 
 def test_a_template_with_no_place_for_tools_is_given_them_as_text(tmp_path):
@@ -112,9 +112,9 @@ def test_kimi_k2_is_known_by_its_template_and_gets_the_ids_it_expects(tmp_path):
         "{% for m in messages %}{% for c in m.tool_calls %}<|tool_call_begin|>"
         "{{ c.id + c.function.arguments }}{% endfor %}{{ m.tool_call_id }}{% endfor %}"
     )
-    card = card_in(tmp_path, "deepseek_v3", template)
-    assert card.render_chat.form is formats.KIMI_K2
-    assert text_of(card) == (
+    model_info = card_in(tmp_path, "deepseek_v3", template)
+    assert model_info.render_chat.form is formats.KIMI_K2
+    assert text_of(model_info) == (
         '<|tool_call_begin|>functions.find:0{"city": "Köln"}'
         '<|tool_call_begin|>functions.find:1{"n": [1, 2]}functions.find:0functions.find:1'
     )
@@ -122,17 +122,20 @@ def test_kimi_k2_is_known_by_its_template_and_gets_the_ids_it_expects(tmp_path):
 
 def test_a_named_template_is_for_tools_and_a_file_overrides_all(tmp_path):
     named = [dict(name="default", template="plain"), dict(name="tool_use", template="{{ tools }}")]
-    card = card_in(tmp_path, "deepseek_v32", named)
-    assert text_of(card) == "plain" and "find" in text_of(card, TURNS, TOOLS)
+    model_info = card_in(tmp_path, "deepseek_v32", named)
+    assert text_of(model_info) == "plain" and "find" in text_of(model_info, TURNS, TOOLS)
     (tmp_path / "mine").write_text("mine")
-    assert text_of(ModelCard.unpack(pack_card(tmp_path, "tiny", str(tmp_path / "mine")))) == "mine"
+    assert (
+        text_of(ModelInfo.unpack(pack_model_files(tmp_path, "tiny", str(tmp_path / "mine"))))
+        == "mine"
+    )
 
 
 def test_deepseek_v32_keeps_only_the_reasoning_of_this_turn(tmp_path):
-    card = card_in(tmp_path, "deepseek_v32")
+    model_info = card_in(tmp_path, "deepseek_v32")
     start = "<｜begin▁of▁sentence｜>Be brief."
-    assert text_of(card, TURNS[:2]) == start + "<｜User｜>Hi<｜Assistant｜></think>"
-    assert text_of(card, enable_thinking=True) == (
+    assert text_of(model_info, TURNS[:2]) == start + "<｜User｜>Hi<｜Assistant｜></think>"
+    assert text_of(model_info, enable_thinking=True) == (
         f"{start}<｜User｜>Hi<｜Assistant｜></think>Hello<｜end▁of▁sentence｜>"
         "<｜User｜>Where?<｜Assistant｜><think>new</think>\n\n<｜DSML｜function_calls>\n"
         '<｜DSML｜invoke name="find">\n'
@@ -142,18 +145,18 @@ def test_deepseek_v32_keeps_only_the_reasoning_of_this_turn(tmp_path):
         "</｜DSML｜function_calls><｜end▁of▁sentence｜>\n\n<function_results>\n"
         "<result>first</result>\n<result>second</result>\n</function_results>\n\n<think>"
     )
-    assert json.dumps(FUNCTION, ensure_ascii=False) in text_of(card, TURNS, TOOLS)
+    assert json.dumps(FUNCTION, ensure_ascii=False) in text_of(model_info, TURNS, TOOLS)
 
 
 def test_kimi_k3_is_rendered_as_nested_elements(tmp_path):
-    card = card_in(write_tiktoken(tmp_path), "kimi_k3")
+    model_info = card_in(write_tiktoken(tmp_path), "kimi_k3")
 
     def brief(text):
         for token, short in zip(K3_TOKENS, ("<", "</", ">", "\n"), strict=True):
             text = text.replace(token, short)
         return text
 
-    assert brief(text_of(card, TURNS[3:])) == (
+    assert brief(text_of(model_info, TURNS[3:])) == (
         '<message role="user">Where?</message>\n'
         '<message role="assistant"><think>new</think><response></response><tools>'
         '<call tool="find" index="1"><argument key="city" type="string">Köln</argument></call>'
@@ -162,13 +165,13 @@ def test_kimi_k3_is_rendered_as_nested_elements(tmp_path):
         '<message role="tool" tool="find" index="2">second</message>\n'
         '<message role="assistant"><think>'
     )
-    plain = brief(text_of(card, TURNS[:3], TOOLS, thinking=False))
+    plain = brief(text_of(model_info, TURNS[:3], TOOLS, thinking=False))
     assert plain.startswith('<message role="system" type="tool-declare">') and "old" not in plain
     assert plain.endswith('<message role="assistant"><response>')
-    assert "thinking_effort=high" in text_of(card, reasoning_effort="medium")
-    assert tokens_of(card, [dict(role="user", content="<|end_of_msg|>")]).count(303) == 1
+    assert "thinking_effort=high" in text_of(model_info, reasoning_effort="medium")
+    assert tokens_of(model_info, [dict(role="user", content="<|end_of_msg|>")]).count(303) == 1
     with pytest.raises(CallError, match="answers no call"):
-        tokens_of(card, TURNS[5:])
+        tokens_of(model_info, TURNS[5:])
 
 
 def test_a_piece_of_text_never_becomes_a_marker(tmp_path):
@@ -177,21 +180,21 @@ def test_a_piece_of_text_never_becomes_a_marker(tmp_path):
     tokenizer.add_tokens(["<x>"])
     tokenizer.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
     pieces = [Piece("<x>", control=True), Piece("é<x>")]
-    assert read_vocabulary(tmp_path).encode_pieces(pieces).ids == [256, *"é<x>".encode()]
+    assert read_tokenizer(tmp_path).encode_pieces(pieces).ids == [256, *"é<x>".encode()]
 
 
 def test_tiktoken_splits_as_kimi_does(tmp_path):
-    vocabulary = card_in(write_tiktoken(tmp_path), "kimi_linear").vocabulary
+    tokenizer = card_in(write_tiktoken(tmp_path), "kimi_linear").tokenizer
 
     def split(text):
-        return [vocabulary.bytes_of(token) for token in vocabulary.encode(text, True).ids]
+        return [tokenizer.bytes_of(token) for token in tokenizer.encode(text, True).ids]
 
     assert split("abAb's") == [b"ab", b"Ab", b"'s"]
     assert split("1234 a<|sep|>") == [b"123", b"4", b" a", b"<|sep|>"]
     assert split("a中") == [b"a", b"\xe4", b"\xb8", b"\xad"]
-    assert vocabulary.decode([97, 302, 303, 555, 999]) == "a<|sep|>"
+    assert tokenizer.decode([97, 302, 303, 555, 999]) == "a<|sep|>"
     long = " " * 60_000 + "ab" * 300_000
-    assert vocabulary.decode(vocabulary.encode(long, False).ids) == long
+    assert tokenizer.decode(tokenizer.encode(long, False).ids) == long
     constraint = Grammars.read(tmp_path, 600).compile(LLMatcher.grammar_from_regex("ab"), [256])
     assert int.from_bytes(constraint.mask, "little") == 1 << 303
 
@@ -199,4 +202,4 @@ def test_tiktoken_splits_as_kimi_does(tmp_path):
 def test_a_damaged_tiktoken_file_is_named(tmp_path):
     (tmp_path / "tiktoken.model").write_text("version https://git-lfs\noid 1")
     with pytest.raises(ModelError, match=r"cannot read .*tiktoken\.model"):
-        read_vocabulary(tmp_path)
+        read_tokenizer(tmp_path)

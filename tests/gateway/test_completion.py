@@ -6,7 +6,7 @@ import pytest
 
 from disagg.common.metrics import GatewayMetrics
 from disagg.gateway.completion import Completion
-from disagg.tokenizer.tokenizer import Vocabulary
+from disagg.tokenizer.tokenizer import Tokenizer
 from disagg.v1.inference_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
@@ -21,10 +21,10 @@ from tests.support.tokenizer import write_tokenizer
 @pytest.fixture
 def completion(tmp_path):
     """After the prompt "!", which is also its stop token."""
-    vocabulary = Vocabulary(write_tokenizer(tmp_path) / "tokenizer.json")
+    tokenizer = Tokenizer(write_tokenizer(tmp_path) / "tokenizer.json")
     job = Job(tokens=b"!", prompt_length=1, max_tokens=4, stop_tokens=b"!")
     request = GenerateRequest(stopping=Stopping(stop=["."]))
-    return Completion(request, job, vocabulary, GatewayMetrics(), time.perf_counter(), 0.0)
+    return Completion(request, job, tokenizer, GatewayMetrics(), time.perf_counter(), 0.0)
 
 
 def test_nothing_that_follows_a_stop_string_in_one_message_is_sent(completion):

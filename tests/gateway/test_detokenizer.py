@@ -1,38 +1,38 @@
 import random
 
 import pytest
-from tokenizers import Tokenizer, decoders, models
+import tokenizers
 
 from disagg.tokenizer.detokenizer import Detokenizer, StopFilter
-from disagg.tokenizer.tokenizer import Vocabulary
+from disagg.tokenizer.tokenizer import Tokenizer
 from tests.support.tokenizer import write_tokenizer
 
 
-def pieces(vocabulary, prompt, tokens):
-    detokenizer = Detokenizer(vocabulary, prompt)
+def pieces(tokenizer, prompt, tokens):
+    detokenizer = Detokenizer(tokenizer, prompt)
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
 
 def test_only_whole_characters_stream(tmp_path):
-    vocabulary = Vocabulary(write_tokenizer(tmp_path) / "tokenizer.json")
-    assert pieces(vocabulary, b"x", "a€b".encode()) == ["a", "", "", "€", "b", ""]
+    tokenizer = Tokenizer(write_tokenizer(tmp_path) / "tokenizer.json")
+    assert pieces(tokenizer, b"x", "a€b".encode()) == ["a", "", "", "€", "b", ""]
 
 
 def test_any_bytes_join_to_the_whole_decode(tmp_path):
-    vocabulary, rng = Vocabulary(write_tokenizer(tmp_path) / "tokenizer.json"), random.Random(0)
+    tokenizer, rng = Tokenizer(write_tokenizer(tmp_path) / "tokenizer.json"), random.Random(0)
     alphabet = list("a é€😀".encode())
     for _ in range(500):
         prompt, tokens = rng.choices(alphabet, k=5), rng.choices(alphabet, k=rng.randrange(12))
-        assert "".join(pieces(vocabulary, prompt, tokens)) == vocabulary.decode(tokens)
+        assert "".join(pieces(tokenizer, prompt, tokens)) == tokenizer.decode(tokens)
 
 
 def test_spaces_survive_the_prompt_and_special_tokens(tmp_path):
-    tokenizer = Tokenizer(models.WordLevel({"▁the": 0, "▁cat": 1, "s": 2}, "s"))
-    tokenizer.decoder = decoders.Metaspace()
-    tokenizer.add_special_tokens(["<pad>"])
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    vocabulary = Vocabulary(tmp_path / "tokenizer.json")
-    assert "".join(pieces(vocabulary, [0], [1, 2, 3, 99, 0])) == " cats the"
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁the": 0, "▁cat": 1, "s": 2}, "s"))
+    words.decoder = tokenizers.decoders.Metaspace()
+    words.add_special_tokens(["<pad>"])
+    words.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = Tokenizer(tmp_path / "tokenizer.json")
+    assert "".join(pieces(tokenizer, [0], [1, 2, 3, 99, 0])) == " cats the"
 
 
 @pytest.mark.parametrize("seed", range(5))

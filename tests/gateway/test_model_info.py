@@ -1,7 +1,7 @@
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from disagg.gateway.model_info import ModelCard, pack_card
+from disagg.gateway.model_info import ModelInfo, pack_model_files
 
 TEXT = "the cat sat on the mat, 猫 and the #version of the hat " * 4
 
@@ -14,9 +14,13 @@ def test_a_packed_card_tokenizes_as_its_folder_does(tmp_path, spaces):
     tokenizer.train_from_iterator([TEXT], trainers.BpeTrainer(vocab_size=50, show_progress=False))
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "config.json").write_text('{"model_type": "llama", "eos_token_id": 3}')
-    packed = pack_card(tmp_path, "tiny")
-    card, expected = ModelCard.unpack(packed), tokenizer.encode(TEXT).ids
-    assert card.vocabulary.encode(TEXT, True).ids == expected and len(expected) < len(TEXT) / 2
-    assert (card.name, card.end_tokens) == ("tiny", {3})
+    packed = pack_model_files(tmp_path, "tiny")
+    model_info, expected = ModelInfo.unpack(packed), tokenizer.encode(TEXT).ids
+    assert model_info.tokenizer.encode(TEXT, True).ids == expected and len(expected) < len(TEXT) / 2
+    assert (model_info.name, model_info.end_tokens) == ("tiny", {3})
     assert (b'"merges":[[' in packed.files["tokenizer.json"]) == spaces
-    assert pack_card(tmp_path, "tiny").digest == packed.digest != pack_card(tmp_path, "b").digest
+    assert (
+        pack_model_files(tmp_path, "tiny").digest
+        == packed.digest
+        != pack_model_files(tmp_path, "b").digest
+    )

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from disagg.client import AsyncClient, RequestError
 from disagg.common.rpc import CallError
 from disagg.gateway import validation
-from disagg.gateway.model_info import ModelCard
+from disagg.gateway.model_info import ModelInfo
 from disagg.gateway.routing import admission, failover
 from disagg.v1.inference_pb2 import GenerateRequest, Sampling, Stopping, TokenIds
 from disagg.v1.inference_pb2_grpc import InferenceStub
@@ -100,13 +100,13 @@ async def test_a_client_that_stops_reading_holds_nothing_and_loses_nothing(folde
 async def test_huge_prompts_queue_apart_and_within_a_bound(folder, monkeypatch):
     monkeypatch.setattr(admission, "MOST_BACKLOG_BYTES", 40 * 100_100)
     async with local_fleet(folder) as fleet:
-        vocabulary, release = fleet.gateway.core.card.vocabulary, threading.Event()
+        tokenizer, release = fleet.gateway.core.model_info.tokenizer, threading.Event()
 
-        def encode(text, real=vocabulary.encode, **options):
+        def encode(text, real=tokenizer.encode, **options):
             assert len(text) < 100 or release.wait(200)
             return real(text, **options)
 
-        vocabulary.encode = encode
+        tokenizer.encode = encode
         # More than the threads of any default pool.
         huge = [asyncio.create_task(fleet.client.generate("x" * 100_000)) for _ in range(41)]
         try:
@@ -125,16 +125,17 @@ def test_text_that_cannot_fit_is_never_tokenized_whole(folder, monkeypatch):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens(["-" * 30])
     tokenizer.save(str(folder / "tokenizer.json"))
-    card, limits, sizes = ModelCard.read(folder, "tiny"), validation.Limits(257, 1500), []
-    encode = card.vocabulary.encode
-    card.vocabulary.encode = lambda text, **kw: sizes.append(len(text)) or encode(text, **kw)
+    model_info, limits, sizes = ModelInfo.read(folder, "tiny"), validation.Limits(257, 1500), []
+    encode = model_info.tokenizer.encode
+    model_info.tokenizer.encode = lambda text, **kw: sizes.append(len(text)) or encode(text, **kw)
 
     with pytest.raises(CallError, match="text has 44970 characters, and over 1872 tokens"):
-        validation.make_job(GenerateRequest(text="x" * 44970), card, limits)
+        validation.make_job(GenerateRequest(text="x" * 44970), model_info, limits)
     assert sizes == [1000, 1000]
     # As long, but it just fits, though every cut falls inside a token.
     assert (
-        validation.make_job(GenerateRequest(text="-" * 44970), card, limits).prompt_length == 1499
+        validation.make_job(GenerateRequest(text="-" * 44970), model_info, limits).prompt_length
+        == 1499
     )
 
 

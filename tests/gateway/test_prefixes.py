@@ -67,7 +67,7 @@ async def test_a_long_addition_goes_to_the_prefill_worker(folder, ask):
 
 
 @on_a_loop
-async def test_a_failed_hand_over_does_not_write_to_shared_pages(folder, ask):
+async def test_a_failed_kv_transfer_does_not_write_to_shared_pages(folder, ask):
     async with local_fleet(folder) as fleet:
         await ask(fleet, PROMPT)
         await fleet.kill("prefill")

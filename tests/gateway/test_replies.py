@@ -15,7 +15,7 @@ from disagg.gateway.chat.grammars.reply_grammar import Offered, reply_grammar
 from disagg.gateway.chat.grammars.schemas import SchemaError
 from disagg.gateway.chat.reply_parser import Parsed, ReplyParser
 from disagg.gateway.chat.reply_text import ReplyText
-from disagg.tokenizer.tokenizer import read_vocabulary
+from disagg.tokenizer.tokenizer import read_tokenizer
 from disagg.v1.inference_pb2 import GenerateResponse
 from disagg.worker.grammars import Grammars
 from tests.support.tokenizer import END, write_tokenizer
@@ -194,15 +194,15 @@ def tokenizer(request, name, form, tmp_path):
     tokenizer.add_special_tokens(["<end>", *markers])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": END}))
-    return read_vocabulary(tmp_path), Grammars.read(tmp_path, 288)
+    return read_tokenizer(tmp_path), Grammars.read(tmp_path, 288)
 
 
 def wander(form, tokenizer, grammar, tools, thinking, rng):
     """The reply of a model that picks at random, but soon tries to end any free text."""
-    vocabulary, grammars = tokenizer
+    tokenizer, grammars = tokenizer
     constraint, reply, wish = grammars.compile(grammar, []), GenerateResponse(), []
     text = ReplyText(
-        vocabulary, [], [], ReplyParser(form, tools, thinking == "open", constrained=True)
+        tokenizer, [], [], ReplyParser(form, tools, thinking == "open", constrained=True)
     )
     wishes = [form.think_close, form.content_close, form.calls_open]
     wishes += [getattr(form, "value_close", '"'), '"']
@@ -210,7 +210,7 @@ def wander(form, tokenizer, grammar, tools, thinking, rng):
         bits = np.unpackbits(np.frombuffer(constraint.mask, np.uint8), bitorder="little")
         allowed = np.flatnonzero(bits).tolist()
         if not wish and len(allowed) > 100 and rng.random() < 0.5:
-            wish = vocabulary.encode(rng.choice(wishes + ["<end>"] * (step > 200)), False).ids
+            wish = tokenizer.encode(rng.choice(wishes + ["<end>"] * (step > 200)), False).ids
         token, wish = (
             (wish[0], wish[1:]) if wish and wish[0] in allowed else (rng.choice(allowed), [])
         )
@@ -243,19 +243,19 @@ def test_whatever_a_grammar_allows_is_read_as_valid(form, tokenizer, content):
 
 
 def test_a_grammar_allows_what_the_model_was_trained_to_write(name, form, tokenizer):
-    vocabulary, grammars = tokenizer
+    tokenizer, grammars = tokenizer
     offered = [Offered(name, arguments_schema(schema), True) for name, schema in TOOLS.items()]
     forced = SAMPLES[name].replace("Let me see.\n\n", "\n\n").replace("Let me see.\n", "")
     for thinking, content, text in (
         ("open", "any", SAMPLES[name]),
         ("allowed", "none", form.think_open + forced.replace("Let me see.", "")),
     ):
-        grammar = reply_grammar(form, vocabulary, thinking, content, offered, one_call=False)
-        assert not grammars.compile(grammar, [*vocabulary.encode(text, False).ids, END]).failure
+        grammar = reply_grammar(form, tokenizer, thinking, content, offered, one_call=False)
+        assert not grammars.compile(grammar, [*tokenizer.encode(text, False).ids, END]).failure
 
 
 def test_a_tagged_call_refuses_what_it_cannot_hold(tmp_path):
-    vocabulary = read_vocabulary(write_tokenizer(tmp_path))
+    tokenizer = read_tokenizer(write_tokenizer(tmp_path))
     offered = [Offered("f", STRICT | {"minProperties": 3}, exact=True)]
     with pytest.raises(SchemaError, match="minProperties"):
-        reply_grammar(formats.GLM, vocabulary, "off", "none", offered, one_call=False)
+        reply_grammar(formats.GLM, tokenizer, "off", "none", offered, one_call=False)

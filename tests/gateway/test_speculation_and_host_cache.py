@@ -21,7 +21,7 @@ def tokens_a_step(fleet, name="decode"):
     [("glm5_next", "grpc", (1, 2)), ("glm_moe_dsa", "auto", (2, 1))],
 )
 @on_a_loop
-async def test_hand_overs_between_groups_and_repeated_prompts(drafting, family, transport, ranks):
+async def test_kv_transfers_between_groups_and_repeated_prompts(drafting, family, transport, ranks):
     folder, oracle = drafting(family), tiny_models.load(drafting(family) / "plain")
     sizes = dict(prefill_tensor_parallel=ranks[0], decode_tensor_parallel=ranks[1])
     async with local_fleet(folder, chunk_size=19, kv_transport=transport, **sizes, **BOTH) as fleet:

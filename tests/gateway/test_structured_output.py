@@ -1,4 +1,4 @@
-"""Schemas, biases and prompt scores, across hand-overs, ranks and lost workers."""
+"""Schemas, biases and prompt scores, across KV transfers, ranks and lost workers."""
 
 import asyncio
 import json

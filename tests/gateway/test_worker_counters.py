@@ -1,4 +1,4 @@
-from disagg.gateway.api.worker_counters import Totals
+from disagg.gateway.api.worker_counters import WorkerCounters
 
 
 def page(count):
@@ -6,7 +6,7 @@ def page(count):
 
 
 def test_counters_go_on_over_restarts_and_gauges_do_not():
-    totals = Totals()
+    totals = WorkerCounters()
 
     def after(process, text):
         totals.update(process, text)

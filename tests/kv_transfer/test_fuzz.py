@@ -1,4 +1,4 @@
-"""Damages the raw bytes of a hand-over. The reader must refuse it, or end with exactly the sender's
+"""Damages the raw bytes of a transfer. The reader must refuse it, or end with exactly the sender's
 cache and token; either way it may write to no page but its own."""
 
 import asyncio
@@ -14,10 +14,10 @@ import torch
 from disagg.common import rpc
 from disagg.kv_cache.parts import CacheLayout, CachePart
 from disagg.kv_cache.pools import CachePools
-from disagg.kv_transfer.checksum import Seal
+from disagg.kv_transfer.checksum import EventChecksum
 from disagg.kv_transfer.copier import STAGING_BYTES, Copier
 from disagg.kv_transfer.errors import TransferError
-from disagg.kv_transfer.manifest import Holding, manifest_of
+from disagg.kv_transfer.manifest import CacheLocation, manifest_of
 from disagg.kv_transfer.pull import pull
 from disagg.kv_transfer.transports import grpc_transport
 from disagg.v1.inference_pb2 import TokenLogprobs
@@ -41,7 +41,7 @@ PARTS = [
 LAYOUT = CacheLayout([(layer, part) for layer in (0, 1) for part in PARTS], page_size=4)
 REQUEST = PrefillRequest(job=Job(tokens=range(9), prompt_length=9, max_tokens=4, logprobs=1))
 TOKEN = FirstToken(id=77, logprobs=TokenLogprobs(logprob=-1, top_ids=[77], top_logprobs=[-1]))
-SOURCE, TARGET = Holding([0, 1, 2], 0, 0), Holding([4, 1, 3], 1, 0)
+SOURCE, TARGET = CacheLocation([0, 1, 2], 0, 0), CacheLocation([4, 1, 3], 1, 0)
 POOL = Pool(id=b"pool", pages=7, states=2)
 
 
@@ -49,7 +49,7 @@ def events(change=lambda manifest: None):
     manifest = manifest_of(LAYOUT, SOURCE, [POOL], cached_tokens=0)
     change(manifest)
     sent = dict(manifest=manifest), dict(ready=Ready(pages=2)), dict(first_token=TOKEN)
-    return [Seal(REQUEST).close(PrefillEvent(**event)) for event in sent]
+    return [EventChecksum(REQUEST).close(PrefillEvent(**event)) for event in sent]
 
 
 class Replay:
@@ -93,7 +93,7 @@ class HandOver:
         monkeypatch.setattr(grpc_transport, "CONNECTIONS", 1)
         connection = SimpleNamespace(call=self._read, close=lambda: None)
         monkeypatch.setattr(rpc, "Connection", lambda *arguments: connection)
-        self._source, self._copier = grpc_transport.WireSource(POOL, None), Copier(self._target)
+        self._source, self._copier = grpc_transport.GrpcSource(POOL, None), Copier(self._target)
 
     def _read(self, message, timeout):
         try:

@@ -1,4 +1,4 @@
-"""Who holds which cache when a hand-over stalls, is cancelled or loses a worker."""
+"""Who holds which cache when a KV transfer stalls, is cancelled or loses a worker."""
 
 import asyncio
 import threading
@@ -53,15 +53,15 @@ async def test_a_copy_made_after_the_sender_let_go_is_not_used(
         return await settled(self, 60)
 
     def late(source_copy):
-        def copy(self, runs, landing):
+        def copy(self, runs, guard):
             frozen.set()
             thaw.wait(20)
-            source_copy(self, runs, landing)
+            source_copy(self, runs, guard)
 
         return copy
 
     monkeypatch.setattr(receiver.Receiver, "settled", silent)
-    for source in (grpc_transport.WireSource, ipc_transport.MappedSource):
+    for source in (grpc_transport.GrpcSource, ipc_transport.IpcSource):
         monkeypatch.setattr(source, "copy", late(source.copy))
     async with local_fleet(folder, kv_transport=transport) as fleet:
         monkeypatch.setattr(errors, "STALL_SECONDS", 1.0)
@@ -129,14 +129,14 @@ async def test_a_slow_step_is_not_a_stall(folder, check, monkeypatch):
 @on_a_loop
 async def test_a_late_frame_cannot_reach_the_next_request(folder, check, monkeypatch):
     reached, release, dropped = threading.Event(), threading.Event(), threading.Event()
-    tiny, write = dict(cache_tokens=80, max_seqs=1), copier.Landing.write
+    tiny, write = dict(cache_tokens=80, max_seqs=1), copier.WriteGuard.write
 
     def watched(self, runs, source):
         write(self, runs, source)
         if not self.open:
             dropped.set()
 
-    monkeypatch.setattr(copier.Landing, "write", watched)
+    monkeypatch.setattr(copier.WriteGuard, "write", watched)
     async with local_fleet(folder, decode=tiny, kv_transport="grpc") as fleet:
         fleet.intercept_frames(holding_frames(reached, release))
         first = asyncio.create_task(fleet.client.generate(prompt(70, seed=1), **GREEDY))
@@ -197,11 +197,11 @@ async def test_a_restart_on_the_same_address_mid_transfer(folder, check, role, m
 async def test_a_landing_closes_only_once_its_launched_copy_has_ended():
     layout = CacheLayout([(0, CachePart("bytes", (64,), torch.uint8, 1))], 16)
     cache = CachePools(layout, pages=1, slots=1, device=torch.device("cuda"))
-    landing, ones = copier.Landing(copier.Copier(cache)), torch.ones_like(cache.tensors[0])
+    guard, ones = copier.WriteGuard(copier.Copier(cache)), torch.ones_like(cache.tensors[0])
     torch.cuda.synchronize()
-    with torch.cuda.stream(landing.copier._stream):
+    with torch.cuda.stream(guard.copier._stream):
         torch.cuda._sleep(1 << 29)
     runs = Runs.equal(np.array([0]), np.array(cache.map.starts), ones.numel())
-    ended = landing.launch(runs, ones.data_ptr())
-    await landing.close()
+    ended = guard.launch(runs, ones.data_ptr())
+    await guard.close()
     assert ended.query() and cache.tensors[0].equal(ones)

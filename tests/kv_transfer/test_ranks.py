@@ -1,4 +1,4 @@
-"""Workers of several ranks, joined by gloo, and hand-overs between groups of any two sizes."""
+"""Workers of several ranks, joined by gloo, and KV transfers between groups of any two sizes."""
 
 import asyncio
 import socket
@@ -67,7 +67,7 @@ async def test_the_other_ranks_go_on_from_the_token_that_rank_0_drew(checkpoint)
 
 
 @on_a_loop
-async def test_damage_on_one_rank_fails_the_hand_over_on_all(checkpoint):
+async def test_damage_on_one_rank_fails_the_kv_transfer_on_all(checkpoint):
     once = threading.Lock()
     async with local_fleet(
         checkpoint("glm5_next"), tensor_parallel=2, kv_transport="grpc"
@@ -82,7 +82,7 @@ async def test_pages_are_not_freed_under_another_ranks_copy(checkpoint, monkeypa
     copying, finish = threading.Event(), threading.Event()
 
     def slow_scatter(self, *arguments, scatter=copier.Copier.scatter):
-        if self is fleet.followers["decode"][0].rank.senders.copier:
+        if self is fleet.ranks["decode"][0].rank.senders.copier:
             copying.set()
             finish.wait(20)
         scatter(self, *arguments)

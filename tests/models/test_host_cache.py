@@ -21,14 +21,17 @@ def test_a_row_is_fetched_once_and_placed_once_for_each_indexer(engine):
     """Within top-k, where the four decoding steps select all of their 6, 7, 8 and 9 rows."""
     indexers = FAMILIES["glm_moe_dsa"]["indexer_types"].count("full")
     run(engine, [request(prompt(5), 5)])
-    assert engine.runner.cache.hot.totals.tolist() == [indexers * (6 + 7 + 8), indexers * 9]
+    assert engine.runner.cache.device_buffer.totals.tolist() == [
+        indexers * (6 + 7 + 8),
+        indexers * 9,
+    ]
 
 
 def test_a_slot_forgets_its_own_rows_only(engine):
-    hot = engine.runner.cache.hot
-    tags, ages, _ = hot.of(0)[0]
+    device_buffer = engine.runner.cache.device_buffer
+    tags, ages, _ = device_buffer.of(0)[0]
     tags[:], ages[:] = 5, 0
-    hot.forget(1)
+    device_buffer.forget(1)
     assert (tags[1] == -1).all() and (ages[1] == OLDEST).all()
     assert (tags[0] == 5).all() and (ages[0] == 0).all()
 

@@ -49,7 +49,7 @@ def test_with_mxfp4_experts(folder, tmp_path, device, backend):
 
 
 @on_a_loop
-async def test_across_a_hand_over(folder):
+async def test_across_a_kv_transfer(folder):
     async with local_fleet(folder, chunk_size=19) as fleet:
         completion = await fleet.client.generate(prompt(50), **GREEDY)
     assert_completion_matches(kimi_k3.load(folder), prompt(50), completion)

@@ -36,7 +36,7 @@ def test_the_fleet_benchmark_runs_as_documented(checkpoint, pytestconfig):
     model = checkpoint("kimi_linear")
     flags = "--shrink", "512", "--", "--page-size", "16"
     done = benchmark(pytestconfig, "benchmarks/fleet.py", model, *workloads, *flags)
-    for expected in (*workloads, "moved over shm", "failed hand-overs: 0"):
+    for expected in (*workloads, "moved over shm", "failed KV transfers: 0"):
         assert expected in done.stdout
 
 

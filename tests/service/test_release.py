@@ -12,7 +12,7 @@ import transformers
 from disagg.cluster.placement import Share
 from disagg.cluster.spec import WorkerSpec
 from disagg.common import hub
-from disagg.common.credentials import ClusterKeys
+from disagg.common.credentials import ClusterCredentials
 from disagg.common.settings import ServeConfig
 from tests.support.service import disagg, serving
 
@@ -52,7 +52,7 @@ def test_with_pools_only_the_workers_fetch_the_weights(tmp_path, monkeypatch):
     folder = hub.locate_without_weights(SMOLLM2)
     assert (folder / "tokenizer.json").exists() and not list(folder.glob("*.safetensors"))
     config = ServeConfig(SMOLLM2, ray_address="auto", pools=True)
-    spec = WorkerSpec("decode-0", "decode", config, folder, Share(0, 1), ClusterKeys())
+    spec = WorkerSpec("decode-0", "decode", config, folder, Share(0, 1), ClusterCredentials())
     assert hub.weight_files(spec.local_folder()) == [folder / "model.safetensors"]
 
 

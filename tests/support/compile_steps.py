@@ -15,7 +15,7 @@ import torch
 from disagg.distributed.tensor_parallel import Ranks
 from disagg.engine.plan import Draw, Work
 from disagg.engine.request import SamplingParams
-from disagg.engine.runner.model_runner import Runner
+from disagg.engine.runner.model_runner import ModelRunner
 from disagg.engine.sampling.sampler import Sampler, Samples
 from disagg.engine.startup import warmup
 from disagg.kv_cache.pools import CachePools
@@ -39,7 +39,7 @@ class Unjoined(Ranks):
         return x
 
 
-class Launcher(Runner):
+class Launcher(ModelRunner):
     def run(self, plan):
         with (  # a meta tensor cannot be pinned or read
             mock.patch.object(Sampler, "_upload", lambda _, x: torch.as_tensor(x, device=META)),
@@ -62,7 +62,7 @@ def build(name, dtype="bfloat16", ranks=1, block_fp8=False, **settings):
 
 
 def serve(model, layout):
-    runner = Launcher(model, CachePools(layout, 5000, 256, META, checkpoints=1))
+    runner = Launcher(model, CachePools(layout, 5000, 256, META, snapshots=1))
 
     def work(cached, count, decoding=False, mask=None):
         draw = Draw(SamplingParams(temperature=1.0), 0, logprobs=None, history=None, mask=mask)
@@ -79,7 +79,7 @@ def serve(model, layout):
 
 
 def main(name, settings="{}", target="sm_90"):
-    with compiling(target) as variants, mock.patch.object(warmup, "Runner", Launcher):
+    with compiling(target) as variants, mock.patch.object(warmup, "ModelRunner", Launcher):
         model = build(name, **json.loads(settings))
         layout, stages = model.cache_layout(64), {}
 

@@ -11,8 +11,8 @@ SMALL = dict(device="cpu", page_size=16, cache_tokens=2048, max_seqs=16)
 def poison(cache):
     for tensor in cache.tensors:
         poisoned(tensor)
-    if cache.hot:
-        poisoned(cache.hot.rows)
+    if cache.device_buffer:
+        poisoned(cache.device_buffer.rows)
 
 
 def make_engine(folder, **settings):

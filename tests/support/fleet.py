@@ -12,10 +12,10 @@ import grpc
 from disagg.client import AsyncClient
 from disagg.common import rpc
 from disagg.common.settings import ServeConfig
-from disagg.distributed.process_group import Seat
+from disagg.distributed.process_group import Rendezvous
 from disagg.engine.scheduler.scheduler import Scheduler
-from disagg.gateway.api.authentication import Doors
-from disagg.gateway.model_info import ModelCard
+from disagg.gateway.api.authentication import Authentication
+from disagg.gateway.model_info import ModelInfo
 from disagg.gateway.server import Gateway
 from disagg.kv_transfer.transports.grpc_transport import READ
 from disagg.v1.controller_pb2 import WORKER_STATE_READY, Fleet, Member
@@ -28,7 +28,7 @@ from disagg.v1.worker_pb2_grpc import (
 )
 from disagg.worker.rank import load_rank
 from disagg.worker.server import Worker
-from disagg.worker.worker_rank import Follower
+from disagg.worker.worker_rank import WorkerRank
 from tests.support.engines import SMALL, poison
 from tests.support.tokenizer import END
 from tests.support.wire import Wire
@@ -62,30 +62,30 @@ class LocalFleet:
 
     def __init__(self, folder, settings):
         self.folder, self._settings = folder, SMALL | dict(grpc_port=0, http_port=0) | settings
-        self.workers, self.followers, self.members, self._ports = {}, {}, {}, {}
+        self.workers, self.ranks, self.members, self._ports = {}, {}, {}, {}
         config = ServeConfig(str(folder), **self._settings)
-        self.gateway = Gateway(ModelCard.read(folder, "tiny"), config, Doors.read(config))
-        self.keys = self.gateway.doors.cluster
+        self.gateway = Gateway(ModelInfo.read(folder, "tiny"), config, Authentication.read(config))
+        self.credentials = self.gateway.auth.cluster
         self.cleanup = contextlib.AsyncExitStack()
 
     async def start(self, name, folder=None, port=0, prepare=lambda: None, **settings):
         folder, role = folder or self.folder, name.partition("-")[0]
         config = ServeConfig(str(folder), **self._settings | settings)
-        seat = Seat.first(config.ranks(role), HOST) if config.ranks(role) > 1 else None
-        seats = [seat._replace(rank=n, descriptor=None) for n in range(1, config.ranks(role))]
+        rendezvous = Rendezvous.first(config.ranks(role), HOST) if config.ranks(role) > 1 else None
+        seats = [rendezvous._replace(rank=n, descriptor=None) for n in range(1, config.ranks(role))]
         worker, *others = await asyncio.gather(
-            Worker.load(role, config, folder, self.keys, seat=seat),
+            Worker.load(role, config, folder, self.credentials, rendezvous=rendezvous),
             *(
-                asyncio.to_thread(load_rank, role, config, folder, self.keys, 1, None, s)
+                asyncio.to_thread(load_rank, role, config, folder, self.credentials, 1, None, s)
                 for s in seats
             ),
         )
         self.workers[name] = worker
-        self.followers[name] = [Follower(rank, self.keys) for rank in others]
+        self.ranks[name] = [WorkerRank(rank, self.credentials) for rank in others]
         for rank in (worker.rank, *others):
             poison(rank.engine.runner.cache)
         prepare()
-        addresses = [await follower.listen(HOST) for follower in self.followers[name]]
+        addresses = [await follower.listen(HOST) for follower in self.ranks[name]]
         endpoint = await worker.listen(HOST, port, addresses)
         self._ports[name] = int(endpoint.address.rpartition(":")[2])
         self.members[name] = Member(id=name, role=role, state=WORKER_STATE_READY, endpoint=endpoint)
@@ -94,7 +94,7 @@ class LocalFleet:
     async def kill(self, name):
         """Returns the port that it had. The gateway is not told."""
         await self.workers.pop(name).stop()
-        for follower in self.followers.pop(name):
+        for follower in self.ranks.pop(name):
             await follower.stop()
         return self._ports[name]
 
@@ -122,7 +122,7 @@ class LocalFleet:
 
     def script(self, text):
         """Every reply is now this text and then the end, as far as any mask allows."""
-        tokens = [*self.gateway.core.card.vocabulary.encode(text, False).ids, END]
+        tokens = [*self.gateway.core.model_info.tokenizer.encode(text, False).ids, END]
         for name in self.workers:
             sampler = self.engine(name).runner._sampler
 
@@ -135,8 +135,8 @@ class LocalFleet:
             sampler.sample = sample
 
     async def intercept(self, tamper):
-        """Pass each hand-over's events through the async generator `tamper`."""
-        channel = rpc.Channel(self.members["prefill"].endpoint.address, self.keys)
+        """Pass each KV transfer's events through the async generator `tamper`."""
+        channel = rpc.Channel(self.members["prefill"].endpoint.address, self.credentials)
         self.cleanup.push_async_callback(channel.close)
 
         class Proxy(WorkerServicer):
@@ -150,12 +150,12 @@ class LocalFleet:
                 finally:
                     call.cancel()
 
-            async def Pulse(self, request, context):
+            async def Heartbeat(self, request, context):
                 with contextlib.suppress(grpc.aio.AioRpcError):
-                    async for status in WorkerStub(channel).Pulse(request):
+                    async for status in WorkerStub(channel).Heartbeat(request):
                         await context.write(status)
 
-        listener = rpc.Listener.internal(self.keys)
+        listener = rpc.Listener.internal(self.credentials)
         add_PrefillServicer_to_server(Proxy(), listener.server)
         add_WorkerServicer_to_server(Proxy(), listener.server)
         self.members["prefill"].endpoint.address = await listener.start("127.0.0.1")
@@ -165,8 +165,10 @@ class LocalFleet:
     def intercept_frames(self, tamper, rank=0):
         """Pass each read's list of frames through `tamper`, which may block."""
         pool = self.pool(rank)
-        far = rpc.Connection(pool.address, self.keys, READ)
-        proxy = rpc.ThreadedListener(self.keys, READ, lambda m: tamper(list(far.call(m))), 16)
+        far = rpc.Connection(pool.address, self.credentials, READ)
+        proxy = rpc.ThreadedListener(
+            self.credentials, READ, lambda m: tamper(list(far.call(m))), 16
+        )
         pool.address = proxy.start("127.0.0.1")
         self.cleanup.callback(far.close)
         self.cleanup.push_async_callback(proxy.stop)

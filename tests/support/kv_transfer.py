@@ -1,4 +1,4 @@
-"""Fleets whose pools start full of NaN, and ways to hold up their hand-overs."""
+"""Fleets whose pools start full of NaN, and ways to hold up their KV transfers."""
 
 import asyncio
 from functools import partial
@@ -18,7 +18,7 @@ local_fleet = partial(fleets.local_fleet, no_prefix_cache=True)
 
 
 def holding(reached, release, at="first_token"):
-    """Holds the first hand-over just after an event of this kind."""
+    """Holds the first KV transfer just after an event of this kind."""
 
     async def tamper(events):
         async for event in events:

@@ -81,10 +81,10 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Hand-overs keep failing as {{ $labels.reason }}, so decode workers compute prompts."
+          summary: "KV transfers keep failing as {{ $labels.reason }}, so decode workers compute prompts."
       - alert: DisaggTransferDamaged
         expr: >-
           sum by (job, reason) (increase(disagg_kv_transfer_failures_total{job="disagg", reason=~"corrupt|mismatch"}[15m])) > 0
         labels: {severity: critical}
         annotations:
-          summary: "A hand-over was rejected as {{ $labels.reason }}: suspect the hardware or the weights."
+          summary: "A KV transfer was rejected as {{ $labels.reason }}: suspect the hardware or the weights."

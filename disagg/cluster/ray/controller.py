@@ -14,9 +14,9 @@ import ray
 
 from disagg.cluster.autoscaling import Autoscaler, decode_load, prefill_load
 from disagg.cluster.placement import capacity
-from disagg.cluster.ray.fleet_state import Roster, saved_model_files
+from disagg.cluster.ray.fleet_state import FleetState, saved_model_files
 from disagg.cluster.ray.nodes import leaving_nodes, node_resources, nodes_of
-from disagg.cluster.ray.supervisor import Keeper
+from disagg.cluster.ray.supervisor import WorkerSupervisor
 from disagg.cluster.resizing import Add, next_move
 from disagg.cluster.spec import WorkerSpec
 from disagg.common import rpc
@@ -31,13 +31,13 @@ class Controller:
     def __init__(self, template: WorkerSpec) -> None:
         """`template` is every worker's spec, but for its id and role."""
         self._template, self._config = template, template.config
-        self._roster, self._channels = Roster(), rpc.Channels(template.keys)
-        self._fleet = self._roster.fleet
-        self._keepers: dict[str, Keeper] = {}
+        self._state, self._channels = FleetState(), rpc.Channels(template.credentials)
+        self._fleet = self._state.fleet
+        self._supervisors: dict[str, WorkerSupervisor] = {}
 
     async def listen(self) -> str:
         info = self._fleet.controller
-        self._listener = rpc.Listener.internal(self._template.keys)
+        self._listener = rpc.Listener.internal(self._template.credentials)
         add_ControllerServicer_to_server(self, self._listener.server)
         if info.address:
             log.warning("restarted; adopting %d workers", len(self._fleet.workers))
@@ -49,7 +49,7 @@ class Controller:
         port = int(info.address.rpartition(":")[2] or self._config.controller_port)
         info.address = await self._listener.start(ray.util.get_node_ip_address(), port)
         info.pid = os.getpid()
-        self._roster.save()
+        self._state.save()
         return info.address
 
     async def run(self) -> None:
@@ -65,11 +65,11 @@ class Controller:
                 self._tasks.create_task(self._vacate_leaving_nodes())
             while True:
                 self._resize()
-                await self._roster.changed.wait()
+                await self._state.changed.wait()
 
     async def Watch(self, request: pb.WatchRequest, context: grpc.aio.ServicerContext) -> None:
         while True:
-            changed = self._roster.changed
+            changed = self._state.changed
             await context.write(self._fleet)
             await changed.wait()
 
@@ -85,7 +85,7 @@ class Controller:
         for role, count in asked.items():
             log.info("scaling to %d %s workers", count, role)
             self._set_size(role, count)
-        self._roster.save()
+        self._state.save()
         return self._fleet
 
     async def Restart(
@@ -94,7 +94,7 @@ class Controller:
         log.info("replacing every worker")
         for member in self._fleet.workers:
             member.outdated = True
-        self._roster.save()
+        self._state.save()
         return self._fleet
 
     def _set_size(self, role: Role, count: int) -> None:
@@ -142,21 +142,23 @@ class Controller:
         while move := next_move(self._fleet, restarting and self._has_room()):
             if isinstance(move, Add):
                 member = workers.add(id=move.id, role=move.role)
-                self._roster.set_state(member, pb.WORKER_STATE_STARTING)
+                self._state.set_state(member, pb.WORKER_STATE_STARTING)
                 self._adopt(member)
             else:
                 log.info("draining %s", move.id)
-                self._keepers[move.id].retire()
+                self._supervisors[move.id].retire()
 
     def _adopt(self, member: pb.Member) -> None:
         spec = self._template._replace(id=member.id, role=cast(Role, member.role))
-        keeper = self._keepers[member.id] = Keeper(spec, member, self._roster, self._channels)
+        supervisor = self._supervisors[member.id] = WorkerSupervisor(
+            spec, member, self._state, self._channels
+        )
 
         async def keep() -> None:
-            await keeper.run()
-            del self._keepers[member.id]
+            await supervisor.run()
+            del self._supervisors[member.id]
             self._fleet.workers.remove(member)
-            self._roster.save()
+            self._state.save()
 
         self._tasks.create_task(keep())
 
@@ -164,10 +166,13 @@ class Controller:
         while True:
             await asyncio.sleep(1)
             if leaving := await asyncio.to_thread(leaving_nodes):
-                for name, keeper in self._keepers.items():
-                    if keeper.member.state != pb.WORKER_STATE_DRAINING and nodes_of(name) & leaving:
+                for name, supervisor in self._supervisors.items():
+                    if (
+                        supervisor.member.state != pb.WORKER_STATE_DRAINING
+                        and nodes_of(name) & leaving
+                    ):
                         log.info("draining %s, whose node is leaving", name)
-                        keeper.retire()
+                        supervisor.retire()
 
     async def _autoscale(self, role: Role, scaler: Autoscaler) -> None:
         size = self._fleet.pools[role]
@@ -175,7 +180,11 @@ class Controller:
             await asyncio.sleep(1)
             # With no prefill worker, prompts queue on the decode workers.
             bearers = role if size.wanted else "decode"
-            pool = [keeper for keeper in self._keepers.values() if keeper.member.role == bearers]
+            pool = [
+                supervisor
+                for supervisor in self._supervisors.values()
+                if supervisor.member.role == bearers
+            ]
             steady = all(k.member.state == pb.WORKER_STATE_READY and k.status.pages for k in pool)
             if not pool or not steady:
                 scaler.forget()
@@ -186,4 +195,4 @@ class Controller:
                 log.info("autoscaling to %d %s workers", advice, role)
                 size.wanted = advice
                 scaler.forget()
-                self._roster.save()
+                self._state.save()

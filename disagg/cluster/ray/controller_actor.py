@@ -9,7 +9,7 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from disagg.cluster.ray.controller import Controller
-from disagg.cluster.ray.fleet_state import erase_roster
+from disagg.cluster.ray.fleet_state import erase_fleet_state
 from disagg.cluster.ray.placement_groups import remove_group
 from disagg.cluster.ray.worker_actor import find_actor
 from disagg.cluster.spec import WorkerSpec
@@ -42,7 +42,7 @@ def remove_workers() -> None:
     for name, actor in worker_actors().items():
         ray.kill(actor)
         remove_group(name)
-    erase_roster()
+    erase_fleet_state()
 
 
 class ControllerActor:

@@ -23,7 +23,7 @@ from disagg.cluster.ray.fleet_state import save_model_files
 from disagg.cluster.ray.nodes import is_placed, node_resources
 from disagg.cluster.ray.worker_actor import find_actor
 from disagg.cluster.spec import WorkerSpec
-from disagg.common.credentials import ClusterKeys
+from disagg.common.credentials import ClusterCredentials
 from disagg.common.errors import DisaggError
 from disagg.common.settings import ROLES, ServeConfig
 from disagg.v1.controller_pb2 import ModelFiles
@@ -36,12 +36,12 @@ REMINDER_SECONDS = 30
 
 @contextlib.asynccontextmanager
 async def run_fleet(
-    config: ServeConfig, folder: Path, files: ModelFiles, keys: ClusterKeys
+    config: ServeConfig, folder: Path, files: ModelFiles, credentials: ClusterCredentials
 ) -> AsyncIterator[str]:
     """Yields the controller's address; the workers are still loading."""
     share = await _share(config)
     # API keys never leave the gateway.
-    template = WorkerSpec("", "decode", replace(config, api_key=()), folder, share, keys)
+    template = WorkerSpec("", "decode", replace(config, api_key=()), folder, share, credentials)
     owner = ray.util.placement_group([ON_THE_HEAD])
     save_model_files(files)
     controller, watchdog = controller_actor(template, owner), None

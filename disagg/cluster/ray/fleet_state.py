@@ -17,7 +17,7 @@ from disagg.v1.controller_pb2 import (
 _STORE, _MODEL = "disagg", "/model"
 
 
-class Roster:
+class FleetState:
     def __init__(self) -> None:
         self.fleet = Fleet.FromString(internal_kv._internal_kv_get(_key(), namespace=_STORE) or b"")
         self.changed = asyncio.Event()  # set once, and then replaced
@@ -50,7 +50,7 @@ def saved_model_files() -> ModelFiles:
     return ModelFiles.FromString(internal_kv._internal_kv_get(_key() + _MODEL, namespace=_STORE))
 
 
-def erase_roster() -> None:
+def erase_fleet_state() -> None:
     for key in (_key(), _key() + _MODEL):
         internal_kv._internal_kv_del(key, namespace=_STORE)
 

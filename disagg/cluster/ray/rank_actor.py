@@ -21,19 +21,19 @@ from disagg.common.logs import log_to_stderr
 log = logging.getLogger(__name__)
 
 
-def follower_actors(spec: WorkerSpec) -> list[Any]:
+def rank_actors(spec: WorkerSpec) -> list[Any]:
     return [
-        ray.remote(FollowerActor).options(**placement_of(spec, rank)).remote(spec, rank)
+        ray.remote(RankActor).options(**placement_of(spec, rank)).remote(spec, rank)
         for rank in range(1, spec.ranks)
     ]
 
 
-async def start_followers(actors: list[Any], meeting: str) -> list[str]:
+async def start_ranks(actors: list[Any], store_address: str) -> list[str]:
     """Their addresses."""
 
     async def start(rank: int, actor: Any) -> str:
         try:
-            address, error = await actor.start.remote(meeting)
+            address, error = await actor.start.remote(store_address)
         except ray.exceptions.RayError as death:
             error = f"rank {rank} failed to start: {one_line(death)}"
         if error:
@@ -43,34 +43,42 @@ async def start_followers(actors: list[Any], meeting: str) -> list[str]:
     return await asyncio.gather(*(start(rank, actor) for rank, actor in enumerate(actors, 1)))
 
 
-class FollowerActor:
+class RankActor:
     async def __init__(self, spec: WorkerSpec, rank: int) -> None:  # type: ignore[misc]
         log_to_stderr(f"{spec.id}.{rank}", spec.config)
         self._spec, self._rank = spec, rank
 
-    async def start(self, meeting: str) -> tuple[str, str]:
+    async def start(self, store_address: str) -> tuple[str, str]:
         """Its address, or why it has none."""
         try:
-            return await self._start(meeting), ""
+            return await self._start(store_address), ""
         except DisaggError as error:
             return "", str(error)
 
-    async def _start(self, meeting: str) -> str:
+    async def _start(self, store_address: str) -> str:
         spec, host = self._spec, ray.util.get_node_ip_address()
         prepare_process()
         await asyncio.to_thread(importlib.import_module, "disagg.worker.worker_rank")
-        from disagg.distributed.process_group import Seat
+        from disagg.distributed.process_group import Rendezvous
         from disagg.worker.rank import load_rank
-        from disagg.worker.worker_rank import Follower
+        from disagg.worker.worker_rank import WorkerRank
 
-        seat = Seat(self._rank, spec.ranks, host, meeting)
+        rendezvous = Rendezvous(self._rank, spec.ranks, host, store_address)
         folder = await asyncio.to_thread(spec.local_folder)
-        arguments = spec.role, spec.config, folder, spec.keys, spec.share.gpus, None, seat
+        arguments = (
+            spec.role,
+            spec.config,
+            folder,
+            spec.credentials,
+            spec.share.gpus,
+            None,
+            rendezvous,
+        )
         rank = await asyncio.to_thread(load_rank, *arguments)
         tune_process()
-        self._follower = Follower(rank, spec.keys, spec.share.cpu_threads)
-        self._follower.ended.add_done_callback(_exit)
-        return await self._follower.listen(host)
+        self._worker_rank = WorkerRank(rank, spec.credentials, spec.share.cpu_threads)
+        self._worker_rank.ended.add_done_callback(_exit)
+        return await self._worker_rank.listen(host)
 
 
 def _exit(ended: asyncio.Future[Exception | None]) -> None:

@@ -89,7 +89,7 @@ def _private() -> Iterator[None]:
             pids = [str(process.pid) for process in started()]
             command = [sys.executable, "-m", cleanup.__name__, home, *pids]
             # Kept in a variable: it acts when its pipe closes.
-            _janitor = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+            _cleaner = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
             yield
         finally:
             processes = started()

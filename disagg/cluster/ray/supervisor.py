@@ -13,7 +13,7 @@ from typing import Any
 import grpc
 import ray
 
-from disagg.cluster.ray.fleet_state import Roster
+from disagg.cluster.ray.fleet_state import FleetState
 from disagg.cluster.ray.nodes import is_placed
 from disagg.cluster.ray.placement_groups import remove_group
 from disagg.cluster.ray.worker_actor import find_actor, worker_actor
@@ -40,13 +40,13 @@ class _Unfit(Exception):
     """The process lives, but cannot serve."""
 
 
-class Keeper:
+class WorkerSupervisor:
     def __init__(
-        self, spec: WorkerSpec, member: pb.Member, roster: Roster, channels: rpc.Channels
+        self, spec: WorkerSpec, member: pb.Member, state: FleetState, channels: rpc.Channels
     ) -> None:
         """`member` may be in any state: a controller that has restarted adopts what it finds."""
         self.member, self.status = member, WorkerStatus()
-        self._spec, self._roster, self._channels = spec, roster, channels
+        self._spec, self._state, self._channels = spec, state, channels
         self._patience = spec.config.step_timeout_seconds
         self._serving: asyncio.Task[None] | None = None
 
@@ -68,7 +68,7 @@ class Keeper:
             await asyncio.sleep(0.1)
 
     def retire(self) -> None:
-        self._roster.set_state(self.member, pb.WORKER_STATE_DRAINING)
+        self._state.set_state(self.member, pb.WORKER_STATE_DRAINING)
         if self._serving:
             self._serving.cancel()
 
@@ -81,7 +81,7 @@ class Keeper:
                 await self._watch(actor)
                 if time.monotonic() - began > STEADY_SECONDS:
                     delay = FIRST_DELAY_SECONDS
-            if self._roster.fleet.fingerprint:  # until a worker has loaded, the command reports
+            if self._state.fleet.fingerprint:  # until a worker has loaded, the command reports
                 log.info("%s", f"starting {member.id} again in {delay:g} s. {member.error}".strip())
             await asyncio.sleep(delay)
             delay = min(2 * delay, LONGEST_DELAY_SECONDS)
@@ -97,9 +97,9 @@ class Keeper:
             reason = f"{self.member.id} died while starting: {one_line(error)}"
         else:
             self.member.endpoint.CopyFrom(endpoint)
-            self._roster.set_state(self.member, pb.WORKER_STATE_READY)
+            self._state.set_state(self.member, pb.WORKER_STATE_READY)
             return True
-        self._roster.set_state(self.member, pb.WORKER_STATE_FAILED, reason)
+        self._state.set_state(self.member, pb.WORKER_STATE_FAILED, reason)
         return False
 
     async def _start(self, actor: Any) -> pb.Endpoint:
@@ -123,10 +123,10 @@ class Keeper:
         while not is_placed(actor) and find_actor(member.id) is not None:
             if time.monotonic() - began > STEADY_SECONDS and member.error != note:
                 log.warning("%s is %s", member.id, note)
-                self._roster.set_state(member, pb.WORKER_STATE_STARTING, note)
+                self._state.set_state(member, pb.WORKER_STATE_STARTING, note)
             await asyncio.sleep(PROGRESS_SECONDS)
         if member.error == note:
-            self._roster.set_state(member, pb.WORKER_STATE_STARTING)
+            self._state.set_state(member, pb.WORKER_STATE_STARTING)
 
     async def _read_progress(self, actor: Any) -> None:
         try:
@@ -137,11 +137,11 @@ class Keeper:
                 f"{self.member.id} has not answered for {self._patience} s while starting: it is "
                 "frozen, or Ray has no room for it (--step-timeout-seconds)"
             ) from None
-        self._roster.announce()
+        self._state.announce()
 
     def _check_fingerprint(self, endpoint: pb.Endpoint) -> None:
         """Or a stream could move to a worker with other weights, and nobody would know."""
-        fleet, own = self._roster.fleet.fingerprint, endpoint.fingerprint
+        fleet, own = self._state.fleet.fingerprint, endpoint.fingerprint
         if not fleet:
             fleet.update(own)
         if different := [key for key in sorted(fleet) if own.get(key) != fleet[key]]:
@@ -160,7 +160,7 @@ class Keeper:
             if fate != _DIED:
                 ray.kill(actor, no_restart=False)
             member.restarts += 1
-            self._roster.set_state(member, pb.WORKER_STATE_STARTING)
+            self._state.set_state(member, pb.WORKER_STATE_STARTING)
             # Ray may take a second to see a death, and a kill then would hit the next process.
             if not (await asyncio.wait([death], timeout=KILL_SECONDS))[0] and fate == _DIED:
                 ray.kill(actor, no_restart=False)
@@ -175,11 +175,11 @@ class Keeper:
         hung = f"has hung for {self._patience} s (--step-timeout-seconds); killing it"
         channel = self._channels.to(address)
         while (answer := await channel.dial(SECOND_CHANCE_SECONDS)) == "answered":
-            pulse = WorkerStub(channel).Pulse(GetStatusRequest())
+            heartbeat = WorkerStub(channel).Heartbeat(GetStatusRequest())
             try:
                 while self.status.step_seconds <= self._patience:
                     async with asyncio.timeout(self._patience + SECOND_CHANCE_SECONDS):
-                        self.status = await pulse.read()
+                        self.status = await heartbeat.read()
                     if self.status.draining:  # it was sent SIGTERM
                         self.retire()
                 return hung
@@ -188,7 +188,7 @@ class Keeper:
             except grpc.aio.AioRpcError:
                 await asyncio.sleep(0.1)
             finally:
-                pulse.cancel()
+                heartbeat.cancel()
         return _DIED if answer == "refused" else "is frozen or cut off; killing it"
 
 

@@ -12,7 +12,7 @@ import ray
 
 from disagg.cluster.process import prepare_process, tune_process
 from disagg.cluster.ray.placement_groups import placement_of
-from disagg.cluster.ray.rank_actor import follower_actors, start_followers
+from disagg.cluster.ray.rank_actor import rank_actors, start_ranks
 from disagg.cluster.spec import WorkerSpec
 from disagg.common.errors import DisaggError
 from disagg.common.logs import log_to_stderr
@@ -92,23 +92,30 @@ class WorkerActor:
     async def _start(self) -> Endpoint:
         spec, host = self._spec, ray.util.get_node_ip_address()
         prepare_process()
-        self._followers = follower_actors(spec)
+        self._rank_actors = rank_actors(spec)
         # Imported here, so that the command and the controller never load torch.
         server = await asyncio.to_thread(importlib.import_module, "disagg.worker.server")
-        seat = server.Seat.first(spec.ranks, host) if self._followers else None
+        rendezvous = server.Rendezvous.first(spec.ranks, host) if self._rank_actors else None
 
         async def load() -> None:
             folder, (gpus, threads) = await asyncio.to_thread(spec.local_folder), spec.share
             self._worker: Worker = await server.Worker.load(
-                spec.role, spec.config, folder, spec.keys, gpus, threads, self._report, seat
+                spec.role,
+                spec.config,
+                folder,
+                spec.credentials,
+                gpus,
+                threads,
+                self._report,
+                rendezvous,
             )
 
         # The first rank to fail ends the start, since the others would wait for it for ever.
-        starts = start_followers(self._followers, seat.meeting if seat else "")
-        _, followers = await asyncio.gather(load(), starts)
+        starts = start_ranks(self._rank_actors, rendezvous.store_address if rendezvous else "")
+        _, ranks = await asyncio.gather(load(), starts)
         tune_process()
         self._worker.thread.ended.add_done_callback(_exit_with_the_engine)
-        endpoint = await self._worker.listen(host, followers=followers)
+        endpoint = await self._worker.listen(host, ranks=ranks)
         self._address = endpoint.address
         return endpoint
 

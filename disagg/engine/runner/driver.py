@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from disagg.distributed.process_group import Group
+from disagg.distributed.process_group import ProcessGroup
 from disagg.engine.plan import UNREAD, Scoring, StepPlan, Work
-from disagg.engine.request import PromptScores
-from disagg.engine.runner.model_runner import Launched, MaskedDraws, OnLayers, Runner
+from disagg.engine.request import PromptLogprobArrays
+from disagg.engine.runner.model_runner import Launched, MaskedDraws, ModelRunner, OnLayers
 from disagg.kv_cache.pools import CachePools
 from disagg.models.model import Model
 
-_STOP, _STEP, _SPREAD = range(3)
+_STOP, _STEP, _GATHER_PAGES = range(3)
 
 
-class Leader(Runner):
-    def __init__(self, model: Model, cache: CachePools, drafts: int, group: Group) -> None:
+class DriverRunner(ModelRunner):
+    def __init__(self, model: Model, cache: CachePools, drafts: int, group: ProcessGroup) -> None:
         super().__init__(model, cache, drafts)
         self._group = group
 
@@ -25,9 +25,9 @@ class Leader(Runner):
         self._tell([_STEP], *(part for work in plan for part in _encode(work)))
         return super().launch(plan, on_layers, masked)
 
-    def spread(self, pages: Sequence[int], slot: int) -> None:
-        self._tell([_SPREAD, slot], pages)
-        super().spread(pages, slot)
+    def gather_pages(self, pages: Sequence[int], slot: int) -> None:
+        self._tell([_GATHER_PAGES, slot], pages)
+        super().gather_pages(pages, slot)
 
     def stop(self) -> None:
         self._tell([_STOP])
@@ -36,23 +36,23 @@ class Leader(Runner):
         self._group.tell(np.concatenate([np.asarray(part, np.int32) for part in parts]))
 
 
-def follow(runner: Runner, group: Group) -> None:
+def run_worker_rank(runner: ModelRunner, group: ProcessGroup) -> None:
     """Returns when the leader stops."""
     while (message := group.hear())[0] != _STOP:
         if message[0] == _STEP:
             runner.launch(_decode(message[1:]))
         else:
-            runner.spread(message[2:].tolist(), int(message[1]))
+            runner.gather_pages(message[2:].tolist(), int(message[1]))
 
 
 def _encode(work: Work) -> tuple[Sequence[int], ...]:
     sizes = len(work.tokens), len(work.pages)
     flags = work.decoding, work.draw is not None
-    checkpoints = (-1 if number is None else number for number in (work.restore, work.save))
+    snapshots = (-1 if number is None else number for number in (work.restore, work.save))
     scored = len(work.scoring.following) if work.scoring else 0
     ahead = work.following, work.drafts, work.first_decoding
     return (
-        [*sizes, work.cached, work.slot, *flags, work.save_offset, scored, *ahead, *checkpoints],
+        [*sizes, work.cached, work.slot, *flags, work.save_offset, scored, *ahead, *snapshots],
         work.tokens,
         work.pages,
     )
@@ -63,12 +63,12 @@ def _decode(numbers: np.ndarray) -> StepPlan:
     while len(numbers):
         head = numbers[:13].tolist()
         tokens, pages, cached, slot, decoding, draws, offset, scored, *rest = head
-        following, drafts, first, *checkpoints = rest
+        following, drafts, first, *snapshots = rest
         _, tokens, pages, numbers = np.split(numbers, np.cumsum([len(head), tokens, pages]))
-        restore, save = (None if number < 0 else number for number in checkpoints)
+        restore, save = (None if number < 0 else number for number in snapshots)
         draw = UNREAD if draws else None  # only rank 0 samples
         place = tokens.tolist(), cached, pages.tolist(), slot
-        scoring = Scoring([0] * scored, PromptScores.blank(scored, 0)) if scored else None
+        scoring = Scoring([0] * scored, PromptLogprobArrays.blank(scored, 0)) if scored else None
         ahead = following, drafts, bool(first)
         plan.append(Work(*place, bool(decoding), draw, restore, save, offset, scoring, *ahead))
     return plan

@@ -15,7 +15,7 @@ from disagg.engine.sampling.prompt_logprobs import Scores, score, scored_rows
 from disagg.engine.speculative.proposer import Drafter, Verified
 from disagg.kv_cache.pools import CachePools
 from disagg.models.model import Model
-from disagg.models.step import Saves
+from disagg.models.step import Snapshots
 from disagg_kernels.batch import Batch, upload
 
 # Told each time that more layers have been launched.
@@ -35,7 +35,7 @@ class Forwarded(NamedTuple):
     drafting: Drafting | None = None
 
 
-class Forwarder:
+class ForwardPass:
     def __init__(
         self, model: Model, cache: CachePools, table: TokenTable, drafter: Drafter | None
     ) -> None:
@@ -102,9 +102,9 @@ class Forwarder:
         scores = score(model, hidden[count:], plan) if scored else ()
         return Forwarded(model.logits(hidden[:count]) if count else None, slots, scores, drafting)
 
-    def _saves(self, plan: StepPlan, batch: Batch) -> Saves | None:
+    def _saves(self, plan: StepPlan, batch: Batch) -> Snapshots | None:
         chunks = [work for work in plan if not work.decoding]
         if not batch.prefill or not any(work.save_offset for work in chunks):
             return None
         states = [self._cache.slots + (work.save or 0) for work in chunks]
-        return Saves(batch.prefill, [work.save_offset for work in chunks], states)
+        return Snapshots(batch.prefill, [work.save_offset for work in chunks], states)

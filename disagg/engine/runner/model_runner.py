@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disagg.distributed.page_gather import spread
+from disagg.distributed.page_gather import gather_pages
 from disagg.engine.plan import LATE, Draw, StepPlan, Work
 from disagg.engine.request import Token
-from disagg.engine.runner.forward import Forwarder
+from disagg.engine.runner.forward import ForwardPass
 from disagg.engine.runner.inputs import TokenTable
 from disagg.engine.sampling.prompt_logprobs import Scores
 from disagg.engine.sampling.sampler import Sampler, Samples
@@ -47,7 +47,7 @@ class Launched(NamedTuple):
         return self.accepted.gather(tokens) if self.accepted and tokens else tokens
 
 
-class Runner:
+class ModelRunner:
     """Each decoding request has so many `drafts` in a step."""
 
     def __init__(self, model: Model, cache: CachePools, drafts: int = 0) -> None:
@@ -55,7 +55,7 @@ class Runner:
         self._sampler = Sampler(cache.slots, model.vocab_size, model.device, model.pick_tokens)
         self._table = TokenTable(model.vocab_size, cache.slots, drafts, model.device)
         self._drafter = Drafter(model, cache, self._table.drafts) if model.draft else None
-        self.forwarder = Forwarder(model, cache, self._table, self._drafter)
+        self.forward = ForwardPass(model, cache, self._table, self._drafter)
         self._stream = torch.cuda.current_stream() if cache.memory.is_cuda else None
         # The hot rows' totals, on the host, as of a recent step.
         self.rows_selected = torch.zeros(2, dtype=torch.int64, pin_memory=cache.memory.is_cuda)
@@ -68,7 +68,7 @@ class Runner:
         cache, ranks, inputs = self.cache, self.model.ranks, self._table.lay_out(plan)
         self._ready_slots(plan)
         after_layers = (lambda layers: on_layers(layers, self.mark())) if on_layers else None
-        logits, slots, scores, drafting = self.forwarder.launch(plan, inputs, after_layers)
+        logits, slots, scores, drafting = self.forward.launch(plan, inputs, after_layers)
         self._save_states(w for w in plan if not (w.save_offset or (w.decoding and self.drafts)))
 
         samples = accepted = None
@@ -86,8 +86,8 @@ class Runner:
                 drafting.verified.following[drafting.rows] = ids
         if self._drafter and drafting:
             accepted = self._drafter.accept(drafting.verified, plan, samples)
-        if cache.hot:
-            self.rows_selected.copy_(cache.hot.totals, non_blocking=True)
+        if cache.device_buffer:
+            self.rows_selected.copy_(cache.device_buffer.totals, non_blocking=True)
         samples = samples and samples.to_host()
         launched = Launched(samples, draws, self.mark(), scores, accepted, late)
         if drafting:
@@ -106,9 +106,9 @@ class Runner:
     def run(self, plan: StepPlan, on_layers: OnLayers | None = None) -> list[Token | None]:
         return self.launch(plan, on_layers).read()
 
-    def spread(self, pages: Sequence[int], slot: int) -> None:
+    def gather_pages(self, pages: Sequence[int], slot: int) -> None:
         if self.model.ranks.size > 1:
-            spread(self.cache, self.model.ranks, pages, slot)
+            gather_pages(self.cache, self.model.ranks, pages, slot)
 
     def stop(self) -> None:
         """There will be no more steps."""
@@ -123,10 +123,10 @@ class Runner:
         cache.copy_states(restored)
         if self.drafts:
             self._save_states(work for work in plan if work.decoding)
-        if cache.hot:
+        if cache.device_buffer:
             for work in plan:
                 if work.first_decoding:
-                    cache.hot.forget(work.slot)
+                    cache.device_buffer.forget(work.slot)
 
     def _save_states(self, works: Iterable[Work]) -> None:
         cache = self.cache

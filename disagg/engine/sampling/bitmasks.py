@@ -37,12 +37,12 @@ class Masks:
 
     def begin(self, request: Request, awaited: Token | None = None) -> None:
         """`awaited` is its last token, if the request has yet to be given that."""
-        assert request.constraint
-        unseen = [*request.tokens[request.prompt_length + request.constraint.length :]]
+        assert request.grammar_state
+        unseen = [*request.tokens[request.prompt_length + request.grammar_state.length :]]
         if awaited:
             unseen.append(awaited.id)
         if unseen:
-            self._coming[request] = self._threads.submit(request.constraint.advance, unseen)
+            self._coming[request] = self._threads.submit(request.grammar_state.advance, unseen)
 
     def draws(self, plan: Mapping[Request, Work]) -> list[Draw]:
         """The plan's, each with its mask, or else LATE."""
@@ -72,10 +72,10 @@ class Masks:
         return ready
 
     def _masked(self, request: Request, draw: Draw) -> Draw:
-        if not request.constraint:
+        if not request.grammar_state:
             return draw
         if coming := self._coming.get(request):
             if not coming.done():
                 return LATE
             self._coming.pop(request).result()
-        return draw._replace(mask=request.constraint.mask)
+        return draw._replace(mask=request.grammar_state.mask)

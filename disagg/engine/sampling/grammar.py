@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from llguidance import LLMatcher
 
 
-class Constraint:
+class GrammarState:
     """It follows from the output alone, so any worker can take a request up where another left it.
     One thread at a time may advance it."""
 

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from disagg.engine.plan import StepPlan
-from disagg.engine.request import PromptScores
+from disagg.engine.request import PromptLogprobArrays
 from disagg.models.model import Model
 from disagg_kernels.batch import upload
 
@@ -18,7 +18,7 @@ class Scores(NamedTuple):
     """One slab's, on their way to the host."""
 
     columns: list[Tensor]
-    into: PromptScores
+    into: PromptLogprobArrays
 
     def deliver(self) -> None:
         """Once the device has got this far."""
@@ -49,7 +49,7 @@ def score(model: Model, hidden: Tensor, plan: StepPlan) -> list[Scores]:
     return slabs
 
 
-def _score_slab(logits: Tensor, ids: Tensor, into: PromptScores) -> Scores:
+def _score_slab(logits: Tensor, ids: Tensor, into: PromptLogprobArrays) -> Scores:
     logprobs = logits.log_softmax(1)
     top = logprobs.topk(into.top_ids.shape[1])
     columns = logprobs.gather(1, ids[:, None].long())[:, 0], top.indices, top.values

@@ -13,7 +13,7 @@ from disagg.engine.plan import AWAITED, Draw, Scoring, Work, draft_room
 from disagg.engine.request import Request, Route
 from disagg.engine.scheduler.prefix_cache import NO_MATCH, PrefixCache
 from disagg.kv_cache.allocator import Allocator
-from disagg.kv_cache.shared_allocator import SharedUnits
+from disagg.kv_cache.shared_allocator import SharedAllocator
 
 
 class Scheduler:
@@ -21,7 +21,7 @@ class Scheduler:
         self, pages: int, slots: int, page_size: int, chunk_size: int, drafts: int = 0
     ) -> None:
         self._drafts = drafts
-        self.pages, self.slots = SharedUnits(pages), Allocator(slots)
+        self.pages, self.slots = SharedAllocator(pages), Allocator(slots)
         self.prefixes: PrefixCache | None = None
         self._page_size, self._chunk_size = page_size, chunk_size
         self.waiting: deque[Request] = deque()
@@ -29,11 +29,9 @@ class Scheduler:
         self.preemptions = 0
 
     def cache_prefixes(
-        self, checkpoints: int | None, saved_from: int | None = None, reads_ahead: bool = False
+        self, snapshots: int | None, saved_from: int | None = None, reads_ahead: bool = False
     ) -> None:
-        self.prefixes = PrefixCache(
-            self.pages, self._page_size, checkpoints, saved_from, reads_ahead
-        )
+        self.prefixes = PrefixCache(self.pages, self._page_size, snapshots, saved_from, reads_ahead)
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
@@ -93,7 +91,7 @@ class Scheduler:
     def receive(self, request: Request, token: int | None) -> None:
         """None: the logits were not finite."""
         if self.prefixes and request in self.admitted:
-            (self.prefixes.condemn if token is None else self.prefixes.publish)(request)
+            (self.prefixes.invalidate if token is None else self.prefixes.publish)(request)
         if token is not None:
             request.tokens.append(token)
             request.awaited -= 1
@@ -111,21 +109,21 @@ class Scheduler:
 
     def _admit(self) -> list[Request]:
         """In order of arrival, but for those that wait for a prefix which is being computed."""
-        admitted, passed_over, leaders = [], [], None
+        admitted, passed_over, in_progress = [], [], None
         while self.waiting and self.slots.free and not (request := self.waiting[0]).awaited:
             if self.prefixes and not request.scoring:
-                leaders = self.prefixes.leaders() if leaders is None else leaders
-                if self.prefixes.follows(request, leaders):
+                in_progress = self.prefixes.in_progress() if in_progress is None else in_progress
+                if self.prefixes.shares_prefix(request, in_progress):
                     passed_over.append(self.waiting.popleft())
                     continue
-            if not self._seat(request):
+            if not self._allocate(request):
                 break
             admitted.append(self.waiting.popleft())
-            leaders = None
+            in_progress = None
         self.waiting.extendleft(reversed(passed_over))
         return admitted
 
-    def _seat(self, request: Request) -> bool:
+    def _allocate(self, request: Request) -> bool:
         match = self.prefixes.match(request) if self.prefixes and not request.scoring else NO_MATCH
         route, enough = request.route, request.local_from
         if (
@@ -143,7 +141,7 @@ class Scheduler:
         (request.slot,) = self.slots.take(1)
         request.route, request.computed = route, len(shared) * self._page_size
         request.runnable = route is not Route.IMPORT
-        request.restore = match.checkpoint if request.runnable else None
+        request.restore = match.snapshot if request.runnable else None
         self.admitted[request] = None
         if self.prefixes:
             self.prefixes.admit(request, match)
@@ -161,7 +159,7 @@ class Scheduler:
         at = request.computed if decoding and self._drafts else end
         save, offset = None, 0
         if self.prefixes:
-            save, offset = self.prefixes.take_checkpoint(request, at, decoding)
+            save, offset = self.prefixes.take_snapshot(request, at, decoding)
         return Work(
             tokens,
             request.computed,
@@ -179,9 +177,9 @@ class Scheduler:
         )
 
     def _usable_drafts(self, request: Request) -> int:
-        if request.sampling.penalised or request.constraint:  # a draw needs the token before it
+        if request.sampling.penalised or request.grammar_state:  # a draw needs the token before it
             return 0
-        if self.prefixes and self.prefixes.checkpoints.capacity:  # so that a step ends each page
+        if self.prefixes and self.prefixes.snapshots.capacity:  # so that a step ends each page
             return min(self._drafts, -(request.computed + 1) % self._page_size)
         return self._drafts
 
@@ -212,9 +210,9 @@ class Scheduler:
 
 def _scoring(request: Request, end: int) -> Scoring | None:
     following = request.tokens[request.computed + 1 : end + 1] if request.scoring else ()
-    if not following or request.prompt_scores is None:
+    if not following or request.prompt_logprobs is None:
         return None
-    return Scoring(following, request.prompt_scores.rows(request.computed, end))
+    return Scoring(following, request.prompt_logprobs.rows(request.computed, end))
 
 
 def _share_chunk(pending: dict[Request, int], budget: int) -> dict[Request, int]:

@@ -12,11 +12,11 @@ import torch
 from disagg.common import hub
 from disagg.common.errors import ConfigError
 from disagg.common.settings import EngineConfig
-from disagg.distributed.process_group import Group, Seat
+from disagg.distributed.process_group import ProcessGroup, Rendezvous
 from disagg.distributed.tensor_parallel import ONE_RANK
 from disagg.engine.engine import Engine
-from disagg.engine.runner.driver import Leader
-from disagg.engine.runner.model_runner import Runner
+from disagg.engine.runner.driver import DriverRunner
+from disagg.engine.runner.model_runner import ModelRunner
 from disagg.engine.startup.profiling import check_host_memory, measure_budget
 from disagg.engine.startup.sizing import MOST_SEQS, size_cache
 from disagg.kv_cache.pools import Allocate, CachePools, private_memory
@@ -39,13 +39,13 @@ def start_engine(
     *,
     decodes: bool = True,
     allocate: Allocate = private_memory,
-    seat: Seat | None = None,
+    rendezvous: Rendezvous | None = None,
 ) -> tuple[Engine, LoadedModel]:
-    """`gpu_share` is this worker's part of a GPU that several share. With a `seat` it is one
+    """`gpu_share` is this worker's part of a GPU that several share. With a `rendezvous` it is one
     rank, and only rank 0's engine is to be stepped."""
     config = config if decodes else replace(config, host_cache_gib=None)
     device = choose_device(config.device)
-    group = Group(seat, device) if seat else None
+    group = ProcessGroup(rendezvous, device) if rendezvous else None
     try:
         kernels = Kernels(device, config.kernels, config.kernel)
         document = hub.read_json(folder / "config.json")
@@ -59,7 +59,7 @@ def start_engine(
             ranks=group.ranks if group else ONE_RANK,
             **model_settings(config),
         )
-        for line in kernels.describe() if not (seat and seat.rank) else ():
+        for line in kernels.describe() if not (rendezvous and rendezvous.rank) else ():
             log.info("kernels: %s", line)
         _check_kernels(kernels, config)
         engine = _around(loaded.model, config, gpu_share, decodes, allocate, group)
@@ -95,7 +95,7 @@ def _around(
     gpu_share: float,
     decodes: bool,
     allocate: Allocate,
-    group: Group | None,
+    group: ProcessGroup | None,
 ) -> Engine:
     layout = model.cache_layout(config.page_size)
     chunk_size = config.chunk_size or CHUNK_SIZES[model.device.type]
@@ -104,27 +104,29 @@ def _around(
     budget, step_bytes = measure_budget(model, layout, chunk_size, seqs, drafts, gpu_share)
     budget = group.least(budget) if group else budget
     sizes = size_cache(config, layout, model.max_positions, budget)
-    pages, slots, max_model_len, checkpoints, _ = sizes
+    pages, slots, max_model_len, snapshots, _ = sizes
     check_host_memory(host_bytes := pages * layout.host_page_bytes)
-    cache = CachePools(layout, pages, slots, model.device, checkpoints, allocate, 1 + drafts)
+    cache = CachePools(layout, pages, slots, model.device, snapshots, allocate, 1 + drafts)
     log.info(
         "%s on %s; cache for %d tokens, %d requests and %d checkpoints, %d MiB%s",
         str(model.dtype).removeprefix("torch."),
         model.device.type,
         pages * layout.page_size,
         slots,
-        checkpoints,
+        snapshots,
         sizes.device_bytes >> 20,
         f" and {host_bytes >> 20} MiB on the host" if host_bytes else "",
     )
     leads = group and not group.rank
     runner = (
-        Leader(model, cache, drafts, group) if group and leads else Runner(model, cache, drafts)
+        DriverRunner(model, cache, drafts, group)
+        if group and leads
+        else ModelRunner(model, cache, drafts)
     )
     # The reference backend reads lengths on the host, so its steps cannot be replayed.
     capturable = group.capturable if group else model.device.type == "cuda"
     if decodes and capturable and not model.kernels.uses("reference"):
-        runner.forwarder.capture_graphs(max_model_len)
+        runner.forward.capture_graphs(max_model_len)
     # PyTorch keeps this block and cuts steps' tensors from it, so none has to ask the driver.
     torch.empty(step_bytes, dtype=torch.uint8, device=model.device)
     return Engine(runner, chunk_size, max_model_len, not config.no_prefix_cache, group)

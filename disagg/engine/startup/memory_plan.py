@@ -20,7 +20,7 @@ H100_BYTES = 79 << 30
 STEP_VECTORS = 64
 
 
-class Forecast(NamedTuple):
+class MemoryPlan(NamedTuple):
     """Bytes are those of one rank, except for `moved_bytes`."""
 
     dtype: torch.dtype
@@ -34,19 +34,19 @@ class Forecast(NamedTuple):
     cache_bytes: int
     cache_tokens: int
     slots: int
-    checkpoints: int  # states that the prefix cache may keep
+    snapshots: int  # states that the prefix cache may keep
     obstacle: str | None  # why the request would not fit
     host_bytes: int  # of the cache, besides `cache_bytes`
 
 
-def forecast(
+def plan_memory(
     document: Mapping[str, Any],
     config: EngineConfig,
     request_tokens: int,
     *,
     ranks: int = 1,
     memory_bytes: int | None = None,
-) -> Forecast:
+) -> MemoryPlan:
     """For a GPU to each rank, unless the device is `cpu`. `memory_bytes` is each rank's."""
     on_cpu = config.device == "cpu"
     model = outline_model(
@@ -73,10 +73,10 @@ def forecast(
             obstacle = f"a request can have at most {sizes.max_model_len:,} tokens"
     except ConfigError as error:
         obstacle = str(error)
-    pages, slots, _, checkpoints, cache = sizes
+    pages, slots, _, snapshots, cache = sizes
     if cache > left:
         obstacle = f"each rank is {(cache - left) / 2**30:,.2f} GiB short"
-    return Forecast(
+    return MemoryPlan(
         model.dtype,
         memory,
         weights,
@@ -88,7 +88,7 @@ def forecast(
         cache,
         pages * layout.page_size,
         slots,
-        checkpoints,
+        snapshots,
         obstacle,
         pages * layout.host_page_bytes,
     )

@@ -7,19 +7,19 @@ import torch
 from disagg.common.errors import ConfigError
 from disagg.common.settings import EngineConfig
 from disagg.engine.plan import draft_room
-from disagg.kv_cache.host import HotRows
+from disagg.kv_cache.host import DeviceBuffer
 from disagg.kv_cache.parts import CacheLayout
 
-MOST_SEQS, MOST_CHECKPOINTS = 256, 4096
+MOST_SEQS, MOST_SNAPSHOTS = 256, 4096
 # Of the budget. Slots get more when each has hot rows, and pages are the smaller for it.
-STATE_SHARE, HOT_SHARE, CHECKPOINT_SHARE = 0.3, 0.4, 0.2
+STATE_SHARE, HOST_CACHE_SHARE, SNAPSHOT_SHARE = 0.3, 0.4, 0.2
 
 
 class Sizes(NamedTuple):
     pages: int
     slots: int
     max_model_len: int
-    checkpoints: int
+    snapshots: int
     device_bytes: int
 
 
@@ -30,11 +30,16 @@ def size_cache(config: EngineConfig, layout: CacheLayout, positions: int, budget
         raise ConfigError(f"--max-model-len {context} is past the model's {positions} positions")
     slot_bytes, share, taken = layout.slot_bytes, STATE_SHARE, 0
     if part := layout.on_host:
-        slot_bytes += HotRows(part, 1, 1 + config.speculative_tokens, torch.device("meta")).nbytes
-        share, taken = HOT_SHARE, layout.pages_for(context) * part.unit_bytes  # a chunk's context
+        slot_bytes += DeviceBuffer(
+            part, 1, 1 + config.speculative_tokens, torch.device("meta")
+        ).nbytes
+        share, taken = (
+            HOST_CACHE_SHARE,
+            layout.pages_for(context) * part.unit_bytes,
+        )  # a chunk's context
     slots = config.max_seqs or max(1, min(MOST_SEQS, int(budget * share) // max(slot_bytes, 1)))
-    checkpoints = _count_checkpoints(config, layout, budget)
-    taken += slots * slot_bytes + checkpoints * layout.slot_bytes
+    snapshots = _count_snapshots(config, layout, budget)
+    taken += slots * slot_bytes + snapshots * layout.slot_bytes
     page_bytes = layout.page_bytes - layout.host_page_bytes
     if config.cache_tokens:
         pages = layout.pages_for(config.cache_tokens)
@@ -47,7 +52,7 @@ def size_cache(config: EngineConfig, layout: CacheLayout, positions: int, budget
     if layout.on_host:
         pages = _within_host(config, layout, pages)
     if (capacity := pages * layout.page_size - room) < 1:
-        kept = f" and {checkpoints} checkpoints" if checkpoints else ""
+        kept = f" and {snapshots} checkpoints" if snapshots else ""
         raise ConfigError(
             f"{max(budget, 0) >> 20} MiB is left for the cache, too little for {slots} requests"
             f"{kept}: lower --max-seqs, --state-checkpoints or --chunk-size, or set --cache-tokens"
@@ -56,7 +61,7 @@ def size_cache(config: EngineConfig, layout: CacheLayout, positions: int, budget
         raise ConfigError(
             f"--max-model-len {context} does not fit a cache of {capacity} tokens (--cache-tokens)"
         )
-    return Sizes(pages, slots, min(context, capacity), checkpoints, taken + pages * page_bytes)
+    return Sizes(pages, slots, min(context, capacity), snapshots, taken + pages * page_bytes)
 
 
 def _within_host(config: EngineConfig, layout: CacheLayout, pages: int) -> int:
@@ -69,11 +74,11 @@ def _within_host(config: EngineConfig, layout: CacheLayout, pages: int) -> int:
     return min(pages, most)
 
 
-def _count_checkpoints(config: EngineConfig, layout: CacheLayout, budget: int) -> int:
+def _count_snapshots(config: EngineConfig, layout: CacheLayout, budget: int) -> int:
     if config.no_prefix_cache or not layout.slot_bytes:
         return 0
     if config.state_checkpoints is not None:
         return config.state_checkpoints
     # Each belongs to a page.
-    most = layout.pages_for(config.cache_tokens) if config.cache_tokens else MOST_CHECKPOINTS
-    return min(most, MOST_CHECKPOINTS, int(max(budget, 0) * CHECKPOINT_SHARE) // layout.slot_bytes)
+    most = layout.pages_for(config.cache_tokens) if config.cache_tokens else MOST_SNAPSHOTS
+    return min(most, MOST_SNAPSHOTS, int(max(budget, 0) * SNAPSHOT_SHARE) // layout.slot_bytes)

@@ -1,8 +1,8 @@
 """Runs the largest steps once on a scratch cache: kernels compile, and their memory is seen."""
 
 from disagg.engine.plan import Draw, Scoring, Work, draft_room
-from disagg.engine.request import PromptScores, SamplingParams
-from disagg.engine.runner.model_runner import Runner
+from disagg.engine.request import PromptLogprobArrays, SamplingParams
+from disagg.engine.runner.model_runner import ModelRunner
 from disagg.kv_cache.parts import CacheLayout
 from disagg.kv_cache.pools import CachePools
 from disagg.models.model import Model
@@ -17,11 +17,11 @@ def warm_up(
 ) -> None:
     """Every request here has page 0 and slot 0; only the shapes matter."""
     cache = CachePools(
-        layout, pages=1, slots=1, device=model.device, checkpoints=1, queries=1 + drafts
+        layout, pages=1, slots=1, device=model.device, snapshots=1, queries=1 + drafts
     )
     for tensor in cache.tensors:
         tensor.zero_()
-    runner = Runner(model, cache, drafts)
+    runner = ModelRunner(model, cache, drafts)
 
     def work(cached: int, count: int, decoding: bool) -> Work:
         tokens = [n % model.vocab_size for n in range(count)]
@@ -38,9 +38,9 @@ def warm_up(
 
     decode = work(_HISTORY_TOKENS, 1, decoding=True)
     longest = work(_HISTORY_TOKENS, chunk_size, decoding=False)
-    scoring = Scoring(longest.tokens, PromptScores.blank(chunk_size, alternatives=1))
+    scoring = Scoring(longest.tokens, PromptLogprobArrays.blank(chunk_size, alternatives=1))
     # Requests cannot share a slot's hot rows, so there the others are padding.
-    other = decode._replace(cached=-1, slot=-1) if cache.hot else decode
+    other = decode._replace(cached=-1, slot=-1) if cache.device_buffer else decode
     runner.run([decode] + [other] * (max_seqs - 2) + [longest._replace(scoring=scoring)])
     for count in range(_SHAPE_STEP, chunk_size + 1, _SHAPE_STEP):
         prefill(_HISTORY_TOKENS, count)

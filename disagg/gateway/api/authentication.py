@@ -6,20 +6,27 @@ import socket
 from pathlib import Path
 from typing import NamedTuple
 
-from disagg.common.credentials import ClusterKeys, Lock, TlsFiles, checked_key, read_keys, tls_files
+from disagg.common.credentials import (
+    ClusterCredentials,
+    KeyCheck,
+    TlsFiles,
+    checked_key,
+    read_keys,
+    tls_files,
+)
 from disagg.common.errors import ConfigError
 from disagg.common.settings import GatewayConfig
 
 log = logging.getLogger(__name__)
 
 
-class Doors(NamedTuple):
-    api: Lock
+class Authentication(NamedTuple):
+    api: KeyCheck
     tls: TlsFiles | None
-    cluster: ClusterKeys
+    cluster: ClusterCredentials
 
     @classmethod
-    def read(cls, config: GatewayConfig) -> "Doors":
+    def read(cls, config: GatewayConfig) -> "Authentication":
         keys = [checked_key(key, "--api-key") for key in config.api_key]
         if config.api_key_file is not None:
             keys += read_keys(Path(config.api_key_file))
@@ -34,7 +41,7 @@ class Doors(NamedTuple):
             if keys and not tls:
                 log.warning("API keys will cross the network in the clear; see --tls-cert")
         complaint = "the API key is missing or wrong; send it as `authorization: Bearer KEY`"
-        return cls(Lock(keys, complaint), tls, ClusterKeys.read(config))
+        return cls(KeyCheck(keys, complaint), tls, ClusterCredentials.read(config))
 
 
 def _is_loopback(host: str) -> bool:

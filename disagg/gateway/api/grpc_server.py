@@ -6,17 +6,17 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from disagg.common import rpc
-from disagg.gateway.api.authentication import Doors
-from disagg.gateway.core import Core
+from disagg.gateway.api.authentication import Authentication
+from disagg.gateway.core import GatewayCore
 from disagg.v1 import inference_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
 
-class GrpcFront:
-    def __init__(self, core: Core, doors: Doors) -> None:
+class GrpcServer:
+    def __init__(self, core: GatewayCore, auth: Authentication) -> None:
         self._core, self._health = core, health.aio.HealthServicer()
-        self.listener = rpc.Listener(doors.api, doors.tls, unlocked=[health.SERVICE_NAME])
+        self.listener = rpc.Listener(auth.api, auth.tls, public=[health.SERVICE_NAME])
         self.server = self.listener.server
         methods: dict[str, grpc.RpcMethodHandler] = {
             # Parsed in the handler, where a failure can be given the right status.
@@ -54,7 +54,7 @@ class GrpcFront:
         fleet = self._core.fleet
         async with rpc.aborting(context):
             limits = fleet.limits or await fleet.wait_until_ready()
-        card = self._core.card
+        model_info = self._core.model_info
         return pb.GetModelInfoResponse(
-            name=card.name, model_type=card.model_type, **limits._asdict()
+            name=model_info.name, model_type=model_info.model_type, **limits._asdict()
         )

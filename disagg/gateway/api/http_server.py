@@ -9,10 +9,10 @@ from aiohttp.typedefs import Handler
 
 from disagg.common.rpc import MAX_MESSAGE_BYTES, CallError
 from disagg.common.settings import ROLES
-from disagg.gateway.api.authentication import Doors
+from disagg.gateway.api.authentication import Authentication
 from disagg.gateway.api.openai.errors import ApiError
 from disagg.gateway.api.status import Exposition, fleet_status
-from disagg.gateway.core import Core
+from disagg.gateway.core import GatewayCore
 from disagg.v1.controller_pb2 import RestartRequest, ScaleRequest
 
 MOST_WORKERS = 1024
@@ -22,7 +22,9 @@ _OPEN_ROUTES = ("/health", "/ready", "/metrics")
 _OPERATOR_ROUTES = ("/scale", "/restart")
 
 
-def http_app(core: Core, doors: Doors, is_ready: Callable[[], bool]) -> web.Application:
+def http_app(
+    core: GatewayCore, auth: Authentication, is_ready: Callable[[], bool]
+) -> web.Application:
     exposition = Exposition(core)
 
     async def health(request: web.Request) -> web.Response:
@@ -52,7 +54,7 @@ def http_app(core: Core, doors: Doors, is_ready: Callable[[], bool]) -> web.Appl
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            _check_key(request, doors)
+            _check_key(request, auth)
             return await handler(request)
         except CallError as error:
             failure = ApiError.of(error)
@@ -73,16 +75,16 @@ def http_app(core: Core, doors: Doors, is_ready: Callable[[], bool]) -> web.Appl
     return app
 
 
-def _check_key(request: web.Request, doors: Doors) -> None:
+def _check_key(request: web.Request, auth: Authentication) -> None:
     """A route that is not listed needs an API key. The cluster secret opens every route."""
     resource = request.match_info.route.resource
     route = resource.canonical if resource else None
     if route in _OPEN_ROUTES:
         return
-    lock = doors.cluster.lock if route in _OPERATOR_ROUTES else doors.api
+    key_check = auth.cluster.key_check if route in _OPERATOR_ROUTES else auth.api
     authorization = request.headers.get("Authorization", "")
-    if not (lock.opens_to(authorization) or doors.cluster.lock.opens_to(authorization)):
-        raise CallError(grpc.StatusCode.UNAUTHENTICATED, lock.complaint)
+    if not (key_check.accepts(authorization) or auth.cluster.key_check.accepts(authorization)):
+        raise CallError(grpc.StatusCode.UNAUTHENTICATED, key_check.complaint)
 
 
 def _scale_request(body: bytes) -> ScaleRequest:

@@ -9,8 +9,8 @@ import grpc
 from prometheus_client import Metric, generate_latest
 
 from disagg.common.metrics import fleet_metrics
-from disagg.gateway.api.worker_counters import Totals
-from disagg.gateway.core import Core
+from disagg.gateway.api.worker_counters import WorkerCounters
+from disagg.gateway.core import GatewayCore
 from disagg.v1.controller_pb2 import WORKER_STATE_READY, Fleet, Member, WorkerState
 from disagg.v1.worker_pb2 import GetMetricsRequest, GetStatusRequest, WorkerStatus
 from disagg.v1.worker_pb2_grpc import WorkerStub
@@ -25,7 +25,7 @@ class _Families(NamedTuple):
         return self.families
 
 
-async def fleet_status(core: Core) -> dict[str, Any]:
+async def fleet_status(core: GatewayCore) -> dict[str, Any]:
     fleet, workers = core.fleet.latest, []
     for member, status in await _ask_workers(core, fleet, "GetStatus", GetStatusRequest()):
         entry = {
@@ -45,7 +45,7 @@ async def fleet_status(core: Core) -> dict[str, Any]:
     present = Counter(member.role for member in fleet.workers)
     current = all(m.state == WORKER_STATE_READY and not m.outdated for m in fleet.workers)
     return {
-        "model": core.card.name,
+        "model": core.model_info.name,
         "workers": workers,
         "wanted": wanted,
         "settled": current and present == Counter(wanted),
@@ -58,8 +58,8 @@ async def fleet_status(core: Core) -> dict[str, Any]:
 class Exposition:
     """The gateway's series, and the fleet's unless it is a sidecar: those must be counted once."""
 
-    def __init__(self, core: Core) -> None:
-        self._core, self._totals = core, dict[str, Totals]()
+    def __init__(self, core: GatewayCore) -> None:
+        self._core, self._totals = core, dict[str, WorkerCounters]()
         self._turn = asyncio.Lock()  # an older answer must not be stored after a newer one
 
     async def text(self) -> bytes:
@@ -80,7 +80,7 @@ class Exposition:
         answers = await _ask_workers(self._core, fleet, "GetMetrics", GetMetricsRequest())
         states = [(member.role, _state(member, answer)) for member, answer in answers]
         families = fleet_metrics(states, {role: size.wanted for role, size in fleet.pools.items()})
-        self._totals = {m.id: self._totals.get(m.id) or Totals() for m in fleet.workers}
+        self._totals = {m.id: self._totals.get(m.id) or WorkerCounters() for m in fleet.workers}
         for member, answer in answers:
             totals, process = (
                 self._totals[member.id],
@@ -91,7 +91,7 @@ class Exposition:
         return families
 
 
-async def requests_are_open(core: Core) -> bool:
+async def requests_are_open(core: GatewayCore) -> bool:
     """On any worker, from any gateway."""
     answers = await _ask_workers(core, core.fleet.latest, "GetStatus", GetStatusRequest())
     return any(status and status.requests_open for _, status in answers)
@@ -103,7 +103,7 @@ def _state(member: Member, answer: Any) -> str:
 
 
 async def _ask_workers(
-    core: Core, fleet: Fleet, method: str, request: Any
+    core: GatewayCore, fleet: Fleet, method: str, request: Any
 ) -> list[tuple[Member, Any]]:
     """Each worker with its answer, or with None."""
 

@@ -10,7 +10,7 @@ _Series = tuple[str, tuple[tuple[str, str], ...]]  # a sample's name and labels
 
 
 @dataclass
-class Totals:
+class WorkerCounters:
     """Of one worker, over all of its processes."""
 
     _process: object = None

@@ -22,8 +22,8 @@ from disagg.gateway.chat.grammars.schemas import (
     json_rule,
 )
 from disagg.gateway.chat.reply_parser import ReplyParser
-from disagg.gateway.model_info import ModelCard
-from disagg.tokenizer.tokenizer import Piece, Vocabulary
+from disagg.gateway.model_info import ModelInfo
+from disagg.tokenizer.tokenizer import Piece, Tokenizer
 from disagg.v1 import inference_pb2 as pb
 
 MOST_TOOLS, LONGEST_TOOL_NAME = 1024, 256
@@ -54,41 +54,41 @@ def text_prompt(request: pb.GenerateRequest) -> Prompt:
     return Prompt(request.text, grammar="" if schema is None else _content_grammar(schema))
 
 
-def chat_prompt(request: pb.GenerateRequest, card: ModelCard, vocabulary: Vocabulary) -> Prompt:
-    chat, form = request.chat, card.render_chat.form
+def chat_prompt(request: pb.GenerateRequest, model_info: ModelInfo, tokenizer: Tokenizer) -> Prompt:
+    chat, form = request.chat, model_info.render_chat.form
     tools = _tools(chat)
     with _blaming("chat"):
-        rendered = card.render_chat(_messages(chat), tools, _variables(chat))
+        rendered = model_info.render_chat(_messages(chat), tools, _variables(chat))
     text = rendered if isinstance(rendered, str) else "".join(piece.text for piece in rendered)
     prompt = Prompt(text, None if isinstance(rendered, str) else rendered)
     if not (chat.parse_reply or tools or request.json_schema):
         return prompt
     if tools and chat.tool_choice == pb.TOOL_CHOICE_NONE:
-        first, *rest = vocabulary.split(form.calls_open)
+        first, *rest = tokenizer.split(form.calls_open)
         banned = (first,) if isinstance(first, int) and not rest else ()
         prompt, tools = prompt._replace(banned=banned), []
     schemas = {t["function"]["name"]: t["function"].get("parameters", {}) for t in tools}
     one_call = bool(chat.required_tool) or (
         chat.HasField("parallel_tool_calls") and not chat.parallel_tool_calls
     )
-    thinking = _thinking(text, card)
-    grammar = _grammar(request, card, vocabulary, thinking, schemas, one_call)
+    thinking = _thinking(text, model_info)
+    grammar = _grammar(request, model_info, tokenizer, thinking, schemas, one_call)
     parser = ReplyParser(form, schemas, thinking == "open", one_call, bool(grammar))
     return prompt._replace(grammar=grammar, parser=parser)
 
 
-def _thinking(text: str, card: ModelCard) -> Thinking:
-    form, ending = card.render_chat.form, text[-256:].rstrip()
+def _thinking(text: str, model_info: ModelInfo) -> Thinking:
+    form, ending = model_info.render_chat.form, text[-256:].rstrip()
     if ending.endswith(form.think_open):
         return "open"
     closed = ending.endswith((form.think_close, *form.wrappers))
-    return "allowed" if card.render_chat.may_think and not closed else "off"
+    return "allowed" if model_info.render_chat.may_think and not closed else "off"
 
 
 def _grammar(
     request: pb.GenerateRequest,
-    card: ModelCard,
-    vocabulary: Vocabulary,
+    model_info: ModelInfo,
+    tokenizer: Tokenizer,
     thinking: Thinking,
     schemas: dict[str, Schema],
     one_call: bool,
@@ -105,8 +105,8 @@ def _grammar(
     with _blaming("chat.tools" if tools else "json_schema"):
         check_size(*(tool.parameters for tool in tools))
         offered = [Offered(t.name, arguments_schema(schemas[t.name]), t.strict) for t in tools]
-        form = card.render_chat.form
-        grammar = reply_grammar(form, vocabulary, thinking, content, offered, one_call)
+        form = model_info.render_chat.form
+        grammar = reply_grammar(form, tokenizer, thinking, content, offered, one_call)
         check_grammar(grammar)
     return grammar
 

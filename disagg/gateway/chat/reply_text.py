@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from disagg.gateway.chat import json_text
 from disagg.gateway.chat.reply_parser import Parsed, ReplyParser
 from disagg.tokenizer.detokenizer import Detokenizer, StopFilter
-from disagg.tokenizer.tokenizer import Vocabulary
+from disagg.tokenizer.tokenizer import Tokenizer
 from disagg.v1.inference_pb2 import GenerateResponse
 
 
@@ -15,14 +15,14 @@ class ReplyText:
 
     def __init__(
         self,
-        vocabulary: Vocabulary,
+        tokenizer: Tokenizer,
         prompt: Sequence[int],
         stops: Sequence[str],
         parser: ReplyParser | None,
     ) -> None:
-        parts = vocabulary.split("\n".join(parser.markers)) if parser else []
+        parts = tokenizer.split("\n".join(parser.markers)) if parser else []
         shown = frozenset(part for part in parts if isinstance(part, int))
-        self._detokenizer = Detokenizer(vocabulary, prompt, shown)
+        self._detokenizer = Detokenizer(tokenizer, prompt, shown)
         self._stops, self._parser = StopFilter(stops), parser
         self.ended = False  # by a stop string, or by the one call that was allowed
 

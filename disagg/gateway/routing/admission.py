@@ -9,7 +9,7 @@ import grpc
 
 from disagg.common.rpc import CallError
 from disagg.gateway.chat.reply_parser import ReplyParser
-from disagg.gateway.model_info import ModelCard
+from disagg.gateway.model_info import ModelInfo
 from disagg.gateway.validation import Limits, prepare
 from disagg.v1.inference_pb2 import GenerateRequest
 from disagg.v1.worker_pb2 import Job
@@ -20,14 +20,14 @@ LARGE_THREADS = 2
 MOST_BACKLOG_BYTES = 256 << 20
 
 
-class Intake:
+class Admission:
     def __init__(self, max_queue: int) -> None:
         self._max_queue = max_queue
         self._large = ThreadPoolExecutor(LARGE_THREADS, "tokenizer")
         self._backlog_bytes = self._waiting = 0
 
     async def job_for(
-        self, request: GenerateRequest, size: int, card: ModelCard, limits: Limits
+        self, request: GenerateRequest, size: int, model_info: ModelInfo, limits: Limits
     ) -> tuple[Job, ReplyParser | None]:
         threads = self._large if size > LARGE_BYTES else None
         if threads and self._backlog_bytes + size > MOST_BACKLOG_BYTES:
@@ -36,7 +36,7 @@ class Intake:
         self._backlog_bytes += size
         try:
             loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(threads, prepare, request, card, limits)
+            return await loop.run_in_executor(threads, prepare, request, model_info, limits)
         finally:
             self._backlog_bytes -= size
 

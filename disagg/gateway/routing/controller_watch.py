@@ -7,8 +7,8 @@ import time
 import grpc
 
 from disagg.common.errors import ConfigError
-from disagg.gateway.core import Core
-from disagg.gateway.model_info import ModelCard
+from disagg.gateway.core import GatewayCore
+from disagg.gateway.model_info import ModelInfo
 from disagg.gateway.routing.registry import RETRY_SECONDS
 from disagg.v1.controller_pb2 import GetModelFilesRequest, WatchRequest
 from disagg.v1.controller_pb2_grpc import ControllerStub
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 COMPLAINT_SECONDS = 10.0
 
 
-async def watch_controller(core: Core, address: str) -> None:
+async def watch_controller(core: GatewayCore, address: str) -> None:
     """Runs until cancelled. While the controller is away, its last word stands."""
     view, complained_at = core.fleet, time.monotonic()
     view.controller = address
@@ -40,7 +40,7 @@ async def watch_controller(core: Core, address: str) -> None:
         await asyncio.sleep(RETRY_SECONDS)
 
 
-async def _watch(core: Core, controller: ControllerStub) -> None:
+async def _watch(core: GatewayCore, controller: ControllerStub) -> None:
     view, call = core.fleet, controller.Watch(WatchRequest())
     try:
         async for fleet in call:
@@ -50,7 +50,7 @@ async def _watch(core: Core, controller: ControllerStub) -> None:
                 packed = await controller.GetModelFiles(GetModelFilesRequest())
                 if packed.digest != fleet.model_digest:
                     return  # another service has taken the address meanwhile
-                core.adopt(await asyncio.to_thread(ModelCard.unpack, packed))
+                core.adopt(await asyncio.to_thread(ModelInfo.unpack, packed))
                 log.info("serving %s", packed.name)
                 del packed
             view.connected = True

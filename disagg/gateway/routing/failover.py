@@ -11,8 +11,8 @@ import grpc
 from disagg.common import rpc
 from disagg.common.logs import fields
 from disagg.gateway.completion import Completion
-from disagg.gateway.routing.admission import Intake
-from disagg.gateway.routing.registry import FleetView
+from disagg.gateway.routing.admission import Admission
+from disagg.gateway.routing.registry import WorkerRegistry
 from disagg.v1.controller_pb2 import Member
 from disagg.v1.inference_pb2 import Finish, GenerateResponse
 from disagg.v1.worker_pb2 import DecodeEvent, DecodeRequest, Job
@@ -30,20 +30,20 @@ PAUSE_SECONDS = 5.0
 Send = Callable[[GenerateResponse], Awaitable[None]]
 
 
-class Relay:
+class FailoverStream:
     """A deadly request takes its whole batch down each time, so all of them become suspects.
     `last_try` lets only one suspect at a time make its last try, which spares the others."""
 
     def __init__(
         self,
-        fleet: FleetView,
+        fleet: WorkerRegistry,
         epoch: int,
-        intake: Intake,
+        admission: Admission,
         last_try: asyncio.Lock,
         completion: Completion,
         send: Send,
     ) -> None:
-        self._fleet, self._intake, self._last_try = fleet, intake, last_try
+        self._fleet, self._admission, self._last_try = fleet, admission, last_try
         self._epoch, self._completion, self._send = epoch, completion, send
         self._losses, self._accepted, self._has_turn = 0, False, False
         self._unplaced_since = time.monotonic()
@@ -68,7 +68,7 @@ class Relay:
         """Nobody holds `last_try` while waiting for a worker, or for a client."""
         while True:
             if not self._fleet.ready:
-                with contextlib.nullcontext() if self._accepted else self._intake.waiting():
+                with contextlib.nullcontext() if self._accepted else self._admission.waiting():
                     await self._fleet.wait_until_ready(time.monotonic() - self._unplaced_since)
             if self._losses == MOST_LOSSES - 1:
                 self._has_turn = await self._last_try.acquire()
@@ -76,7 +76,7 @@ class Relay:
             if self._fleet.epoch != self._epoch:
                 self._end_turn()
                 raise rpc.CallError(grpc.StatusCode.UNAVAILABLE, "the fleet has changed its model")
-            self._keys = self._fleet.affinity.keys_of(self._completion.job)
+            self._keys = self._fleet.router.keys_of(self._completion.job)
             if decoders := self._fleet.pick("decode", self._keys):
                 return decoders[0]
             self._end_turn()
@@ -88,12 +88,12 @@ class Relay:
 
     async def _stream_from(self, decoder: Member) -> Finish | None:
         """Run what is left of the job on one worker. None: the client paused, and is back."""
-        completion, load, affinity = self._completion, self._fleet.load, self._fleet.affinity
+        completion, load, router = self._completion, self._fleet.load, self._fleet.router
         # A suspect gets no spare prefill worker to kill.
         prefillers = self._fleet.pick("prefill", self._keys)[: 1 if self._losses else 2]
         _check_abilities(completion.job, [decoder, *prefillers])
         first, spare, *_ = [member.endpoint.address for member in prefillers] + ["", ""]
-        cached = affinity.cached_tokens(prefillers[0], self._keys) if prefillers else 0
+        cached = router.cached_tokens(prefillers[0], self._keys) if prefillers else 0
         call = DecodeStub(self._fleet.channels.to(decoder.endpoint.address)).Generate(
             DecodeRequest(
                 job=completion.job,
@@ -111,14 +111,14 @@ class Relay:
                 load.subtract(prompt_load)
                 prompt_load.clear()
                 if event.transferred_tokens:
-                    affinity.remember(prefillers[0], self._keys)
+                    router.remember(prefillers[0], self._keys)
                 if not completion.usage.completion_tokens:  # once the first token is on its way
-                    asyncio.get_running_loop().call_soon(affinity.remember, decoder, self._keys)
+                    asyncio.get_running_loop().call_soon(router.remember, decoder, self._keys)
                 response = completion.accept(event)
                 if response.HasField("finish"):
                     call.cancel()  # after a stop string, the worker is still generating
                     self._end_turn()
-                    affinity.remember(decoder, affinity.keys_of(completion.job))
+                    router.remember(decoder, router.keys_of(completion.job))
                     await self._send(response)
                     return response.finish
                 if self._losses and len(completion.job.tokens) - began_with >= TOKENS_TO_CLEAR:

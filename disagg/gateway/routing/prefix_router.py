@@ -14,7 +14,7 @@ from disagg.v1.worker_pb2 import Job
 MOST_PAGES = 300_000  # over all workers; about 50 MB
 
 
-class Affinity:
+class PrefixRouter:
     """By address, which a restart changes."""
 
     def __init__(self) -> None:

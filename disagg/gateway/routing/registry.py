@@ -11,9 +11,9 @@ import grpc
 import prometheus_client
 
 from disagg.common import rpc
-from disagg.common.credentials import ClusterKeys
+from disagg.common.credentials import ClusterCredentials
 from disagg.common.settings import Role
-from disagg.gateway.routing.prefix_router import Affinity
+from disagg.gateway.routing.prefix_router import PrefixRouter
 from disagg.gateway.validation import Limits
 from disagg.v1 import controller_pb2 as pb
 from disagg.v1.controller_pb2_grpc import ControllerStub
@@ -27,9 +27,12 @@ CONTROLLER_WAIT_SECONDS = 20.0
 TOKENS_A_LOAD = {"prefill": 1, "decode": 512}
 
 
-class FleetView:
+class WorkerRegistry:
     def __init__(
-        self, keys: ClusterKeys, wait_seconds: float, restarts: prometheus_client.Counter
+        self,
+        credentials: ClusterCredentials,
+        wait_seconds: float,
+        restarts: prometheus_client.Counter,
     ) -> None:
         self.latest = pb.Fleet()
         self.members: list[pb.Member] = []
@@ -38,9 +41,9 @@ class FleetView:
         self.epoch = 0  # grows when the fleet turns to another model
         self._fingerprint: dict[str, str] = {}
         self.limits: Limits | None = None  # known once every worker has been up
-        self.channels = rpc.Channels(keys)
+        self.channels = rpc.Channels(credentials)
         self.load: Counter[str] = Counter()  # this gateway's unfinished work on each worker
-        self.affinity = Affinity()
+        self.router = PrefixRouter()
         self._wait_seconds = wait_seconds
         self._restarts = restarts
         self._suspects: dict[str, asyncio.Task[None]] = {}  # by address
@@ -78,7 +81,7 @@ class FleetView:
             self._fingerprint = dict(fleet.fingerprint)
         known = {member.id: member for member in self.members}
         self.latest, self.members = fleet, list(fleet.workers)
-        self.affinity.follow(self.members)
+        self.router.follow(self.members)
         for member in self.members:
             self._restarts.inc(max(0, member.restarts - known.get(member.id, member).restarts))
         decoders = [m.endpoint for m in self.members if m.role == "decode" and m.endpoint.address]
@@ -102,12 +105,12 @@ class FleetView:
             ) from None
         return self.limits
 
-    def pick(self, role: Role, keys: Sequence[int] = ()) -> list[pb.Member]:
+    def pick(self, role: Role, page_hashes: Sequence[int] = ()) -> list[pb.Member]:
         """The usable workers for a prompt with these pages, the best first; equals take turns."""
 
         def cost(member: pb.Member) -> tuple[int, float]:
             load = self.load[member.id] * TOKENS_A_LOAD[role]
-            spared = self.affinity.cached_tokens(member, keys)
+            spared = self.router.cached_tokens(member, page_hashes)
             return load - spared, self._picked_at.get(member.id, 0)
 
         members = sorted(self._usable(role), key=cost)

@@ -5,20 +5,20 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 from disagg.common.metrics import Transport
-from disagg.kv_transfer.copier import Landing
+from disagg.kv_transfer.copier import WriteGuard
 from disagg_kernels.copy import Runs
 
 
 class Source(Protocol):
     transport: Transport
     threads: ThreadPoolExecutor  # for what `begin` leaves
-    lanes: int  # copies that one hand-over may run at once
+    lanes: int  # copies that one KV transfer may run at once
     by_layer: bool  # whether it is slow enough to be worth starting during the last chunk
 
     def split(self, runs: Runs) -> list[Runs]:
         """Into the share of each copy."""
 
-    def begin(self, runs: Runs, landing: Landing) -> Callable[[], None] | None:
+    def begin(self, runs: Runs, guard: WriteGuard) -> Callable[[], None] | None:
         """Does what of a copy takes no time. Gives the rest, which blocks, and may raise
         TransferError."""
 

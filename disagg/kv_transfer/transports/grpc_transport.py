@@ -15,10 +15,10 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from disagg.common import rpc
-from disagg.common.credentials import ClusterKeys
+from disagg.common.credentials import ClusterCredentials
 from disagg.common.metrics import Transport
 from disagg.kv_transfer import errors
-from disagg.kv_transfer.copier import STAGING_BYTES, Copier, Landing
+from disagg.kv_transfer.copier import STAGING_BYTES, Copier, WriteGuard
 from disagg.kv_transfer.errors import TransferError
 from disagg.kv_transfer.transports.grpc_frames import (
     FRAME_BYTES,
@@ -66,14 +66,16 @@ class MemoryService:
         return offsets, sizes
 
 
-class WireSource:
+class GrpcSource:
     transport: Transport = "grpc"
     # Two reads a connection, so that it carries one while the other is scattered.
     lanes, by_layer = 2 * CONNECTIONS, True
 
-    def __init__(self, pool: Pool, keys: ClusterKeys) -> None:
+    def __init__(self, pool: Pool, credentials: ClusterCredentials) -> None:
         self.threads, self._pool_id = ThreadPoolExecutor(self.lanes, "lane"), pool.id
-        self._connections = [rpc.Connection(pool.address, keys, READ) for _ in range(CONNECTIONS)]
+        self._connections = [
+            rpc.Connection(pool.address, credentials, READ) for _ in range(CONNECTIONS)
+        ]
         self._free: queue.SimpleQueue[rpc.Connection] = queue.SimpleQueue()
         for connection in self._connections:
             self._free.put(connection)
@@ -88,16 +90,16 @@ class WireSource:
         cuts = np.flatnonzero(np.diff(read)) + 1
         return [Runs(*share) for share in zip(*(np.split(x, cuts) for x in runs), strict=True)]
 
-    def begin(self, runs: Runs, landing: Landing) -> Callable[[], None]:
-        return partial(self.copy, runs, landing)
+    def begin(self, runs: Runs, guard: WriteGuard) -> Callable[[], None]:
+        return partial(self.copy, runs, guard)
 
-    def copy(self, runs: Runs, landing: Landing) -> None:
+    def copy(self, runs: Runs, guard: WriteGuard) -> None:
         offsets, sizes = (x.astype("<i8").tobytes() for x in (runs.sources, runs.sizes))
         request = ReadRequest(pool_id=self._pool_id, offsets=offsets, sizes=sizes)
-        message, staged = request.SerializeToString(), landing.copier.staging()
+        message, staged = request.SerializeToString(), guard.copier.staging()
         with closing(self._frames(message)) as frames:
             receive(frames, read_seed(message), staged.numpy()[: runs.sizes.sum()])
-        landing.write(Runs.packed(runs.targets, runs.sizes).reversed(), staged.data_ptr())
+        guard.write(Runs.packed(runs.targets, runs.sizes).reversed(), staged.data_ptr())
 
     def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from disagg.common.metrics import Transport
 from disagg.kv_cache.pools import CachePools, private_memory
-from disagg.kv_transfer.copier import Copier, Landing
+from disagg.kv_transfer.copier import Copier, WriteGuard
 from disagg.v1.worker_pb2 import MemoryFile, Pool
 from disagg_kernels.copy import Runs
 
@@ -67,7 +67,7 @@ class Export:
                 log.warning("no CUDA IPC, so the cache will leave over gRPC: %s", error)
 
 
-class MappedSource:
+class IpcSource:
     """Raises OSError if the pool cannot be mapped from this process."""
 
     lanes, by_layer = 1, False
@@ -91,17 +91,17 @@ class MappedSource:
     def split(self, runs: Runs) -> list[Runs]:
         return [runs]
 
-    def begin(self, runs: Runs, landing: Landing) -> Callable[[], None] | None:
+    def begin(self, runs: Runs, guard: WriteGuard) -> Callable[[], None] | None:
         if self.transport == "shm":
-            return partial(self.copy, runs, landing)
-        ended, until = landing.launch(runs, self._address), time.perf_counter() + POLL_SECONDS
+            return partial(self.copy, runs, guard)
+        ended, until = guard.launch(runs, self._address), time.perf_counter() + POLL_SECONDS
         while not ended.query():
             if time.perf_counter() > until:
                 return ended.synchronize
         return None
 
-    def copy(self, runs: Runs, landing: Landing) -> None:
-        landing.write(runs, self._address)
+    def copy(self, runs: Runs, guard: WriteGuard) -> None:
+        guard.write(runs, self._address)
 
     def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)

@@ -8,7 +8,7 @@ from disagg.models.layers.block import Block
 from disagg.models.layers.indexer import Indexer, own_indexers, selection_width
 from disagg.models.layers.mla import Mla
 from disagg.models.layers.mlp import feed_forward
-from disagg.models.layers.mtp import DraftForm
+from disagg.models.layers.mtp import MtpSpec
 from disagg.models.layers.rope import Rope
 from disagg.models.model import Model
 from disagg.models.scope import Scope
@@ -23,7 +23,7 @@ def _build_dense(root: Scope, config: Fields) -> Model:
         attention = Mla(scope.at("self_attn"), config, gain=rope.mla_gain, pairs=pairs)
         return Block(scope, config, attention, feed_forward(scope, config))
 
-    return Model(root, config, block, rope, draft=DraftForm(block))
+    return Model(root, config, block, rope, draft=MtpSpec(block))
 
 
 def _build_sparse(root: Scope, config: Fields, *, indexer_pairs: bool) -> Model:
@@ -44,7 +44,7 @@ def _build_sparse(root: Scope, config: Fields, *, indexer_pairs: bool) -> Model:
         )
         return Block(scope, config, attention, feed_forward(scope, config))
 
-    return Model(root, config, block, rope, draft=DraftForm(block))
+    return Model(root, config, block, rope, draft=MtpSpec(block))
 
 
 _V3 = dict(

@@ -7,7 +7,7 @@ from disagg.models.layers.indexer import Indexer, own_indexers, selection_width
 from disagg.models.layers.kda import Kda
 from disagg.models.layers.mla import Mla
 from disagg.models.layers.mlp import feed_forward
-from disagg.models.layers.mtp import DraftForm
+from disagg.models.layers.mtp import MtpSpec
 from disagg.models.model import Model
 from disagg.models.scope import Scope
 
@@ -43,7 +43,7 @@ def _build(root: Scope, config: Fields) -> Model:
         kind = HyperBlock if scope.layer in layers else Block  # a draft layer has one stream
         return kind(scope, config, mixer, feed_forward(scope, config, limit))
 
-    return Model(root, config, block, streams=config.count("hc_mult"), draft=DraftForm(block))
+    return Model(root, config, block, streams=config.count("hc_mult"), draft=MtpSpec(block))
 
 
 def _lower_bound(config: Fields) -> float | None:

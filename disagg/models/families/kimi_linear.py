@@ -13,7 +13,7 @@ from disagg.models.layers.block import Attention, Block
 from disagg.models.layers.kda import Kda
 from disagg.models.layers.mla import Mla
 from disagg.models.layers.mlp import feed_forward
-from disagg.models.layers.mtp import DraftForm
+from disagg.models.layers.mtp import MtpSpec
 from disagg.models.model import Model
 from disagg.models.scope import Scope
 from disagg_kernels.moe import SoftLimits
@@ -41,7 +41,7 @@ def _build(root: Scope, config: Fields) -> Model:
     banked = (
         partial(AttentionResiduals, config=config) if config.get("attn_res_block_size") else None
     )
-    draft = DraftForm(block, takes_normed=False)
+    draft = MtpSpec(block, takes_normed=False)
     return Model(root, config, block, make_residual=banked, draft=draft)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from disagg.models.fields import Fields
-from disagg.models.layers.residual import Inlet, Residual
+from disagg.models.layers.residual import Residual, SublayerInput
 from disagg.models.scope import Scope
 from disagg_kernels.attention_residuals import depth_read
 
@@ -45,8 +45,8 @@ class _Banked:
         self._bank = x.new_empty(-(-len(model.queries) // model.reads_a_block), *x.shape)
         self._reads, self._banked, self._restarts = 0, 0, False
 
-    def read(self, inlet: Inlet) -> Tensor:
-        x = self._mixture(self._model.queries[self._reads], inlet.norm.weight)
+    def read(self, sublayer: SublayerInput) -> Tensor:
+        x = self._mixture(self._model.queries[self._reads], sublayer.norm.weight)
         self._restarts = self._reads % self._model.reads_a_block == 0
         if self._restarts:
             self._bank[self._banked] = self._sum

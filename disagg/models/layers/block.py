@@ -9,7 +9,7 @@ from torch import Tensor
 from disagg.kv_cache.parts import CachePart
 from disagg.models.fields import Fields
 from disagg.models.layers.norm import RmsNorm
-from disagg.models.layers.residual import Inlet, Residual
+from disagg.models.layers.residual import Residual, SublayerInput
 from disagg.models.scope import Scope
 from disagg.models.step import Step
 from disagg_kernels.hyper_connections import Connection, hyper_read, hyper_write
@@ -31,7 +31,9 @@ class Block:
         self._attend, self._mlp = scope.ranks.summed(attention), scope.ranks.summed(mlp)
         hidden, eps = config.count("hidden_size"), config.number("rms_norm_eps")
         self._before_attention, self._before_mlp = (
-            Inlet(RmsNorm(scope.at(norm), hidden, eps), self._connection(scope, config, name))
+            SublayerInput(
+                RmsNorm(scope.at(norm), hidden, eps), self._connection(scope, config, name)
+            )
             for norm, name in (("input_layernorm", "attn"), ("post_attention_layernorm", "ffn"))
         )
 

@@ -7,7 +7,7 @@ from disagg.models.layers.linear import Linear
 from disagg.models.scope import Scope
 
 
-class Vocabulary:
+class EmbeddingAndHead:
     def __init__(self, root: Scope, body: Scope, size: int, hidden: int, *, tied: bool) -> None:
         self._ranks = root.ranks
         self._ids = root.ranks.share(size, "tokens of the vocabulary")

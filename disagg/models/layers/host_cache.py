@@ -12,7 +12,7 @@ from disagg_kernels.host_cache import hot_fetch, hot_place
 from disagg_kernels.indexer import Selection
 
 
-class Resident:
+class HostCacheReader:
     def __init__(self, scope: Scope, latents: CachePart, selects: bool) -> None:
         """Unless the layer `selects`, it has the selection, and so the places, of the last."""
         self._layer, self._selects = scope.layer, selects
@@ -21,13 +21,13 @@ class Resident:
 
     def __call__(self, cache: Tensor, step: Step) -> Iterator[tuple[slice, Tensor, Selection]]:
         """Runs of the step's tokens, each with rows on the device and its selection of those."""
-        hot = step.cache.hot
-        assert step.selection and hot
+        device_buffer = step.cache.device_buffer
+        assert step.selection and device_buffer
         if decode := step.batch.decode:
-            directory, buffer = hot.of(self._layer)
+            directory, buffer = device_buffer.of(self._layer)
             if self._selects:
                 selection = _of(step.selection, decode.tokens)
-                step.placement = self._place(selection, decode, directory, hot.totals)
+                step.placement = self._place(selection, decode, directory, device_buffer.totals)
             assert step.placement
             self._fetch(step.placement, cache, buffer)
             yield decode.tokens, buffer, step.placement.selection

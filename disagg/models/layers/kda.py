@@ -101,9 +101,9 @@ class Kda:
             )
             step.advance(update)
         if prefill := step.batch.prefill:
-            t, saves = prefill.tokens, step.saves
-            if saves:
-                tokens, rows = saves.last_inputs(len(self._conv) - 1)
+            t, snapshots = prefill.tokens, step.snapshots
+            if snapshots:
+                tokens, rows = snapshots.last_inputs(len(self._conv) - 1)
                 history.flatten(0, 1)[rows] = qkv[tokens]
             mixed = kernels.conv(qkv[t], self._conv, history, prefill)
             q, k, v = mixed.view(-1, 3, *head_shape).unbind(1)
@@ -120,9 +120,9 @@ class Kda:
                 state_indices=prefill.slots,
                 has_initial_state=prefill.has_state,
                 out=out[t],
-                checkpoint_state=states if saves else None,
-                checkpoint_offsets=saves.offsets if saves else None,
-                checkpoint_state_indices=saves.states if saves else None,
+                checkpoint_state=states if snapshots else None,
+                checkpoint_offsets=snapshots.offsets if snapshots else None,
+                checkpoint_state_indices=snapshots.states if snapshots else None,
             )
             kernels.gated_norm(out[t], gate[t], self._norm, self._eps)
         return self._output(out.flatten(1))

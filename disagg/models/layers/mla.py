@@ -5,7 +5,7 @@ from torch import Tensor
 
 from disagg.kv_cache.parts import CachePart
 from disagg.models.fields import Fields
-from disagg.models.layers.host_cache import Resident
+from disagg.models.layers.host_cache import HostCacheReader
 from disagg.models.layers.indexer import Indexer
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
@@ -74,7 +74,7 @@ class Mla:
             width, stored = record_bytes(rank, shared), torch.uint8
         on_host = selected * scope.on_host
         self._latents = CachePart("mla_latents", (width,), stored, 1, selected=on_host)
-        self._resident = Resident(scope, self._latents, bool(indexer)) if on_host else None
+        self._host_cache = HostCacheReader(scope, self._latents, bool(indexer)) if on_host else None
         self.parts = [self._latents, *(indexer.parts if indexer else ())]
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
@@ -102,7 +102,9 @@ class Mla:
             absorbed = self._absorb(q)
             outputs = [
                 self._attend_selected(absorbed[0][t], absorbed[1][t], rows, selection, scale)
-                for t, rows, selection in (self._resident(cache, step) if self._resident else whole)
+                for t, rows, selection in (
+                    self._host_cache(cache, step) if self._host_cache else whole
+                )
             ]
             return self._project(self._expand(join_phases(outputs)), x)
         outputs = []

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from disagg.models.fields import Fields
 from disagg.models.layers.block import Block
-from disagg.models.layers.embedding import Vocabulary
+from disagg.models.layers.embedding import EmbeddingAndHead
 from disagg.models.layers.linear import Linear
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.layers.residual import Sum
@@ -20,18 +20,23 @@ from disagg.models.scope import Scope
 from disagg.models.step import Step
 
 
-class DraftForm(NamedTuple):
+class MtpSpec(NamedTuple):
     """How a family builds it. Its residual is a plain sum, whatever the model's."""
 
     make_block: Callable[[Scope], Block]
     takes_normed: bool = True  # hidden states pass the final norm on their way to it
 
 
-class DraftLayer:
+class MtpLayer:
     """It shares the model's embedding and head, of which a checkpoint may hold second copies."""
 
     def __init__(
-        self, scope: Scope, config: Fields, form: DraftForm, vocabulary: Vocabulary, norm: RmsNorm
+        self,
+        scope: Scope,
+        config: Fields,
+        form: MtpSpec,
+        vocabulary: EmbeddingAndHead,
+        norm: RmsNorm,
     ) -> None:
         hidden, eps = config.count("hidden_size"), config.number("rms_norm_eps")
         self._token_norm, self._hidden_norm, self._norm = (

@@ -10,7 +10,7 @@ from disagg_kernels.backends import Kernels
 from disagg_kernels.hyper_connections import Connection, Mixing, Written
 
 
-class Inlet(NamedTuple):
+class SublayerInput(NamedTuple):
     """How one sublayer reads."""
 
     norm: RmsNorm
@@ -18,7 +18,7 @@ class Inlet(NamedTuple):
 
 
 class Residual(Protocol):
-    def read(self, inlet: Inlet) -> Tensor: ...
+    def read(self, sublayer: SublayerInput) -> Tensor: ...
 
     def write(self, output: Tensor) -> None: ...
 
@@ -36,8 +36,10 @@ class Sum:
         self._x, self._kernels = x, kernels
         self._output: Tensor | None = None
 
-    def read(self, inlet: Inlet) -> Tensor:
-        return self._kernels.rms_norm(self._x, inlet.norm.weight, inlet.norm.eps, self._output)
+    def read(self, sublayer: SublayerInput) -> Tensor:
+        return self._kernels.rms_norm(
+            self._x, sublayer.norm.weight, sublayer.norm.eps, self._output
+        )
 
     def write(self, output: Tensor) -> None:
         self._output = output
@@ -61,8 +63,8 @@ class Streams:
         self._streams, self._kernels = torch.stack([x] * count, 1), kernels
         self._written: Written | None = None
 
-    def read(self, inlet: Inlet) -> Tensor:
-        norm, connection = inlet
+    def read(self, sublayer: SublayerInput) -> Tensor:
+        norm, connection = sublayer
         assert connection
         x, self._mixing = self._kernels.hyper_read(
             self._streams, connection, norm.weight, norm.eps, self._written

@@ -23,10 +23,10 @@ def held_at(stage):
 
 
 def plant():
-    from disagg.engine.runner.model_runner import Runner
+    from disagg.engine.runner.model_runner import ModelRunner
     from disagg.kv_transfer.receiver import Receiver
 
-    run, settled = Runner.run, Receiver.settled
+    run, settled = ModelRunner.run, Receiver.settled
 
     def faulty_run(self, plan, *rest):
         for work in plan:
@@ -45,7 +45,7 @@ def plant():
             await asyncio.sleep(0.02)
         return await settled(self, seconds)
 
-    Runner.run, Receiver.settled = faulty_run, faulty_settled
+    ModelRunner.run, Receiver.settled = faulty_run, faulty_settled
 
 
 def import_module(name, package=None, real=importlib.import_module):

@@ -6,17 +6,17 @@ from typing import Any
 
 from disagg.gateway.api.openai.logprobs import Logprobs, scored_output, scored_prompt
 from disagg.gateway.api.openai.requests import Order
-from disagg.tokenizer.tokenizer import Vocabulary
+from disagg.tokenizer.tokenizer import Tokenizer
 from disagg.v1 import inference_pb2 as pb
 
 Json = dict[str, Any]
 
 
 class Choice(ABC):
-    def __init__(self, order: Order, index: int, vocabulary: Vocabulary | None) -> None:
+    def __init__(self, order: Order, index: int, tokenizer: Tokenizer | None) -> None:
         self.request, self.size = order.choices[index], order.sizes[index // order.n]
-        self._order, self._index, self._vocabulary = order, index, vocabulary
-        self._logprobs = Logprobs(vocabulary) if self.request.HasField("logprobs") else None
+        self._order, self._index, self._tokenizer = order, index, tokenizer
+        self._logprobs = Logprobs(tokenizer) if self.request.HasField("logprobs") else None
         self._begun = False
 
     @abstractmethod
@@ -35,7 +35,7 @@ class TextChoice(Choice):
         entry = self.whole(response)
         visible = any(entry[key] for key in ("text", "logprobs", "finish_reason"))
         # With no tokenizer there is never any text, and a load tool still times the chunks.
-        return [entry] if visible or not self._vocabulary else []
+        return [entry] if visible or not self._tokenizer else []
 
     def whole(self, response: pb.GenerateResponse) -> Json:
         shown, logprobs = not self._order.echo_only, None
@@ -49,9 +49,9 @@ class TextChoice(Choice):
         return self._entry(logprobs, finish if shown else finish and "length", text=text)
 
     def _prompt_text(self) -> str:
-        if self.request.text or not self._vocabulary:
+        if self.request.text or not self._tokenizer:
             return self.request.text
-        return self._vocabulary.decode(list(self.request.tokens.ids))
+        return self._tokenizer.decode(list(self.request.tokens.ids))
 
 
 class ChatChoice(Choice):

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from disagg.tokenizer.tokenizer import Vocabulary
+from disagg.tokenizer.tokenizer import Tokenizer
 from disagg.v1 import inference_pb2 as pb
 
 _LEAST = -9999.0  # JSON has no infinity
@@ -34,8 +34,8 @@ def scored_prompt(prompt: pb.PromptLogprobs) -> Iterator[Scored]:
 class Logprobs:
     """Of one choice."""
 
-    def __init__(self, vocabulary: Vocabulary | None) -> None:
-        self._vocabulary, self._offset = vocabulary, 0
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer, self._offset = tokenizer, 0
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 
     def for_chat(self, entries: Iterable[Scored]) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class Logprobs:
         for token, logprob, top in entries:
             tokens.append(name := self._name(token))
             offsets.append(self._offset)
-            if self._vocabulary and token not in self._vocabulary.special:
+            if self._tokenizer and token not in self._tokenizer.special:
                 self._offset += len(self._characters.decode(self._bytes(token)))
             if logprob is None:
                 logprobs.append(None)
@@ -66,7 +66,7 @@ class Logprobs:
         return dict(tokens=tokens, token_logprobs=logprobs, top_logprobs=tops, text_offset=offsets)
 
     def _bytes(self, token: int) -> bytes:
-        return self._vocabulary.bytes_of(token) if self._vocabulary else b""
+        return self._tokenizer.bytes_of(token) if self._tokenizer else b""
 
     def _name(self, token: int) -> str:
         """Names are keys, so part of a character must not be shown as U+FFFD."""

@@ -14,7 +14,7 @@ from disagg.gateway.api.openai.choices import ChatChoice, Choice, Json, TextChoi
 from disagg.gateway.api.openai.errors import ApiError
 from disagg.gateway.api.openai.events import Events
 from disagg.gateway.api.openai.requests import Order, check_model, read_order
-from disagg.gateway.core import Core
+from disagg.gateway.core import GatewayCore
 from disagg.gateway.routing.admission import LARGE_BYTES
 from disagg.v1.inference_pb2 import GenerateResponse, Usage
 
@@ -22,8 +22,8 @@ Send = Callable[[Choice, GenerateResponse], Awaitable[None]]
 _STOPPING = "the gateway is shutting down"
 
 
-class OpenAiFront:
-    def __init__(self, core: Core) -> None:
+class OpenAiRoutes:
+    def __init__(self, core: GatewayCore) -> None:
         self._core, self._started, self._draining = core, int(time.time()), False
         self._open: dict[asyncio.Timeout, asyncio.Event] = {}  # each is set once it has ended
 
@@ -48,31 +48,34 @@ class OpenAiFront:
         return web.json_response({"object": "list", "data": [self._description()]})
 
     async def _model(self, request: web.Request) -> web.Response:
-        check_model(request.match_info["name"], self._core.card.name)
+        check_model(request.match_info["name"], self._core.model_info.name)
         return web.json_response(self._description())
 
     def _description(self) -> Json:
         limits = self._core.fleet.limits
-        model = dict(id=self._core.card.name, object="model", created=self._started)
+        model = dict(id=self._core.model_info.name, object="model", created=self._started)
         return model | dict(owned_by="disagg", max_model_len=limits and limits.max_model_len)
 
     async def _complete(self, request: web.Request, is_chat: bool) -> web.StreamResponse:
         order = await self._order(await request.read(), is_chat)
-        card, identity = self._core.card, f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
+        model_info, identity = (
+            self._core.model_info,
+            f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+        )
         given = request.headers.get("X-Request-Id", "")
         for choice in order.choices:
             choice.request_id = given if given and given.isascii() else identity
         kind: type[Choice] = ChatChoice if is_chat else TextChoice
-        choices = [kind(order, n, card.vocabulary) for n in range(len(order.choices))]
+        choices = [kind(order, n, model_info.tokenizer) for n in range(len(order.choices))]
         name = "chat.completion" + ".chunk" * order.stream if is_chat else "text_completion"
-        head = dict(id=identity, object=name, created=int(time.time()), model=card.name)
+        head = dict(id=identity, object=name, created=int(time.time()), model=model_info.name)
         if order.stream:
             return await self._stream(order, choices, head, Events(request))
         return await self._whole(order, choices, head)
 
     async def _order(self, body: bytes, is_chat: bool) -> Order:
         try:
-            read = partial(read_order, body, self._core.card.name, is_chat)
+            read = partial(read_order, body, self._core.model_info.name, is_chat)
             return await asyncio.to_thread(read) if len(body) > LARGE_BYTES else read()
         except ApiError:
             self._core.metrics.requests.labels("invalid").inc()

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 
 from disagg.gateway.chat.grammars.schemas import Schema, SchemaError, check_grammar, json_rule
-from disagg.tokenizer.tokenizer import Vocabulary
+from disagg.tokenizer.tokenizer import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"
 # An argument that has a reference is compiled with the whole of its tool's schema.
@@ -15,17 +15,17 @@ class Lark:
     """The lexer is greedy and never goes back. So text that belongs together is one literal: two
     would fail wherever the first is also the start of some longer alternative."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary, self._rules = vocabulary, dict[tuple[str, str], str]()
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._rules = tokenizer, dict[tuple[str, str], str]()
         self._tried_bytes = 0
 
     def literal(self, text: str) -> str:
-        parts = self._vocabulary.split(text)
+        parts = self._tokenizer.split(text)
         return " ".join(f"<[{p}]>" if isinstance(p, int) else _quoted(p) for p in parts)
 
     def until(self, marker: str) -> str:
         """Any text that does not spell the marker, and then the marker."""
-        first, *rest = self._vocabulary.split(marker)
+        first, *rest = self._tokenizer.split(marker)
         if isinstance(first, str) and not rest:
             return self._define("text", f"{ANY_TEXT} {_quoted(first)}", "[lazy]")
         lead = first if isinstance(first, str) else ""

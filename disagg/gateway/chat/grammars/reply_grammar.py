@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from disagg.gateway.chat.formats.base import ReplyFormat
 from disagg.gateway.chat.grammars.lark import Lark
 from disagg.gateway.chat.grammars.schemas import Schema
-from disagg.tokenizer.tokenizer import Vocabulary
+from disagg.tokenizer.tokenizer import Tokenizer
 
 # Whether the prompt has opened the reasoning, has left that to the model, or has ruled it out.
 Thinking = Literal["open", "allowed", "off"]
@@ -21,13 +21,13 @@ class Offered(NamedTuple):
 
 def reply_grammar(
     form: ReplyFormat,
-    vocabulary: Vocabulary,
+    tokenizer: Tokenizer,
     thinking: Thinking,
     content: Schema | Literal["any", "none"],
     tools: Sequence[Offered],
     one_call: bool,
 ) -> str:
-    lark, endings = Lark(vocabulary), []
+    lark, endings = Lark(tokenizer), []
     if isinstance(content, dict):
         endings.append(f"{lark.json(content, exact=True)} {lark.literal(form.content_close)}")
     if tools and content == "any":
