@@ -11,11 +11,12 @@ from benchmarks.inputs import CUDA, PAGE, randn, sequences_of
 from benchmarks.peers import Peers
 from benchmarks.timing import Case, Row, checked_error, floor_us, microseconds
 from disagg_kernels import kda, mla
-from disagg_kernels.attention import GqaCache
+from disagg_kernels.attention import GqaCache, gqa_decode
 from disagg_kernels.backends import Kernels
 from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
 from disagg_kernels.packing import ScaleFormat, record_bytes
+from disagg_kernels.rope import rope_cache_write
 
 CONTEXT, TOP_K, RANK, SHARED, DIM = 32768, 2048, 512, 64, 128
 SCALE, REFERENCE = (RANK + SHARED) ** -0.5, Kernels(CUDA, "reference")
@@ -88,7 +89,7 @@ def _sparse_decode(
     )
     rows = selection.rows.flatten()
     latent, key = randn(len(rows), RANK + SHARED).split(RANK, 1)
-    ours.rope_cache_write(key[:, None], latent, key, None, cache, rows, scales)
+    ours.bind(rope_cache_write)(key[:, None], latent, key, None, cache, rows, scales)
     peer = None
     if peers:
         flash, padded = peers.flash_mla(), F.pad(q, (0, 0, 0, -heads % 64))[:, None]
@@ -137,8 +138,8 @@ def _gqa(ours: Kernels, name: str, lengths: list[int]) -> Row:
     """32 query heads on 8 key heads."""
     pools = randn(2, sum(lengths) // PAGE, PAGE, 8, DIM)
     inputs = randn(len(lengths), 32, DIM), GqaCache(pools[0], pools[1]), _decoding(lengths)
-    call = partial(ours.gqa_decode, *inputs, DIM**-0.5)
-    error = checked_error((call(), REFERENCE.gqa_decode(*inputs, DIM**-0.5)))
+    call = partial(ours.bind(gqa_decode), *inputs, DIM**-0.5)
+    error = checked_error((call(), REFERENCE.bind(gqa_decode)(*inputs, DIM**-0.5)))
     floor = floor_us(pools.nbytes)
     return Row("gqa_decode", name, microseconds(call), "byte floor", floor, floor, error)
 

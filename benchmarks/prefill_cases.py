@@ -14,7 +14,9 @@ from benchmarks.timing import Case, Row, checked_error, floor_us, microseconds
 from disagg_kernels import attention, kda, mla
 from disagg_kernels.backends import Kernels
 from disagg_kernels.batch import Sequences
-from disagg_kernels.rope import Rotation
+from disagg_kernels.conv import conv
+from disagg_kernels.norm import gated_norm
+from disagg_kernels.rope import Rotation, rope_cache_write
 
 TOKENS, HISTORY, DIM = 8192, 24576, 128
 KDA_CASES = {
@@ -155,7 +157,7 @@ def _rope_cache_write(ours: Kernels) -> Row:
 
     def run(kernels: Kernels, q: Tensor, cache: Tensor) -> Tensor:
         latent, key = record.split([512, 64], 1)
-        return kernels.rope_cache_write(q, latent, key, rotation, cache, rows)
+        return kernels.bind(rope_cache_write)(q, latent, key, rotation, cache, rows)
 
     moved = 2 * (q.nbytes // 3 + record.nbytes + angles.nbytes)  # only q's rotated third moves
     return _bound_by_memory(
@@ -168,7 +170,7 @@ def _conv(ours: Kernels) -> Row:
     x, weight = randn(TOKENS, 3 * 64 * DIM), randn(4, 3 * 64 * DIM).float()
 
     def run(kernels: Kernels, history: Tensor) -> Tensor:
-        return kernels.conv(x, weight, history, sequences)
+        return kernels.bind(conv)(x, weight, history, sequences)
 
     return _bound_by_memory(ours, "conv", 2 * x.nbytes, run, randn(1, 3, x.shape[1]))
 
@@ -177,6 +179,6 @@ def _gated_norm(ours: Kernels) -> Row:
     (x, gate), weight = randn(2, TOKENS, 64, DIM), randn(DIM)
 
     def run(kernels: Kernels, x: Tensor) -> Tensor:
-        return kernels.gated_norm(x, gate, weight, 1e-5)
+        return kernels.bind(gated_norm)(x, gate, weight, 1e-5)
 
     return _bound_by_memory(ours, "gated_norm", 3 * x.nbytes, run, x)

@@ -11,6 +11,7 @@ from benchmarks.moe_cases import ACTIVE, SHAPES
 from benchmarks.peers import Peers
 from benchmarks.timing import MOST_ERROR, Case, Row, checked_error, floor_us, microseconds
 from disagg_kernels.backends import Kernels
+from disagg_kernels.moe import moe_experts
 from disagg_kernels.packing import E4M3
 from disagg_kernels.quantised import quantised_experts, quantised_linear, tilings
 from disagg_kernels.quantised.matrix import Quantised
@@ -65,7 +66,9 @@ def _experts(ours: Kernels, kind: str, tokens: int) -> Row:
     routed = randn(tokens, hidden), experts.int(), weights
     run = ours.bind(quantised_experts, four_bit=kind == "mxfp4")
     call = partial(run, *routed, matrices[0], matrices[1], None)
-    plain = partial(ours.moe_experts, *routed, _in_bf16(matrices[0]), _in_bf16(matrices[1]), None)
+    plain = partial(
+        ours.bind(moe_experts), *routed, _in_bf16(matrices[0]), _in_bf16(matrices[1]), None
+    )
     tiling = tilings.choose(tilings.EXPERTS, matrices[0], experts.numel() / count, torch.bfloat16)
     most = ROUNDED_EXPERTS_ERROR if tiling.rounds else MOST_ERROR
     error = checked_error((call(), plain()), most=most)

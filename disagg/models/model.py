@@ -89,4 +89,4 @@ class Model:
     def _start_residual(self, x: Tensor) -> Residual:
         if self._own_residual:
             return self._own_residual(x)
-        return Streams(x, self._streams, self.kernels) if self._streams else Sum(x, self.kernels)
+        return Streams(x, self._streams) if self._streams else Sum(x)

@@ -1,4 +1,4 @@
-"""Chooses a backend for every operation, once, and remembers why."""
+"""Backend selection: binds each layer's operations to the fastest backend that can serve it."""
 
 import importlib.util
 from collections.abc import Callable, Mapping
@@ -22,26 +22,18 @@ from disagg_kernels import (
     rope,
     sampling,
 )
-from disagg_kernels.operation import Operation, P, R, W
+from disagg_kernels.operation import Operation, P, R
 from disagg_kernels.targets import target_of
 from disagg_kernels.traits import Traits, summary
 
 _NVIDIA_ONLY = "hopper", "cudnn"
-_BOUND_BY_LAYERS = (
-    kda.kda_prefill,
-    kda.kda_decode,
-    attention.gqa_prefill,
-    mla.dense_mla_prefill,
-    mla.dense_mla_decode,
-    mla.sparse_mla,
-    indexer.index_select,
-    host_cache.hot_place,
-    host_cache.hot_fetch,
-    attention_residuals.depth_read,
-    quantised.quantised_linear,
-    quantised.quantised_experts,
-    sampling.pick_tokens,
-)
+_PACKAGES = (
+    attention, attention_residuals, conv, host_cache, hyper_connections, indexer, kda, mla, moe,
+    norm, quantised, rope, sampling,
+)  # fmt: skip
+OPERATIONS: dict[str, Operation[..., Any]] = {
+    op.name: op for package in _PACKAGES for op in vars(package).values() if type(op) is Operation
+}
 
 
 class BackendError(ValueError):
@@ -82,10 +74,10 @@ def obstacle(backend: str, device: torch.device) -> str | None:
 
 
 class Kernels:
-    """Every operation, bound to its backend. `overrides` maps an operation's name to one.
+    """Binds operations to backends. `overrides` maps an operation's name to a backend.
 
-    A layer calls `bind` as it is built, with the traits on which a backend's ability depends.
-    The backend `aiter` means AITER wherever it can serve, and Triton for the rest.
+    A layer calls `bind` as it is built, with its own traits, and keeps the result. The backend
+    `aiter` means AITER wherever it can serve, and Triton for the rest.
     """
 
     def __init__(
@@ -94,52 +86,35 @@ class Kernels:
         backend: str = "auto",
         overrides: Mapping[str, str] | None = None,
     ) -> None:
-        self.choices: dict[str, Choice] = {}
         self._bindings: dict[tuple[str, str], Binding] = {}
+        self._chosen: dict[tuple[str, Choice], None] = {}
         self.device, self._backend, self._overrides = device, backend, overrides or {}
         if "aiter" in (backend, *self._overrides.values()) and (why := obstacle("aiter", device)):
             raise BackendError(f"backend aiter cannot serve: {why}. {aiter_install.HOW_TO_INSTALL}")
-        bind = self.bind
-        self.conv = bind(conv.conv)
-        self.rms_norm = bind(norm.rms_norm)
-        self.gated_norm = bind(norm.gated_norm)
-        self.rope = bind(rope.rope)
-        self.rope_cache_write = bind(rope.rope_cache_write)
-        self.gqa_cache_write = bind(rope.gqa_cache_write)
-        self.gqa_decode = bind(attention.gqa_decode)
-        self.index_cache_write = bind(indexer.index_cache_write)
-        self.swiglu = bind(moe.swiglu)
-        self.moe_route = bind(moe.moe_route)
-        self.moe_experts = bind(moe.moe_experts)
-        self.hyper_read = bind(hyper_connections.hyper_read)
-        self.hyper_write = bind(hyper_connections.hyper_write)
-        names = sorted([*self.choices, *(op.name for op in _BOUND_BY_LAYERS)])
-        if unknown := self._overrides.keys() - names:
-            message = f"unknown kernel operation {min(unknown)!r}; there are: {', '.join(names)}"
-            raise BackendError(message)
+        for name, asked in self._overrides.items():
+            if name not in OPERATIONS:
+                known = ", ".join(sorted(OPERATIONS))
+                raise BackendError(f"unknown kernel operation {name!r}; there are: {known}")
+            if asked != "auto":
+                _check_exists(OPERATIONS[name], asked)
 
-    def bind(self, op: Operation[P, R], **traits: Any) -> Callable[P, R]:
-        """The attribute of the operation's name, if there is one, follows the latest choice."""
-        asked = self._overrides.get(op.name, self._backend)
-        # An adapter is held to an override once a layer has said what it needs.
+    def choose(self, op: Operation[P, R], **traits: Any) -> Choice:
+        """The backend for a layer with these traits, and why."""
         known = {**traits, "target": target_of(self.device)}
-        strict = op.name in self._overrides and (traits or "aiter" not in op.backends)
-        if asked == "aiter" and not strict:
+        if self._backend == "aiter" and op.name not in self._overrides:
             choice = _aiter_or_triton(op, self.device, known)
         else:
-            choice = _choose(op, asked, self.device, known)
-        if caveat := op.caveat(choice.backend):
-            choice = choice._replace(reason=f"{choice.reason}; {caveat}")
-        self.choices[op.name], bound = choice, op.on(choice.backend)
+            choice = _choose(op, self._overrides.get(op.name, self._backend), self.device, known)
+        caveat = op.caveat(choice.backend)
+        return choice._replace(reason=f"{choice.reason}; {caveat}") if caveat else choice
+
+    def bind(self, op: Operation[P, R], **traits: Any) -> Callable[P, R]:
+        """The operation on the backend that `choose` gives. The self-check gets its traits."""
+        choice = self.choose(op, **traits)
+        self._chosen[op.name, choice] = None
         if traits:
             self._bindings.setdefault((op.name, summary(traits)), Binding(op, traits, choice))
-        if hasattr(self, op.name):
-            setattr(self, op.name, bound)
-        return bound
-
-    def arranged(self, op: Operation[P, R], weights: W) -> W:
-        """For the backend to which the operation was last bound."""
-        return op.arranged(self.choices[op.name].backend, weights)
+        return op.on(choice.backend)
 
     def take_bindings(self) -> list[Binding]:
         """The distinct ones so far. They are given away, because their traits hold weights."""
@@ -151,15 +126,20 @@ class Kernels:
             raise BackendError(f"{what}: {reason}")
 
     def uses(self, backend: str) -> bool:
-        return any(choice.backend == backend for choice in self.choices.values())
+        """Whether any layer has an operation on this backend."""
+        return any(choice.backend == backend for _, choice in self._chosen)
 
     def describe(self) -> list[str]:
         """One line for each distinct choice, for the start-up log."""
         names: dict[Choice, list[str]] = {}
-        of_layers = ((binding.op.name, binding.choice) for binding in self._bindings.values())
-        for name, choice in dict.fromkeys([*self.choices.items(), *of_layers]):
+        for name, choice in self._chosen:
             names.setdefault(choice, []).append(name)
         return [f"{c.backend} ({c.reason}): {', '.join(ops)}" for c, ops in names.items()]
+
+
+def _check_exists(op: Operation[P, R], backend: str) -> None:
+    if backend not in op.backends:
+        raise BackendError(f"{op.name} has no backend {backend!r}: {', '.join(op.backends)}")
 
 
 def _choose(op: Operation[P, R], asked: str, device: torch.device, traits: Traits) -> Choice:
@@ -169,8 +149,7 @@ def _choose(op: Operation[P, R], asked: str, device: torch.device, traits: Trait
     if asked == "auto":
         foreign = _NVIDIA_ONLY if target_of(device).rocm else ("aiter",)
         return _first_able(op, [b for b in op.backends if b not in foreign], device, traits)
-    if asked not in op.backends:
-        raise BackendError(f"{op.name} has no backend {asked!r}: {', '.join(op.backends)}")
+    _check_exists(op, asked)
     if reason := obstacle(asked, device) or op.obstacle(asked, traits):
         raise BackendError(f"backend {asked} cannot serve {op.name} on {device.type}: {reason}")
     return Choice(asked, "asked for")

@@ -10,7 +10,7 @@ from disagg.common.errors import ConfigError
 from disagg.common.settings import EngineConfig
 from disagg.engine.startup.builder import start_engine
 from disagg_kernels import attention, indexer, kda, mla, moe, quantised, rope
-from disagg_kernels.backends import BackendError, Kernels
+from disagg_kernels.backends import OPERATIONS, BackendError, Kernels
 from disagg_kernels.batch import Span
 from disagg_kernels.checks import check_binding
 from disagg_kernels.indexer import Selection
@@ -120,8 +120,7 @@ def test_each_adapter_agrees_with_the_reference(op, traits, expected, calls, mon
 )
 def test_what_an_adapter_cannot_serve_goes_to_triton_with_the_reason(op, traits, reason):
     for kernels in (Kernels(CPU, "aiter"), Kernels(torch.device("cuda"))):
-        kernels.bind(op, dtype=BF16, **traits)
-        backend, why = kernels.choices[op.name]
+        backend, why = kernels.choose(op, dtype=BF16, **traits)
         assert backend == "triton" and why.startswith("not aiter: ") and reason in why
     with pytest.raises(BackendError, match=f"aiter cannot serve {op.name}.*{reason}"):
         Kernels(CPU, "auto", {op.name: "aiter"}).bind(op, dtype=BF16, **traits)
@@ -129,9 +128,8 @@ def test_what_an_adapter_cannot_serve_goes_to_triton_with_the_reason(op, traits,
 
 def test_auto_chooses_it_on_rocm():
     kernels = Kernels(torch.device("cuda"))
-    kernels.bind(kda.kda_prefill, dtype=BF16, **KDA)
-    assert kernels.choices["kda_prefill"].backend == "aiter"
-    assert kernels.choices["conv"].backend == "triton"
+    assert kernels.choose(kda.kda_prefill, dtype=BF16, **KDA).backend == "aiter"
+    assert kernels.choose(OPERATIONS["conv"]).backend == "triton"
     with pytest.raises(BackendError, match="conv has no backend 'aiter'"):
         Kernels(CPU, "auto", {"conv": "aiter"})
 
@@ -147,7 +145,7 @@ def test_a_pool_past_its_offsets_is_read_by_triton(calls, monkeypatch):
     monkeypatch.setattr("disagg_kernels.mla.aiter_decode.MOST_POOL_BYTES", 1000)
     kernels = Kernels(CPU, "aiter")
     kernels.bind(mla.dense_mla_decode, dtype=BF16, **MLA)
-    assert "4 GiB" in kernels.choices["dense_mla_decode"].reason
+    assert "4 GiB" in kernels.choose(mla.dense_mla_decode, dtype=BF16, **MLA).reason
     assert check_binding(*kernels.take_bindings(), CPU, 16, sizes=[3]).passed and not calls
 
 
@@ -162,7 +160,7 @@ def test_kda_against_the_token_by_token_recurrence(offsets):
     )
     kernels = Kernels(CPU, "aiter")
     problem.check(kernels, **saves if offsets else {})
-    assert kernels.choices["kda_prefill"].backend == "aiter"
+    assert kernels.uses("aiter")
     for n, offset in enumerate(offsets or [0] * 3):
         if offset:
             assert_near(problem.states[4 + n], problem.expected(n, offset)[1], BF16)

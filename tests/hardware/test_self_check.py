@@ -20,7 +20,7 @@ from tests.support.engines import make_engine
 from tests.support.targets import pretending
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
-OPERATIONS = {*Kernels(CPU).choices, *(op.name for op in backends._BOUND_BY_LAYERS)}
+OPERATIONS = set(backends.OPERATIONS)
 ONE_KERNEL = dict(kernel={"rms_norm": "triton"})
 
 

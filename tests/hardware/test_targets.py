@@ -48,9 +48,11 @@ def test_a_gpu_is_known_by_its_properties(monkeypatch, hip, name):
 def test_auto_says_why_it_chose_triton(target, reason, without_aiter):
     with pretending(target):
         kernels = Kernels(CUDA)
-        kernels.bind(kda.kda_prefill, dtype=torch.bfloat16, head_dim=128, lower_bound=-5.0)
+        traits = dict(dtype=torch.bfloat16, head_dim=128, lower_bound=-5.0)
+        kernels.bind(kda.kda_prefill, **traits)
+        choice = kernels.choose(kda.kda_prefill, **traits)
     assert f"triton ({reason}): " in "".join(kernels.describe())
-    assert kernels.choices["kda_prefill"] == ("triton", reason)
+    assert choice == ("triton", reason)
 
 
 @pytest.mark.parametrize("settings", [dict(kernels="aiter"), dict(kernel={"sparse_mla": "aiter"})])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from disagg_kernels import backends
-from disagg_kernels.attention import GqaCache, cudnn, gqa_prefill, triton_flash
+from disagg_kernels.attention import GqaCache, cudnn, gqa_decode, gqa_prefill, triton_flash
 from disagg_kernels.backends import Kernels
 from disagg_kernels.batch import PADDING
 from disagg_kernels.mla import dense_mla_prefill
@@ -35,7 +35,7 @@ def check_gqa(kernels, randn, shapes, decoding, heads, kv_heads, dim, scales=Non
                 stored[:] = (stored / scale).to(E4M3).double() * scale
     q = randn(sum(sequences.lengths), heads + 2, dim)[:, :heads]
     if decoding:
-        out = kernels.gqa_decode(q, cache, sequences, SCALE)
+        out = kernels.bind(gqa_decode)(q, cache, sequences, SCALE)
     else:
         k, v = (torch.cat([x[n][s.cached :] for n, s in enumerate(spans)]) for x in (keys, values))
         prefill = kernels.bind(gqa_prefill, dtype=dtype, key_dim=dim, value_dim=dim)

@@ -44,7 +44,8 @@ def test_impossible_batches(spans, complaint):
 
 
 def test_one_operation_can_have_its_own_backend():
-    choices = Kernels(CPU, "auto", {"conv": "triton"}).choices
+    kernels = Kernels(CPU, "auto", {"conv": "triton"})
+    choices = {name: kernels.choose(op) for name, op in backends.OPERATIONS.items()}
     assert [name for name, choice in choices.items() if choice.backend == "triton"] == ["conv"]
 
 
@@ -53,13 +54,25 @@ def test_the_fastest_backend_that_can_serve_a_layer_is_chosen(monkeypatch):
 
     def chosen(dim):
         kernels = Kernels(torch.device("cuda"))
-        kernels.bind(kda_prefill, dtype=torch.bfloat16, head_dim=dim, lower_bound=-5.0)
-        kernels.bind(gqa_prefill, dtype=torch.bfloat16, key_dim=dim, value_dim=dim)
-        return kernels.choices["kda_prefill"], kernels.choices["gqa_prefill"]
+        return (
+            kernels.choose(kda_prefill, dtype=torch.bfloat16, head_dim=dim, lower_bound=-5.0),
+            kernels.choose(gqa_prefill, dtype=torch.bfloat16, key_dim=dim, value_dim=dim),
+        )
 
     assert [choice.backend for choice in chosen(128)] == ["hopper", "cudnn"]
     assert [choice.backend for choice in chosen(96)] == ["triton", "triton"]
     assert chosen(96)[0].reason == "not hopper: it needs bfloat16 and heads of 128"
+
+
+def test_a_layer_keeps_its_backend_when_a_later_one_gets_another(monkeypatch):
+    monkeypatch.setattr(backends, "obstacle", lambda backend, device: None)
+    kernels = Kernels(torch.device("cuda"))
+    first, second = (
+        kernels.bind(kda_prefill, dtype=torch.bfloat16, head_dim=dim, lower_bound=-5.0)
+        for dim in (128, 96)
+    )
+    assert first.args[0].__module__.endswith("hopper") and "triton" in second.args[0].__module__
+    assert kernels.uses("hopper") and kernels.uses("triton")
 
 
 def test_a_backend_that_cannot_serve_is_an_error(monkeypatch):

@@ -1,7 +1,7 @@
 import pytest
 
 from disagg_kernels.backends import Kernels
-from disagg_kernels.hyper_connections import Connection, Written, triton
+from disagg_kernels.hyper_connections import Connection, Written, hyper_read, hyper_write, triton
 from tests.support.tensors import assert_near
 
 
@@ -19,10 +19,10 @@ def test_triton_mixes_as_the_reference(randn, dtype, device, tokens, count, hidd
     results = []
     for backend in ("triton", "reference"):
         kernels = Kernels(device, backend)
-        x, mixing = kernels.hyper_read(streams, connection, norm_weight, 1e-5)
+        x, mixing = kernels.bind(hyper_read)(streams, connection, norm_weight, 1e-5)
         written, updated = Written(output, mixing), streams.clone()
-        y, later = kernels.hyper_read(updated, connection, norm_weight, 1e-5, written)
-        assert_near(updated, kernels.hyper_write(streams, *written), dtype)
+        y, later = kernels.bind(hyper_read)(updated, connection, norm_weight, 1e-5, written)
+        assert_near(updated, kernels.bind(hyper_write)(streams, *written), dtype)
         results.append([x, *mixing, updated, y, *later])
     for number, (actual, expected) in enumerate(zip(*results, strict=True)):
         # The second read starts from streams that were rounded to `dtype`.

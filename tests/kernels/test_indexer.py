@@ -6,7 +6,7 @@ import torch
 
 from disagg_kernels.backends import Kernels
 from disagg_kernels.batch import PADDING
-from disagg_kernels.indexer import Pooling, hopper, index_select, slabs
+from disagg_kernels.indexer import Pooling, hopper, index_cache_write, index_select, slabs
 from tests.support.hopper import hopper_kernels
 from tests.support.tensors import (
     PAGE,
@@ -37,7 +37,9 @@ def test_keys_are_pooled_across_steps_and_rejected_tokens(kernels, randn, dtype,
             for x in (keys, logits)
         )
         pooling = Pooling(new_logits, bias, pending) if pool > 1 else None
-        kernels.index_cache_write(new_keys, pooling, cache, sequences_of([step, PADDING], device))
+        kernels.bind(index_cache_write)(
+            new_keys, pooling, cache, sequences_of([step, PADDING], device)
+        )
         cached += kept
     whole = 41 // pool
     keys, logits = (x[: whole * pool].double().view(whole, pool, 24) for x in (keys, logits))
@@ -55,7 +57,7 @@ def test_e4m3_keys_have_a_scale_each(kernels, randn, dtype, device, scale_format
     pooling = Pooling(randn(22, 24), randn(pool, 24).float(), randn(2, 2, pool, 24))
     plain = poisoned(keys.new_empty(pages, PAGE // pool, 24))
     cache, scales = plain.to(E4M3), plain[..., 0].float().contiguous()
-    write = partial(kernels.index_cache_write, keys, pooling if pool > 1 else None)
+    write = partial(kernels.bind(index_cache_write), keys, pooling if pool > 1 else None)
     write(plain, sequences)
     write(cache, sequences, scales, scale_format)
     written = ~plain[..., 0].isnan()

@@ -5,7 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from disagg_kernels.batch import PADDING
+from disagg_kernels.conv import conv
 from disagg_kernels.kda import Decay, kda_decode, triton_prefill
+from disagg_kernels.norm import gated_norm, rms_norm
 from tests.support.hopper import hopper_kernels
 from tests.support.kda import Problem, recurrence
 from tests.support.tensors import assert_near, make_spans, same_bits, sequences_of
@@ -96,7 +98,7 @@ def test_conv_carries_its_history(kernels, randn, dtype, device):
     history[0] = torch.nan
     for span in spans:
         history[span.slot, span.cached :] = torch.nan
-    out = kernels.conv(x, weight, history, sequences)
+    out = kernels.bind(conv)(x, weight, history, sequences)
     for n, tokens in sequences.spans():
         assert_near(out[tokens], convolve(pasts[n], x[tokens], weight), dtype)
         latest = unrolled(history[spans[n].slot], spans[n].cached + spans[n].length)
@@ -116,14 +118,14 @@ def test_rms_norm(kernels, randn, dtype, shape, adding):
     addend = randn(*shape) if adding else None
     total = x.double() + (addend if adding else 0)
     expected = total / (total.square().mean(-1, keepdim=True) + 0.3).sqrt() * weight
-    assert_near(kernels.rms_norm(x, weight, 0.3, addend), expected, dtype)
+    assert_near(kernels.bind(rms_norm)(x, weight, 0.3, addend), expected, dtype)
     assert_near(x, total, dtype)
 
 
 def test_gated_norm(kernels, randn, dtype):
     x, gate, weight = randn(13, 3, 24), randn(13, 5, 24)[:, 2:], randn(24)
     expected = normed(x, gate, weight)
-    assert_near(kernels.gated_norm(x, gate, weight, 1e-5), expected, dtype)
+    assert_near(kernels.bind(gated_norm)(x, gate, weight, 1e-5), expected, dtype)
 
 
 @BOUNDS

@@ -10,6 +10,7 @@ from disagg_kernels.backends import BackendError, Kernels
 from disagg_kernels.batch import PADDING
 from disagg_kernels.indexer import Selection
 from disagg_kernels.mla import dense_mla_decode, hopper, sparse_mla
+from disagg_kernels.rope import rope_cache_write
 from tests.support.attention import DECODES, SCALE, attention, mla_cache, stored
 from tests.support.hopper import hopper_kernels
 from tests.support.tensors import assert_near, make_spans, poisoned, sequences_of
@@ -136,7 +137,7 @@ def test_a_latent_that_was_not_finite_stays_so_when_packed(kernels, randn, layer
     records[1, 200], records[2, 3] = torch.nan, torch.inf
     rows = torch.arange(3, dtype=torch.int32, device=device)
     write = Kernels(device, "reference" if layer.backend == "reference" else "triton")
-    write.rope_cache_write(q, *records.split(512, 1), None, cache, rows, "pow2_fp32")
+    write.bind(rope_cache_write)(q, *records.split(512, 1), None, cache, rows, "pow2_fp32")
     selection = Selection(rows[:, None], torch.ones_like(rows))
     out = layer.bind(kernels, sparse_mla)(*q.split(512, 2), cache, selection, SCALE)
     assert out.isnan().any(2).flatten().tolist() == [False, True, True]
@@ -153,7 +154,7 @@ def test_a_pool_past_32_bit_addresses(kernels, randn, layer, device):
     if layer.packed:
         cache.flatten(0, 1)[rows] = held
     else:
-        Kernels(device, "triton").rope_cache_write(q, *held.split(512, 1), None, cache, rows)
+        Kernels(device, "triton").bind(rope_cache_write)(q, *held.split(512, 1), None, cache, rows)
     span = make_spans([(39, 1)], decoding=True)[0][0]._replace(pages=range(pages - 3, pages))
     selection = Selection(rows[None], torch.full_like(rows[:1], 40))
     for op, where in ((dense_mla_decode, sequences_of([span], device)), (sparse_mla, selection)):

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from disagg_kernels.backends import Kernels
-from disagg_kernels.moe import Routing, SoftLimits
+from disagg_kernels.moe import Routing, SoftLimits, moe_experts, moe_route, swiglu
 from tests.support.tensors import assert_near
 
 
@@ -19,7 +19,7 @@ def activate(gate_up, limit):
 @pytest.mark.parametrize("limit", [None, 0.8, SoftLimits(4.0, 25.0), SoftLimits(0.5, None)])
 def test_swiglu(kernels, randn, dtype, limit):
     gate_up = randn(5, 2 * 1100)
-    assert_near(kernels.swiglu(gate_up, limit), activate(gate_up, limit), dtype)
+    assert_near(kernels.bind(swiglu)(gate_up, limit), activate(gate_up, limit), dtype)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def test_triton_routes_as_the_reference(device, count, routing):
     logits[-1] = torch.nan
     dense = []
     for backend in ("reference", "triton"):
-        experts, weights = Kernels(device, backend).moe_route(logits, bias, routing)
+        experts, weights = Kernels(device, backend).bind(moe_route)(logits, bias, routing)
         assert all(len(set(row)) == routing.active for row in experts.tolist())
         assert experts.min() >= 0 and experts.max() < count and weights[-1].isnan().all()
         dense.append(torch.zeros_like(logits).scatter_(1, experts.long(), weights)[:-1])
@@ -54,7 +54,7 @@ def test_experts(kernels, randn, dtype, device, tokens, limit, hidden, width):
     activations = activate((gate_up[experts].double() * x[:, None, None]).sum(-1), limit)
     expected = ((down[experts] * activations[:, :, None]).sum(-1) * weights[..., None]).sum(1)
     addend = randn(tokens, hidden) if limit else None
-    out = kernels.moe_experts(x, experts.int(), weights, gate_up, down, limit, addend)
+    out = kernels.bind(moe_experts)(x, experts.int(), weights, gate_up, down, limit, addend)
     assert_near(out, expected + (addend if limit else 0), dtype)
 
 
@@ -75,7 +75,7 @@ def test_large_batches_of_experts_that_end_around_half_a_tile(device, hidden, wi
     gate_up, down = randn(5, 2 * width, hidden), randn(5, hidden, width)
     gate_up[1] = down[1] = torch.nan  # the first expert's last tiles reach into these
     ours, expected = (
-        Kernels(device, backend).moe_experts(x, experts, weights, gate_up, down, None)
+        Kernels(device, backend).bind(moe_experts)(x, experts, weights, gate_up, down, None)
         for backend in ("triton", "reference")
     )
     assert_near(ours, expected, torch.bfloat16)

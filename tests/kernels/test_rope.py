@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from disagg_kernels.attention import GqaCache
-from disagg_kernels.rope import Rotation
+from disagg_kernels.rope import Rotation, gqa_cache_write, rope, rope_cache_write
 from tests.support.tensors import assert_near
 
 ROWS, LIVE, E4M3 = [17, -1, 3, 47, 0], [0, 2, 3, 4], torch.float8_e4m3fn
@@ -33,7 +33,7 @@ def check_written(cache, expected):
 def test_rope_leaves_the_other_channels(kernels, randn, dtype, device, pairs):
     x, rotation = randn(5, 3, 40), rotation_of(24, pairs, device)
     expected = torch.cat([rotated(x[..., :24], rotation), x[..., 24:]], -1)
-    assert_near(kernels.rope(x, rotation), expected, dtype)
+    assert_near(kernels.bind(rope)(x, rotation), expected, dtype)
 
 
 @pytest.mark.parametrize(("shared", "pairs"), [(64, True), (8, False), (64, None), (0, None)])
@@ -44,7 +44,9 @@ def test_mla_write_returns_the_rotated_query(kernels, randn, dtype, device, shar
     expected = torch.cat([record[:, :48], rotated(record[:, None, 48:], rotation)[:, 0]], -1)
     cache = torch.full((4, 16, 48 + shared), torch.nan, dtype=dtype, device=device)
     rows = torch.tensor(ROWS, dtype=torch.int32, device=device)
-    result = kernels.rope_cache_write(q, record[:, :48], record[:, 48:], rotation, cache, rows)
+    result = kernels.bind(rope_cache_write)(
+        q, record[:, :48], record[:, 48:], rotation, cache, rows
+    )
     assert_near(result, expected_q, dtype)
     check_written(cache, expected)
 
@@ -56,7 +58,9 @@ def test_gqa_write(kernels, randn, dtype, device):
     keys, values = torch.full((2, 4, 16, 3, 24), torch.nan, dtype=dtype, device=device)
     rows = torch.tensor(ROWS, dtype=torch.int32, device=device)
     assert_near(
-        kernels.gqa_cache_write(q, k, v, rotation, GqaCache(keys, values), rows), expected_q, dtype
+        kernels.bind(gqa_cache_write)(q, k, v, rotation, GqaCache(keys, values), rows),
+        expected_q,
+        dtype,
     )
     assert_near(k, expected_k, dtype)
     check_written(keys, expected_k)
@@ -69,7 +73,7 @@ def test_gqa_write_to_8_bits_saturates(kernels, randn, device):
     pools = torch.full((2, 4, 16, 3, 24), torch.nan, device=device).to(E4M3)
     rows = torch.tensor(ROWS, dtype=torch.int32, device=device)
     cache = GqaCache(*pools, 0.125, 0.5)
-    kernels.gqa_cache_write(q, k, v, rotation_of(24, False, device), cache, rows)
+    kernels.bind(gqa_cache_write)(q, k, v, rotation_of(24, False, device), cache, rows)
     for pool, scaled in zip(pools.float(), (k * 8, v * 2), strict=True):
         check_written(pool, scaled.float().clamp(-448, 448).to(E4M3).float())
 
@@ -84,7 +88,7 @@ def test_packed_records(kernels, randn, dtype, device, scale_format, shared, siz
     expected_key = rotated(key[:, None], rotation)[LIVE, 0]
     cache = torch.full((4, 16, size), 255, dtype=torch.uint8, device=device)
     rows = torch.tensor(ROWS, dtype=torch.int32, device=device)
-    kernels.rope_cache_write(q, latent.flatten(1), key, rotation, cache, rows, scale_format)
+    kernels.bind(rope_cache_write)(q, latent.flatten(1), key, rotation, cache, rows, scale_format)
 
     records, tiles = cache.flatten(0, 1)[rows[LIVE]].cpu(), latent[LIVE].float().cpu()
     scales, exact = records[:, 512:528].view(torch.float32), tiles.abs().amax(2).double() / 448

@@ -7,6 +7,9 @@ import torch
 from disagg.client import RequestError
 from disagg.common.errors import ConfigError
 from disagg.engine.request import SamplingParams
+from disagg.models.layers.gqa import Gqa
+from disagg.models.layers.mla import Mla
+from disagg_kernels.rope import gqa_cache_write, rope_cache_write
 from tests.oracle.tiny_models import prompt
 from tests.support.engines import make_engine, request, run
 from tests.support.fleet import GREEDY, local_fleet, on_a_loop
@@ -29,8 +32,9 @@ def logprobs(engine, lengths, new):
 
 def round_what_is_written(engine, pow2):
     """Makes an fp32 cache hold the values that an 8-bit one would stand for."""
-    kernels = engine.runner.model.kernels
-    write_mla, write_gqa = kernels.rope_cache_write, kernels.gqa_cache_write
+    write_mla, write_gqa = map(
+        engine.runner.model.kernels.bind, (rope_cache_write, gqa_cache_write)
+    )
 
     def mla(q, latent, key, rotation, cache, rows, scale_format):
         scale = latent.abs().amax(1, keepdim=True).double() / 448
@@ -45,7 +49,9 @@ def round_what_is_written(engine, pow2):
             pool.copy_(pool.to(E4M3))
         return q
 
-    kernels.rope_cache_write, kernels.gqa_cache_write = mla, gqa
+    for block in engine.runner.model.blocks:
+        if write := {Mla: mla, Gqa: gqa}.get(type(block.attention)):
+            block.attention._write = write
 
 
 @FAMILIES

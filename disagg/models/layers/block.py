@@ -9,7 +9,7 @@ from torch import Tensor
 from disagg.kv_cache.parts import CachePart
 from disagg.models.fields import Fields
 from disagg.models.layers.norm import RmsNorm
-from disagg.models.layers.residual import Residual, SublayerInput
+from disagg.models.layers.residual import HyperConnection, Residual, SublayerInput
 from disagg.models.scope import Scope
 from disagg.models.step import Step
 from disagg_kernels.hyper_connections import Connection, hyper_read, hyper_write
@@ -45,21 +45,23 @@ class Block:
         if wanted is None or len(wanted):
             residual.write(self._mlp(residual.read(self._before_mlp)))
 
-    def _connection(self, scope: Scope, config: Fields, name: str) -> Connection | None:
+    def _connection(self, scope: Scope, config: Fields, name: str) -> HyperConnection | None:
         return None
 
 
 class HyperBlock(Block):
-    def _connection(self, scope: Scope, config: Fields, name: str) -> Connection:
+    def _connection(self, scope: Scope, config: Fields, name: str) -> HyperConnection:
         streams = config.count("hc_mult")
         logits, hidden = streams * (streams + 2), config.count("hidden_size")
         rounds = config.count("hc_sinkhorn_iters")
-        scope.bind(hyper_read, streams=streams, hidden=hidden, rounds=rounds)
-        scope.bind(hyper_write, streams=streams, hidden=hidden)
-        return Connection(
+        weights = Connection(
             scope.tensor(f"hc_{name}_fn", logits, streams * hidden),
             scope.tensor(f"hc_{name}_base", logits, dtype=torch.float32),
             scope.tensor(f"hc_{name}_scale", 3, dtype=torch.float32),
             config.number("hc_eps"),
             rounds,
+        )
+        read = scope.bind(hyper_read, streams=streams, hidden=hidden, rounds=rounds)
+        return HyperConnection(
+            weights, read, scope.bind(hyper_write, streams=streams, hidden=hidden)
         )

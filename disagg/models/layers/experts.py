@@ -33,8 +33,8 @@ def load_experts(
         traits["four_bit"] = first.four_bit and second.four_bit
     elif type(first) is not type(second):
         raise _unlike(scope, 0, down)
-    mix = scope.bind(op, **traits)
-    first, second = (scope.kernels.arranged(op, matrix) for matrix in (first, second))
+    mix, choice = scope.bind(op, **traits), scope.kernels.choose(op, dtype=scope.dtype, **traits)
+    first, second = (op.arranged(choice.backend, matrix) for matrix in (first, second))
     return partial(mix, gate_up=first, down=second, limit=limit)
 
 

@@ -41,11 +41,11 @@ class Gqa:
         keys = scope.ranks.share(kv_heads, "key-value heads")
         stored = scope.cache_format.e4m3 if scope.cache_format.in_8_bits else scope.dtype
         bias = config.flag("attention_bias", False)
-        self._kernels, self._layer = scope.kernels, scope.layer
+        self._layer = scope.layer
         traits = dict(heads=queries.count, kv_heads=keys.count, key_dim=dim, stored=stored)
         self._prefill = scope.bind(gqa_prefill, value_dim=dim, **traits)
-        scope.bind(gqa_cache_write, **traits)
-        scope.bind(gqa_decode, **traits)
+        self._write = scope.bind(gqa_cache_write, **traits)
+        self._decode = scope.bind(gqa_decode, **traits)
         self._heads, self._dim = [queries.count, keys.count, keys.count], dim
         self._qkv = scope.linear(
             hidden, bias=bias, q_proj=queries * dim, k_proj=keys * dim, v_proj=keys * dim
@@ -62,17 +62,17 @@ class Gqa:
         ]
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        kernels, batch, scale = self._kernels, step.batch, self._dim**-0.5
+        batch, scale = step.batch, self._dim**-0.5
         keys, values = (step.cache.of(part, self._layer) for part in self.parts)
         cache = GqaCache(keys, values, *self._cache_scales)
         q, k, v = self._qkv(x).view(len(x), -1, self._dim).split(self._heads, 1)
         if self._norms:
             q, k = self._norms[0](q), self._norms[1](k)
         assert step.rotation
-        q = kernels.gqa_cache_write(q, k, v, step.rotation, cache, batch.cache_rows)
+        q = self._write(q, k, v, step.rotation, cache, batch.cache_rows)
         outputs = []
         if batch.decode:
-            outputs.append(kernels.gqa_decode(q[batch.decode.tokens], cache, batch.decode, scale))
+            outputs.append(self._decode(q[batch.decode.tokens], cache, batch.decode, scale))
         if batch.prefill:
             t = batch.prefill.tokens
             outputs.append(self._prefill(q[t], k[t], v[t], cache, batch.prefill, scale))

@@ -44,7 +44,7 @@ class Indexer:
         self._pool = config.count("index_kpool") if pooled else 1
         if self._top_k % self._pool:
             raise config.error("index_topk", f"must be a multiple of index_kpool, {self._pool}")
-        self._kernels, self._layer, self._pairs = scope.kernels, scope.layer, pairs
+        self._layer, self._pairs = scope.layer, pairs
         self._query = scope.linear(config.count("q_lora_rank"), wq_b=heads * dim)
         self._key = Linear(scope.plain_matrix("wk", dim, hidden))
         self._key_norm = scope.tensor("k_norm.weight", dim), scope.tensor("k_norm.bias", dim)
@@ -54,10 +54,12 @@ class Indexer:
         self._select = scope.bind(
             index_select, heads=heads, kept=self._top_k // self._pool, **traits
         )
-        scope.bind(index_cache_write, **traits)
+        self._write = scope.bind(index_cache_write, **traits)
         if rotated := config.count("qk_rope_head_dim", least=0):
-            for count in (heads, 1):
+            self._rotate_queries, self._rotate_keys = (
                 scope.bind(rope, heads=count, head_dim=dim, rotated=rotated, pairs=pairs)
+                for count in (heads, 1)
+            )
         stored = scope.cache_format.e4m3 if self._scales else scope.dtype
         self.parts = [CachePart("index_keys", (dim,), stored, tokens_per_entry=self._pool)]
         if self._scales:
@@ -73,15 +75,14 @@ class Indexer:
             self.parts.append(CachePart("index_pending", shape, scope.dtype, None, saved_from=1))
 
     def __call__(self, x: Tensor, query_latent: Tensor, step: Step) -> Selection:
-        kernels = self._kernels
         cache, *pending = (step.cache.of(part, self._layer) for part in self.parts)
         scales = pending.pop(0) if self._scales else None
         keys = F.layer_norm(self._key(x), cache.shape[2:], *self._key_norm, eps=1e-6)
         q = self._query(query_latent).view(len(x), -1, keys.shape[1])
         if step.rotation:
             rotation = step.rotation._replace(pairs=self._pairs)
-            kernels.rope(q, rotation)
-            kernels.rope(keys[:, None], rotation)
+            self._rotate_queries(q, rotation)
+            self._rotate_keys(keys[:, None], rotation)
         # The published scores also carry two positive constants, which change no ranking.
         weights = self._head_weights.to_float32(x)
 
@@ -89,9 +90,7 @@ class Indexer:
         for sequences in filter(None, (step.batch.decode, step.batch.prefill)):
             t = sequences.tokens
             pooling = Pooling(self._pool_gate(x[t]), self._pool_bias, *pending) if pending else None
-            write = partial(
-                kernels.index_cache_write, keys[t], pooling, cache, sequences, scales, self._scales
-            )
+            write = partial(self._write, keys[t], pooling, cache, sequences, scales, self._scales)
             if pooling and sequences is step.batch.decode:
                 step.advance(write)
             else:

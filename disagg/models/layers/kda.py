@@ -31,12 +31,12 @@ class Kda:
         dim = kda.count("head_dim", config.get("linear_head_dim"))
         taps = kda.count("short_conv_kernel_size", config.get("linear_conv_kernel_dim", 4), least=2)
         width = heads * dim
-        self._kernels, self._layer = scope.kernels, scope.layer
+        self._layer = scope.layer
         traits = dict(heads=heads.count, head_dim=dim)
         self._prefill = scope.bind(kda_prefill, lower_bound=lower_bound, **traits)
         self._decode = scope.bind(kda_decode, lower_bound=lower_bound, taps=taps, **traits)
-        scope.bind(conv, channels=3 * width.count, taps=taps)
-        scope.bind(gated_norm, **traits)
+        self._convolve = scope.bind(conv, channels=3 * width.count, taps=taps)
+        self._gated_norm = scope.bind(gated_norm, **traits)
         self._splits = [3 * width.count, dim, width.count if full_gate else dim, heads.whole]
         self._heads = heads.slice
         gate: dict[str, int | Share] = {"g_proj": width} if full_gate else {"g_a_proj": dim}
@@ -74,7 +74,7 @@ class Kda:
         ]
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        kernels, head_shape = self._kernels, self._decay.bias.shape
+        head_shape = self._decay.bias.shape
         states, history = (step.cache.of(part, self._layer) for part in self.parts)
         history = history.flatten(2)
         qkv, decay_input, gate, beta = self._input(x).split(self._splits, 1)
@@ -105,7 +105,7 @@ class Kda:
             if snapshots:
                 tokens, rows = snapshots.last_inputs(len(self._conv) - 1)
                 history.flatten(0, 1)[rows] = qkv[tokens]
-            mixed = kernels.conv(qkv[t], self._conv, history, prefill)
+            mixed = self._convolve(qkv[t], self._conv, history, prefill)
             q, k, v = mixed.view(-1, 3, *head_shape).unbind(1)
             self._prefill(
                 q,
@@ -124,7 +124,7 @@ class Kda:
                 checkpoint_offsets=snapshots.offsets if snapshots else None,
                 checkpoint_state_indices=snapshots.states if snapshots else None,
             )
-            kernels.gated_norm(out[t], gate[t], self._norm, self._eps)
+            self._gated_norm(out[t], gate[t], self._norm, self._eps)
         return self._output(out.flatten(1))
 
 

@@ -37,12 +37,12 @@ class Mla:
         rank, value = config.count("kv_lora_rank"), config.count("v_head_dim")
         nope, shared = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim", least=0)
         config.only("num_key_value_heads", heads.whole)
-        self._kernels, self._layer = scope.kernels, scope.layer
+        self._layer = scope.layer
         self._sparse, self._indexer, self._nope = bool(selected), indexer, nope
         self._scale = (nope + shared) ** -0.5 * gain
         self._scales = scope.cache_format.scales
         traits = dict(heads=heads.count, rank=rank, shared=shared, scales=self._scales)
-        scope.bind(rope_cache_write, key_dim=nope + shared, pairs=pairs, **traits)
+        self._write = scope.bind(rope_cache_write, key_dim=nope + shared, pairs=pairs, **traits)
         if selected:
             self._attend_selected = scope.bind(sparse_mla, **traits)
         else:
@@ -78,7 +78,7 @@ class Mla:
         self.parts = [self._latents, *(indexer.parts if indexer else ())]
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        kernels, batch, scale = self._kernels, step.batch, self._scale
+        batch, scale = step.batch, self._scale
         cache, heads = step.cache.of(self._latents, self._layer), len(self._expansion)
         q, latent, shared_key = self._input(x).split(self._splits, 1)
         if self._query:
@@ -86,7 +86,7 @@ class Mla:
             q = self._query(query_latent)
             if self._indexer:
                 step.selection = self._indexer(x, query_latent, step)
-        q = kernels.rope_cache_write(
+        q = self._write(
             q.unflatten(1, (heads, -1)),
             self._latent_norm(latent),
             shared_key,

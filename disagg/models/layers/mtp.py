@@ -44,7 +44,7 @@ class MtpLayer:
         )
         self._join = Linear(scope.plain_matrix("eh_proj", hidden, 2 * hidden))
         self.block, self._takes_normed = form.make_block(scope), form.takes_normed
-        self._vocabulary, self._model_norm, self._kernels = vocabulary, norm, scope.kernels
+        self._vocabulary, self._model_norm = vocabulary, norm
 
     def __call__(
         self, following: Tensor, hidden: Tensor, step: Step, wanted: Tensor, *, own: bool = False
@@ -53,7 +53,7 @@ class MtpLayer:
         if self._takes_normed:
             hidden = (self._norm if own else self._model_norm)(hidden)
         inputs = self._token_norm(self._vocabulary.embed(following)), self._hidden_norm(hidden)
-        residual = Sum(self._join(torch.cat(inputs, 1)), self._kernels)
+        residual = Sum(self._join(torch.cat(inputs, 1)))
         self.block(residual, step, wanted)
         return residual.result()
 

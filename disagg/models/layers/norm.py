@@ -1,3 +1,5 @@
+"""RMSNorm, optionally fused with the residual addition before it."""
+
 from torch import Tensor
 
 from disagg.models.scope import Scope
@@ -9,5 +11,6 @@ class RmsNorm:
         self.weight, self.eps = scope.tensor("weight", width), eps
         self._norm = scope.bind(rms_norm, heads=heads, width=width)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._norm(x, self.weight, self.eps)
+    def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
+        """An `addend` is first added to x, in place."""
+        return self._norm(x, self.weight, self.eps, addend)

@@ -1,20 +1,28 @@
 """What flows from block to block. A sublayer reads its input here, and writes its output back."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from disagg.models.layers.norm import RmsNorm
-from disagg_kernels.backends import Kernels
 from disagg_kernels.hyper_connections import Connection, Mixing, Written
 
 
+class HyperConnection(NamedTuple):
+    """One sublayer's hyper-connection weights, and the kernels that apply them."""
+
+    weights: Connection
+    read: Callable[..., tuple[Tensor, Mixing]]
+    write: Callable[..., Tensor]
+
+
 class SublayerInput(NamedTuple):
-    """How one sublayer reads."""
+    """The norm, and any hyper-connection, through which a sublayer reads the residual."""
 
     norm: RmsNorm
-    connection: Connection | None = None
+    connection: HyperConnection | None = None
 
 
 class Residual(Protocol):
@@ -32,14 +40,12 @@ class Residual(Protocol):
 class Sum:
     """An output is added by the next read, in the same launch as its norm."""
 
-    def __init__(self, x: Tensor, kernels: Kernels) -> None:
-        self._x, self._kernels = x, kernels
+    def __init__(self, x: Tensor) -> None:
+        self._x = x
         self._output: Tensor | None = None
 
     def read(self, sublayer: SublayerInput) -> Tensor:
-        return self._kernels.rms_norm(
-            self._x, sublayer.norm.weight, sublayer.norm.eps, self._output
-        )
+        return sublayer.norm(self._x, self._output)
 
     def write(self, output: Tensor) -> None:
         self._output = output
@@ -58,16 +64,18 @@ class Streams:
     next read."""
 
     _mixing: Mixing
+    _connection: HyperConnection  # of the latest read
 
-    def __init__(self, x: Tensor, count: int, kernels: Kernels) -> None:
-        self._streams, self._kernels = torch.stack([x] * count, 1), kernels
+    def __init__(self, x: Tensor, count: int) -> None:
+        self._streams = torch.stack([x] * count, 1)
         self._written: Written | None = None
 
     def read(self, sublayer: SublayerInput) -> Tensor:
         norm, connection = sublayer
         assert connection
-        x, self._mixing = self._kernels.hyper_read(
-            self._streams, connection, norm.weight, norm.eps, self._written
+        self._connection = connection
+        x, self._mixing = connection.read(
+            self._streams, connection.weights, norm.weight, norm.eps, self._written
         )
         return x
 
@@ -82,4 +90,4 @@ class Streams:
 
     def result(self) -> Tensor:
         assert self._written
-        return self._kernels.hyper_write(self._streams, *self._written).mean(1)
+        return self._connection.write(self._streams, *self._written).mean(1)

@@ -48,7 +48,7 @@ def mixture(
     **quantisation: Any,
 ) -> Tensor:
     shuffled = all(getattr(matrix, "is_shuffled", False) for matrix in (gate_up, down))
-    require(shuffled, "the aiter backend takes experts from Kernels.arranged")
+    require(shuffled, "the aiter backend takes experts from Operation.arranged")
     out = fused_moe(
         hidden_states=x,
         w1=gate_up,
