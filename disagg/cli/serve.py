@@ -139,7 +139,7 @@ def serve(
     flags = {name: value for name, value in context.params.items() if name not in own}
     settings = ServeConfig.load(config, flags)
     if dry_run:
-        from disagg.cli import dry_run as forecast
+        from disagg.launcher import dry_run as forecast
 
         fits = forecast.dry_run(settings, request_tokens=request_tokens, gpu_memory_gib=gpu_memory)
         raise Exit(0 if fits else 1)

@@ -58,7 +58,7 @@ def verify(
     fixed = {"model": model or "", "kernel_table": None, "grpc_port": 0, "http_port": 0}
     config = ServeConfig.load(None, context.params | fixed)
     if kernel_table or not model:
-        from disagg.cli.kernel_table import print_kernel_table
+        from disagg.verify.kernel_table import print_kernel_table
 
         passed = print_kernel_table(config)
     else:

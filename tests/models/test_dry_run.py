@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from disagg.cli.dry_run import dry_run
 from disagg.common import hub
 from disagg.common.errors import ConfigError, ModelError
 from disagg.common.settings import EngineConfig, ServeConfig
 from disagg.distributed.tensor_parallel import Ranks
 from disagg.engine.startup.memory_plan import plan_memory
+from disagg.launcher.dry_run import dry_run
 from disagg.models.loader import load_model
 from disagg_kernels.backends import Kernels
 from tests.oracle import kimi_k3, make_slice, quantised_models
