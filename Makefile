@@ -13,7 +13,7 @@ INSTALLED := $(VENV)/.installed
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos protos/disagg/v1/*.proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
 
-.PHONY: demo test test-faults test-slow test-build test-deploy test-gpu lint dashboards protos check-protos
+.PHONY: demo test test-faults test-slow test-build test-deploy test-gpu lint dashboards settings protos check-protos
 
 demo: $(INSTALLED)
 	$(BIN)/disagg demo
@@ -44,6 +44,9 @@ lint: $(INSTALLED) check-protos
 
 dashboards: $(INSTALLED)
 	$(BIN)/python deploy/grafana/generate.py
+
+settings: $(INSTALLED)
+	$(BIN)/python scripts/generate_settings.py
 
 protos: $(INSTALLED)
 	$(call PROTOC,.)

@@ -1,10 +1,14 @@
 import inspect
-from dataclasses import fields
+import pickle
+import runpy
+from dataclasses import FrozenInstanceError, fields, replace
+from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
-from disagg.cli.gateway import gateway
-from disagg.cli.serve import serve
+from disagg.cli.main import app
+from disagg.cli.serve import gateway, serve
 from disagg.cluster.placement import Share, share_in_pools, share_of
 from disagg.common.errors import ConfigError
 from disagg.common.settings import ServeConfig, SidecarConfig
@@ -23,6 +27,38 @@ def test_every_flag_is_a_key():
     flags = set(inspect.signature(serve).parameters) - {"context", "config"}
     flags -= {"dry_run", "request_tokens", "gpu_memory"}  # these start nothing
     assert flags == {field.name for field in fields(ServeConfig)}
+
+
+def test_the_docs_and_the_chart_are_current():
+    script = runpy.run_path(str(Path(__file__).parents[1] / "scripts/generate_settings.py"))
+    for file, content in script["generated"]().items():
+        assert file.read_text() == content, f"{file.name} is out of date: run make settings"
+
+
+def test_flags_reach_the_config_as_their_types(monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        "disagg.launcher.service.serve_until_signalled", lambda config, *_: seen.append(config)
+    )
+    line = "serve m --page-size 16 --prefill 0 --local-prefill-below 7 --no-prefix-cache"
+    line += " --kernel rope=triton --kernel conv=reference"
+    result = CliRunner().invoke(app, line.split(), env={"DISAGG_API_KEY": "one"})
+    assert result.exit_code == 0, result.output
+    (config,) = seen
+    assert (config.page_size, config.prefill, config.local_prefill_below) == (16, 0, 7)
+    assert config.kernel == dict(rope="triton", conv="reference") and config.api_key == ("one",)
+    assert config.no_prefix_cache is True and config.no_request_log is False
+
+
+def test_a_config_is_a_frozen_value():
+    config = ServeConfig("m", decode=2)
+    assert pickle.loads(pickle.dumps(config)) == config == replace(ServeConfig("m"), decode=2)
+    with pytest.raises(FrozenInstanceError):
+        config.decode = 3
+    with pytest.raises(ValueError, match="decoed"):
+        ServeConfig("m", decoed=2)
+    with pytest.raises(ConfigError, match="--decode must be at least 1, not 0"):
+        replace(config, decode=0)
 
 
 def test_a_flag_overrides_the_file(load):
@@ -77,11 +113,12 @@ def test_a_file_in_a_legacy_encoding_is_named(tmp_path):
         ("decode: 1.5", "--decode must be a whole number"),
         ("prefill: yes", "--prefill must be a whole number"),
         ("http_port: 70000", "--http-port must be at most 65535"),
+        ("local_prefill_below: -1", "--local-prefill-below must be auto or a number of tokens"),
         ("kernel: [triton]", "OP=BACKEND"),
         ("- a list", "key: value"),
         ("a: [", "line 1 is not valid YAML"),
-        ("decode: 2\n\tprefill: 1", "line 2 .* a tab"),
-        ("decode:\u00a02\nprefill: 1", "no-break spaces"),
+        ("decode: 2\n\tprefill: 1", r"line 2 is not valid YAML: .*\\t"),
+        ("decode:\u00a02\nprefill: 1", "line 2 is not valid YAML"),
         ("max-seqs: 2\nmax_seqs: 3", "line 2: max_seqs is given twice"),
         ("cache_tokens: 8,192", "--cache-tokens must be a whole number, not '8,192'"),
         ("decode: -1", "--decode must be at least 1"),

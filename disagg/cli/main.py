@@ -1,3 +1,5 @@
+"""The entry point of the `disagg` command."""
+
 import sys
 from importlib import metadata
 from typing import Annotated
@@ -6,10 +8,9 @@ import typer
 
 from disagg.cli.bench import bench
 from disagg.cli.demo import demo
-from disagg.cli.gateway import gateway
 from disagg.cli.generate import generate
 from disagg.cli.scale import restart, scale
-from disagg.cli.serve import serve
+from disagg.cli.serve import gateway, serve
 from disagg.cli.status import status
 from disagg.cli.verify import VerifyCommand, verify
 from disagg.client import RequestError

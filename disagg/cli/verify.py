@@ -1,12 +1,15 @@
+"""`disagg verify`."""
+
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Context, Exit, Option
+from typer import Exit, Option
 from typer.core import TyperCommand
 
-from disagg.cli import options
+from disagg.cli.flags import declared, with_flags
 from disagg.common.errors import ConfigError
-from disagg.common.settings import CHOICES, ServeConfig
+from disagg.common.settings import ServeConfig
+from disagg.common.settings_base import about, choices
 
 
 class VerifyCommand(TyperCommand):
@@ -21,26 +24,13 @@ class VerifyCommand(TyperCommand):
 
 
 def _may_be_backend(word: str) -> bool:
-    """A misspelt one too, so that it is refused as such."""
+    """True for a misspelt backend too, so that the error names --kernels."""
     other = word.startswith("-") or "/" in word or Path(word).is_dir()
-    return word in CHOICES["kernels"] or not other
+    return word in choices(ServeConfig.__dataclass_fields__["kernels"].type) or not other
 
 
+@with_flags([field for field in declared(ServeConfig) if about(field).verify])
 def verify(
-    context: Context,
-    model: Annotated[str | None, Argument(help="A Hugging Face name or a folder.")] = None,
-    ray_address: options.RayAddress = None,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
-    quantization: options.Quantization = None,
-    tensor_parallel: options.TensorParallel = None,
-    kv_cache_dtype: options.KvCacheDtype = None,
-    kv_scale_format: options.KvScaleFormat = None,
-    kernels: options.Kernels = None,
-    kernel: options.Kernel = None,
-    page_size: options.PageSize = None,
-    chunk_size: options.ChunkSize = None,
-    cache_tokens: options.CacheTokens = None,
     kernel_table: Annotated[
         bool,
         Option(
@@ -49,14 +39,13 @@ def verify(
             "--kernels alone does the same.",
         ),
     ] = False,
-    speculative_tokens: options.SpeculativeTokens = None,
-    host_cache_gib: options.HostCacheGib = None,
+    **flags: Any,
 ) -> None:
     """Compare disaggregated, colocated and transformers' log-probabilities; fail if they differ."""
-    if not (model or kernel_table or kernels or kernel):
+    model = flags["model"]
+    if not (model or kernel_table or flags["kernels"] or flags["kernel"]):
         raise ConfigError("name a model, or check the kernels alone: disagg verify --kernels")
-    fixed = {"model": model or "", "kernel_table": None, "grpc_port": 0, "http_port": 0}
-    config = ServeConfig.load(None, context.params | fixed)
+    config = ServeConfig.load(None, flags | {"model": model or "", "grpc_port": 0, "http_port": 0})
     if kernel_table or not model:
         from disagg.verify.kernel_table import print_kernel_table
 

@@ -1,200 +1,30 @@
-"""The settings of `disagg serve` and `disagg gateway`, from flags and from a YAML file."""
+"""The settings of `disagg serve`, `disagg gateway` and `disagg verify`.
+
+A field here is the only declaration of its setting: the flag, its help, the YAML key and the
+validation follow from it. `make settings` then updates docs/settings.md and the Helm chart.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BeforeValidator, Field, NonNegativeInt
+from pydantic.dataclasses import dataclass
 
 from disagg.common.errors import ConfigError
+from disagg.common.settings_base import Group, Settings, setting
 from disagg.common.settings_file import read_settings
 
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = get_args(Role)
-
-PAGE_SIZES = 16, 32, 64, 128
-CHOICES: dict[str, tuple[str | int | None, ...]] = {
-    "device": ("auto", "cpu", "cuda"),
-    "dtype": ("auto", "float32", "bfloat16", "float16"),
-    "quantization": (None, "fp8"),
-    "kv_cache_dtype": ("auto", "fp8", "fp8_ds_mla"),
-    "kv_scale_format": ("auto", "pow2_fp32", "arbitrary_fp32"),
-    "kernels": ("auto", "reference", "triton", "aiter"),
-    "kv_transport": ("auto", "grpc"),
-    "page_size": PAGE_SIZES,
-    "speculative_tokens": tuple(range(9)),
-    "log_format": ("auto", "text", "json"),
-}
-_MAY_BE_ZERO = (
-    "prefill", "grpc_port", "http_port", "max_queue", "drain_seconds", "state_checkpoints",
-    "controller_port", "speculative_tokens",
-)  # fmt: skip
-_KINDS = {int: "a whole number", bool: "true or false", str: "text"}
-
-
-@dataclass(frozen=True)
-class _Checked:
-    def __post_init__(self) -> None:
-        for setting in fields(self):
-            _check(setting.name, getattr(self, setting.name), setting.type)
-
-
-@dataclass(frozen=True)
-class EngineConfig(_Checked):
-    """What one worker needs. None leaves a size to the worker, which knows its memory."""
-
-    model: str
-    device: str = "auto"
-    dtype: str = "auto"
-    kernels: str = "auto"
-    kernel: dict[str, str] = field(default_factory=dict)
-    page_size: int = 64
-    chunk_size: int | None = None
-    cache_tokens: int | None = None
-    max_seqs: int | None = None
-    max_model_len: int | None = None
-    max_queue: int = 1024
-    kv_cache_dtype: str = "auto"
-    kv_scale_format: str = "auto"
-    quantization: str | None = field(default=None, kw_only=True)
-    no_prefix_cache: bool = field(default=False, kw_only=True)
-    state_checkpoints: int | None = field(default=None, kw_only=True)
-    local_prefill_below: int | str = field(default="auto", kw_only=True)
-    kv_transport: str = field(default="auto", kw_only=True)
-    speculative_tokens: int = field(default=0, kw_only=True)
-    host_cache_gib: int | None = field(default=None, kw_only=True)
-
-
-@dataclass(frozen=True, kw_only=True)
-class GatewayConfig(_Checked):
-    host: str = "127.0.0.1"
-    grpc_port: int = 50051
-    http_port: int = 8000
-    grpc_socket: str | None = None
-    http_socket: str | None = None
-    max_queue: int = 1024
-    drain_seconds: int = 30
-    worker_wait_seconds: int = 60
-    log_format: str = "auto"
-    no_request_log: bool = False
-
-    api_key: tuple[str, ...] = field(default=(), repr=False)
-    api_key_file: str | None = None
-    allow_unauthenticated: bool = False
-    tls_cert: str | None = None
-    tls_key: str | None = None
-    cluster_secret_file: str | None = None
-    cluster_tls_cert: str | None = None
-    cluster_tls_key: str | None = None
-    cluster_tls_ca: str | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class SidecarConfig(GatewayConfig):
-    controller: str
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        host, _, port = self.controller.rpartition(":")
-        if not host or "/" in host or not port.isdecimal() or not 0 < int(port) <= 65535:
-            raise ConfigError(f"--controller must be HOST:PORT, not {self.controller!r}")
-
-    @classmethod
-    def load(cls, file: Path | None, flags: Mapping[str, Any]) -> "SidecarConfig":
-        values = _in_file(cls, file) | _given(flags)
-        if "controller" not in values:
-            raise ConfigError("give --controller HOST:PORT, which `disagg status` shows")
-        return cls(**values)
-
-
-@dataclass(frozen=True)
-class ServeConfig(GatewayConfig, EngineConfig):
-    prefill: int = 1
-    decode: int = 1
-    ray_address: str | None = None
-    pools: bool = False
-    controller_port: int = 0
-    watch_config: bool = False
-    served_model_name: str | None = None
-    chat_template: str | None = None
-
-    max_prefill: int | None = None
-    max_decode: int | None = None
-    autoscale_seconds: int = 10
-    step_timeout_seconds: int = 300
-
-    tensor_parallel: int = 1
-    prefill_tensor_parallel: int | None = None
-    decode_tensor_parallel: int | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.pools and not self.ray_address:
-            raise ConfigError("--pools needs --ray-address: a private Ray has one node")
-        for role in ROLES:
-            if (most := self.most_workers(role)) and most < self.workers(role):
-                raise ConfigError(f"--max-{role} {most} is below --{role} {self.workers(role)}")
-
-    def workers(self, role: Role) -> int:
-        return self.prefill if role == "prefill" else self.decode
-
-    def ranks(self, role: Role) -> int:
-        own = self.prefill_tensor_parallel if role == "prefill" else self.decode_tensor_parallel
-        return own or self.tensor_parallel
-
-    def most_workers(self, role: Role) -> int | None:
-        """None unless the role is autoscaled."""
-        return self.max_prefill if role == "prefill" else self.max_decode
-
-    @classmethod
-    def load(cls, file: Path | None, flags: Mapping[str, Any]) -> "ServeConfig":
-        """The file's keys, overridden by the flags that are not None."""
-        values, given = _in_file(cls, file), _given(flags)
-        kernel = parse_kernels(values.get("kernel")) | parse_kernels(given.get("kernel"))
-        values |= given | {"kernel": kernel}
-        if isinstance(below := values.get("local_prefill_below"), str) and below.isdecimal():
-            values["local_prefill_below"] = int(below)
-        if "model" not in values:
-            raise ConfigError("name a model: disagg serve MODEL")
-        if values.get("watch_config") and not file:
-            raise ConfigError("--watch-config needs --config")
-        return cls(**values)
-
-
-def _in_file(config: type[_Checked], file: Path | None) -> dict[str, Any]:
-    return read_settings(file, {s.name: s.type for s in fields(config)}) if file else {}
-
-
-def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value not in (None, ())}
-
-
-def _check(name: str, value: Any, declared: Any) -> None:
-    flag = "--" + name.replace("_", "-")
-    if name == "kernel":
-        return  # the worker knows the operations and their backends
-    if name == "api_key":  # its value stays out of messages
-        if not isinstance(value, tuple | list) or not all(isinstance(key, str) for key in value):
-            raise ConfigError(f"{flag} must be a key or a list of keys")
-        return
-    if name == "local_prefill_below":
-        if value != "auto" and not (type(value) is int and value >= 0):
-            raise ConfigError(f"{flag} must be auto or a number of tokens, not {value!r}")
-        return
-    allowed = get_args(declared) or (declared,)
-    if type(value) not in allowed:
-        raise ConfigError(f"{flag} must be {_KINDS[allowed[0]]}, not {value!r}")
-    if name in CHOICES and value not in CHOICES[name]:
-        choices = ", ".join(str(choice) for choice in CHOICES[name] if choice is not None)
-        raise ConfigError(f"{flag} must be one of {choices}, not {value!r}")
-    least = 0 if name in _MAY_BE_ZERO else 1
-    if type(value) is int and value < least:
-        raise ConfigError(f"{flag} must be at least {least}, not {value}")
-    if name.endswith("_port") and value > 65535:
-        raise ConfigError(f"{flag} must be at most 65535, not {value}")
+PageSize = Literal[16, 32, 64, 128]
+PAGE_SIZES: tuple[int, ...] = get_args(PageSize)
+API_KEY_VARIABLE = "DISAGG_API_KEY"  # unlike a flag, the environment is hidden from other users
 
 
 def parse_kernels(value: Any) -> dict[str, str]:
-    """A mapping, or one or more OP=BACKEND."""
+    """Backends by operation, from a mapping or from one or more OP=BACKEND."""
     if isinstance(value, dict):
         return {str(op): str(backend) for op, backend in value.items()}
     items = value if isinstance(value, list | tuple) else [value] if value else []
@@ -202,3 +32,212 @@ def parse_kernels(value: Any) -> dict[str, str]:
         if "=" not in str(item):
             raise ConfigError(f"--kernel takes OP=BACKEND, not {item!r}")
     return dict(str(item).split("=", 1) for item in items)
+
+
+Count = Annotated[int, Field(ge=1)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+Strings = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
+# Flags and YAML values arrive as text, which pydantic does not convert for a Literal of numbers.
+_AS_NUMBER = BeforeValidator(lambda v: int(v) if str(v).strip().isdecimal() else v)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SharedConfig(Settings):
+    max_queue: NonNegativeInt = setting(
+        1024, Group.SCHEDULING, "Requests that may wait on one worker, or for a worker to be ready."
+    )
+
+
+# fmt: off
+@dataclass(frozen=True)
+class EngineConfig(_SharedConfig):
+    """Settings of one worker's engine. A size of None is worked out from the worker's memory."""
+
+    model: str = setting(MISSING, Group.MODEL, "A Hugging Face name or a folder.", verify=True)
+    device: Literal["auto", "cpu", "cuda"] = setting(
+        "auto", Group.MODEL, "Where the model runs; cuda includes ROCm.", verify=True)
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
+        "auto", Group.MODEL, "The dtype of weights and activations.", verify=True,
+        shown_default="bfloat16 on a GPU; float32 on a CPU or for a float32 checkpoint")
+    quantization: Literal["fp8"] | None = setting(
+        None, Group.MODEL, "Quantise a 16-bit checkpoint while loading it.",
+        shown_default="the checkpoint's", verify=True)
+
+    kernels: Literal["auto", "reference", "triton", "aiter"] = setting(
+        "auto", Group.KERNELS, "The backend of all operations.", verify=True)
+    kernel: Annotated[dict[str, str], BeforeValidator(parse_kernels)] = setting(
+        {}, Group.KERNELS, "The backend of one operation.", metavar="OP=BACKEND", verify=True)
+
+    page_size: Annotated[PageSize, _AS_NUMBER] = setting(
+        64, Group.KV_CACHE, "Tokens in a KV cache page (block).", verify=True)
+    cache_tokens: Count | None = setting(
+        None, Group.KV_CACHE, "The size of each worker's KV cache, in tokens.",
+        shown_default="what is left of the GPU's memory, or of 1.5 GiB on a CPU", verify=True)
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_ds_mla"] = setting(
+        "auto", Group.KV_CACHE, "The KV cache's format; auto follows --dtype.", verify=True)
+    kv_scale_format: Literal["auto", "pow2_fp32", "arbitrary_fp32"] = setting(
+        "auto", Group.KV_CACHE, "The scales of a packed fp8 MLA cache.",
+        shown_default="arbitrary_fp32 for GLM models, else pow2_fp32", verify=True)
+    host_cache_gib: Count | None = setting(
+        None, Group.KV_CACHE, "Offload sparse MLA's latents to this much host memory on each "
+        "decode rank.", verify=True)
+    no_prefix_cache: bool = setting(False, Group.KV_CACHE, "Turn prefix caching off.")
+    state_checkpoints: NonNegativeInt | None = setting(
+        None, Group.KV_CACHE, "Snapshots of recurrent state that each worker keeps for prefix "
+        "caching.", shown_default="20% of the cache memory, up to 4096")
+    kv_transport: Literal["auto", "grpc"] = setting(
+        "auto", Group.KV_CACHE, "The KV transfer's transport; auto uses shared memory or CUDA IPC "
+        "on one host, and gRPC otherwise.")
+
+    chunk_size: Count | None = setting(
+        None, Group.SCHEDULING, "Chunked prefill: the most prompt tokens in one step.",
+        shown_default="8192 on a GPU, 512 on a CPU", verify=True)
+    max_seqs: Count | None = setting(
+        None, Group.SCHEDULING, "Requests running at once on one worker.",
+        shown_default="up to 256, with their state in 30% of the cache memory")
+    max_model_len: Count | None = setting(
+        None, Group.SCHEDULING, "The most tokens in a prompt and its completion.",
+        shown_default="the model's, capped by the KV cache")
+    local_prefill_below: NonNegativeInt | Literal["auto"] = setting(
+        "auto", Group.SCHEDULING, "A decode worker prefills a prompt itself if it lacks fewer of "
+        "its tokens; auto weighs what each side has cached.", expected="auto or a number of tokens")
+    speculative_tokens: Annotated[int, Field(ge=0, le=8)] = setting(
+        0, Group.SCHEDULING, "Speculative decoding: draft tokens a step, up to 8, from the "
+        "checkpoint's MTP layer.", verify=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewayConfig(_SharedConfig):
+    """Settings of a gateway, whether in `disagg serve` or as a sidecar."""
+
+    host: str = setting("127.0.0.1", Group.LISTENERS, "The address to listen on.")
+    grpc_port: Port = setting(50051, Group.LISTENERS, "The gRPC port; 0 picks a free one.")
+    http_port: Port = setting(8000, Group.LISTENERS, "The HTTP port; 0 picks a free one.")
+    grpc_socket: str | None = setting(
+        None, Group.LISTENERS, "A Unix socket in place of the gRPC port.", metavar="PATH")
+    http_socket: str | None = setting(
+        None, Group.LISTENERS, "A Unix socket in place of the HTTP port.", metavar="PATH")
+
+    drain_seconds: NonNegativeInt = setting(
+        30, Group.FAILOVER, "Time for running requests to finish when a worker or gateway stops.")
+    worker_wait_seconds: Count = setting(
+        60, Group.FAILOVER, "How long a request waits while no decode worker is ready.")
+
+    log_format: Literal["auto", "text", "json"] = setting(
+        "auto", Group.LOGGING, "The log's format; auto is text on a terminal and JSON otherwise.")
+    no_request_log: bool = setting(False, Group.LOGGING, "Leave out each request's log lines.")
+
+    api_key: Strings = setting(
+        (), Group.SECURITY, "An API key that clients must send.", metavar="KEY",
+        envvar=API_KEY_VARIABLE, expected="a key or a list of keys", secret=True)
+    api_key_file: str | None = setting(
+        None, Group.SECURITY, "API keys, one a line, in UTF-8.", metavar="FILE")
+    allow_unauthenticated: bool = setting(
+        False, Group.SECURITY, "Allow a --host beyond loopback with no API key.")
+    tls_cert: str | None = setting(
+        None, Group.SECURITY, "A PEM certificate chain, for TLS on both ports.", metavar="FILE")
+    tls_key: str | None = setting(None, Group.SECURITY, "The key of --tls-cert.", metavar="FILE")
+    cluster_secret_file: str | None = setting(
+        None, Group.SECURITY, "The secret of internal calls: at least 16 characters.",
+        shown_default="a random one, which your other commands on this host find", metavar="FILE")
+    cluster_tls_cert: str | None = setting(
+        None, Group.SECURITY, "A PEM certificate for the name disagg, for mutual TLS on internal "
+        "calls.", metavar="FILE")
+    cluster_tls_key: str | None = setting(
+        None, Group.SECURITY, "The key of --cluster-tls-cert.", metavar="FILE")
+    cluster_tls_ca: str | None = setting(
+        None, Group.SECURITY, "The authority that signed --cluster-tls-cert.", metavar="FILE")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SidecarConfig(GatewayConfig):
+    """Settings of `disagg gateway`."""
+
+    controller: str = setting(
+        MISSING, Group.FLEET, "The controller's address, which `disagg status` shows.",
+        metavar="HOST:PORT")
+
+    def __post_init__(self) -> None:
+        host, _, port = self.controller.rpartition(":")
+        if not host or "/" in host or not port.isdecimal() or not 0 < int(port) <= 65535:
+            raise ConfigError(f"--controller must be HOST:PORT, not {self.controller!r}")
+
+    @classmethod
+    def load(cls, file: Path | None, flags: Mapping[str, Any]) -> "SidecarConfig":
+        """The YAML file's values, overridden by the flags that were given."""
+        values = read_settings(file, cls.__dataclass_fields__) | _given(flags)
+        if "controller" not in values:
+            raise ConfigError("give --controller HOST:PORT, which `disagg status` shows")
+        return cls(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeConfig(GatewayConfig, EngineConfig):
+    """Settings of `disagg serve`: those of the gateway, the engines and the fleet."""
+
+    served_model_name: str | None = setting(
+        None, Group.MODEL, "The model's name in the APIs.", shown_default="MODEL")
+    chat_template: str | None = setting(
+        None, Group.MODEL, "A Jinja chat template.", shown_default="the model's", metavar="FILE")
+
+    prefill: NonNegativeInt = setting(
+        1, Group.FLEET, "Prefill workers; with 0, the decode workers also prefill.")
+    decode: Count = setting(1, Group.FLEET, "Decode workers.")
+    max_prefill: Count | None = setting(None, Group.FLEET, "Autoscale from --prefill up to this.")
+    max_decode: Count | None = setting(None, Group.FLEET, "Autoscale from --decode up to this.")
+    autoscale_seconds: Count = setting(
+        10, Group.FLEET, "Load is averaged over this to scale up, and 6 times it to scale down.")
+    watch_config: bool = setting(
+        False, Group.FLEET, "Resize when prefill or decode changes in the --config file.")
+    ray_address: str | None = setting(
+        None, Group.FLEET, "Join this Ray cluster, whose nodes have disagg installed.",
+        shown_default="start a private one", metavar="ADDRESS", verify=True)
+    pools: bool = setting(
+        False, Group.FLEET, "Node pools: put each rank on a node with its role as a Ray resource.")
+    controller_port: Port = setting(
+        0, Group.FLEET, "The controller's port, for sidecars; 0 picks a free one.")
+    step_timeout_seconds: Count = setting(
+        300, Group.FAILOVER, "Restart a worker whose step, or silence while loading, is longer.")
+
+    tensor_parallel: Count = setting(
+        1, Group.PARALLELISM, "Tensor-parallel ranks in each worker.", verify=True)
+    prefill_tensor_parallel: Count | None = setting(
+        None, Group.PARALLELISM, "Overrides --tensor-parallel for prefill workers.")
+    decode_tensor_parallel: Count | None = setting(
+        None, Group.PARALLELISM, "Overrides --tensor-parallel for decode workers.")
+
+    def __post_init__(self) -> None:
+        if self.pools and not self.ray_address:
+            raise ConfigError("--pools needs --ray-address: a private Ray has one node")
+        for role in ROLES:
+            if (most := self.most_workers(role)) and most < self.workers(role):
+                raise ConfigError(f"--max-{role} {most} is below --{role} {self.workers(role)}")
+
+    def workers(self, role: Role) -> int:
+        return getattr(self, role)
+
+    def ranks(self, role: Role) -> int:
+        """Ranks in each worker of this role."""
+        return getattr(self, f"{role}_tensor_parallel") or self.tensor_parallel
+
+    def most_workers(self, role: Role) -> int | None:
+        """The autoscaler's upper limit, or None if the role is not autoscaled."""
+        return getattr(self, f"max_{role}")
+
+    @classmethod
+    def load(cls, file: Path | None, flags: Mapping[str, Any]) -> "ServeConfig":
+        """The YAML file's values, overridden by the flags that were given."""
+        values, given = read_settings(file, cls.__dataclass_fields__), _given(flags)
+        kernel = parse_kernels(values.get("kernel")) | parse_kernels(given.get("kernel"))
+        values |= given | {"kernel": kernel}
+        if "model" not in values:
+            raise ConfigError("name a model: disagg serve MODEL")
+        config = cls(**values)
+        if config.watch_config and not file:
+            raise ConfigError("--watch-config needs --config")
+        return config
+# fmt: on
+
+
+def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value not in (None, (), [])}

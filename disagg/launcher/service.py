@@ -1,11 +1,12 @@
-"""A whole service on this machine: Ray, the fleet and a gateway, for as long as some work lasts."""
+"""Starts and stops a whole service: Ray, the controller, the workers and a gateway."""
 
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,25 +19,49 @@ from disagg.cluster.ray.session import ray_session
 from disagg.common import hub
 from disagg.common.errors import DisaggError
 from disagg.common.logs import log_to_stderr, with_log_format
-from disagg.common.settings import ServeConfig
+from disagg.common.settings import API_KEY_VARIABLE, ServeConfig
 from disagg.gateway.api.authentication import Authentication
 from disagg.gateway.api.listeners import check_listeners, check_port
 from disagg.gateway.api.status import requests_are_open
 from disagg.gateway.model_info import ModelInfo, pack_model_files
 from disagg.gateway.routing.registry import WorkerRegistry
 from disagg.gateway.server import Gateway
-from disagg.launcher.signals import SIGNALS, until_signalled
+from disagg.launcher.config_watch import resize_with_the_file
+from disagg.launcher.local_secret import shared_with_this_user
+from disagg.launcher.signals import SIGNALS, cancel_on_signals
 from disagg.v1.controller_pb2 import WORKER_STATE_FAILED, WORKER_STATE_READY
 
 log = logging.getLogger(__name__)
 
+Work = Callable[[Gateway], Coroutine[Any, Any, Any]]
 
-def run_service(
-    config: ServeConfig, work: Callable[[Gateway], Coroutine[Any, Any, Any]], *, brief: bool = True
-) -> Any:
-    """Run `work` once every worker is ready, then stop everything. SIGINT and SIGTERM drain the
-    gateway, stop everything and raise KeyboardInterrupt. `brief` keeps the log for a person who
-    waits for the work's own output."""
+
+def serve_until_signalled(
+    config: ServeConfig, reread: Callable[[], ServeConfig], on_ready: Callable[[Gateway], None]
+) -> None:
+    """Runs `disagg serve`. `reread` loads the configuration again, for --watch-config."""
+
+    async def serve(gateway: Gateway) -> None:
+        controller_port = int(gateway.core.fleet.controller.rpartition(":")[2])
+        secret = gateway.auth.cluster.secret
+        with contextlib.ExitStack() as shared:
+            if not config.cluster_secret_file:
+                for listener in (gateway.http_port or gateway.http_address, controller_port):
+                    shared.enter_context(shared_with_this_user(secret, listener))
+            on_ready(gateway)
+            if config.watch_config:
+                await resize_with_the_file(gateway.core.fleet, config, reread)
+            await asyncio.Event().wait()
+
+    os.environ.pop(API_KEY_VARIABLE, None)  # or every process of a private Ray would inherit it
+    run_service(config, serve, brief=False)
+
+
+def run_service(config: ServeConfig, work: Work, *, brief: bool = True) -> Any:
+    """Starts a service, runs `work` once every worker is ready, and stops the service.
+
+    SIGINT and SIGTERM drain it and raise KeyboardInterrupt. `brief` logs as text, and no requests.
+    """
     if brief:
         config = replace(config, log_format="text", no_request_log=True)
     config = with_log_format(config)
@@ -53,7 +78,7 @@ def run_service(
     try:
         with ray_session(config.ray_address):
             try:
-                return uvloop.run(until_signalled(_serving(config, folder, model_info, auth), work))
+                return uvloop.run(_run(config, folder, model_info, auth, work))
             finally:
                 for number in SIGNALS:  # a second signal must not cut the clean-up short
                     signal.signal(number, signal.SIG_IGN)
@@ -64,12 +89,12 @@ def run_service(
             signal.signal(number, signal.default_int_handler)
 
 
-@contextlib.asynccontextmanager
-async def _serving(
-    config: ServeConfig, folder: Path, model_info: ModelInfo, auth: Authentication
-) -> AsyncIterator[Gateway]:
+async def _run(
+    config: ServeConfig, folder: Path, model_info: ModelInfo, auth: Authentication, work: Work
+) -> Any:
     from disagg.cluster.ray.fleet import drain_fleet, run_fleet  # imports Ray, after the session
 
+    cancel_on_signals()
     gateway = Gateway(model_info, config, auth)
     files = pack_model_files(folder, model_info.name, config.chat_template)
     try:
@@ -78,7 +103,7 @@ async def _serving(
             try:
                 gateway.follow(controller)
                 await _wait_for_workers(gateway.core.fleet, config.log_format == "text")
-                yield gateway
+                return await work(gateway)
             finally:
                 deadline = time.monotonic() + config.drain_seconds
                 await gateway.drain()

@@ -1,22 +1,14 @@
+"""Graceful shutdown on SIGINT and SIGTERM."""
+
 import asyncio
-import contextlib
 import signal
-from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
 
 SIGNALS = signal.SIGINT, signal.SIGTERM
 
-_Service = TypeVar("_Service")
 
-
-async def until_signalled(
-    service: contextlib.AbstractAsyncContextManager[_Service],
-    work: Callable[[_Service], Coroutine[Any, Any, Any]],
-) -> Any:
-    """A first signal starts the drain; a second cancels it."""
+def cancel_on_signals() -> None:
+    """Makes each signal cancel the current task: the first starts its drain, a second ends it."""
     task = asyncio.current_task()
     assert task
     for number in SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-    async with service as running:
-        return await work(running)

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from disagg.common.settings import CHOICES, ServeConfig, SidecarConfig
+from disagg.common.settings import ServeConfig, SidecarConfig
+from disagg.common.settings_base import choices
 from tests.support.hosts import ROOT, needs, needs_isolation
 from tests.support.kubernetes import CHART, api_server, pod_templates, rendered, run, sets
 from tests.support.service import wait_for
@@ -122,8 +123,9 @@ def test_the_chart_agrees_with_the_code(tmp_path):
     schema = json.loads((CHART / "values.schema.json").read_text())
     settings = schema["properties"]["settings"]["properties"]
     assert set(settings) <= {field.name for field in fields(ServeConfig)}
-    for name in set(settings) & set(CHOICES):
-        assert settings[name]["enum"] == [choice for choice in CHOICES[name] if choice is not None]
+    for field in fields(ServeConfig):
+        if field.name in settings and choices(field.type):
+            assert settings[field.name]["enum"] == choices(field.type)
     objects = rendered("model=m", "settings.cache_tokens=2000000", "settings.max_queue=0")
     assert objects["RayCluster", "disagg"]["spec"]["rayVersion"][:4] == metadata.version("ray")[:4]
     for name, text in objects["ConfigMap", "disagg"]["data"].items():

@@ -1,0 +1,60 @@
+"""Turns the fields of a configuration class into a command's flags and help."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import MISSING, Field, fields
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from disagg.common.settings_base import Group, Settings, about, choices, flag
+
+
+def declared(config: type[Settings]) -> list[Field[Any]]:
+    """The settings of a class, in the order of their groups."""
+    return sorted(fields(config), key=lambda field: list(Group).index(about(field).group))
+
+
+def describe(field: Field[Any]) -> tuple[str, str, str]:
+    """A setting's metavar, help and default, as `--help` and the docs show them."""
+    info, allowed = about(field), ", ".join(map(str, choices(field.type)))
+    metavar = info.metavar or (
+        "N" if "int" in str(field.type) or type(field.default) is int else "TEXT"
+    )
+    text = info.help + f" One of {allowed}." * bool(allowed) + " Repeatable." * _repeats(field)
+    default = (
+        "" if field.default is False or field.default in (MISSING, None, ()) else field.default
+    )
+    return "" if field.type is bool else metavar, text, info.shown_default or str(default)
+
+
+def with_flags(settings: list[Field[Any]]) -> Callable[[Any], Any]:
+    """Decorates a command that ends in `**flags`, which gets text, or None if a flag is absent."""
+
+    def decorate(command: Any) -> Any:
+        *own, _ = inspect.signature(command).parameters.values()
+        parameters = [*own, *map(_parameter, settings)]
+        command.__signature__ = inspect.Signature(parameters)
+        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        return command
+
+    return decorate
+
+
+def _repeats(field: Field[Any]) -> bool:
+    return field.default == () or field.default_factory is dict
+
+
+def _parameter(field: Field[Any]) -> inspect.Parameter:
+    metavar, text, default = describe(field)
+    kind: Any = bool if field.type is bool else list[str] if _repeats(field) else str
+    option = Option(
+        flag(field.name),
+        help=f"{text} Default: {default}." if default else text,
+        metavar=metavar,
+        envvar=about(field).envvar,
+        rich_help_panel=about(field).group.value,
+    )
+    annotation = Annotated[kind | None, Argument(help=text) if field.name == "model" else option]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(field.name, keyword, default=None, annotation=annotation)
