@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from disagg.cli.main import app
 from disagg.cli.serve import gateway, serve
 from disagg.cluster.placement import Share, share_in_pools, share_of
+from disagg.common.credentials import read_keys
 from disagg.common.errors import ConfigError
 from disagg.common.settings import ServeConfig, SidecarConfig
 
@@ -94,6 +95,14 @@ def test_values_are_read_as_their_keys_declare(tmp_path, encoding):
         api_key=("12345",),
         allow_unauthenticated=True,
     )
+
+
+def test_a_key_file_must_be_utf_8(tmp_path):
+    (tmp_path / "keys").write_text("hush\r\n", "utf-8-sig")
+    assert read_keys(tmp_path / "keys") == ["hush"]
+    (tmp_path / "keys").write_text("hush\r\n", "utf-16")
+    with pytest.raises(ConfigError, match="keys is not UTF-8 text: save it as UTF-8"):
+        read_keys(tmp_path / "keys")
 
 
 def test_a_file_in_a_legacy_encoding_is_named(tmp_path):

@@ -1,11 +1,11 @@
 """The entry point of the `disagg` command."""
 
 import sys
-from importlib import metadata
 from typing import Annotated
 
 import typer
 
+from disagg import __version__
 from disagg.cli.bench import bench
 from disagg.cli.demo import demo
 from disagg.cli.generate import generate
@@ -28,10 +28,7 @@ for command in (serve, gateway, generate, status, scale, restart, verify, bench,
 
 def _print_version(asked: bool) -> None:
     if asked:
-        try:
-            print(f"disagg {metadata.version('disagg')}")
-        except metadata.PackageNotFoundError:
-            print("disagg (run from a source tree, not installed)")
+        print(f"disagg {__version__}")
         raise typer.Exit
 
 

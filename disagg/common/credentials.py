@@ -93,9 +93,10 @@ def read_secret(file: Path) -> str:
 
 def read_keys(file: Path) -> list[str]:
     """One key a line. Blank lines and lines that start with # are skipped."""
-    content = _read(file)
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    lines = map(str.strip, content.decode(encoding, errors="replace").splitlines())
+    try:
+        lines = map(str.strip, _read(file).decode("utf-8-sig").splitlines())
+    except UnicodeDecodeError:
+        raise ConfigError(f"{file} is not UTF-8 text: save it as UTF-8") from None
     keys = [
         checked_key(line, f"{file}, line {number}")
         for number, line in enumerate(lines, 1)

@@ -2,7 +2,7 @@
 
 
 class DisaggError(Exception):
-    pass
+    """Base of the errors that the command prints without a traceback."""
 
 
 class ConfigError(DisaggError):
@@ -11,6 +11,14 @@ class ConfigError(DisaggError):
 
 class ModelError(DisaggError):
     """A checkpoint cannot be found, is damaged, or needs something that is not implemented."""
+
+
+def other_release(peer: str, theirs: str, local: str, ours: str) -> str:
+    """The error message for a peer of another release, or "" if the releases are the same."""
+    if theirs == ours:
+        return ""
+    runs = f"disagg {theirs}" if theirs else "an older release"
+    return f"{peer} runs {runs}, but {local} runs {ours}: install one release everywhere"
 
 
 def one_line(error: BaseException) -> str:

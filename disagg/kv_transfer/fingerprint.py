@@ -4,10 +4,9 @@ from collections.abc import Mapping
 
 import xxhash
 
+from disagg import __version__
 from disagg.kv_cache.parts import CacheLayout
 from disagg.models.loader import LoadedModel
-
-WIRE_VERSION = 3
 
 
 def fingerprint(loaded: LoadedModel, layout: CacheLayout) -> dict[str, str]:
@@ -18,7 +17,7 @@ def fingerprint(loaded: LoadedModel, layout: CacheLayout) -> dict[str, str]:
         for p in layout.parts
     ]
     return {
-        "wire version": str(WIRE_VERSION),
+        "release": __version__,
         "weights": loaded.weights_digest,
         "model config": loaded.config_digest,
         "page size": str(layout.page_size),

@@ -100,11 +100,14 @@ async def _run(
     try:
         await gateway.listen()  # first, so that /health answers while nodes are awaited
         async with run_fleet(config, folder, files, auth.cluster) as controller:
+            as_text = config.log_format == "text"
+            loading = asyncio.create_task(_wait_for_workers(gateway.core.fleet, as_text))
             try:
-                gateway.follow(controller)
-                await _wait_for_workers(gateway.core.fleet, config.log_format == "text")
+                # Following the controller ends only if it refuses this gateway.
+                await next(asyncio.as_completed([loading, gateway.follow(controller)]))
                 return await work(gateway)
             finally:
+                loading.cancel()
                 deadline = time.monotonic() + config.drain_seconds
                 await gateway.drain()
                 if await requests_are_open(gateway.core):

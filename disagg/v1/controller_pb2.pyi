@@ -21,8 +21,10 @@ WORKER_STATE_FAILED: WorkerState
 WORKER_STATE_DRAINING: WorkerState
 
 class WatchRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("release",)
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    release: str
+    def __init__(self, release: _Optional[str] = ...) -> None: ...
 
 class GetModelFilesRequest(_message.Message):
     __slots__ = ()
@@ -58,7 +60,7 @@ class RestartRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Fleet(_message.Message):
-    __slots__ = ("workers", "pools", "fingerprint", "controller", "version", "model_digest", "opened")
+    __slots__ = ("workers", "pools", "fingerprint", "controller", "version", "model_digest", "opened", "release")
     class PoolsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -80,6 +82,7 @@ class Fleet(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_DIGEST_FIELD_NUMBER: _ClassVar[int]
     OPENED_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
     workers: _containers.RepeatedCompositeFieldContainer[Member]
     pools: _containers.MessageMap[str, PoolSize]
     fingerprint: _containers.ScalarMap[str, str]
@@ -87,7 +90,8 @@ class Fleet(_message.Message):
     version: int
     model_digest: str
     opened: bool
-    def __init__(self, workers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., pools: _Optional[_Mapping[str, PoolSize]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., controller: _Optional[_Union[ControllerInfo, _Mapping]] = ..., version: _Optional[int] = ..., model_digest: _Optional[str] = ..., opened: _Optional[bool] = ...) -> None: ...
+    release: str
+    def __init__(self, workers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., pools: _Optional[_Mapping[str, PoolSize]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., controller: _Optional[_Union[ControllerInfo, _Mapping]] = ..., version: _Optional[int] = ..., model_digest: _Optional[str] = ..., opened: _Optional[bool] = ..., release: _Optional[str] = ...) -> None: ...
 
 class PoolSize(_message.Message):
     __slots__ = ("wanted", "least")
@@ -128,7 +132,7 @@ class Member(_message.Message):
     def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[_Union[WorkerState, str]] = ..., restarts: _Optional[int] = ..., progress: _Optional[float] = ..., error: _Optional[str] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., outdated: _Optional[bool] = ...) -> None: ...
 
 class Endpoint(_message.Message):
-    __slots__ = ("address", "pid", "max_model_len", "vocab_size", "chunk_size", "device", "dtype", "fingerprint", "page_size", "prefix_pages", "follower_pids", "shapes_output")
+    __slots__ = ("address", "pid", "max_model_len", "vocab_size", "chunk_size", "device", "dtype", "fingerprint", "page_size", "prefix_pages", "follower_pids")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -147,7 +151,6 @@ class Endpoint(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PREFIX_PAGES_FIELD_NUMBER: _ClassVar[int]
     FOLLOWER_PIDS_FIELD_NUMBER: _ClassVar[int]
-    SHAPES_OUTPUT_FIELD_NUMBER: _ClassVar[int]
     address: str
     pid: int
     max_model_len: int
@@ -159,5 +162,4 @@ class Endpoint(_message.Message):
     page_size: int
     prefix_pages: int
     follower_pids: _containers.RepeatedScalarFieldContainer[int]
-    shapes_output: bool
-    def __init__(self, address: _Optional[str] = ..., pid: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., chunk_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., page_size: _Optional[int] = ..., prefix_pages: _Optional[int] = ..., follower_pids: _Optional[_Iterable[int]] = ..., shapes_output: _Optional[bool] = ...) -> None: ...
+    def __init__(self, address: _Optional[str] = ..., pid: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., chunk_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., page_size: _Optional[int] = ..., prefix_pages: _Optional[int] = ..., follower_pids: _Optional[_Iterable[int]] = ...) -> None: ...

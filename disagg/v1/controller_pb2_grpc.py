@@ -67,7 +67,7 @@ class ControllerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetModelFiles(self, request, context):
-        """What a gateway needs to turn text into tokens and back.
+        """The tokenizer, chat template and configs, for a sidecar.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -91,7 +91,6 @@ class Worker:
             fingerprint=self.rank.fingerprint,
             page_size=engine.runner.cache.layout.page_size,
             prefix_pages=engine.runner.cache.pages if engine.scheduler.prefixes else 0,
-            shapes_output=True,
         )
 
     async def drain(self, seconds: float) -> None:

@@ -92,10 +92,6 @@ async def test_what_cannot_be_held_is_refused_with_its_cause(folder):
             with pytest.raises(RequestError, match=cause) as refusal:
                 await fleet.client.generate("a", **options)
             assert refusal.value.code == grpc.StatusCode.INVALID_ARGUMENT
-        fleet.members["prefill"].endpoint.shapes_output = False
-        fleet.announce()
-        with pytest.raises(RequestError, match="prefill runs a release without schemas"):
-            await fleet.client.generate(**SHAPED)
 
 
 @on_a_loop

@@ -12,7 +12,9 @@ from typing import cast
 import grpc
 import ray
 
+from disagg import __version__
 from disagg.cluster.autoscaling import Autoscaler, decode_load, prefill_load
+from disagg.cluster.handshake import check_gateway
 from disagg.cluster.placement import capacity
 from disagg.cluster.ray.fleet_state import FleetState, saved_model_files
 from disagg.cluster.ray.nodes import leaving_nodes, node_resources, nodes_of
@@ -45,7 +47,7 @@ class Controller:
         else:
             for role in ROLES:
                 self._set_size(role, self._config.workers(role))
-            self._fleet.model_digest = saved_model_files().digest
+            self._fleet.model_digest, self._fleet.release = saved_model_files().digest, __version__
         port = int(info.address.rpartition(":")[2] or self._config.controller_port)
         info.address = await self._listener.start(ray.util.get_node_ip_address(), port)
         info.pid = os.getpid()
@@ -68,6 +70,8 @@ class Controller:
                 await self._state.changed.wait()
 
     async def Watch(self, request: pb.WatchRequest, context: grpc.aio.ServicerContext) -> None:
+        async with rpc.aborting(context):
+            check_gateway(self._fleet, request)
         while True:
             changed = self._state.changed
             await context.write(self._fleet)

@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from unittest import mock
 
 import psutil
 
@@ -30,13 +29,11 @@ _OBJECT_STORE_BYTES = 80 << 20  # Ray's least; nothing of ours passes through it
 _LONGEST_TEMP_ROOT = 24  # Ray's sockets lie below it, and their paths may have 107 bytes
 
 
-@contextlib.contextmanager
-def ray_session(address: str | None) -> Iterator[None]:
-    """Call it on the main thread: Ray's processes die with the thread that started them."""
+def ray_session(address: str | None) -> contextlib.AbstractContextManager[None]:
+    """Connects to Ray. Enter it on the main thread: Ray's processes die with their starter."""
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")  # our lines name their process
-    with _joined(address) if address else _private():
-        yield
+    return _joined(address) if address else _private()
 
 
 @contextlib.contextmanager
@@ -60,8 +57,13 @@ def _private() -> Iterator[None]:
     os.environ.update(_QUIET, RAY_AUTH_MODE="token")
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Ray reads it once a process
     import ray
-    from ray._private import services
-    from ray._private.node import Node
+    from ray._private import node, services
+
+    # Ray 2.61 has no option for either. Its API server starts even with no dashboard, and queries
+    # cloud metadata addresses. Its processes share our process group, so a SIGTERM to the group,
+    # as `timeout` sends, would end them before the drain.
+    node.Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    services.ConsolePopen = functools.partial(subprocess.Popen, start_new_session=True)  # type: ignore
 
     root = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_ROOT else "/tmp"
     earlier = set(psutil.Process().children(recursive=True))
@@ -71,21 +73,14 @@ def _private() -> Iterator[None]:
 
     with tempfile.TemporaryDirectory(prefix="disagg", dir=root, ignore_cleanup_errors=True) as home:
         try:
-            apart = functools.partial(services.ConsolePopen, start_new_session=True)
-            with (
-                # Even with no dashboard, this server asks cloud metadata addresses where it runs.
-                mock.patch.object(Node, "start_api_server"),
-                # A SIGTERM to our process group, as `timeout` sends, must leave Ray up to drain.
-                mock.patch.object(services, "ConsolePopen", apart),
-            ):
-                ray.init(
-                    "local",
-                    namespace=_namespace(),
-                    include_dashboard=False,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    logging_level=logging.ERROR,
-                    _temp_dir=home,
-                )
+            ray.init(
+                "local",
+                namespace=_namespace(),
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+                _temp_dir=home,
+            )
             pids = [str(process.pid) for process in started()]
             command = [sys.executable, "-m", cleanup.__name__, home, *pids]
             # Kept in a variable: it acts when its pipe closes.

@@ -13,6 +13,7 @@ from typing import Any
 import grpc
 import ray
 
+from disagg.cluster.handshake import admit_worker
 from disagg.cluster.ray.fleet_state import FleetState
 from disagg.cluster.ray.nodes import is_placed
 from disagg.cluster.ray.placement_groups import remove_group
@@ -89,7 +90,8 @@ class WorkerSupervisor:
     async def _load(self, actor: Any) -> bool:
         try:
             endpoint = await self._start(actor)
-            self._check_fingerprint(endpoint)
+            if refusal := admit_worker(self._state.fleet, self.member.id, endpoint):
+                raise _Unfit(refusal)
         except _Unfit as error:
             reason = str(error)
             ray.kill(actor, no_restart=False)
@@ -138,15 +140,6 @@ class WorkerSupervisor:
                 "frozen, or Ray has no room for it (--step-timeout-seconds)"
             ) from None
         self._state.announce()
-
-    def _check_fingerprint(self, endpoint: pb.Endpoint) -> None:
-        """Or a stream could move to a worker with other weights, and nobody would know."""
-        fleet, own = self._state.fleet.fingerprint, endpoint.fingerprint
-        if not fleet:
-            fleet.update(own)
-        if different := [key for key in sorted(fleet) if own.get(key) != fleet[key]]:
-            named = "; ".join(f"{key} is {own.get(key)}, not {fleet[key]}" for key in different)
-            raise _Unfit(f"{self.member.id} differs from the fleet: {named}")
 
     async def _watch(self, actor: Any) -> None:
         """Returns when the process is gone."""

@@ -6,7 +6,8 @@ import time
 
 import grpc
 
-from disagg.common.errors import ConfigError
+from disagg import __version__
+from disagg.common.errors import ConfigError, other_release
 from disagg.gateway.core import GatewayCore
 from disagg.gateway.model_info import ModelInfo
 from disagg.gateway.routing.registry import RETRY_SECONDS
@@ -29,7 +30,8 @@ async def watch_controller(core: GatewayCore, address: str) -> None:
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.UNIMPLEMENTED and not view.members:
                 raise ConfigError(f"{address} is not a controller: see `disagg status`") from None
-            if error.code() == grpc.StatusCode.UNAUTHENTICATED and not view.members:
+            unauthenticated = error.code() == grpc.StatusCode.UNAUTHENTICATED and not view.members
+            if unauthenticated or error.code() == grpc.StatusCode.FAILED_PRECONDITION:
                 raise ConfigError(f"the controller at {address} says: {error.details()}") from None
             if view.connected:
                 complained_at = time.monotonic()
@@ -41,9 +43,11 @@ async def watch_controller(core: GatewayCore, address: str) -> None:
 
 
 async def _watch(core: GatewayCore, controller: ControllerStub) -> None:
-    view, call = core.fleet, controller.Watch(WatchRequest())
+    view, call = core.fleet, controller.Watch(WatchRequest(release=__version__))
     try:
         async for fleet in call:
+            if error := other_release("the controller", fleet.release, "this gateway", __version__):
+                raise ConfigError(error)
             if core.is_sidecar and fleet.model_digest != view.latest.model_digest:
                 view.forget_model()
                 view.latest.model_digest = ""

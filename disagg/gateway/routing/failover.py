@@ -15,7 +15,7 @@ from disagg.gateway.routing.admission import Admission
 from disagg.gateway.routing.registry import WorkerRegistry
 from disagg.v1.controller_pb2 import Member
 from disagg.v1.inference_pb2 import Finish, GenerateResponse
-from disagg.v1.worker_pb2 import DecodeEvent, DecodeRequest, Job
+from disagg.v1.worker_pb2 import DecodeEvent, DecodeRequest
 from disagg.v1.worker_pb2_grpc import DecodeStub
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,6 @@ class FailoverStream:
         completion, load, router = self._completion, self._fleet.load, self._fleet.router
         # A suspect gets no spare prefill worker to kill.
         prefillers = self._fleet.pick("prefill", self._keys)[: 1 if self._losses else 2]
-        _check_abilities(completion.job, [decoder, *prefillers])
         first, spare, *_ = [member.endpoint.address for member in prefillers] + ["", ""]
         cached = router.cached_tokens(prefillers[0], self._keys) if prefillers else 0
         call = DecodeStub(self._fleet.channels.to(decoder.endpoint.address)).Generate(
@@ -164,10 +163,3 @@ class FailoverStream:
             raise rpc.CallError(grpc.StatusCode.UNAVAILABLE, message) from None
         log.warning("the request lost its worker; moving it", extra=about)
         self._completion.count_migration()
-
-
-def _check_abilities(job: Job, workers: list[Member]) -> None:
-    needed = job.grammar or job.sampling.logit_bias or job.HasField("prompt_logprobs")
-    if needed and (old := [worker.id for worker in workers if not worker.endpoint.shapes_output]):
-        message = f"{old[0]} runs a release without schemas, logit_bias or prompt_logprobs"
-        raise rpc.CallError(grpc.StatusCode.UNAVAILABLE, message)
