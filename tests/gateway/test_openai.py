@@ -9,7 +9,7 @@ import openai
 import pydantic
 import pytest
 
-from disagg.gateway.api.openai import events
+from disagg.gateway.api import sse
 from disagg.gateway.chat import formats
 from tests.support.fleet import get, local_fleet, on_a_loop, until
 from tests.support.tokenizer import END, with_end_token
@@ -321,7 +321,7 @@ async def test_a_drain_finishes_what_it_can_and_fails_the_rest(folder):
 
 @on_a_loop
 async def test_a_stream_is_not_silent_while_a_call_is_held_back(folder, monkeypatch):
-    monkeypatch.setattr(events, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(sse, "QUIET_SECONDS", 0)
     async with serving(folder) as (fleet, client):
         fleet.script(CALL.format("a", "Oslo"))
         fleet.slow_down("decode", 0.005)

@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 from disagg.common.rpc import MAX_MESSAGE_BYTES, CallError
 from disagg.common.settings import ROLES
 from disagg.gateway.api.authentication import Authentication
-from disagg.gateway.api.openai.errors import ApiError
+from disagg.gateway.api.errors import ApiError
 from disagg.gateway.api.status import Exposition, fleet_status
 from disagg.gateway.core import GatewayCore
 from disagg.v1.controller_pb2 import RestartRequest, ScaleRequest

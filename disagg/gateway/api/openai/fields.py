@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
-from disagg.gateway.api.openai.errors import ApiError
+from disagg.gateway.api.errors import ApiError
 
 T = TypeVar("T")
 UINT32 = (1 << 32) - 1

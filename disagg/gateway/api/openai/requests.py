@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from disagg.gateway.api.openai.errors import ApiError
+from disagg.gateway.api.errors import ApiError
 from disagg.gateway.api.openai.fields import UINT32, Fields
 from disagg.gateway.api.openai.messages import read_chat
 from disagg.gateway.chat import json_text

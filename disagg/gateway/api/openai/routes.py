@@ -10,10 +10,10 @@ from functools import partial
 from aiohttp import web
 
 from disagg.common.rpc import CallError
+from disagg.gateway.api.errors import ApiError
 from disagg.gateway.api.openai.choices import ChatChoice, Choice, Json, TextChoice, joined, usage_of
-from disagg.gateway.api.openai.errors import ApiError
-from disagg.gateway.api.openai.events import Events
 from disagg.gateway.api.openai.requests import Order, check_model, read_order
+from disagg.gateway.api.sse import Events
 from disagg.gateway.core import GatewayCore
 from disagg.gateway.routing.admission import LARGE_BYTES
 from disagg.v1.inference_pb2 import GenerateResponse, Usage
