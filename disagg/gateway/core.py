@@ -16,7 +16,7 @@ from disagg.gateway.model_info import ModelInfo
 from disagg.gateway.routing.admission import Admission
 from disagg.gateway.routing.failover import FailoverStream, Send
 from disagg.gateway.routing.registry import WorkerRegistry
-from disagg.gateway.validation import LONGEST_NAME
+from disagg.gateway.validation import MAX_NAME_LENGTH
 from disagg.v1.inference_pb2 import FINISH_REASON_STOP, Finish, GenerateRequest
 
 _OUTCOMES = {
@@ -71,7 +71,9 @@ class GatewayCore:
             raise
         finally:
             self.metrics.requests.labels(outcome).inc()
-            about = fields(request_id=request.request_id[:LONGEST_NAME], outcome=outcome, **details)
+            about = fields(
+                request_id=request.request_id[:MAX_NAME_LENGTH], outcome=outcome, **details
+            )
             request_log.info("request ended", extra=about)
 
     async def _generate(self, request: GenerateRequest, size: int, send: Send) -> Finish:

@@ -11,6 +11,7 @@ from disagg.common import rpc
 from disagg.common.errors import ConfigError
 from disagg.common.settings import GatewayConfig
 from disagg.gateway.api.authentication import Authentication
+from disagg.gateway.api.batch import BatchRunner
 from disagg.gateway.api.grpc_server import GrpcServer
 from disagg.gateway.api.http_server import http_app
 from disagg.gateway.api.listeners import socket_path
@@ -29,15 +30,12 @@ class Gateway:
     def __init__(
         self, model_info: ModelInfo | None, config: GatewayConfig, auth: Authentication
     ) -> None:
-        self.core, self.auth, self._config = (
-            GatewayCore(model_info, config, auth.cluster),
-            auth,
-            config,
-        )
+        self.auth, self._config = auth, config
+        self.core = GatewayCore(model_info, config, auth.cluster)
         self._grpc = GrpcServer(self.core, auth)
         app = http_app(self.core, auth, self._is_ready)
-        self._openai = OpenAiRoutes(self.core)
-        app.add_routes(self._openai.routes())
+        self._batches = BatchRunner(self.core)
+        app.add_routes(OpenAiRoutes(self.core, self._batches).routes())
         # A client that hangs up cancels its request; one that stops reading cannot delay a stop.
         self._http = web.AppRunner(
             app, access_log=None, logger=_http_log, handler_cancellation=True, shutdown_timeout=5
@@ -73,12 +71,12 @@ class Gateway:
         grace = self._config.drain_seconds if self.core.fleet.limits else None
         self._draining = True
         await self._grpc.set_ready(False)
-        await asyncio.gather(self._grpc.server.stop(grace), self._openai.drain(grace))
+        await asyncio.gather(self._grpc.server.stop(grace), self._batches.drain(grace))
 
     async def stop(self) -> None:
         if not self._draining:
             await self.drain()
-        await asyncio.gather(self._grpc.server.stop(None), self._openai.drain(None))
+        await asyncio.gather(self._grpc.server.stop(None), self._batches.drain(None))
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

@@ -5,23 +5,26 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import NamedTuple
 
+import grpc
 import numpy as np
 
-from disagg.gateway.chat.prompt import FieldError, PastTheContext, Prompt, chat_prompt, text_prompt
+from disagg.common.rpc import CallError
+from disagg.gateway.chat.prompt import Prompt, chat_prompt, text_prompt
 from disagg.gateway.chat.reply_parser import ReplyParser
+from disagg.gateway.errors import ContextLengthError, FieldError
 from disagg.gateway.model_info import ModelInfo
 from disagg.tokenizer.tokenizer import Tokenizer
 from disagg.v1.inference_pb2 import GenerateRequest, Sampling
 from disagg.v1.worker_pb2 import Job
 
-MOST_LOGPROBS = MOST_BIASES = 1024
-MOST_PROMPT_LOGPROBS = 4 << 20  # in all, so that they fit one message
-GREATEST_BIAS = 100
-MOST_STOPS, LONGEST_STOP = 256, 1024
-MOST_MESSAGES = MOST_STOP_TOKENS = 65536
-LONGEST_NAME = 4096
+MAX_LOGPROBS = MAX_BIASES = 1024
+MAX_PROMPT_LOGPROBS = 4 << 20  # in all, so that they fit one message
+MAX_BIAS = 100
+MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
+MAX_MESSAGES = MAX_STOP_TOKENS = 65536
+MAX_NAME_LENGTH = 4096
 # Prose has about 4 characters a token.
-USUAL_CHARACTERS_A_TOKEN, MOST_CHARACTERS_A_TOKEN = 6, 32
+USUAL_CHARACTERS_A_TOKEN, MAX_CHARACTERS_A_TOKEN = 6, 32
 PIECE_CHARACTERS = 1 << 20
 _TOKENS_ADDED_BY_A_CUT = 64  # at the very most
 
@@ -48,20 +51,20 @@ def prepare(
     request: GenerateRequest, model_info: ModelInfo, limits: Limits
 ) -> tuple[Job, ReplyParser | None]:
     stopping = request.stopping
-    _check_size("request_id", request.request_id, LONGEST_NAME, "characters")
-    _check_size("cache_salt", request.cache_salt, LONGEST_NAME, "characters")
-    _check_size("stopping.stop_token_ids", stopping.stop_token_ids, MOST_STOP_TOKENS, "tokens")
+    _check_size("request_id", request.request_id, MAX_NAME_LENGTH, "characters")
+    _check_size("cache_salt", request.cache_salt, MAX_NAME_LENGTH, "characters")
+    _check_size("stopping.stop_token_ids", stopping.stop_token_ids, MAX_STOP_TOKENS, "tokens")
     prompt = _prompt(request, model_info)
     tokens = _prompt_tokens(request, prompt, model_info, limits.max_model_len)
     if not tokens:
-        raise FieldError("prompt is empty")
+        raise FieldError("prompt", "is empty")
     _check_tokens("prompt", tokens, limits)
     _check_tokens("stopping.stop_token_ids", stopping.stop_token_ids, limits)
     _check_stops(stopping.stop, model_info)
     _check_logprobs(request, len(tokens), limits)
     _check_bias(request.sampling.logit_bias, limits)
     if prompt.grammar and stopping.ignore_eos:
-        raise FieldError("stopping.ignore_eos cannot go with a schema, whose output has to end")
+        raise FieldError("stopping.ignore_eos", "cannot go with a schema, whose output has to end")
     job = Job(
         request_id=request.request_id,
         tokens=tokens,
@@ -77,7 +80,7 @@ def prepare(
         prompt_logprobs=request.prompt_logprobs if request.HasField("prompt_logprobs") else None,
         grammar=prompt.grammar,
     )
-    job.sampling.logit_bias.update(dict.fromkeys(prompt.banned, -GREATEST_BIAS))
+    job.sampling.logit_bias.update(dict.fromkeys(prompt.banned, -MAX_BIAS))
     return job, prompt.parser
 
 
@@ -86,11 +89,12 @@ def _prompt(request: GenerateRequest, model_info: ModelInfo) -> Prompt:
         if not (request.HasField("chat") and model_info.tokenizer):
             return text_prompt(request)
         if not request.chat.messages:
-            raise FieldError("chat.messages is empty")
-        _check_size("chat.messages", request.chat.messages, MOST_MESSAGES, "messages")
+            raise FieldError("chat.messages", "is empty")
+        _check_size("chat.messages", request.chat.messages, MAX_MESSAGES, "messages")
         return chat_prompt(request, model_info, model_info.tokenizer)
     except RecursionError:
-        raise FieldError("the request has JSON that is nested too deeply") from None
+        message = "the request has JSON that is nested too deeply"
+        raise CallError(grpc.StatusCode.INVALID_ARGUMENT, message) from None
 
 
 def _prompt_tokens(
@@ -101,7 +105,7 @@ def _prompt_tokens(
         _check_length(len(request.tokens.ids), context)
         return request.tokens.ids
     if model_info.tokenizer is None:
-        raise FieldError(f"{kind}: this model has no tokenizer.json, so send tokens")
+        raise FieldError(kind, ": this model has no tokenizer.json, so send tokens")
     _refuse_if_hopeless(kind, prompt.text, model_info.tokenizer, context)
     if prompt.pieces:
         encoding = model_info.tokenizer.encode_pieces(prompt.pieces)
@@ -115,46 +119,46 @@ def _refuse_if_hopeless(field: str, text: str, tokenizer: Tokenizer, context: in
     """The tokenizer needs about 100 bytes a character, so an unlikely text is counted in pieces."""
     if len(text) <= max(PIECE_CHARACTERS, USUAL_CHARACTERS_A_TOKEN * context):
         return
-    size = f"{field} has {len(text)} characters"
-    if len(text) > (most := max(PIECE_CHARACTERS, MOST_CHARACTERS_A_TOKEN * context)):
-        raise PastTheContext(f"{size}; with max_model_len {context} the limit is {most}")
+    size = f"has {len(text)} characters"
+    if len(text) > (most := max(PIECE_CHARACTERS, MAX_CHARACTERS_A_TOKEN * context)):
+        raise ContextLengthError(field, f"{size}; with max_model_len {context} the limit is {most}")
     tokens = 0
     for start in range(0, len(text), PIECE_CHARACTERS):
         piece = tokenizer.encode(text[start : start + PIECE_CHARACTERS], add_special_tokens=False)
         if (tokens := tokens + len(piece) - _TOKENS_ADDED_BY_A_CUT) > context:
-            raise PastTheContext(f"{size}, and over {tokens} tokens; max_model_len is {context}")
+            raise ContextLengthError(
+                field, f"{size}, and over {tokens} tokens; max_model_len is {context}"
+            )
 
 
 def _check_logprobs(request: GenerateRequest, prompt_length: int, limits: Limits) -> None:
-    most = min(MOST_LOGPROBS, limits.vocab_size)
+    most = min(MAX_LOGPROBS, limits.vocab_size)
     for field in ("logprobs", "prompt_logprobs"):
         if (count := getattr(request, field)) > most:
-            raise FieldError(f"{field} is {count}; the limit is {most}")
-    if (total := prompt_length * request.prompt_logprobs) > MOST_PROMPT_LOGPROBS:
+            raise FieldError(field, f"is {count}; the limit is {most}")
+    if (total := prompt_length * request.prompt_logprobs) > MAX_PROMPT_LOGPROBS:
         raise FieldError(
-            f"prompt_logprobs comes to {total} alternatives; the limit is {MOST_PROMPT_LOGPROBS}"
+            "prompt_logprobs", f"comes to {total} alternatives; the limit is {MAX_PROMPT_LOGPROBS}"
         )
 
 
 def _check_bias(bias: Mapping[int, float], limits: Limits) -> None:
-    _check_size("sampling.logit_bias", bias, MOST_BIASES, "tokens")
+    _check_size("sampling.logit_bias", bias, MAX_BIASES, "tokens")
     _check_tokens("sampling.logit_bias", list(bias), limits)
-    if not all(abs(value) <= GREATEST_BIAS for value in bias.values()):
-        raise FieldError(
-            f"sampling.logit_bias must be between -{GREATEST_BIAS} and {GREATEST_BIAS}"
-        )
+    if not all(abs(value) <= MAX_BIAS for value in bias.values()):
+        raise FieldError("sampling.logit_bias", f"must be between -{MAX_BIAS} and {MAX_BIAS}")
 
 
 def _check_length(prompt_length: int, context: int) -> None:
     if prompt_length >= context:
-        raise PastTheContext(
-            f"prompt has {prompt_length} tokens; max_model_len is {context}, with output"
+        raise ContextLengthError(
+            "prompt", f"has {prompt_length} tokens; max_model_len is {context}, with output"
         )
 
 
 def _check_size(field: str, value: Sized, most: int, unit: str) -> None:
     if len(value) > most:
-        raise FieldError(f"{field} has {len(value)} {unit}; the limit is {most}")
+        raise FieldError(field, f"has {len(value)} {unit}; the limit is {most}")
 
 
 def _max_tokens(request: GenerateRequest, prompt_length: int, context: int) -> int:
@@ -162,11 +166,12 @@ def _max_tokens(request: GenerateRequest, prompt_length: int, context: int) -> i
         return context - prompt_length
     max_tokens = request.stopping.max_tokens
     if max_tokens == 0:
-        raise FieldError("stopping.max_tokens must be at least 1")
+        raise FieldError("stopping.max_tokens", "must be at least 1")
     if prompt_length + max_tokens > context:
-        raise PastTheContext(
-            f"stopping.max_tokens is {max_tokens} and the prompt has {prompt_length} tokens; "
-            f"max_model_len is {context}"
+        raise ContextLengthError(
+            "stopping.max_tokens",
+            f"is {max_tokens} and the prompt has {prompt_length} tokens; "
+            f"max_model_len is {context}",
         )
     return max_tokens
 
@@ -179,20 +184,24 @@ def _sampling(asked: Sampling, model_info: ModelInfo) -> Sampling:
     for name, (allowed, limit) in _RANGES.items():
         value = getattr(sampling, name)
         if not (math.isfinite(value) and allowed(value)):
-            raise FieldError(f"sampling.{name} is {value:g}; it must be finite and {limit}")
+            raise FieldError(f"sampling.{name}", f"is {value:g}; it must be finite and {limit}")
     return sampling
 
 
 def _check_tokens(field: str, tokens: Sequence[int], limits: Limits) -> None:
     if (highest := np.asarray(tokens).max(initial=0)) >= limits.vocab_size:
         raise FieldError(
-            f"{field} has token {highest}; the vocabulary has {limits.vocab_size} tokens"
+            field, f"has token {highest}; the vocabulary has {limits.vocab_size} tokens"
         )
 
 
 def _check_stops(stops: Sequence[str], model_info: ModelInfo) -> None:
     if stops and model_info.tokenizer is None:
-        raise FieldError("stopping.stop: this model has no tokenizer.json, so use stop_token_ids")
-    _check_size("stopping.stop", stops, MOST_STOPS, "strings")
-    if not all(0 < len(stop) <= LONGEST_STOP for stop in stops):
-        raise FieldError(f"stopping.stop: each string must have 1 to {LONGEST_STOP} characters")
+        raise FieldError(
+            "stopping.stop", ": this model has no tokenizer.json, so use stop_token_ids"
+        )
+    _check_size("stopping.stop", stops, MAX_STOPS, "strings")
+    if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in stops):
+        raise FieldError(
+            "stopping.stop", f": each string must have 1 to {MAX_STOP_LENGTH} characters"
+        )

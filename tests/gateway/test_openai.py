@@ -220,6 +220,15 @@ REFUSED = [
     ({"audio": {"voice": "a"}}, "audio"),
     ({"best_of": 3}, "best_of"),
     ({"min_tokens": 3}, "min_tokens"),
+    ({"max_tokens": True}, "max_tokens"),
+    ({"stop_token_ids": [-1]}, "stop_token_ids"),
+    ({"messages": [5]}, "messages[0]"),
+    ({"messages": [{"role": "user", "content": None}]}, "messages[0].content"),
+    ({"messages": [{"role": "assistant", "prefix": True}]}, "messages[0].prefix"),
+    (part(type="text"), "messages[0].content[0].text"),
+    ({"tool_choice": {"function": {"name": ""}}}, "tool_choice.function.name"),
+    ({"thinking": {"type": "enabled", "budget_tokens": 9}}, "thinking.budget_tokens"),
+    ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
 ]
 
 
@@ -271,6 +280,7 @@ async def test_errors_have_openais_shape_and_name_their_field(folder):
         url, headers = f"{client.base_url}completions", {"Authorization": "Bearer key"}
         bodies = b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}'
         async with aiohttp.ClientSession(headers=headers) as session:
+            bodies += b'{"prompt": [true]}', b'{"prompt": [1.0]}', b'{"prompt": [4294967296]}'
             for body in (*bodies, b"[" * 100_000, b'{"prompt": [[1], -1]}'):
                 async with session.post(url, data=body) as response:
                     assert response.status == 400 and (await response.json())["error"]["message"]

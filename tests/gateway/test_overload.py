@@ -98,7 +98,7 @@ async def test_a_client_that_stops_reading_holds_nothing_and_loses_nothing(folde
 
 @on_a_loop
 async def test_huge_prompts_queue_apart_and_within_a_bound(folder, monkeypatch):
-    monkeypatch.setattr(admission, "MOST_BACKLOG_BYTES", 40 * 100_100)
+    monkeypatch.setattr(admission, "MAX_BACKLOG_BYTES", 40 * 100_100)
     async with local_fleet(folder) as fleet:
         tokenizer, release = fleet.gateway.core.model_info.tokenizer, threading.Event()
 

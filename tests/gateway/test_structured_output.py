@@ -81,7 +81,7 @@ async def test_what_cannot_be_held_is_refused_with_its_cause(folder):
         (dict(json_schema={"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
         (dict(json_schema={"$ref": "#/$defs/0", "$defs": chain}), "levels deep"),
         (dict(json_schema={"required": list(map(str, range(2000)))}), "2000 properties"),
-        (dict(json_schema={"title": "x" * schemas.MOST_SCHEMA_BYTES}), "the limit is 262144"),
+        (dict(json_schema={"title": "x" * schemas.MAX_SCHEMA_BYTES}), "the limit is 262144"),
         (dict(json_schema={}, ignore_eos=True), "ignore_eos"),
         (dict(logit_bias={288: 1}), "logit_bias has token 288"),
         (dict(logit_bias={1: float("nan")}), "logit_bias must be between"),

@@ -1,12 +1,12 @@
-"""Errors in the shape that OpenAI's clients read."""
+"""HTTP errors, and their translation from the gateway's gRPC errors."""
 
-import re
+from collections.abc import Mapping
 from typing import Any
 
 import grpc
 
 from disagg.common.rpc import CallError
-from disagg.gateway.chat.prompt import PastTheContext
+from disagg.gateway.errors import ContextLengthError, FieldError
 
 _STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
@@ -16,15 +16,6 @@ _STATUSES = {
 }
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
-# The core names the proto's fields.
-_FIELD = re.compile(
-    r"(?:(?:sampling|stopping|chat)\.(\w+)|chat|text|prompt\w*|json_schema|logprobs|cache_salt)\b"
-)
-_RENAMED = dict(
-    chat="messages", text="prompt", json_schema="response_format", prompt_logprobs="logprobs",
-    template_kwargs="chat_template_kwargs",
-)  # fmt: skip
-_RENAMED_IN_A_CHAT = _RENAMED | dict(prompt="messages", logprobs="top_logprobs")
 
 
 class ApiError(Exception):
@@ -35,20 +26,19 @@ class ApiError(Exception):
         self.param, self.status, self.code = param, status, code or _CODES.get(status)
 
     @classmethod
-    def of(cls, error: CallError, is_chat: bool = False) -> "ApiError":
-        message, status = str(error), _STATUSES.get(error.code, 500)
-        if status != 400 or not (field := _FIELD.match(message)):
-            return cls(message, status=status)
-        name = field[1] or field[0]
-        param = (_RENAMED_IN_A_CHAT if is_chat else _RENAMED).get(name, name)
-        message = param + message[field.end() :]
-        if not isinstance(error, PastTheContext):
-            return cls(message, param)
+    def of(cls, error: CallError, params: Mapping[str, str] = {}) -> "ApiError":
+        """Translates an error. `params` gives the API's names for GenerateRequest's fields."""
+        if not isinstance(error, FieldError) or error.field == "request_id":  # that is a header
+            return cls(str(error), status=_STATUSES.get(error.code, 500))
+        param = params.get(error.field, error.field.rpartition(".")[2])
+        if not isinstance(error, ContextLengthError):
+            return cls(param + error.detail, param)
         # Agents shorten their history when they see this code, or these words.
-        message += " (the model's maximum context length)"
+        message = f"{param}{error.detail} (the model's maximum context length)"
         return cls(message, param, code="context_length_exceeded")
 
     def body(self) -> dict[str, Any]:
+        """The error in OpenAI's format, which the admin routes use too."""
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = _TYPES.get(self.status, kind)
         return {"error": dict(message=str(self), type=kind, param=self.param, code=self.code)}

@@ -1,25 +1,32 @@
 """The HTTP routes."""
 
-import json
 from collections.abc import Callable
 
 import grpc
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from pydantic import BaseModel, Field
 
 from disagg.common.rpc import MAX_MESSAGE_BYTES, CallError
-from disagg.common.settings import ROLES
 from disagg.gateway.api.authentication import Authentication
+from disagg.gateway.api.body import parse_body
 from disagg.gateway.api.errors import ApiError
 from disagg.gateway.api.status import Exposition, fleet_status
 from disagg.gateway.core import GatewayCore
 from disagg.v1.controller_pb2 import RestartRequest, ScaleRequest
 
-MOST_WORKERS = 1024
+MAX_WORKERS = 1024
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _OPEN_ROUTES = ("/health", "/ready", "/metrics")
 _OPERATOR_ROUTES = ("/scale", "/restart")
+
+
+class ScaleBody(BaseModel, strict=True, extra="forbid"):
+    """The body of POST /scale. Each default is the role's minimum; an absent role is unchanged."""
+
+    prefill: int = Field(0, ge=0, le=MAX_WORKERS)
+    decode: int = Field(1, ge=1, le=MAX_WORKERS)
 
 
 def http_app(
@@ -88,16 +95,11 @@ def _check_key(request: web.Request, auth: Authentication) -> None:
 
 
 def _scale_request(body: bytes) -> ScaleRequest:
+    message = 'the body must be a JSON object with "prefill", "decode" or both'
     try:
-        counts = json.loads(body)
-    except (ValueError, RecursionError):
-        counts = None
-    if not isinstance(counts, dict) or not counts or not set(counts) <= set(ROLES):
-        message = 'the body must be a JSON object with "prefill", "decode" or both'
-        raise CallError(grpc.StatusCode.INVALID_ARGUMENT, message)
-    for role, count in counts.items():
-        least = int(role == "decode")
-        if type(count) is not int or not least <= count <= MOST_WORKERS:
-            message = f"{role} must be a whole number from {least} to {MOST_WORKERS}"
-            raise CallError(grpc.StatusCode.INVALID_ARGUMENT, message)
-    return ScaleRequest(**counts)
+        if counts := parse_body(ScaleBody, body).model_dump(exclude_unset=True):
+            return ScaleRequest(**counts)
+    except ApiError as error:
+        if field := ScaleBody.model_fields.get(error.param or ""):
+            message = f"{error.param} must be a whole number from {field.default} to {MAX_WORKERS}"
+    raise ApiError(message)

@@ -17,17 +17,18 @@ _HEADERS = {
 }
 
 
-class Events:
+class EventStream:
     """Nothing is sent before the first event, so an error until then can have its own status."""
 
     def __init__(self, request: web.Request) -> None:
         self.response = web.StreamResponse(headers=_HEADERS)
         self._request, self._turn, self._written_at = request, asyncio.Lock(), time.monotonic()
 
-    async def send(self, events: list[dict[str, Any]], last: bool = False) -> None:
+    async def send(self, events: list[dict[str, Any]], *raw: str) -> None:
+        """Sends JSON events and then `raw` ones. With neither, it may send a keep-alive."""
         # Only ASCII: some clients would take U+2028 or U+0085 for the end of a line.
         lines = [json_text.dumps(e, ensure_ascii=True, separators=(",", ":")) for e in events]
-        text = "".join(f"data: {line}\n\n" for line in (lines + ["[DONE]"] * last))
+        text = "".join(f"data: {line}\n\n" for line in (*lines, *raw))
         if not text and time.monotonic() - self._written_at < QUIET_SECONDS:
             return
         async with self._turn:

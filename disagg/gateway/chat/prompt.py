@@ -5,40 +5,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
-import grpc
-
-from disagg.common.rpc import CallError
 from disagg.gateway.chat import json_text
 from disagg.gateway.chat.formats.base import NAME
 from disagg.gateway.chat.formats.conversation import ChatError, Message
 from disagg.gateway.chat.formats.parameters import arguments_schema
 from disagg.gateway.chat.formats.template import Arguments
+from disagg.gateway.chat.grammars import schemas
 from disagg.gateway.chat.grammars.reply_grammar import Offered, Thinking, reply_grammar
-from disagg.gateway.chat.grammars.schemas import (
-    Schema,
-    SchemaError,
-    check_grammar,
-    check_size,
-    json_rule,
-)
+from disagg.gateway.chat.grammars.schemas import Schema, SchemaError
 from disagg.gateway.chat.reply_parser import ReplyParser
+from disagg.gateway.errors import FieldError
 from disagg.gateway.model_info import ModelInfo
 from disagg.tokenizer.tokenizer import Piece, Tokenizer
 from disagg.v1 import inference_pb2 as pb
 
-MOST_TOOLS, LONGEST_TOOL_NAME = 1024, 256
+MAX_TOOLS, MAX_TOOL_NAME_LENGTH = 1024, 256
 _OUR_VARIABLES = "messages", "tools", "add_generation_prompt", "continue_final_message"
-
-
-class FieldError(CallError):
-    """Its message begins with the field that is wrong."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(grpc.StatusCode.INVALID_ARGUMENT, message)
-
-
-class PastTheContext(FieldError):
-    """The prompt, or the prompt with its reply, is longer than the fleet serves."""
 
 
 class Prompt(NamedTuple):
@@ -67,13 +49,13 @@ def chat_prompt(request: pb.GenerateRequest, model_info: ModelInfo, tokenizer: T
         first, *rest = tokenizer.split(form.calls_open)
         banned = (first,) if isinstance(first, int) and not rest else ()
         prompt, tools = prompt._replace(banned=banned), []
-    schemas = {t["function"]["name"]: t["function"].get("parameters", {}) for t in tools}
+    parameters = {t["function"]["name"]: t["function"].get("parameters", {}) for t in tools}
     one_call = bool(chat.required_tool) or (
         chat.HasField("parallel_tool_calls") and not chat.parallel_tool_calls
     )
     thinking = _thinking(text, model_info)
-    grammar = _grammar(request, model_info, tokenizer, thinking, schemas, one_call)
-    parser = ReplyParser(form, schemas, thinking == "open", one_call, bool(grammar))
+    grammar = _grammar(request, model_info, tokenizer, thinking, parameters, one_call)
+    parser = ReplyParser(form, parameters, thinking == "open", one_call, bool(grammar))
     return prompt._replace(grammar=grammar, parser=parser)
 
 
@@ -90,12 +72,12 @@ def _grammar(
     model_info: ModelInfo,
     tokenizer: Tokenizer,
     thinking: Thinking,
-    schemas: dict[str, Schema],
+    parameters: dict[str, Schema],
     one_call: bool,
 ) -> str:
     chat, schema = request.chat, _content_schema(request)
     forced = chat.tool_choice == pb.TOOL_CHOICE_REQUIRED
-    tools = [t for t in chat.tools if t.name in schemas and chat.required_tool in ("", t.name)]
+    tools = [t for t in chat.tools if t.name in parameters and chat.required_tool in ("", t.name)]
     if not (forced or schema is not None or any(tool.strict for tool in tools)):
         return ""
     content: Schema | Literal["any", "none"]
@@ -103,11 +85,11 @@ def _grammar(
     if schema is not None and tools:
         _content_grammar(schema)  # alone first, so that its faults are not put down to the tools
     with _blaming("chat.tools" if tools else "json_schema"):
-        check_size(*(tool.parameters for tool in tools))
-        offered = [Offered(t.name, arguments_schema(schemas[t.name]), t.strict) for t in tools]
+        schemas.check_size(*(tool.parameters for tool in tools))
+        offered = [Offered(t.name, arguments_schema(parameters[t.name]), t.strict) for t in tools]
         form = model_info.render_chat.form
         grammar = reply_grammar(form, tokenizer, thinking, content, offered, one_call)
-        check_grammar(grammar)
+        schemas.check_grammar(grammar)
     return grammar
 
 
@@ -115,13 +97,13 @@ def _content_schema(request: pb.GenerateRequest) -> Schema | None:
     if not request.json_schema:
         return None
     with _blaming("json_schema"):
-        check_size(request.json_schema)
+        schemas.check_size(request.json_schema)
     return _object("json_schema", request.json_schema)
 
 
 def _content_grammar(schema: Schema) -> str:
     with _blaming("json_schema"):
-        check_grammar(grammar := "start: " + json_rule(schema))
+        schemas.check_grammar(grammar := "start: " + schemas.json_rule(schema))
     return grammar
 
 
@@ -130,7 +112,7 @@ def _blaming(field: str) -> Iterator[None]:
     try:
         yield
     except (ChatError, SchemaError) as error:
-        raise FieldError(f"{field}: {error}") from None
+        raise FieldError(field, f": {error}") from None
 
 
 def _messages(chat: pb.Chat) -> list[Message]:
@@ -140,51 +122,57 @@ def _messages(chat: pb.Chat) -> list[Message]:
             name=given.name,
             reasoning_content=given.reasoning,
             tool_call_id=given.tool_call_id,
-            tool_calls=[_call(f"chat.messages[{n}].tool_calls", c) for c in given.tool_calls],
+            tool_calls=[_call(n, call) for call in given.tool_calls],
         )
         present = {key: value for key, value in others.items() if value}
         messages.append({"role": given.role, "content": given.content, **present})
     return messages
 
 
-def _call(field: str, call: pb.ToolCall) -> dict[str, Any]:
-    arguments = Arguments(_object(f"{field}: arguments", call.arguments.strip() or "{}"))
+def _call(index: int, call: pb.ToolCall) -> dict[str, Any]:
+    text, where = call.arguments.strip() or "{}", f"[{index}].tool_calls: arguments "
+    arguments = Arguments(_object("chat.messages", text, where))
     return dict(id=call.id, type="function", function=dict(name=call.name, arguments=arguments))
 
 
 def _tools(chat: pb.Chat) -> list[dict[str, Any]]:
-    if len(chat.tools) > MOST_TOOLS:
-        raise FieldError(f"chat.tools has {len(chat.tools)} tools; the limit is {MOST_TOOLS}")
+    if len(chat.tools) > MAX_TOOLS:
+        raise FieldError("chat.tools", f"has {len(chat.tools)} tools; the limit is {MAX_TOOLS}")
     functions = dict[str, dict[str, Any]]()
     for n, tool in enumerate(chat.tools):
-        if len(tool.name) > LONGEST_TOOL_NAME or not re.fullmatch(NAME, tool.name):
+        if len(tool.name) > MAX_TOOL_NAME_LENGTH or not re.fullmatch(NAME, tool.name):
             raise FieldError(
-                f"chat.tools[{n}]: a name is 1 to {LONGEST_TOOL_NAME} letters, digits or _-.:/"
+                "chat.tools",
+                f"[{n}]: a name is 1 to {MAX_TOOL_NAME_LENGTH} letters, digits or _-.:/",
             )
         if tool.name in functions:
-            raise FieldError(f"chat.tools has {tool.name} twice")
+            raise FieldError("chat.tools", f"has {tool.name} twice")
         function = functions[tool.name] = {field.name: value for field, value in tool.ListFields()}
         if tool.parameters:
-            function["parameters"] = _object(f"chat.tools[{n}]: parameters", tool.parameters)
+            function["parameters"] = _object("chat.tools", tool.parameters, f"[{n}]: parameters ")
     forced = chat.tool_choice == pb.TOOL_CHOICE_REQUIRED
     if chat.tool_choice not in pb.ToolChoice.values() or (chat.required_tool and not forced):
-        raise FieldError("chat.tool_choice must be a known one, and REQUIRED with a required_tool")
+        raise FieldError(
+            "chat.tool_choice", "must be a known one, and REQUIRED with a required_tool"
+        )
     if forced and not functions:
-        raise FieldError("chat.tool_choice requires a call, but there are no tools")
+        raise FieldError("chat.tool_choice", "requires a call, but there are no tools")
     if chat.required_tool and chat.required_tool not in functions:
-        raise FieldError(f"chat.tool_choice names {chat.required_tool[:80]}, which is not a tool")
+        raise FieldError(
+            "chat.tool_choice", f"names {chat.required_tool[:80]}, which is not a tool"
+        )
     return [{"type": "function", "function": function} for function in functions.values()]
 
 
 def _variables(chat: pb.Chat) -> dict[str, Any]:
     variables = _object("chat.template_kwargs", chat.template_kwargs or "{}")
     if taken := [name for name in _OUR_VARIABLES if name in variables]:
-        raise FieldError(f"chat.template_kwargs cannot set {taken[0]}")
+        raise FieldError("chat.template_kwargs", f"cannot set {taken[0]}")
     return variables
 
 
-def _object(field: str, text: str) -> dict[str, Any]:
+def _object(field: str, text: str, where: str = "") -> dict[str, Any]:
     try:
         return json_text.loads_object(text)
     except ValueError as error:
-        raise FieldError(f"{field} must be a JSON object: {error}") from None
+        raise FieldError(field, f"{where}must be a JSON object: {error}") from None

@@ -17,7 +17,7 @@ from disagg.v1.worker_pb2 import Job
 # Large requests have threads of their own, so that a small one never waits behind them.
 LARGE_BYTES = 64 << 10
 LARGE_THREADS = 2
-MOST_BACKLOG_BYTES = 256 << 20
+MAX_BACKLOG_BYTES = 256 << 20
 
 
 class Admission:
@@ -30,8 +30,8 @@ class Admission:
         self, request: GenerateRequest, size: int, model_info: ModelInfo, limits: Limits
     ) -> tuple[Job, ReplyParser | None]:
         threads = self._large if size > LARGE_BYTES else None
-        if threads and self._backlog_bytes + size > MOST_BACKLOG_BYTES:
-            message = f"the tokenizer's queue is full ({MOST_BACKLOG_BYTES >> 20} MiB of prompts)"
+        if threads and self._backlog_bytes + size > MAX_BACKLOG_BYTES:
+            message = f"the tokenizer's queue is full ({MAX_BACKLOG_BYTES >> 20} MiB of prompts)"
             raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
         self._backlog_bytes += size
         try:

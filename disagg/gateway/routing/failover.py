@@ -21,7 +21,7 @@ from disagg.v1.worker_pb2_grpc import DecodeStub
 log = logging.getLogger(__name__)
 
 # A request that loses this many workers in a row may be what kills them, and is failed.
-MOST_LOSSES = 4
+MAX_LOSSES = 4
 # One that gets this many tokens from a worker is not, and its count starts again.
 TOKENS_TO_CLEAR = 8
 # A client that takes nothing for this long gives up its cache until it reads again.
@@ -70,7 +70,7 @@ class FailoverStream:
             if not self._fleet.ready:
                 with contextlib.nullcontext() if self._accepted else self._admission.waiting():
                     await self._fleet.wait_until_ready(time.monotonic() - self._unplaced_since)
-            if self._losses == MOST_LOSSES - 1:
+            if self._losses == MAX_LOSSES - 1:
                 self._has_turn = await self._last_try.acquire()
                 self._unplaced_since = time.monotonic()
             if self._fleet.epoch != self._epoch:
@@ -157,8 +157,8 @@ class FailoverStream:
         self._accepted, self._unplaced_since = True, time.monotonic()
         self._losses += not self._fleet.is_leaving(decoder)
         about = fields(request_id=self._completion.job.request_id, worker=decoder.id)
-        if self._losses == MOST_LOSSES:
-            message = f"the request lost {MOST_LOSSES} workers in a row, and may be the cause"
+        if self._losses == MAX_LOSSES:
+            message = f"the request lost {MAX_LOSSES} workers in a row, and may be the cause"
             log.error("%s", message, extra=about)
             raise rpc.CallError(grpc.StatusCode.UNAVAILABLE, message) from None
         log.warning("the request lost its worker; moving it", extra=about)

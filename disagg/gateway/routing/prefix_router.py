@@ -11,7 +11,7 @@ from disagg.common.settings import PAGE_SIZES
 from disagg.v1.controller_pb2 import Member
 from disagg.v1.worker_pb2 import Job
 
-MOST_PAGES = 300_000  # over all workers; about 50 MB
+MAX_PAGES = 300_000  # over all workers; about 50 MB
 
 
 class PrefixRouter:
@@ -50,6 +50,6 @@ class PrefixRouter:
         for page in reversed(keys):  # so a prefix outlives what follows it
             pages[page] = None
             pages.move_to_end(page)
-        room = min(member.endpoint.prefix_pages, MOST_PAGES // len(self._pages))
+        room = min(member.endpoint.prefix_pages, MAX_PAGES // len(self._pages))
         while len(pages) > room:
             pages.popitem(last=False)

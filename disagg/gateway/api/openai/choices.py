@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any
 
 from disagg.gateway.api.openai.logprobs import Logprobs, scored_output, scored_prompt
-from disagg.gateway.api.openai.requests import Order
+from disagg.gateway.api.openai.requests import BaseRequest
 from disagg.tokenizer.tokenizer import Tokenizer
 from disagg.v1 import inference_pb2 as pb
 
@@ -13,9 +13,16 @@ Json = dict[str, Any]
 
 
 class Choice(ABC):
-    def __init__(self, order: Order, index: int, tokenizer: Tokenizer | None) -> None:
-        self.request, self.size = order.choices[index], order.sizes[index // order.n]
-        self._order, self._index, self._tokenizer = order, index, tokenizer
+    def __init__(
+        self,
+        body: BaseRequest,
+        index: int,
+        request: pb.GenerateRequest,
+        size: int,
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        self.request, self.size = request, size
+        self._body, self._index, self._tokenizer = body, index, tokenizer
         self._logprobs = Logprobs(tokenizer) if self.request.HasField("logprobs") else None
         self._begun = False
 
@@ -38,8 +45,8 @@ class TextChoice(Choice):
         return [entry] if visible or not self._tokenizer else []
 
     def whole(self, response: pb.GenerateResponse) -> Json:
-        shown, logprobs = not self._order.echo_only, None
-        echoing, self._begun = self._order.echo and not self._begun, True
+        shown, logprobs = not self._body.echo_only, None
+        echoing, self._begun = getattr(self._body, "echo", False) and not self._begun, True
         text = (self._prompt_text() if echoing else "") + (response.text if shown else "")
         if self._logprobs:
             prompt = scored_prompt(response.prompt_logprobs) if echoing else ()
@@ -85,21 +92,12 @@ class ChatChoice(Choice):
         return self._entry(logprobs, _finish(response, len(calls)), message=message)
 
 
-def joined(responses: list[pb.GenerateResponse]) -> pb.GenerateResponse:
-    whole = pb.GenerateResponse()
-    for response in responses:
-        whole.MergeFrom(response)
-    whole.text = "".join(response.text for response in responses)
-    whole.reasoning = "".join(response.reasoning for response in responses)
-    return whole
-
-
-def usage_of(order: Order, usages: list[pb.Usage]) -> Json:
+def usage_of(body: BaseRequest, usages: list[pb.Usage]) -> Json:
     """A prompt counts once, however many choices it has."""
-    prompts = [usages[first : first + order.n] for first in range(0, len(usages), order.n)]
+    prompts = [usages[first : first + body.n] for first in range(0, len(usages), body.n)]
     prompt = sum(choices[0].prompt_tokens for choices in prompts)
     cached = sum(min(usage.cached_tokens for usage in choices) for choices in prompts)
-    output = 0 if order.echo_only else sum(usage.completion_tokens for usage in usages)
+    output = 0 if body.echo_only else sum(usage.completion_tokens for usage in usages)
     return dict(
         prompt_tokens=prompt,
         completion_tokens=output,

@@ -1,114 +1,106 @@
-"""The conversation and the tools of a chat request."""
+"""Request models for chat messages and tools."""
 
-from disagg.gateway.api.openai.fields import Fields
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationInfo, field_validator
+from pydantic_core import PydanticCustomError
+
+from disagg.gateway.api.body import Body, Items
 from disagg.gateway.chat import json_text
 from disagg.v1 import inference_pb2 as pb
 
-_ROLES = "system", "developer", "user", "assistant", "tool"
-_CHOICES = dict(
-    auto=pb.TOOL_CHOICE_UNSPECIFIED, none=pb.TOOL_CHOICE_NONE, required=pb.TOOL_CHOICE_REQUIRED
-)
-_EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
+
+def _only(*supported: str) -> AfterValidator:
+    def check(kind: str) -> str:
+        if kind not in supported:
+            raise ValueError(f"is {kind:.40}, and only {supported[0]} is supported")
+        return kind
+
+    return AfterValidator(check)
 
 
-def read_chat(body: Fields) -> pb.Chat:
-    chat = pb.Chat(
-        messages=map(_message, body.each("messages", body.need("messages", list))),
-        tools=map(_tool, body.objects("tools")),
-        parallel_tool_calls=body.get("parallel_tool_calls", bool),
-        template_kwargs=_template_kwargs(body),
-        parse_reply=True,
-    )
-    if isinstance(choice := body.any("tool_choice"), dict):
-        chat.tool_choice = pb.TOOL_CHOICE_REQUIRED
-        chat.required_tool = _name(_function(Fields(choice, "tool_choice")))
-    elif choice is not None:
-        if str(choice) not in _CHOICES:
-            raise body.error("tool_choice", f"must be {', '.join(_CHOICES)} or a function")
-        chat.tool_choice = _CHOICES[choice]
-    return chat
+def _unsupported(value: Any) -> None:
+    if value:
+        raise PydanticCustomError("unsupported_parameter", "is not supported")
 
 
-def _message(fields: Fields) -> pb.ChatMessage:
-    """Clients send replies back with all that some server put in them, so the rest is let be."""
-    if (role := fields.need("role", str)) not in _ROLES:
-        raise fields.error("role", f"must be one of {', '.join(_ROLES)}")
-    for name in ("audio", "function_call", "tools", "partial", "prefix"):
-        if fields.any(name):
-            raise fields.error(name, "is not supported", "unsupported_parameter")
-    message = pb.ChatMessage(
-        role=role,
-        name=fields.get("name", str),
-        reasoning=fields.get("reasoning_content", str) or fields.get("reasoning", str),
-        tool_calls=map(_call, fields.objects("tool_calls")),
-        tool_call_id=fields.get("tool_call_id", str),
-    )
-    content = fields.any("content")
-    if isinstance(content, list):
-        message.content = "".join(map(_text, fields.each("content", content)))
-    elif isinstance(content, str):
-        message.content = content
-    elif content is not None or role != "assistant":
-        raise fields.error("content", "must be a string or a list of parts")
-    return message
+Unsupported = Annotated[Any, AfterValidator(_unsupported)]
 
 
-def _text(part: Fields) -> str:
-    if (kind := part.need("type", str)) not in ("text", "refusal"):
-        raise part.error("type", f"is {kind[:40]}, and only text is supported")
-    return part.need(kind, str)
+class Function(Body):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    arguments: Any = ""  # in a call; some clients send an object
 
 
-def _call(fields: Fields) -> pb.ToolCall:
-    function = _function(fields)
-    arguments = function.any("arguments") or ""
-    return pb.ToolCall(
-        id=fields.get("id", str),
-        name=_name(function),
-        arguments=arguments if isinstance(arguments, str) else json_text.dumps(arguments),
-    )
+class Tool(Body):
+    """A tool's definition, a call to it, or its name in `tool_choice`."""
+
+    type: Annotated[str, _only("function")] = "function"
+    id: str = ""
+    function: Function
+
+    def definition(self) -> pb.Tool:
+        tool = pb.Tool(**self.function.model_dump(include={"name", "description", "strict"}))
+        if self.function.parameters is not None:
+            tool.parameters = json_text.dumps(self.function.parameters)
+        return tool
+
+    def call(self) -> pb.ToolCall:
+        arguments = self.function.arguments or ""
+        text = arguments if isinstance(arguments, str) else json_text.dumps(arguments)
+        return pb.ToolCall(id=self.id, name=self.function.name, arguments=text)
 
 
-def _tool(fields: Fields) -> pb.Tool:
-    function = _function(fields)
-    parameters = function.get("parameters", dict)
-    return pb.Tool(
-        name=_name(function),
-        description=function.get("description", str),
-        parameters=None if parameters is None else json_text.dumps(parameters),
-        strict=function.get("strict", bool),
-    )
+class ContentPart(Body):
+    type: Annotated[str, _only("text", "refusal")]
+    text: str | None = Field(None, validate_default=True)
+    refusal: str | None = Field(None, validate_default=True)
+
+    @field_validator("text", "refusal")
+    @classmethod
+    def _required_by_type(cls, value: str | None, info: ValidationInfo) -> str | None:
+        if value is None and info.field_name == info.data.get("type"):
+            raise ValueError("is required")
+        return value
 
 
-def _function(fields: Fields) -> Fields:
-    if (kind := fields.get("type", str)) not in (None, "function"):
-        raise fields.error("type", f"is {kind:.40}, and only function is supported")
-    return fields.object("function")
+_PARTS = TypeAdapter(Items[ContentPart])
 
 
-def _name(function: Fields) -> str:
-    if not (name := function.need("name", str)):
-        raise function.error("name", "is empty")
-    return name
+class Message(Body):
+    """A chat message. Unknown fields are ignored: clients send back what other servers added."""
 
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    audio: Unsupported = None
+    function_call: Unsupported = None
+    tools: Unsupported = None
+    partial: Unsupported = None
+    prefix: Unsupported = None
+    name: str = ""
+    reasoning_content: str = ""
+    reasoning: str = ""
+    tool_calls: Items[Tool] = Field(default_factory=list)
+    tool_call_id: str = ""
+    content: str | None = Field(None, validate_default=True)
 
-def _template_kwargs(body: Fields) -> str:
-    """The hosted APIs' switches for reasoning are variables of the template here."""
-    variables = body.get("chat_template_kwargs", dict) or {}
-    thinking = body.get("enable_thinking", bool)
-    if (effort := body.get("reasoning_effort", str)) is not None:
-        if effort not in _EFFORTS:
-            raise body.error("reasoning_effort", f"must be one of {', '.join(_EFFORTS)}")
-        variables.setdefault("reasoning_effort", effort)
-        thinking = effort != "none"
-    if (given := body.get("thinking", dict)) is not None:
-        switch = Fields(given, "thinking")
-        if (kind := switch.need("type", str)) not in ("enabled", "disabled"):
-            raise switch.error("type", "must be enabled or disabled")
-        if (clear := switch.get("clear_thinking", bool)) is not None:
-            variables.setdefault("clear_thinking", clear)
-        switch.refuse_the_rest((), {})
-        thinking = kind == "enabled"
-    if thinking is not None and "thinking" not in variables:
-        variables.setdefault("enable_thinking", thinking)
-    return json_text.dumps(variables) if variables else ""
+    @field_validator("content", mode="before")
+    @classmethod
+    def _join_parts(cls, value: Any, info: ValidationInfo) -> str | None:
+        if isinstance(value, list):
+            return "".join(getattr(part, part.type) for part in _PARTS.validate_python(value))
+        if isinstance(value, str) or (value is None and info.data.get("role") == "assistant"):
+            return value
+        raise ValueError("must be a string or a list of parts")
+
+    def to_proto(self) -> pb.ChatMessage:
+        return pb.ChatMessage(
+            role=self.role,
+            name=self.name,
+            content=self.content,
+            reasoning=self.reasoning_content or self.reasoning,
+            tool_calls=map(Tool.call, self.tool_calls),
+            tool_call_id=self.tool_call_id,
+        )

@@ -1,169 +1,243 @@
-"""From a request's body to one GenerateRequest for each choice."""
+"""Request models for completions and chat, and their translation to GenerateRequests."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
 
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+
+from disagg.gateway.api.body import UINT32, UNSUPPORTED, Body, Count, Float32, Int, Items
 from disagg.gateway.api.errors import ApiError
-from disagg.gateway.api.openai.fields import UINT32, Fields
-from disagg.gateway.api.openai.messages import read_chat
+from disagg.gateway.api.openai.messages import Message, Tool
 from disagg.gateway.chat import json_text
+from disagg.gateway.validation import MAX_BIASES
 from disagg.v1 import inference_pb2 as pb
 
-MOST_N, MOST_CHOICES, MOST_BYTES_IN_ALL = 128, 1024, 256 << 20
-COMPLETION_TOKENS = 16  # /v1/completions' default
+MAX_N, MAX_CHOICES, MAX_TOTAL_BYTES = 128, 1024, 256 << 20
 
-_NUMBERS = (
-    "temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty",
-)  # fmt: skip
-_HARMLESS = (
+_IGNORED = (
     "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
     "prompt_cache_retention", "prompt_cache_options", "prediction", "priority", "request_id",
     "tool_stream",
 )  # fmt: skip
-_NEUTRAL: dict[str, Any] = dict(
-    suffix="", echo=False, modalities=["text"], verbosity="medium", functions=[], min_tokens=0,
+# Options that are not implemented, each with the value at which it does nothing.
+_NO_OPS: dict[str, Any] = dict(
+    suffix="", echo=False, modalities=["text"], verbosity="medium", functions=[],
     function_call="none", use_beam_search=False, length_penalty=1, skip_special_tokens=True,
     include_stop_str_in_output=False, add_generation_prompt=True, continue_final_message=False,
 )  # fmt: skip
+# This API's names for GenerateRequest's fields, where they differ.
+_PARAMS = dict(text="prompt", json_schema="response_format", prompt_logprobs="logprobs")
+_CHAT_PARAMS = _PARAMS | dict(chat="messages", prompt="messages", logprobs="top_logprobs")
+_TOOL_CHOICES = dict(
+    auto=pb.TOOL_CHOICE_UNSPECIFIED, none=pb.TOOL_CHOICE_NONE, required=pb.TOOL_CHOICE_REQUIRED
+)
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_EMPTY_IS_ABSENT = BeforeValidator(lambda value: None if value == {} else value)
 
 
-@dataclass
-class Order:
-    choices: list[pb.GenerateRequest]  # `n` for each prompt in turn
-    sizes: list[int]  # for each prompt, the bytes of one of its choices
-    n: int
-    stream: bool
-    stream_usage: bool
-    echo: bool
-    echo_only: bool  # a token is generated, since a request must have one, and is not shown
+def _as_list(value: Any) -> Any:
+    return [value] if value and isinstance(value, str) else value or []
 
 
-def read_order(source: bytes, served: str, is_chat: bool) -> Order:
-    try:
-        document = json_text.loads(source.decode("utf-8-sig"))
-    except ValueError as error:
-        raise ApiError(f"the body is not valid JSON: {error}") from None
-    try:
-        return _order(Fields(document), served, is_chat)
-    except RecursionError:
-        raise ApiError("the body is nested too deeply") from None
+class JsonSchema(Body):
+    definition: dict[str, Any] | None = Field(None, alias="schema")
 
 
-def _order(body: Fields, served: str, is_chat: bool) -> Order:
-    check_model(body.get("model", str) or served, served)
-    echo = not is_chat and bool(body.get("echo", bool))
-    max_tokens = body.whole("max_tokens", 0 if echo else 1)
-    max_tokens = body.whole("max_completion_tokens", 1) or max_tokens
-    if max_tokens is None and not is_chat:
-        max_tokens = COMPLETION_TOKENS
-    shared = pb.GenerateRequest(
-        sampling=_sampling(body),
-        stopping=_stopping(body, 1 if max_tokens == 0 else max_tokens),
-        logprobs=_chat_logprobs(body) if is_chat else body.whole("logprobs", 0),
-        cache_salt=body.get("cache_salt", str),
-        json_schema=_json_schema(body),
-    )
-    if echo and shared.HasField("logprobs"):
-        shared.prompt_logprobs = shared.logprobs
-    prompts = [pb.GenerateRequest(chat=read_chat(body))] if is_chat else _prompts(body)
-    n, stream = body.whole("n", 1, MOST_N) or 1, bool(body.get("stream", bool))
-    options = Fields(body.get("stream_options", dict) or {}, "stream_options")
-    body.refuse_the_rest(_HARMLESS, _NEUTRAL | {"best_of": n})
-    stream_usage = bool(options.get("include_usage", bool))
-    sizes = [prompt.ByteSize() + shared.ByteSize() for prompt in prompts]
-    if len(prompts) * n > MOST_CHOICES or sum(sizes) * n > MOST_BYTES_IN_ALL:
-        limit = f"{MOST_CHOICES} choices and {MOST_BYTES_IN_ALL >> 20} MiB"
-        raise ApiError(f"n times the prompts is past the limit of {limit}", "n")
-    return Order(
-        _choices(prompts, shared, n), sizes, n, stream, stream_usage, echo, max_tokens == 0
-    )
+class ResponseFormat(JsonSchema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def schema_text(self) -> str:
+        if self.type != "json_schema":
+            schema = self.definition or {"type": "object"}
+            return json_text.dumps(schema) if self.type == "json_object" else ""
+        if not self.json_schema or self.json_schema.definition is None:
+            param = "response_format.json_schema" + (".schema" if self.json_schema else "")
+            raise ApiError(f"{param} is required", param)
+        return json_text.dumps(self.json_schema.definition)
 
 
-def check_model(asked: str, served: str) -> None:
-    if asked != served:
-        message = f"the model {asked[:200]} does not exist here; this service has {served}"
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class Thinking(Body, extra="forbid"):
+    type: Literal["enabled", "disabled"]
+    clear_thinking: bool | None = None
+
+
+class BaseRequest(Body, extra="allow"):
+    """The options that both routes take. The validation context is the served model's name."""
+
+    PARAMS: ClassVar[dict[str, str]] = _PARAMS
+
+    model: str = ""
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = Field(None, ge=1)
+    seed: Int | None = Field(None, ge=-1 << 63, lt=1 << 64)
+    temperature: Float32 | None = None
+    top_p: Float32 | None = None
+    top_k: Int | None = Field(None, ge=-1, le=UINT32)
+    min_p: Float32 | None = None
+    repetition_penalty: Float32 | None = None
+    presence_penalty: Float32 | None = None
+    frequency_penalty: Float32 | None = None
+    logit_bias: dict[str, Float32 | None] = Field({})
+    stop: Annotated[Items[str], BeforeValidator(_as_list)] = Field([])
+    stop_token_ids: Items[Annotated[int, Field(ge=0, le=UINT32)]] = Field([])
+    min_tokens: Count = 0
+    ignore_eos: bool = False
+    cache_salt: str = ""
+    response_format: Annotated[ResponseFormat | None, _EMPTY_IS_ABSENT] = None
+    n: Int = Field(1, ge=1, le=MAX_N)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    @field_validator("model")
+    @classmethod
+    def _is_served(cls, name: str, info: ValidationInfo) -> str:
+        return name and check_model(name, str(info.context))
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _has_token_keys(cls, bias: Any) -> Any:
+        keys = bias if isinstance(bias, dict) else ()
+        if len(keys) > MAX_BIASES:
+            raise ValueError(f"has {len(keys)} tokens; the limit is {MAX_BIASES}")
+        if not all(key.isdecimal() and len(key) < 10 for key in keys):
+            raise ValueError("must have token ids as its keys")
+        return bias
+
+    @property
+    def echo_only(self) -> bool:
+        """Whether only the prompt is wanted. One token is still generated, and is not shown."""
+        return (self.max_completion_tokens or self.max_tokens) == 0
+
+    def to_protos(self) -> list[tuple[pb.GenerateRequest, int]]:
+        """Each choice's request and its size in bytes: `n` of them for each prompt in turn."""
+        shared, prompts = self._shared(), list(self._prompts())
+        sizes = [prompt.ByteSize() + shared.ByteSize() for prompt in prompts]
+        if len(prompts) * self.n > MAX_CHOICES or sum(sizes) * self.n > MAX_TOTAL_BYTES:
+            limit = f"{MAX_CHOICES} choices and {MAX_TOTAL_BYTES >> 20} MiB"
+            raise ApiError(f"n times the prompts is past the limit of {limit}", "n")
+        choices = []
+        for prompt, size in zip(prompts, sizes, strict=True):
+            for index in range(self.n):
+                choices.append((choice := pb.GenerateRequest(), size))
+                choice.MergeFrom(shared)
+                choice.MergeFrom(prompt)
+                if self.seed is not None:
+                    choice.sampling.seed = (self.seed + index) % (1 << 64)
+        return choices
+
+    def _prompts(self) -> Iterator[pb.GenerateRequest]:
+        raise NotImplementedError
+
+    def _shared(self) -> pb.GenerateRequest:
+        max_tokens = 1 if self.echo_only else self.max_completion_tokens or self.max_tokens
+        # Load generators send min_tokens with ignore_eos, where it has no effect.
+        if self.min_tokens and (self.stop or self.stop_token_ids or not self.ignore_eos):
+            raise ApiError("min_tokens is not supported", "min_tokens", code=UNSUPPORTED)
+        if self.min_tokens > (max_tokens or 0):
+            raise ApiError(f"min_tokens must be from 0 to {max_tokens or 0}", "min_tokens")
+        for name, value in (self.model_extra or {}).items():
+            no_op = self.n if name == "best_of" else _NO_OPS.get(name)
+            if name not in _IGNORED and value != no_op:
+                raise ApiError(f"{name:.80} is not supported", name[:80], code=UNSUPPORTED)
+        sampling = self.model_dump(include=set(pb.Sampling.DESCRIPTOR.fields_by_name) - {"seed"})
+        sampling["top_k"] = self.top_k and max(self.top_k, 0)  # -1 means all, as 0 does
+        sampling["logit_bias"] = {int(token): bias or 0 for token, bias in self.logit_bias.items()}
+        stops = self.model_dump(include={"stop", "stop_token_ids", "ignore_eos"})
+        return pb.GenerateRequest(
+            sampling=pb.Sampling(**sampling),
+            stopping=pb.Stopping(max_tokens=max_tokens, **stops),
+            cache_salt=self.cache_salt,
+            json_schema=self.response_format.schema_text() if self.response_format else "",
+        )
+
+
+class CompletionRequest(BaseRequest):
+    """The body of POST /v1/completions."""
+
+    max_tokens: Count | None = 16
+    echo: bool = False
+    logprobs: Count | None = None
+    prompt: Any = None  # protobuf checks token ids as it packs them, which saves a copy
+
+    def _prompts(self) -> Iterator[pb.GenerateRequest]:
+        if self.max_tokens == 0 and not self.echo:
+            raise ApiError("max_tokens must be at least 1, or 0 with echo", "max_tokens")
+        given, scores = self.prompt, self.logprobs if self.echo else None
+        several = isinstance(given, list) and given and isinstance(given[0], str | list)
+        for prompt in given[: MAX_CHOICES + 1] if several else [given]:
+            request = pb.GenerateRequest(logprobs=self.logprobs, prompt_logprobs=scores)
+            try:
+                if isinstance(prompt, list):
+                    request.tokens.ids.extend(prompt)
+                else:
+                    request.text = prompt
+            except (TypeError, ValueError):
+                message = "prompt must be a string, a list of token ids, or a list of either"
+                raise ApiError(message, "prompt") from None
+            yield request
+
+
+class ChatRequest(BaseRequest):
+    """The body of POST /v1/chat/completions."""
+
+    PARAMS = _CHAT_PARAMS | {"chat.template_kwargs": "chat_template_kwargs"}
+
+    max_tokens: Count | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: Count = 0
+    messages: Items[Message]
+    tools: Items[Tool] = Field([])
+    tool_choice: str | Tool = "auto"
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] = Field({})
+    enable_thinking: bool | None = None
+    reasoning_effort: Effort | None = None
+    thinking: Thinking | None = None
+
+    @field_validator("tool_choice", mode="plain")
+    @classmethod
+    def _mode_or_function(cls, choice: Any) -> str | Tool:
+        if not isinstance(choice, dict) and str(choice) not in _TOOL_CHOICES:
+            raise ValueError(f"must be {', '.join(_TOOL_CHOICES)} or a function")
+        return Tool.model_validate(choice) if isinstance(choice, dict) else choice
+
+    def _prompts(self) -> Iterator[pb.GenerateRequest]:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
+        choice = self.tool_choice
+        chat = dict(
+            messages=map(Message.to_proto, self.messages),
+            tools=map(Tool.definition, self.tools),
+            tool_choice=_TOOL_CHOICES["required" if isinstance(choice, Tool) else choice],
+            required_tool=choice.function.name if isinstance(choice, Tool) else "",
+            parallel_tool_calls=self.parallel_tool_calls,
+            template_kwargs=self._template_kwargs(),
+            parse_reply=True,
+        )
+        yield pb.GenerateRequest(chat=chat, logprobs=self.top_logprobs if self.logprobs else None)
+
+    def _template_kwargs(self) -> str:
+        """Turns the hosted APIs' reasoning switches into chat template variables."""
+        variables, enabled = dict(self.chat_template_kwargs), self.enable_thinking
+        if self.reasoning_effort:
+            variables.setdefault("reasoning_effort", self.reasoning_effort)
+            enabled = self.reasoning_effort != "none"
+        if self.thinking:
+            enabled = self.thinking.type == "enabled"
+            if self.thinking.clear_thinking is not None:
+                variables.setdefault("clear_thinking", self.thinking.clear_thinking)
+        if enabled is not None and "thinking" not in variables:
+            variables.setdefault("enable_thinking", enabled)
+        return json_text.dumps(variables) if variables else ""
+
+
+def check_model(name: str, served: str) -> str:
+    if name != served:
+        message = f"the model {name[:200]} does not exist here; this service has {served}"
         raise ApiError(message, "model", 404, "model_not_found")
-
-
-def _choices(
-    prompts: list[pb.GenerateRequest], shared: pb.GenerateRequest, n: int
-) -> list[pb.GenerateRequest]:
-    choices = []
-    for prompt in prompts:
-        for number in range(n):
-            choices.append(choice := pb.GenerateRequest())
-            choice.MergeFrom(shared)
-            choice.MergeFrom(prompt)
-            if shared.sampling.HasField("seed"):
-                choice.sampling.seed = (shared.sampling.seed + number) % (1 << 64)
-    return choices
-
-
-def _prompts(body: Fields) -> list[pb.GenerateRequest]:
-    given = body.any("prompt")
-    several = isinstance(given, list) and given and isinstance(given[0], str | list)
-    prompts = []
-    for prompt in given[: MOST_CHOICES + 1] if several else [given]:
-        if isinstance(prompt, str):
-            prompts.append(pb.GenerateRequest(text=prompt))
-        elif _are_tokens(prompt):
-            prompts.append(pb.GenerateRequest(tokens=pb.TokenIds(ids=prompt)))
-        else:
-            raise body.error("prompt", "must be a string, a list of token ids, or a list of either")
-    return prompts
-
-
-def _sampling(body: Fields) -> pb.Sampling:
-    seed, top_k = body.whole("seed", -1 << 63, (1 << 64) - 1), body.whole("top_k", -1)
-    numbers: dict[str, Any] = {name: body.number(name) for name in _NUMBERS}
-    sampling = pb.Sampling(
-        seed=None if seed is None else seed % (1 << 64),
-        top_k=0 if top_k == -1 else top_k,
-        **numbers,
-    )
-    bias = body.get("logit_bias", dict) or {}
-    values = Fields(bias, "logit_bias")
-    for key in bias:
-        if not (key.isdecimal() and len(key) < 10):
-            raise body.error("logit_bias", "must have token ids as its keys")
-        sampling.logit_bias[int(key)] = values.number(key) or 0
-    return sampling
-
-
-def _stopping(body: Fields, max_tokens: int | None) -> pb.Stopping:
-    stop, tokens = body.any("stop") or [], body.get("stop_token_ids", list) or []
-    stop = [stop] if isinstance(stop, str) else stop
-    if not (isinstance(stop, list) and all(isinstance(text, str) for text in stop)):
-        raise body.error("stop", "must be a string or a list of strings")
-    if not _are_tokens(tokens):
-        raise body.error("stop_token_ids", "must be a list of token ids")
-    ignore_eos = bool(body.get("ignore_eos", bool))
-    if ignore_eos and not (stop or tokens):
-        body.whole("min_tokens", 0, max_tokens or 0)  # load tools send it too, to no effect
-    return pb.Stopping(
-        max_tokens=max_tokens, stop=stop, stop_token_ids=tokens, ignore_eos=ignore_eos
-    )
-
-
-def _chat_logprobs(body: Fields) -> int | None:
-    wanted, alternatives = body.get("logprobs", bool), body.whole("top_logprobs", 0)
-    if alternatives and not wanted:
-        raise body.error("top_logprobs", "needs logprobs to be true")
-    return (alternatives or 0) if wanted else None
-
-
-def _json_schema(body: Fields) -> str:
-    given = Fields(body.get("response_format", dict) or {"type": "text"}, "response_format")
-    if (kind := given.need("type", str)) == "text":
-        return ""
-    if kind == "json_object":
-        return json_text.dumps(given.get("schema", dict) or {"type": "object"})
-    if kind == "json_schema":
-        return json_text.dumps(given.object("json_schema").need("schema", dict))
-    raise given.error("type", "must be text, json_object or json_schema")
-
-
-def _are_tokens(value: Any) -> bool:
-    if not isinstance(value, list) or not set(map(type, value)) <= {int}:
-        return False
-    return not value or (min(value) >= 0 and max(value) <= UINT32)
+    return name

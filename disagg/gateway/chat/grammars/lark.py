@@ -8,7 +8,7 @@ from disagg.tokenizer.tokenizer import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"
 # An argument that has a reference is compiled with the whole of its tool's schema.
-MOST_TRIED_BYTES = 2 << 20
+MAX_TRIED_BYTES = 2 << 20
 
 
 class Lark:
@@ -42,8 +42,8 @@ class Lark:
         """Raises SchemaError for any other fault."""
         rule = json_rule(schema, exact)
         self._tried_bytes += len(rule)
-        if self._tried_bytes > MOST_TRIED_BYTES:
-            raise SchemaError(f"its arguments expand to over {MOST_TRIED_BYTES} bytes of schema")
+        if self._tried_bytes > MAX_TRIED_BYTES:
+            raise SchemaError(f"its arguments expand to over {MAX_TRIED_BYTES} bytes of schema")
         try:
             check_grammar(f"start: {rule}")
         except SchemaError as error:

@@ -6,10 +6,10 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-MOST_SCHEMA_BYTES = 256 << 10
-MOST_PROPERTIES = 1024  # of one object, whose time to compile grows with their square
+MAX_SCHEMA_BYTES = 256 << 10
+MAX_PROPERTIES = 1024  # of one object, whose time to compile grows with their square
 # The library follows references by recursion, and a long chain would overflow its stack.
-MOST_REFERENCE_LEVELS = 1500
+MAX_REFERENCE_LEVELS = 1500
 
 Schema = dict[str, Any]
 
@@ -29,8 +29,8 @@ def json_rule(schema: Schema, exact: bool = True) -> str:
 
 
 def check_size(*sources: str) -> None:
-    if (size := sum(len(source.encode()) for source in sources)) > MOST_SCHEMA_BYTES:
-        raise SchemaError(f"{size} bytes of schema; the limit is {MOST_SCHEMA_BYTES}")
+    if (size := sum(len(source.encode()) for source in sources)) > MAX_SCHEMA_BYTES:
+        raise SchemaError(f"{size} bytes of schema; the limit is {MAX_SCHEMA_BYTES}")
 
 
 def check_grammar(grammar: str) -> None:
@@ -51,12 +51,10 @@ def check_shape(schema: Schema) -> None:
             if isinstance(target := node.get("$ref"), str):
                 deepest[resource, target] = max(level, deepest.get((resource, target), 0))
             for names in (node.get("properties"), node.get("required")):
-                if isinstance(names, dict | list) and len(names) > MOST_PROPERTIES:
-                    raise SchemaError(f"{len(names)} properties; the limit is {MOST_PROPERTIES}")
+                if isinstance(names, dict | list) and len(names) > MAX_PROPERTIES:
+                    raise SchemaError(f"{len(names)} properties; the limit is {MAX_PROPERTIES}")
             node = list(node.values())
         if isinstance(node, list):
             stack += [(child, level + 1, resource) for child in node]
-    if (levels := sum(deepest.values())) > MOST_REFERENCE_LEVELS:
-        raise SchemaError(
-            f"$refs {levels} levels deep in all; the limit is {MOST_REFERENCE_LEVELS}"
-        )
+    if (levels := sum(deepest.values())) > MAX_REFERENCE_LEVELS:
+        raise SchemaError(f"$refs {levels} levels deep in all; the limit is {MAX_REFERENCE_LEVELS}")
