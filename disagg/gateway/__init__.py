@@ -1,1 +1,1 @@
-"""The front: text, validation, routing. It imports neither torch nor Ray."""
+"""The gateway: API servers, tokenization, routing and failover. Imports neither torch nor Ray."""

@@ -1,4 +1,4 @@
-"""One request's output so far: its tokens, its text and where its time went."""
+"""Per-request output processing: detokenization, stop conditions, usage and latency metrics."""
 
 import time
 
@@ -6,24 +6,16 @@ from disagg.common.metrics import GatewayMetrics
 from disagg.gateway.chat.reply_parser import ReplyParser
 from disagg.gateway.chat.reply_text import ReplyText
 from disagg.tokenizer.tokenizer import Tokenizer
-from disagg.v1.inference_pb2 import (
-    FINISH_REASON_LENGTH,
-    FINISH_REASON_STOP,
-    Finish,
-    FinishReason,
-    GenerateRequest,
-    GenerateResponse,
-    Usage,
-)
+from disagg.v1 import inference_pb2 as pb
 from disagg.v1.worker_pb2 import DecodeEvent, Job
 
 
 class Completion:
-    """Appends each token to `job`, which can then go on from there on any worker."""
+    """A request's output so far. Tokens are appended to `job`, so any worker can resume it."""
 
     def __init__(
         self,
-        request: GenerateRequest,
+        request: pb.GenerateRequest,
         job: Job,
         tokenizer: Tokenizer | None,
         metrics: GatewayMetrics,
@@ -31,24 +23,24 @@ class Completion:
         tokenize_seconds: float,
         parser: ReplyParser | None = None,
     ) -> None:
-        self.job, self.usage = job, Usage(prompt_tokens=job.prompt_length)
+        self.job, self.usage = job, pb.Usage(prompt_tokens=job.prompt_length)
         self._metrics, self._arrived = metrics, arrived
         stops, self._stop_tokens = request.stopping.stop, set(job.stop_tokens)
         self._text = ReplyText(tokenizer, job.tokens, stops, parser) if tokenizer else None
         self._seconds = {"tokenize": tokenize_seconds, "prefill": 0.0, "transfer": 0.0}
         self._first_token_at = self._last_token_at = 0.0
 
-    def accept(self, event: DecodeEvent) -> GenerateResponse:
+    def accept(self, event: DecodeEvent) -> pb.GenerateResponse:
         if not self.usage.completion_tokens:
             self._seconds["prefill"] = event.prefill_seconds
             self.usage.cached_tokens = event.cached_tokens
         self._seconds["transfer"] += event.transfer_seconds
-        if event.transferred_tokens:  # they are the last of those before the newest token
+        if event.transferred_tokens:  # they end just before the newest token
             kept = len(self.job.tokens) - 1 - event.transferred_tokens
             moved = self.job.prompt_length - kept
             self.usage.transferred_tokens = max(self.usage.transferred_tokens, moved)
 
-        response, finish, text = GenerateResponse(), event.finish, self._text
+        response, finish, text = pb.GenerateResponse(), event.finish, self._text
         if event.HasField("prompt_logprobs"):
             response.prompt_logprobs.CopyFrom(event.prompt_logprobs)
             response.prompt_logprobs.token_ids.extend(self.job.tokens)
@@ -62,7 +54,7 @@ class Completion:
         self._count(response)
         if text and (finish or text.ended):
             text.flush(response)
-            finish = FINISH_REASON_STOP if text.ended else finish
+            finish = pb.FINISH_REASON_STOP if text.ended else finish
         if finish:
             response.finish.CopyFrom(self._finish(finish))
         return response
@@ -71,13 +63,15 @@ class Completion:
         self.usage.migrations += 1
         self._metrics.migrations.inc()
 
-    def due_finish(self) -> FinishReason | None:
-        """Why the request is over, if its last token has come; a worker may die before saying."""
+    def due_finish(self) -> pb.FinishReason | None:
+        """The finish reason if the last token has arrived: a worker may die before it sends one."""
         if self.usage.completion_tokens and self.job.tokens[-1] in self._stop_tokens:
-            return FINISH_REASON_STOP
-        return FINISH_REASON_LENGTH if self.usage.completion_tokens == self.job.max_tokens else None
+            return pb.FINISH_REASON_STOP
+        return (
+            pb.FINISH_REASON_LENGTH if self.usage.completion_tokens == self.job.max_tokens else None
+        )
 
-    def _count(self, response: GenerateResponse) -> None:
+    def _count(self, response: pb.GenerateResponse) -> None:
         count, now = len(response.token_ids), time.perf_counter()
         if not count:
             return
@@ -93,9 +87,9 @@ class Completion:
         self.usage.completion_tokens += count
         self._metrics.generated_tokens.inc(count)
 
-    def _finish(self, reason: FinishReason) -> Finish:
-        """Workers time prefill and transfer. Queue is the rest of the time before the first token,
-        and decode the rest of the time after it, so the stages add up."""
+    def _finish(self, reason: pb.FinishReason) -> pb.Finish:
+        """Records the stage times. Workers time prefill and transfer; queue is the rest of the
+        time to first token, and decode the rest of the time after it, so the stages add up."""
         now, seconds, metrics = time.perf_counter(), self._seconds, self._metrics
         before = self._first_token_at - self._arrived - seconds["tokenize"]
         after = now - self._first_token_at
@@ -109,4 +103,4 @@ class Completion:
         source = "transferred" if self.usage.transferred_tokens else "local"
         metrics.prompt_tokens.labels(source).inc(self.usage.prompt_tokens - cached)
         metrics.prompt_tokens.labels("cached").inc(cached)
-        return Finish(reason=reason, usage=self.usage, stage_seconds=seconds)
+        return pb.Finish(reason=reason, usage=self.usage, stage_seconds=seconds)

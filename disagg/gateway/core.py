@@ -1,4 +1,4 @@
-"""A request's way through the gateway, whichever front it came in by."""
+"""The request path that every API shares: admission, tokenization, routing and failover."""
 
 import asyncio
 import time
@@ -16,7 +16,7 @@ from disagg.gateway.model_info import ModelInfo
 from disagg.gateway.routing.admission import Admission
 from disagg.gateway.routing.failover import FailoverStream, Send
 from disagg.gateway.routing.registry import WorkerRegistry
-from disagg.gateway.validation import MAX_NAME_LENGTH
+from disagg.gateway.validation import MAX_ID_LENGTH
 from disagg.v1.inference_pb2 import FINISH_REASON_STOP, Finish, GenerateRequest
 
 _OUTCOMES = {
@@ -29,12 +29,9 @@ class GatewayCore:
     def __init__(
         self, model_info: ModelInfo | None, config: GatewayConfig, credentials: ClusterCredentials
     ) -> None:
-        """A sidecar starts with no card, and is given the controller's."""
-        self.is_sidecar, self._model_info, self.metrics = (
-            model_info is None,
-            model_info,
-            GatewayMetrics(),
-        )
+        """A sidecar starts without model info, and gets it from the controller."""
+        self.is_sidecar, self._model_info = model_info is None, model_info
+        self.metrics = GatewayMetrics()
         self.fleet = WorkerRegistry(
             credentials, config.worker_wait_seconds, self.metrics.worker_restarts
         )
@@ -48,12 +45,14 @@ class GatewayCore:
             raise CallError(grpc.StatusCode.UNAVAILABLE, message)
         return self._model_info
 
-    def adopt(self, model_info: ModelInfo) -> None:
+    @model_info.setter
+    def model_info(self, model_info: ModelInfo) -> None:
         self._model_info = model_info
 
     async def generate(self, request: GenerateRequest, size: int, send: Send) -> Finish:
-        """Sends each response in turn, or raises CallError. Cancelling it frees the workers.
-        `size` is the request's, in bytes: the fronts know it, and ByteSize would serialise it."""
+        """Streams a request's responses to `send`, or raises CallError. Cancel it to abort.
+
+        `size` is the request's size in bytes, which ByteSize would serialise it to find."""
         request.request_id = request.request_id or uuid.uuid4().hex
         outcome, details = "error", dict[str, object]()
         try:
@@ -71,10 +70,10 @@ class GatewayCore:
             raise
         finally:
             self.metrics.requests.labels(outcome).inc()
-            about = fields(
-                request_id=request.request_id[:MAX_NAME_LENGTH], outcome=outcome, **details
+            extra = fields(
+                request_id=request.request_id[:MAX_ID_LENGTH], outcome=outcome, **details
             )
-            request_log.info("request ended", extra=about)
+            request_log.info("request ended", extra=extra)
 
     async def _generate(self, request: GenerateRequest, size: int, send: Send) -> Finish:
         arrived = time.perf_counter()
@@ -82,7 +81,7 @@ class GatewayCore:
             with self._admission.waiting():
                 limits = await self.fleet.wait_until_ready()
         began, model_info, epoch = time.perf_counter(), self.model_info, self.fleet.epoch
-        job, parser = await self._admission.job_for(request, size, model_info, limits)
+        job, parser = await self._admission.tokenize(request, size, model_info, limits)
         seconds = time.perf_counter() - began
         completion = Completion(
             request, job, model_info.tokenizer, self.metrics, arrived, seconds, parser

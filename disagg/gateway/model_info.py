@@ -1,4 +1,4 @@
-"""What the gateway knows of a model from its small files."""
+"""Model info: the tokenizer, chat template and sampling defaults that the gateway needs."""
 
 import hashlib
 import json
@@ -16,15 +16,9 @@ from disagg.v1.controller_pb2 import ModelFiles
 from disagg.v1.inference_pb2 import Sampling
 
 _TEMPLATE, _TOKENIZER = "chat_template.jinja", "tokenizer.json"
-_FILES = (
-    "config.json",
-    "generation_config.json",
-    _TOKENIZER,
-    tiktoken_model.FILE,
-    "tokenizer_config.json",
-    _TEMPLATE,
-)
-_NEUTRAL: dict[str, Any] = dict(
+_CONFIGS = "config.json", "generation_config.json", "tokenizer_config.json"
+_FILES = *_CONFIGS, _TOKENIZER, tiktoken_model.FILE, _TEMPLATE
+_DEFAULTS: dict[str, Any] = dict(
     temperature=1.0,
     top_p=1.0,
     top_k=0,
@@ -49,11 +43,11 @@ class ModelInfo:
         config = hub.read_json(folder / "config.json")
         generation = hub.read_json(folder / "generation_config.json", optional=True)
         family = str(config.get("model_type"))
-        given = {key: generation[key] for key in _NEUTRAL if generation.get(key) is not None}
+        given = {key: generation[key] for key in _DEFAULTS if generation.get(key) is not None}
         if given.get("top_k") == -1:  # some publishers' way to say "all"
             del given["top_k"]
         try:
-            defaults = Sampling(**_NEUTRAL | given)
+            defaults = Sampling(**_DEFAULTS | given)
         except (TypeError, ValueError) as error:
             raise ModelError(f"generation_config.json has a bad sampling value: {error}") from None
         return cls(
@@ -77,7 +71,7 @@ class ModelInfo:
 
 
 def pack_model_files(folder: Path, name: str, chat_template: str | None = None) -> ModelFiles:
-    """All that `ModelInfo.read` reads, for a gateway that has no copy of the model."""
+    """Packs the files that `ModelInfo.read` needs, for a sidecar without the checkpoint."""
     paths = {file: folder / file for file in _FILES if (folder / file).exists()}
     if chat_template:
         paths[_TEMPLATE] = Path(chat_template)
@@ -89,13 +83,11 @@ def pack_model_files(folder: Path, name: str, chat_template: str | None = None) 
 
 
 def _compact(tokenizer: dict[str, Any]) -> bytes:
-    """The library reads merges as pairs or as lines. Lines take half the memory to load, but
-    cannot hold a space, and one that starts like a merges.txt is skipped."""
+    """Rewrites BPE merges from pairs to lines, which take half the memory to load. A line cannot
+    hold a token with a space, and the library skips one that starts with "#version"."""
     merges = tokenizer["model"].get("merges") or []
-    if all(isinstance(pair, list) for pair in merges):
-        lines = [" ".join(pair) for pair in merges]
-        if lines and all(
-            line.count(" ") == 1 and not line.startswith("#version") for line in lines
-        ):
-            tokenizer["model"]["merges"] = lines
+    lines = [" ".join(pair) for pair in merges if isinstance(pair, list)]
+    safe = [line for line in lines if line.count(" ") == 1 and not line.startswith("#version")]
+    if merges and len(safe) == len(merges):
+        tokenizer["model"]["merges"] = lines
     return json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":")).encode()

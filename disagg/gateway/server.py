@@ -1,4 +1,4 @@
-"""The gateway's listeners, from binding to draining."""
+"""The gateway server: starts, drains and stops the gRPC and HTTP listeners."""
 
 import asyncio
 import logging
@@ -62,12 +62,12 @@ class Gateway:
         self._tasks.append(asyncio.create_task(self._publish_health()))
 
     def follow(self, controller: str) -> asyncio.Task[None]:
-        """The task ends only with an error."""
+        """Starts watching a controller. The task ends only on an error."""
         self._tasks.append(asyncio.create_task(watch_controller(self.core, controller)))
         return self._tasks[-1]
 
     async def drain(self) -> None:
-        """Refuse new requests, and give running ones a while to finish."""
+        """Refuses new requests, and gives running ones --drain-seconds to finish."""
         grace = self._config.drain_seconds if self.core.fleet.limits else None
         self._draining = True
         await self._grpc.set_ready(False)
@@ -91,7 +91,7 @@ class Gateway:
         if config.http_socket:
             path = socket_path(config.http_socket)
             await web.UnixSite(self._http, path, ssl_context=tls).start()
-            return self._own(path)
+            return self._register_socket(path)
         await web.TCPSite(self._http, config.host, config.http_port, ssl_context=tls).start()
         self.http_port = port = self._http.addresses[0][1]
         return rpc.join_address(config.host, port)
@@ -100,10 +100,10 @@ class Gateway:
         if self._config.grpc_socket:
             path = socket_path(self._config.grpc_socket)
             await self._grpc.listener.start_on_socket(path)
-            return self._own(path)
+            return self._register_socket(path)
         return await self._grpc.listener.start(self._config.host, self._config.grpc_port)
 
-    def _own(self, path: Path) -> str:
+    def _register_socket(self, path: Path) -> str:
         self._sockets.append(path)
         path.chmod(0o660)  # the application beside a sidecar may share its group, and not its user
         return f"unix:{path}"

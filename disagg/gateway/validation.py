@@ -1,4 +1,4 @@
-"""From a client's request to a job, or to an error that names the field and its limit."""
+"""Validates and tokenizes a GenerateRequest into a worker's Job."""
 
 import math
 import secrets
@@ -18,15 +18,15 @@ from disagg.v1.inference_pb2 import GenerateRequest, Sampling
 from disagg.v1.worker_pb2 import Job
 
 MAX_LOGPROBS = MAX_BIASES = 1024
-MAX_PROMPT_LOGPROBS = 4 << 20  # in all, so that they fit one message
+MAX_PROMPT_LOGPROBS = 4 << 20  # in total, so that they fit one message
 MAX_BIAS = 100
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
 MAX_MESSAGES = MAX_STOP_TOKENS = 65536
-MAX_NAME_LENGTH = 4096
+MAX_ID_LENGTH = 4096
 # Prose has about 4 characters a token.
-USUAL_CHARACTERS_A_TOKEN, MAX_CHARACTERS_A_TOKEN = 6, 32
+USUAL_CHARS_PER_TOKEN, MAX_CHARS_PER_TOKEN = 6, 32
 PIECE_CHARACTERS = 1 << 20
-_TOKENS_ADDED_BY_A_CUT = 64  # at the very most
+_TOKENS_ADDED_BY_A_CUT = 64  # an upper bound
 
 _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "temperature": (lambda x: x >= 0, "at least 0"),
@@ -50,9 +50,10 @@ def make_job(request: GenerateRequest, model_info: ModelInfo, limits: Limits) ->
 def prepare(
     request: GenerateRequest, model_info: ModelInfo, limits: Limits
 ) -> tuple[Job, ReplyParser | None]:
+    """Returns the job and the parser for its output, or raises FieldError."""
     stopping = request.stopping
-    _check_size("request_id", request.request_id, MAX_NAME_LENGTH, "characters")
-    _check_size("cache_salt", request.cache_salt, MAX_NAME_LENGTH, "characters")
+    _check_size("request_id", request.request_id, MAX_ID_LENGTH, "characters")
+    _check_size("cache_salt", request.cache_salt, MAX_ID_LENGTH, "characters")
     _check_size("stopping.stop_token_ids", stopping.stop_token_ids, MAX_STOP_TOKENS, "tokens")
     prompt = _prompt(request, model_info)
     tokens = _prompt_tokens(request, prompt, model_info, limits.max_model_len)
@@ -106,7 +107,7 @@ def _prompt_tokens(
         return request.tokens.ids
     if model_info.tokenizer is None:
         raise FieldError(kind, ": this model has no tokenizer.json, so send tokens")
-    _refuse_if_hopeless(kind, prompt.text, model_info.tokenizer, context)
+    _reject_oversized_text(kind, prompt.text, model_info.tokenizer, context)
     if prompt.pieces:
         encoding = model_info.tokenizer.encode_pieces(prompt.pieces)
     else:
@@ -115,12 +116,12 @@ def _prompt_tokens(
     return encoding.ids if prompt.text else []
 
 
-def _refuse_if_hopeless(field: str, text: str, tokenizer: Tokenizer, context: int) -> None:
-    """The tokenizer needs about 100 bytes a character, so an unlikely text is counted in pieces."""
-    if len(text) <= max(PIECE_CHARACTERS, USUAL_CHARACTERS_A_TOKEN * context):
+def _reject_oversized_text(field: str, text: str, tokenizer: Tokenizer, context: int) -> None:
+    """Counts a very long text's tokens in pieces: tokenizing takes about 100 bytes a character."""
+    if len(text) <= max(PIECE_CHARACTERS, USUAL_CHARS_PER_TOKEN * context):
         return
     size = f"has {len(text)} characters"
-    if len(text) > (most := max(PIECE_CHARACTERS, MAX_CHARACTERS_A_TOKEN * context)):
+    if len(text) > (most := max(PIECE_CHARACTERS, MAX_CHARS_PER_TOKEN * context)):
         raise ContextLengthError(field, f"{size}; with max_model_len {context} the limit is {most}")
     tokens = 0
     for start in range(0, len(text), PIECE_CHARACTERS):
@@ -176,11 +177,11 @@ def _max_tokens(request: GenerateRequest, prompt_length: int, context: int) -> i
     return max_tokens
 
 
-def _sampling(asked: Sampling, model_info: ModelInfo) -> Sampling:
-    # The seed is fixed here, so that every worker that takes the request draws alike.
+def _sampling(requested: Sampling, model_info: ModelInfo) -> Sampling:
+    # The seed is fixed here, so that a request samples the same tokens after a failover.
     sampling = Sampling(seed=secrets.randbits(64))
     sampling.MergeFrom(model_info.sampling_defaults)
-    sampling.MergeFrom(asked)
+    sampling.MergeFrom(requested)
     for name, (allowed, limit) in _RANGES.items():
         value = getattr(sampling, name)
         if not (math.isfinite(value) and allowed(value)):

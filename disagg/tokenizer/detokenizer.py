@@ -1,4 +1,4 @@
-"""Tokens to text as they stream: whole characters only, and never a stop string or part of one."""
+"""Incremental detokenization and stop-string matching."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,9 +10,10 @@ _CONTEXT_TOKENS = 4
 
 
 class Detokenizer:
-    """A token's text can depend on its neighbours (a leading space, half a character), so new
-    tokens are decoded behind the last ones, whose own text is then cut off. Special tokens
-    are left out, but for those in `markers`."""
+    """Incremental detokenizer. Emits whole characters, and hides special tokens not in `markers`.
+
+    A token's text can depend on its neighbours (a leading space, half a character), so new tokens
+    are decoded after the previous ones, whose text is then removed."""
 
     def __init__(
         self, tokenizer: Tokenizer, prompt: Sequence[int], markers: frozenset[int] = frozenset()
@@ -38,7 +39,7 @@ class Detokenizer:
         return new
 
     def flush(self) -> str:
-        """At the end, bytes that never became a character."""
+        """Returns the text of trailing bytes that never formed a character."""
         return self._decode(self._context + self._pending)[self._shown :]
 
 
@@ -49,7 +50,7 @@ class StopFilter:
         self.stopped = False
 
     def push(self, text: str) -> str:
-        """What may be shown now. An ending that could grow into a stop string is held back."""
+        """Returns the text before any stop string. A suffix that could start one is held back."""
         text = self._held + text
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:

@@ -1,4 +1,4 @@
-"""Reads Kimi's tokenizer, which ships as a table of ranks and code that we do not run."""
+"""Loads Kimi's tiktoken vocabulary without running the checkpoint's code."""
 
 import base64
 from pathlib import Path

@@ -16,7 +16,7 @@ _PRINTING = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {byte: byte for byte in _PRINTING} | dict(
     enumerate((byte for byte in range(0x100) if byte not in _PRINTING), 0x100)
 )
-# Kimi's own tokenizer cuts text up so, because the library fails on very long runs.
+# tiktoken fails on very long runs, so text is split at the limits that Kimi's tokenizer uses.
 _LONGEST_PART, _LONGEST_RUN = 400_000, 25_000
 _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_LONGEST_RUN + 1},}}|(?<!\S)\S{{{_LONGEST_RUN + 1},}}")
 
@@ -29,7 +29,7 @@ class Encoded(Protocol):
 
 
 class Piece(NamedTuple):
-    """Part of a prompt that is tokenized by itself."""
+    """A segment of a prompt that is tokenized separately."""
 
     text: str
     control: bool = False  # if not, text that spells an added token stays text
@@ -48,7 +48,7 @@ class Tokenizer:
         self._set_added({token.content: number for number, token in added.items()}, special)
 
     def encode(self, text: str, add_special_tokens: bool) -> Encoded:
-        """The batch form releases the GIL. Reading `ids` holds it, so check the length first."""
+        """Tokenizes text without the GIL. Reading `ids` holds it, so check the length first."""
         return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
 
     def encode_pieces(self, pieces: Iterable[Piece]) -> Encoded:
@@ -61,7 +61,7 @@ class Tokenizer:
         return self._tokenizer.decode(tokens, skip_special_tokens=not special)
 
     def bytes_of(self, token: int) -> bytes:
-        """They may be part of a character."""
+        """A token's bytes, which may be part of a UTF-8 character."""
         spelling = self._tokenizer.id_to_token(token) or ""
         if spelling in self.added:
             return spelling.encode()
@@ -72,7 +72,7 @@ class Tokenizer:
         return spelling.replace("\u2581", " ").encode()
 
     def split(self, text: str) -> list[str | int]:
-        """The added tokens in it, and the text between them."""
+        """Splits text into the ids of its added tokens and the strings between them."""
         parts = enumerate(self._any_added.split(text))
         return [self.added[part] if n % 2 else part for n, part in parts if part]
 
@@ -97,7 +97,7 @@ class _Tiktoken(Tokenizer):
 
     def encode(self, text: str, add_special_tokens: bool) -> Encoded:
         ids = _Ids()
-        for part in _tractable(text):
+        for part in _bounded_parts(text):
             ids += self._encoding.encode(part, allowed_special="all")
         return ids
 
@@ -112,7 +112,7 @@ class _Tiktoken(Tokenizer):
             return b""
 
     def _encode_plain(self, text: str) -> list[int]:
-        return [t for part in _tractable(text) for t in self._encoding.encode_ordinary(part)]
+        return [t for part in _bounded_parts(text) for t in self._encoding.encode_ordinary(part)]
 
 
 class _Ids(list[int]):
@@ -127,7 +127,7 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     return _Tiktoken(folder) if (folder / tiktoken_model.FILE).exists() else None
 
 
-def _tractable(text: str) -> Iterator[str]:
+def _bounded_parts(text: str) -> Iterator[str]:
     for part in _cut(text, range(_LONGEST_PART, len(text), _LONGEST_PART)):
         runs = (run.span() for run in _LONG_RUN.finditer(part))
         yield from _cut(part, [at for run in runs for at in range(*run, _LONGEST_RUN)[1:]])

@@ -110,13 +110,13 @@ async def test_a_model_without_a_tokenizer_serves_ids(checkpoint):
 
 @on_a_loop
 async def test_text_chat_and_tokens_are_one_prompt(folder):
-    forms = "<user>hé<bot>", [{"role": "user", "content": "hé"}], list("<user>hé<bot>".encode())
+    prompts = "<user>hé<bot>", [{"role": "user", "content": "hé"}], list("<user>hé<bot>".encode())
     async with local_fleet(folder) as fleet:
-        results = [await fleet.client.generate(p, seed=5, max_tokens=8) for p in forms]
+        results = [await fleet.client.generate(p, seed=5, max_tokens=8) for p in prompts]
         assert results[0].token_ids == results[1].token_ids == results[2].token_ids
         assert results[0].text == bytes(results[0].token_ids).decode(errors="replace")
-        unseeded = await fleet.client.generate(forms[0], temperature=9, max_tokens=8)
-        again = await fleet.client.generate(forms[0], temperature=9, max_tokens=8)
+        unseeded = await fleet.client.generate(prompts[0], temperature=9, max_tokens=8)
+        again = await fleet.client.generate(prompts[0], temperature=9, max_tokens=8)
         assert unseeded.token_ids != again.token_ids
 
 

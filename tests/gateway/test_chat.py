@@ -1,4 +1,4 @@
-"""Prompts: templates, the formats that come with none, and Kimi's tokenizer."""
+"""Chat templates, the built-in chat renderers, and Kimi's tiktoken tokenizer."""
 
 import base64
 import json
@@ -35,8 +35,8 @@ TURNS = [
 K3_TOKENS = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"
 
 
-def card_in(folder, family, template=None, **settings):
-    """As a sidecar gets it."""
+def model_info_in(folder, family, template=None, **settings):
+    """Writes a model's files, and loads them as a sidecar does."""
     (folder / "config.json").write_text(json.dumps({"model_type": family, "eos_token_id": 303}))
     if not (folder / "tiktoken.model").exists():
         write_tokenizer(folder)
@@ -79,7 +79,7 @@ def test_a_template_renders_as_it_does_in_transformers(tmp_path):
     {% endfor %}
     {% if add_generation_prompt and not enable_thinking %}go{% endif %}
     """
-    model_info = card_in(tmp_path, "llama", template, bos_token={"content": "^"})
+    model_info = model_info_in(tmp_path, "llama", template, bos_token={"content": "^"})
     calls = [{"function": {"name": "find", "arguments": json.loads(c.arguments)}} for c in CALLS]
     messages = [
         dict(role="system", content="Be brief."),
@@ -100,7 +100,7 @@ def test_a_template_renders_as_it_does_in_transformers(tmp_path):
 
 def test_a_template_with_no_place_for_tools_is_given_them_as_text(tmp_path):
     template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
-    text = text_of(card_in(tmp_path, "llama", template), TURNS, TOOLS)
+    text = text_of(model_info_in(tmp_path, "llama", template), TURNS, TOOLS)
     assert text.startswith("[system]Be brief.\n\n## Tools")
     assert json.dumps(FUNCTION, ensure_ascii=False) in text
     assert '[assistant]<tool_call>\n{"name": "find", "arguments": {"city": "Köln"}}\n</' in text
@@ -112,8 +112,8 @@ def test_kimi_k2_is_known_by_its_template_and_gets_the_ids_it_expects(tmp_path):
         "{% for m in messages %}{% for c in m.tool_calls %}<|tool_call_begin|>"
         "{{ c.id + c.function.arguments }}{% endfor %}{{ m.tool_call_id }}{% endfor %}"
     )
-    model_info = card_in(tmp_path, "deepseek_v3", template)
-    assert model_info.render_chat.form is formats.KIMI_K2
+    model_info = model_info_in(tmp_path, "deepseek_v3", template)
+    assert model_info.render_chat.fmt is formats.KIMI_K2
     assert text_of(model_info) == (
         '<|tool_call_begin|>functions.find:0{"city": "Köln"}'
         '<|tool_call_begin|>functions.find:1{"n": [1, 2]}functions.find:0functions.find:1'
@@ -122,7 +122,7 @@ def test_kimi_k2_is_known_by_its_template_and_gets_the_ids_it_expects(tmp_path):
 
 def test_a_named_template_is_for_tools_and_a_file_overrides_all(tmp_path):
     named = [dict(name="default", template="plain"), dict(name="tool_use", template="{{ tools }}")]
-    model_info = card_in(tmp_path, "deepseek_v32", named)
+    model_info = model_info_in(tmp_path, "deepseek_v32", named)
     assert text_of(model_info) == "plain" and "find" in text_of(model_info, TURNS, TOOLS)
     (tmp_path / "mine").write_text("mine")
     assert (
@@ -132,7 +132,7 @@ def test_a_named_template_is_for_tools_and_a_file_overrides_all(tmp_path):
 
 
 def test_deepseek_v32_keeps_only_the_reasoning_of_this_turn(tmp_path):
-    model_info = card_in(tmp_path, "deepseek_v32")
+    model_info = model_info_in(tmp_path, "deepseek_v32")
     start = "<｜begin▁of▁sentence｜>Be brief."
     assert text_of(model_info, TURNS[:2]) == start + "<｜User｜>Hi<｜Assistant｜></think>"
     assert text_of(model_info, enable_thinking=True) == (
@@ -149,7 +149,7 @@ def test_deepseek_v32_keeps_only_the_reasoning_of_this_turn(tmp_path):
 
 
 def test_kimi_k3_is_rendered_as_nested_elements(tmp_path):
-    model_info = card_in(write_tiktoken(tmp_path), "kimi_k3")
+    model_info = model_info_in(write_tiktoken(tmp_path), "kimi_k3")
 
     def brief(text):
         for token, short in zip(K3_TOKENS, ("<", "</", ">", "\n"), strict=True):
@@ -184,7 +184,7 @@ def test_a_piece_of_text_never_becomes_a_marker(tmp_path):
 
 
 def test_tiktoken_splits_as_kimi_does(tmp_path):
-    tokenizer = card_in(write_tiktoken(tmp_path), "kimi_linear").tokenizer
+    tokenizer = model_info_in(write_tiktoken(tmp_path), "kimi_linear").tokenizer
 
     def split(text):
         return [tokenizer.bytes_of(token) for token in tokenizer.encode(text, True).ids]
@@ -195,8 +195,8 @@ def test_tiktoken_splits_as_kimi_does(tmp_path):
     assert tokenizer.decode([97, 302, 303, 555, 999]) == "a<|sep|>"
     long = " " * 60_000 + "ab" * 300_000
     assert tokenizer.decode(tokenizer.encode(long, False).ids) == long
-    constraint = Grammars.read(tmp_path, 600).compile(LLMatcher.grammar_from_regex("ab"), [256])
-    assert int.from_bytes(constraint.mask, "little") == 1 << 303
+    grammar_state = Grammars.read(tmp_path, 600).compile(LLMatcher.grammar_from_regex("ab"), [256])
+    assert int.from_bytes(grammar_state.mask, "little") == 1 << 303
 
 
 def test_a_damaged_tiktoken_file_is_named(tmp_path):

@@ -1,4 +1,4 @@
-"""Orders of events that a live worker gives only by chance."""
+"""Output processing, for event sequences that a live worker gives only by chance."""
 
 import time
 

@@ -1,3 +1,5 @@
+"""Incremental detokenization and stop strings."""
+
 import random
 
 import pytest

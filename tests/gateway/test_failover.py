@@ -1,4 +1,4 @@
-"""Workers that vanish, with no controller to say so. tests/faults has real processes."""
+"""Request failover when workers die unannounced. tests/faults has real processes."""
 
 import asyncio
 
@@ -33,7 +33,7 @@ def output_on(fleet, name):
 
 
 @on_a_loop
-async def test_a_stream_outlives_any_number_of_workers_if_it_gets_on_between_them(folder):
+async def test_a_stream_outlives_any_number_of_workers_if_it_progresses_between_them(folder):
     async with local_fleet(folder) as fleet:
         expected = await fleet.client.generate(**SEEDED)
         fleet.hold_after("decode", 10)
@@ -52,7 +52,7 @@ async def test_a_stream_outlives_any_number_of_workers_if_it_gets_on_between_the
 
 
 @on_a_loop
-async def test_a_deadly_request_fails_and_its_batch_does_not(folder):
+async def test_a_request_that_crashes_workers_fails_and_its_batch_does_not(folder):
     """No request gets anywhere beside it, so all of them lose three workers."""
     async with local_fleet(folder) as fleet:
         await fleet.kill("prefill")
@@ -72,7 +72,7 @@ async def test_a_deadly_request_fails_and_its_batch_does_not(folder):
 
         deaths = 0
         arm()
-        deadly = asyncio.create_task(fleet.client.generate([7]))
+        crashing = asyncio.create_task(fleet.client.generate([7]))
         others = asyncio.gather(*(fleet.client.generate(**SEEDED) for _ in range(3)))
         while deaths < 4:
             await until(lambda n=deaths: len(prompts()) == 4 if n < 3 else 1 in prompts())
@@ -80,14 +80,14 @@ async def test_a_deadly_request_fails_and_its_batch_does_not(folder):
             deaths += 1
             await fleet.start("decode", port=port, prepare=arm)
         with pytest.raises(RequestError, match="lost 4 workers in a row") as raised:
-            await deadly
+            await crashing
         assert raised.value.code == Code.UNAVAILABLE
         assert [other.token_ids for other in await others] == [expected.token_ids] * 3
 
 
 @pytest.mark.faults
 @on_a_loop
-async def test_a_worker_that_is_cut_off_is_passed_over_until_it_answers(folder):
+async def test_a_worker_that_is_cut_off_is_skipped_until_it_answers(folder):
     async with local_fleet(folder) as fleet:
         expected = await fleet.client.generate(**SEEDED)
         wire = await fleet.wire_to("decode")

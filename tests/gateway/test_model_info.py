@@ -1,3 +1,5 @@
+"""Model info as a sidecar receives it."""
+
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
@@ -7,7 +9,7 @@ TEXT = "the cat sat on the mat, 猫 and the #version of the hat " * 4
 
 
 @pytest.mark.parametrize("spaces", [False, True], ids=["byte level", "spaces within tokens"])
-def test_a_packed_card_tokenizes_as_its_folder_does(tmp_path, spaces):
+def test_packed_model_info_tokenizes_as_its_folder_does(tmp_path, spaces):
     tokenizer = Tokenizer(models.BPE())
     if not spaces:
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()

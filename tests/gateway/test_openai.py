@@ -131,7 +131,7 @@ async def test_completions_take_batches_and_echo_their_prompts(folder):
 
 
 @on_a_loop
-async def test_reasoning_and_calls_come_apart_from_content(folder):
+async def test_reasoning_and_calls_are_parsed_out_of_content(folder):
     async with serving(folder) as (fleet, client):
         request = dict(model="tiny", messages=HELLO, tools=TOOLS, max_tokens=99)
         thinking = request | dict(extra_body={"chat_template_kwargs": {"enable_thinking": True}})
@@ -163,7 +163,7 @@ async def test_reasoning_and_calls_come_apart_from_content(folder):
 
 
 @on_a_loop
-async def test_a_model_with_random_weights_is_held_to_tools_and_formats(folder):
+async def test_structured_output_enforces_tools_and_formats_on_random_weights(folder):
     class Answer(pydantic.BaseModel):
         sure: bool
         count: int = pydantic.Field(ge=0, le=9)
@@ -236,13 +236,13 @@ REFUSED = [
 async def test_a_request_past_the_context_has_the_code_that_agents_look_for(folder):
     async with serving(folder) as (_, client):
         chat, complete = client.chat.completions.create, client.completions.create
-        long, hopeless = "Hello there. " * 9999, "a" * (2 << 20)
+        long, oversized = "Hello there. " * 9999, "a" * (2 << 20)
         for param, create, fields in (
             ("max_tokens", chat, CHAT | {"max_tokens": 9999}),
             ("messages", chat, CHAT | {"messages": [{"role": "user", "content": long}]}),
-            ("messages", chat, CHAT | {"messages": [{"role": "user", "content": hopeless}]}),
+            ("messages", chat, CHAT | {"messages": [{"role": "user", "content": oversized}]}),
             ("prompt", complete, {"model": "tiny", "prompt": long}),
-            ("prompt", complete, {"model": "tiny", "prompt": hopeless}),
+            ("prompt", complete, {"model": "tiny", "prompt": oversized}),
         ):
             with pytest.raises(openai.BadRequestError) as refusal:
                 await create(**fields)
@@ -331,7 +331,7 @@ async def test_a_drain_finishes_what_it_can_and_fails_the_rest(folder):
 
 @on_a_loop
 async def test_a_stream_is_not_silent_while_a_call_is_held_back(folder, monkeypatch):
-    monkeypatch.setattr(sse, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(sse, "KEEPALIVE_SECONDS", 0)
     async with serving(folder) as (fleet, client):
         fleet.script(CALL.format("a", "Oslo"))
         fleet.slow_down("decode", 0.005)

@@ -1,4 +1,4 @@
-"""The prefix cache across workers: what is computed where, what moves, and who is asked."""
+"""Prefix caching across workers, and prefix-aware routing."""
 
 import pytest
 
@@ -83,5 +83,5 @@ async def test_requests_go_where_their_prefix_is_unless_it_is_busy(folder, ask):
         assert [await ask(fleet, PROMPT), await ask(fleet, other)] == [(0, 71), (0, 50)]
         for tokens, usage in [(other, (48, 2)), (other, (48, 2)), (PROMPT, (64, 7))] * 2:
             assert await ask(fleet, tokens) == usage
-        fleet.gateway.core.fleet.load.update(prefill=65, decode=1)
+        fleet.gateway.core.fleet.router.load.update(prefill=65, decode=1)
         assert await ask(fleet, PROMPT) == (0, 71)

@@ -1,4 +1,4 @@
-"""Each family's reasoning and calls: how they are read, and the grammars that hold them."""
+"""Reasoning and tool-call parsers of each format, and their structured-output grammars."""
 
 import json
 import random
@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from disagg.gateway.chat import formats
 from disagg.gateway.chat.formats.base import Call
 from disagg.gateway.chat.formats.parameters import arguments_schema
-from disagg.gateway.chat.grammars.reply_grammar import Offered, reply_grammar
+from disagg.gateway.chat.grammars.reply_grammar import ToolSpec, reply_grammar
 from disagg.gateway.chat.grammars.schemas import SchemaError
 from disagg.gateway.chat.reply_parser import Parsed, ReplyParser
 from disagg.gateway.chat.reply_text import ReplyText
@@ -85,59 +85,59 @@ def name(request):
 
 
 @pytest.fixture
-def form(name):
+def fmt(name):
     return getattr(formats, name)
 
 
-def parse(form, pieces, thinking=True, tools=TOOLS, **options):
-    parser = ReplyParser(form, tools, thinking, **options)
+def parse(fmt, pieces, thinking=True, tools=TOOLS, **options):
+    parser = ReplyParser(fmt, tools, thinking, **options)
     parts = [*map(parser.push, pieces), parser.flush()]
     calls = [call for part in parts for call in part.calls]
     return Parsed("".join(p.reasoning for p in parts), "".join(p.content for p in parts), calls)
 
 
-def however_cut(form, text, **options):
-    whole = parse(form, [text], **options)
+def however_cut(fmt, text, **options):
+    whole = parse(fmt, [text], **options)
     for at in range(len(text) + 1):
-        assert parse(form, [text[:at], text[at:]], **options) == whole, at
-    assert parse(form, text, **options) == whole
+        assert parse(fmt, [text[:at], text[at:]], **options) == whole, at
+    assert parse(fmt, text, **options) == whole
     return whole
 
 
-def test_a_reply_reads_the_same_wherever_it_is_cut(name, form):
+def test_a_reply_reads_the_same_wherever_it_is_cut(name, fmt):
     expected, sample = Parsed("Hm, a < b.", "Let me see.", CALLS), SAMPLES[name]
-    assert however_cut(form, sample) == expected
-    assert however_cut(form, f"\n{form.think_open}{sample}", thinking=False) == expected
-    assert however_cut(form, sample, one_call=True).calls == CALLS[:1]
-    assert form.write_calls(CALLS) in sample
+    assert however_cut(fmt, sample) == expected
+    assert however_cut(fmt, f"\n{fmt.think_open}{sample}", thinking=False) == expected
+    assert however_cut(fmt, sample, one_call=True).calls == CALLS[:1]
+    assert fmt.write_calls(CALLS) in sample
 
 
-def test_content_and_reasoning_stream_before_their_end(form):
-    parser = ReplyParser(form, TOOLS, thinking=True)
+def test_content_and_reasoning_stream_before_their_end(fmt):
+    parser = ReplyParser(fmt, TOOLS, thinking=True)
     assert parser.push("So far").reasoning == "So far"
-    assert parser.push(f"{form.think_close}{form.content_open}Hello").content == "Hello"
+    assert parser.push(f"{fmt.think_close}{fmt.content_open}Hello").content == "Hello"
 
 
-def test_text_with_no_markers_is_left_as_it_is(form):
-    for text in ("", " \n", "  a <b> <thin \n\n", f"See {form.think_open}x{form.think_close} "):
-        assert however_cut(form, text, thinking=False) == Parsed(content=text)
+def test_text_with_no_markers_is_left_as_it_is(fmt):
+    for text in ("", " \n", "  a <b> <thin \n\n", f"See {fmt.think_open}x{fmt.think_close} "):
+        assert however_cut(fmt, text, thinking=False) == Parsed(content=text)
 
 
-def test_a_malformed_or_unfinished_call_comes_back_as_text(form):
-    whole = form.write_calls(CALLS[:1])
-    unfinished = [whole[:at] for at in range(whole.index(form.call_close) + len(form.call_close))]
+def test_a_malformed_or_unfinished_call_comes_back_as_text(fmt):
+    whole = fmt.write_calls(CALLS[:1])
+    unfinished = [whole[:at] for at in range(whole.index(fmt.call_close) + len(fmt.call_close))]
     for text in unfinished:
-        assert parse(form, ["Well. ", text], thinking=False) == Parsed(content=f"Well. {text}")
-    for bad in (whole.replace("find", ""), whole.replace(form.call_close, "?" + form.call_close)):
-        assert however_cut(form, bad, thinking=False) == Parsed(content=bad)
-    assert however_cut(form, whole, thinking=False, tools={}) == Parsed(content=whole)
-    mixed = however_cut(form, form.write_calls([Call("", {}), CALLS[1]]), thinking=False)
-    assert mixed.calls == CALLS[1:] and form.write(Call("", {}), 0) in mixed.content
+        assert parse(fmt, ["Well. ", text], thinking=False) == Parsed(content=f"Well. {text}")
+    for bad in (whole.replace("find", ""), whole.replace(fmt.call_close, "?" + fmt.call_close)):
+        assert however_cut(fmt, bad, thinking=False) == Parsed(content=bad)
+    assert however_cut(fmt, whole, thinking=False, tools={}) == Parsed(content=whole)
+    mixed = however_cut(fmt, fmt.write_calls([Call("", {}), CALLS[1]]), thinking=False)
+    assert mixed.calls == CALLS[1:] and fmt.write(Call("", {}), 0) in mixed.content
 
 
-def test_a_value_may_hold_the_marker_that_closes_a_call(form):
-    calls = [Call("find", {"city": f"a{form.call_close}b"}), CALLS[1]]
-    assert however_cut(form, form.write_calls(calls), thinking=False) == Parsed(calls=calls)
+def test_a_value_may_hold_the_marker_that_closes_a_call(fmt):
+    calls = [Call("find", {"city": f"a{fmt.call_close}b"}), CALLS[1]]
+    assert however_cut(fmt, fmt.write_calls(calls), thinking=False) == Parsed(calls=calls)
 
 
 def test_a_value_that_is_left_open_does_not_swallow_the_next_call():
@@ -145,13 +145,13 @@ def test_a_value_that_is_left_open_does_not_swallow_the_next_call():
     assert however_cut(formats.GLM, text, thinking=False) == Parsed(content=text)
 
 
-def test_damaged_replies_read_the_same_wherever_they_are_cut(name, form):
+def test_damaged_replies_read_the_same_wherever_they_are_cut(name, fmt):
     rng, sample = random.Random(0), SAMPLES[name]
     for _ in range(150):
         a, b, c = sorted(rng.choices(range(len(sample)), k=3))
-        text = sample[:a] + rng.choice([" ", *form.markers]) + sample[b:] + sample[c:]
+        text = sample[:a] + rng.choice([" ", *fmt.markers]) + sample[b:] + sample[c:]
         thinking = rng.random() < 0.5
-        assert parse(form, text, thinking) == parse(form, [text], thinking), text
+        assert parse(fmt, text, thinking) == parse(fmt, [text], thinking), text
 
 
 def test_glm_values_take_their_type_from_the_schema():
@@ -165,8 +165,8 @@ def test_glm_values_take_their_type_from_the_schema():
 
 
 def test_a_call_may_end_the_reasoning_of_glm_and_kimi():
-    for form in (formats.GLM, formats.KIMI_K2):
-        assert however_cut(form, "Hm." + form.write_calls(CALLS)) == Parsed("Hm.", "", CALLS)
+    for fmt in (formats.GLM, formats.KIMI_K2):
+        assert however_cut(fmt, "Hm." + fmt.write_calls(CALLS)) == Parsed("Hm.", "", CALLS)
 
 
 STRICT = {
@@ -187,27 +187,27 @@ STRICT = {
 
 
 @pytest.fixture(params=["tokens", "text"])
-def tokenizer(request, name, form, tmp_path):
+def tokenizer(request, name, fmt, tmp_path):
     """Whether the markers are special tokens, as they are in the family's own checkpoints."""
     tokenizer = Tokenizer.from_file(str(write_tokenizer(tmp_path) / "tokenizer.json"))
-    markers = _TOKENS.get(name, filter(None, form.markers)) if request.param == "tokens" else ()
+    markers = _TOKENS.get(name, filter(None, fmt.markers)) if request.param == "tokens" else ()
     tokenizer.add_special_tokens(["<end>", *markers])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": END}))
     return read_tokenizer(tmp_path), Grammars.read(tmp_path, 288)
 
 
-def wander(form, tokenizer, grammar, tools, thinking, rng):
+def random_reply(fmt, tokenizer, grammar, tools, thinking, rng):
     """The reply of a model that picks at random, but soon tries to end any free text."""
     tokenizer, grammars = tokenizer
-    constraint, reply, wish = grammars.compile(grammar, []), GenerateResponse(), []
+    grammar_state, reply, wish = grammars.compile(grammar, []), GenerateResponse(), []
     text = ReplyText(
-        tokenizer, [], [], ReplyParser(form, tools, thinking == "open", constrained=True)
+        tokenizer, [], [], ReplyParser(fmt, tools, thinking == "open", structured=True)
     )
-    wishes = [form.think_close, form.content_close, form.calls_open]
-    wishes += [getattr(form, "value_close", '"'), '"']
+    wishes = [fmt.think_close, fmt.content_close, fmt.calls_open]
+    wishes += [getattr(fmt, "value_close", '"'), '"']
     for step in range(20_000):
-        bits = np.unpackbits(np.frombuffer(constraint.mask, np.uint8), bitorder="little")
+        bits = np.unpackbits(np.frombuffer(grammar_state.mask, np.uint8), bitorder="little")
         allowed = np.flatnonzero(bits).tolist()
         if not wish and len(allowed) > 100 and rng.random() < 0.5:
             wish = tokenizer.encode(rng.choice(wishes + ["<end>"] * (step > 200)), False).ids
@@ -218,44 +218,44 @@ def wander(form, tokenizer, grammar, tools, thinking, rng):
             text.flush(reply)
             return reply
         text.push(token, reply)
-        constraint.advance([token])
-        assert not constraint.failure
+        grammar_state.advance([token])
+        assert not grammar_state.failure
     raise AssertionError("the reply never ends")
 
 
 @pytest.mark.parametrize("content", ["none", "any", STRICT], ids=["forced", "auto", "or JSON"])
-def test_whatever_a_grammar_allows_is_read_as_valid(form, tokenizer, content):
+def test_whatever_a_grammar_allows_is_read_as_valid(fmt, tokenizer, content):
     rng, tools, calls = random.Random(0), {"go": STRICT, "go_on": arguments_schema({})}, 0
-    offered = [Offered(name, schema, True) for name, schema in tools.items()]
+    specs = [ToolSpec(name, schema, True) for name, schema in tools.items()]
     for thinking in ("open", "off", "off") * 3:
-        grammar = reply_grammar(form, tokenizer[0], thinking, content, offered, one_call=False)
-        reply = wander(form, tokenizer, grammar, tools, thinking, rng)
+        grammar = reply_grammar(fmt, tokenizer[0], thinking, content, specs, one_call=False)
+        reply = random_reply(fmt, tokenizer, grammar, tools, thinking, rng)
         for call in reply.tool_calls:
             jsonschema.validate(json.loads(call.arguments), tools[call.name])
         if content == "none":
             assert reply.tool_calls and not reply.text
         elif content == "any":
-            assert form.call_open not in reply.text
+            assert fmt.call_open not in reply.text
         elif not reply.tool_calls:
             jsonschema.validate(json.loads(reply.text), STRICT)
         calls += len(reply.tool_calls)
     assert calls
 
 
-def test_a_grammar_allows_what_the_model_was_trained_to_write(name, form, tokenizer):
+def test_a_grammar_allows_what_the_model_was_trained_to_write(name, fmt, tokenizer):
     tokenizer, grammars = tokenizer
-    offered = [Offered(name, arguments_schema(schema), True) for name, schema in TOOLS.items()]
+    specs = [ToolSpec(name, arguments_schema(schema), True) for name, schema in TOOLS.items()]
     forced = SAMPLES[name].replace("Let me see.\n\n", "\n\n").replace("Let me see.\n", "")
     for thinking, content, text in (
         ("open", "any", SAMPLES[name]),
-        ("allowed", "none", form.think_open + forced.replace("Let me see.", "")),
+        ("allowed", "none", fmt.think_open + forced.replace("Let me see.", "")),
     ):
-        grammar = reply_grammar(form, tokenizer, thinking, content, offered, one_call=False)
+        grammar = reply_grammar(fmt, tokenizer, thinking, content, specs, one_call=False)
         assert not grammars.compile(grammar, [*tokenizer.encode(text, False).ids, END]).failure
 
 
-def test_a_tagged_call_refuses_what_it_cannot_hold(tmp_path):
+def test_a_tagged_call_refuses_a_schema_it_cannot_enforce(tmp_path):
     tokenizer = read_tokenizer(write_tokenizer(tmp_path))
-    offered = [Offered("f", STRICT | {"minProperties": 3}, exact=True)]
+    specs = [ToolSpec("f", STRICT | {"minProperties": 3}, strict=True)]
     with pytest.raises(SchemaError, match="minProperties"):
-        reply_grammar(formats.GLM, tokenizer, "off", "none", offered, one_call=False)
+        reply_grammar(formats.GLM, tokenizer, "off", "none", specs, one_call=False)

@@ -1,4 +1,4 @@
-"""Speculation and host-resident latents, together, in a whole fleet."""
+"""Speculative decoding with the host cache, in a whole fleet."""
 
 import asyncio
 
@@ -21,7 +21,9 @@ def tokens_a_step(fleet, name="decode"):
     [("glm5_next", "grpc", (1, 2)), ("glm_moe_dsa", "auto", (2, 1))],
 )
 @on_a_loop
-async def test_kv_transfers_between_groups_and_repeated_prompts(drafting, family, transport, ranks):
+async def test_kv_transfers_between_tensor_parallel_sizes_and_repeated_prompts(
+    drafting, family, transport, ranks
+):
     folder, oracle = drafting(family), tiny_models.load(drafting(family) / "plain")
     sizes = dict(prefill_tensor_parallel=ranks[0], decode_tensor_parallel=ranks[1])
     async with local_fleet(folder, chunk_size=19, kv_transport=transport, **sizes, **BOTH) as fleet:
@@ -38,8 +40,8 @@ async def test_kv_transfers_between_groups_and_repeated_prompts(drafting, family
 
 
 @on_a_loop
-async def test_the_draft_layers_cache_is_handed_over_too(drafting, device):
-    """Wrong drafts would change no token, so the caches themselves are compared."""
+async def test_the_draft_layers_cache_is_transferred_too(drafting, device):
+    """Wrong draft tokens would change no token, so the caches themselves are compared."""
     folder, caches = drafting("glm5_next"), []
     for local_below in (0, 999):
         settings = dict(device=device.type, chunk_size=19, local_prefill_below=local_below)

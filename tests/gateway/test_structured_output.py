@@ -1,4 +1,4 @@
-"""Schemas, biases and prompt scores, across KV transfers, ranks and lost workers."""
+"""Structured output, logit bias and prompt logprobs, across KV transfers, ranks and failover."""
 
 import asyncio
 import json
@@ -24,7 +24,9 @@ SCHEMA = {
     "required": ["word", "counts"],
     "additionalProperties": False,
 }
-SHAPED = dict(prompt=prompt(30), json_schema=SCHEMA, seed=1, prompt_logprobs=2, logit_bias={97: 2})
+STRUCTURED = dict(
+    prompt=prompt(30), json_schema=SCHEMA, seed=1, prompt_logprobs=2, logit_bias={97: 2}
+)
 
 
 @pytest.fixture(scope="module")
@@ -34,17 +36,17 @@ def folder(checkpoint, tmp_path_factory):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @on_a_loop
-async def test_the_first_token_is_held_too_and_the_prompt_is_scored(folder, ranks):
-    tokens = SHAPED["prompt"]
+async def test_structured_output_covers_the_first_token_with_prompt_logprobs(folder, ranks):
+    tokens = STRUCTURED["prompt"]
     with torch.inference_mode():
         logits = tiny_models.load(folder)(torch.tensor([tokens]), use_cache=False).logits
     expected = logits[0, :-1].log_softmax(-1)
     async with local_fleet(folder, tensor_parallel=ranks, chunk_size=13) as fleet:
         fleet.engine("decode").overlap = True
         await fleet.client.generate(tokens, max_tokens=1)  # the prefix cache must not be used
-        moved = await fleet.client.generate(**SHAPED)
+        moved = await fleet.client.generate(**STRUCTURED)
         await fleet.kill("prefill")
-        local = await fleet.client.generate(**SHAPED)
+        local = await fleet.client.generate(**STRUCTURED)
     assert [c.usage.transferred_tokens for c in (moved, local)] == [30, 0]
     assert moved.token_ids == local.token_ids and moved.token_ids[-1] == END
     jsonschema.validate(json.loads(moved.text), SCHEMA)
@@ -57,11 +59,11 @@ async def test_the_first_token_is_held_too_and_the_prompt_is_scored(folder, rank
 
 
 @on_a_loop
-async def test_a_schema_holds_across_a_lost_worker(folder):
+async def test_structured_output_survives_failover(folder):
     async with local_fleet(folder) as fleet:
-        expected = await fleet.client.generate(**SHAPED)
+        expected = await fleet.client.generate(**STRUCTURED)
         fleet.hold_after("decode", 15)
-        call = asyncio.create_task(fleet.client.generate(**SHAPED))
+        call = asyncio.create_task(fleet.client.generate(**STRUCTURED))
         sent = fleet.gateway.core.metrics.registry.get_sample_value
         await until(lambda: sent("disagg_generated_tokens_total") == len(expected.token_ids) + 15)
         await fleet.start("decode-2")
@@ -72,7 +74,7 @@ async def test_a_schema_holds_across_a_lost_worker(folder):
 
 
 @on_a_loop
-async def test_what_cannot_be_held_is_refused_with_its_cause(folder):
+async def test_an_unsupported_schema_or_option_is_refused_with_its_cause(folder):
     chain = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(6000)} | {"6000": {}}
     cases = [
         (dict(json_schema="{"), "json_schema must be a JSON object"),
@@ -98,4 +100,4 @@ async def test_what_cannot_be_held_is_refused_with_its_cause(folder):
 async def test_a_model_that_cannot_end_is_given_no_schema(checkpoint, tmp_path):
     async with local_fleet(with_tokenizer(checkpoint("kimi_linear"), tmp_path)) as fleet:
         with pytest.raises(RequestError, match="no end-of-sequence token"):
-            await fleet.client.generate(**SHAPED)
+            await fleet.client.generate(**STRUCTURED)

@@ -1,3 +1,5 @@
+"""Worker counters across restarts."""
+
 from disagg.gateway.api.worker_counters import WorkerCounters
 
 

@@ -1,4 +1,4 @@
-"""Who may come in, and over what."""
+"""API-key authentication and TLS for the gateway's servers."""
 
 import ipaddress
 import logging

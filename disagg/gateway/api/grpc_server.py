@@ -1,4 +1,4 @@
-"""disagg.v1.Inference, with health checks and reflection."""
+"""The gRPC server: disagg.v1.Inference, health checks and reflection."""
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -44,8 +44,8 @@ class GrpcServer:
             try:
                 request = pb.GenerateRequest.FromString(message)
             except DecodeError:
-                complaint = "the message is no GenerateRequest, or has text that is not UTF-8"
-                raise rpc.CallError(grpc.StatusCode.INVALID_ARGUMENT, complaint) from None
+                details = "the message is no GenerateRequest, or has text that is not UTF-8"
+                raise rpc.CallError(grpc.StatusCode.INVALID_ARGUMENT, details) from None
             await self._core.generate(request, len(message), context.write)
 
     async def GetModelInfo(

@@ -1,4 +1,4 @@
-"""The HTTP routes."""
+"""The HTTP application: health, status, metrics and admin routes, authentication and errors."""
 
 from collections.abc import Callable
 
@@ -17,9 +17,9 @@ from disagg.v1.controller_pb2 import RestartRequest, ScaleRequest
 
 MAX_WORKERS = 1024
 
-_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
-_OPEN_ROUTES = ("/health", "/ready", "/metrics")
-_OPERATOR_ROUTES = ("/scale", "/restart")
+_PROMETHEUS_HEADERS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+_PUBLIC_ROUTES = ("/health", "/ready", "/metrics")
+_ADMIN_ROUTES = ("/scale", "/restart")
 
 
 class ScaleBody(BaseModel, strict=True, extra="forbid"):
@@ -46,9 +46,7 @@ def http_app(
         return web.json_response(await fleet_status(core))
 
     async def metrics(request: web.Request) -> web.Response:
-        return web.Response(
-            body=await exposition.text(), headers={"Content-Type": _PROMETHEUS_TEXT}
-        )
+        return web.Response(body=await exposition.text(), headers=_PROMETHEUS_HEADERS)
 
     async def scale(request: web.Request) -> web.Response:
         await core.fleet.command("Scale", _scale_request(await request.read()))
@@ -59,7 +57,7 @@ def http_app(
         return web.json_response(await fleet_status(core), status=202)
 
     @web.middleware
-    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def authenticate_and_report(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             _check_key(request, auth)
             return await handler(request)
@@ -74,7 +72,7 @@ def http_app(
         headers = {"WWW-Authenticate": "Bearer"} if failure.status == 401 else None
         return web.json_response(failure.body(), status=failure.status, headers=headers)
 
-    app = web.Application(middlewares=[guard], client_max_size=MAX_MESSAGE_BYTES)
+    app = web.Application(middlewares=[authenticate_and_report], client_max_size=MAX_MESSAGE_BYTES)
     app.add_routes(
         web.get(f"/{route.__name__}", route) for route in (health, ready, status, metrics)
     )
@@ -83,12 +81,12 @@ def http_app(
 
 
 def _check_key(request: web.Request, auth: Authentication) -> None:
-    """A route that is not listed needs an API key. The cluster secret opens every route."""
+    """Requires the cluster secret on admin routes, and it or an API key on non-public ones."""
     resource = request.match_info.route.resource
     route = resource.canonical if resource else None
-    if route in _OPEN_ROUTES:
+    if route in _PUBLIC_ROUTES:
         return
-    key_check = auth.cluster.key_check if route in _OPERATOR_ROUTES else auth.api
+    key_check = auth.cluster.key_check if route in _ADMIN_ROUTES else auth.api
     authorization = request.headers.get("Authorization", "")
     if not (key_check.accepts(authorization) or auth.cluster.key_check.accepts(authorization)):
         raise CallError(grpc.StatusCode.UNAUTHENTICATED, key_check.complaint)

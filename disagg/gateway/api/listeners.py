@@ -1,7 +1,5 @@
-"""Checks on where a gateway will listen: it should fail now, and in one line, rather than after
-the workers have loaded."""
+"""Checks that the gateway's ports and sockets are free, before the workers load the model."""
 
-import contextlib
 import socket
 from pathlib import Path
 
@@ -11,10 +9,8 @@ from disagg.common.settings import GatewayConfig
 
 
 def check_listeners(config: GatewayConfig) -> None:
-    grpc_at, http_at = (
-        config.grpc_socket or config.grpc_port,
-        config.http_socket or config.http_port,
-    )
+    grpc_at = config.grpc_socket or config.grpc_port
+    http_at = config.http_socket or config.http_port
     if grpc_at == http_at != 0:
         kind = "socket" if config.grpc_socket else "port"
         raise ConfigError(f"--grpc-{kind} and --http-{kind} are both {grpc_at}")
@@ -40,7 +36,7 @@ def socket_path(setting: str) -> Path:
 
 
 def _check_socket(path: Path, flag: str) -> None:
-    """Removes one that a killed gateway left. gRPC and aiohttp would remove a live one too."""
+    """Removes a stale Unix socket and refuses a live one, which gRPC and aiohttp would replace."""
     try:
         if path.is_socket():
             with socket.socket(socket.AF_UNIX) as probe:
@@ -52,5 +48,4 @@ def _check_socket(path: Path, flag: str) -> None:
             probe.bind(str(path))
     except OSError as error:
         raise ConfigError(f"cannot listen on {path} ({flag}): {error.strerror or error}") from None
-    with contextlib.suppress(FileNotFoundError):
-        path.unlink()
+    path.unlink(missing_ok=True)

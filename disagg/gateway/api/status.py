@@ -1,4 +1,4 @@
-"""Status and metrics, read from the workers when asked."""
+"""The contents of /status and /metrics, fetched from the workers on each request."""
 
 import asyncio
 from collections import Counter
@@ -15,7 +15,7 @@ from disagg.v1.controller_pb2 import WORKER_STATE_READY, Fleet, Member, WorkerSt
 from disagg.v1.worker_pb2 import GetMetricsRequest, GetStatusRequest, WorkerStatus
 from disagg.v1.worker_pb2_grpc import WorkerStub
 
-ANSWER_SECONDS = 2.0
+TIMEOUT_SECONDS = 2.0
 
 
 class _Families(NamedTuple):
@@ -56,43 +56,40 @@ async def fleet_status(core: GatewayCore) -> dict[str, Any]:
 
 
 class Exposition:
-    """The gateway's series, and the fleet's unless it is a sidecar: those must be counted once."""
+    """Renders /metrics. A sidecar omits the fleet's series, so that they are counted once."""
 
     def __init__(self, core: GatewayCore) -> None:
         self._core, self._totals = core, dict[str, WorkerCounters]()
-        self._turn = asyncio.Lock()  # an older answer must not be stored after a newer one
+        self._lock = asyncio.Lock()  # an older scrape must not be stored after a newer one
 
     async def text(self) -> bytes:
         families = {family.name: family for family in self._core.metrics.registry.collect()}
         if self._core.is_sidecar:
             del families["disagg_worker_restarts"]
         else:
-            async with self._turn:
-                for family in await self._of_the_fleet():
+            async with self._lock:
+                for family in await self._scrape_fleet():
                     if families.setdefault(family.name, family) is not family:
                         families[family.name].samples += family.samples
         for family in families.values():
             family.samples = [s for s in family.samples if not s.name.endswith("_created")]
         return generate_latest(_Families([f for f in families.values() if f.samples]))
 
-    async def _of_the_fleet(self) -> list[Metric]:
+    async def _scrape_fleet(self) -> list[Metric]:
         fleet = self._core.fleet.latest
         answers = await _ask_workers(self._core, fleet, "GetMetrics", GetMetricsRequest())
         states = [(member.role, _state(member, answer)) for member, answer in answers]
         families = fleet_metrics(states, {role: size.wanted for role, size in fleet.pools.items()})
         self._totals = {m.id: self._totals.get(m.id) or WorkerCounters() for m in fleet.workers}
         for member, answer in answers:
-            totals, process = (
-                self._totals[member.id],
-                (member.endpoint.address, member.endpoint.pid),
-            )
-            totals.update(process, answer.text if answer else None)
+            totals, endpoint = self._totals[member.id], member.endpoint
+            totals.update((endpoint.address, endpoint.pid), answer.text if answer else None)
             families += totals.collect({"role": member.role, "worker": member.id})
         return families
 
 
 async def requests_are_open(core: GatewayCore) -> bool:
-    """On any worker, from any gateway."""
+    """Whether any worker has an unfinished request, from any gateway."""
     answers = await _ask_workers(core, core.fleet.latest, "GetStatus", GetStatusRequest())
     return any(status and status.requests_open for _, status in answers)
 
@@ -105,14 +102,14 @@ def _state(member: Member, answer: Any) -> str:
 async def _ask_workers(
     core: GatewayCore, fleet: Fleet, method: str, request: Any
 ) -> list[tuple[Member, Any]]:
-    """Each worker with its answer, or with None."""
+    """Calls `method` on every worker. A worker that does not respond is paired with None."""
 
     async def ask(member: Member) -> tuple[Member, Any]:
         if not member.endpoint.address:
             return member, None
         stub = WorkerStub(core.fleet.channels.to(member.endpoint.address))
         try:
-            return member, await getattr(stub, method)(request, timeout=ANSWER_SECONDS)
+            return member, await getattr(stub, method)(request, timeout=TIMEOUT_SECONDS)
         except grpc.aio.AioRpcError:
             return member, None
 

@@ -1,4 +1,4 @@
-"""Workers' counters, carried over their restarts so that no series vanishes or falls."""
+"""Accumulates a worker's Prometheus counters across restarts, so that they never reset."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,14 +11,14 @@ _Series = tuple[str, tuple[tuple[str, str], ...]]  # a sample's name and labels
 
 @dataclass
 class WorkerCounters:
-    """Of one worker, over all of its processes."""
+    """One worker's metrics, summed over its successive processes."""
 
     _process: object = None
     _earlier: dict[_Series, float] = field(default_factory=dict)
     _families: dict[str, Metric] = field(default_factory=dict)
 
     def update(self, process: object, text: str | None) -> None:
-        """`text` is what that process exposes. With none, its gauges are unknown and left out."""
+        """Records a scrape of `process`. If it failed, `text` is None and gauges are dropped."""
         self._families = {n: f for n, f in self._families.items() if f.type != "gauge"}
         if text is None:
             return

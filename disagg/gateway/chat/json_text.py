@@ -1,4 +1,4 @@
-"""Reads JSON that comes from a client or a model."""
+"""Strict JSON parsing for text from clients and models."""
 
 import json
 import math
@@ -9,8 +9,8 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def loads(text: str) -> Any:
-    """Raises ValueError for what Python would let through and could not pass on: NaN, numbers
-    that overflow, half of a surrogate pair, and nesting past the stack."""
+    """Parses JSON. Raises ValueError also for what `json.loads` accepts but cannot be passed on:
+    NaN, numbers that overflow, lone surrogates, and nesting deeper than the stack."""
     try:
         value = json.loads(text, parse_constant=_finite, parse_float=_finite, strict=False)
         if _SURROGATE.search(text):

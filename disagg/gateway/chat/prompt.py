@@ -1,4 +1,4 @@
-"""What a request asks of the model, as text: its prompt, and the shape of its reply."""
+"""Builds a request's prompt text, its structured-output grammar and its reply parser."""
 
 import re
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from disagg.gateway.chat.formats.conversation import ChatError, Message
 from disagg.gateway.chat.formats.parameters import arguments_schema
 from disagg.gateway.chat.formats.template import Arguments
 from disagg.gateway.chat.grammars import schemas
-from disagg.gateway.chat.grammars.reply_grammar import Offered, Thinking, reply_grammar
+from disagg.gateway.chat.grammars.reply_grammar import Thinking, ToolSpec, reply_grammar
 from disagg.gateway.chat.grammars.schemas import Schema, SchemaError
 from disagg.gateway.chat.reply_parser import ReplyParser
 from disagg.gateway.errors import FieldError
@@ -20,7 +20,7 @@ from disagg.tokenizer.tokenizer import Piece, Tokenizer
 from disagg.v1 import inference_pb2 as pb
 
 MAX_TOOLS, MAX_TOOL_NAME_LENGTH = 1024, 256
-_OUR_VARIABLES = "messages", "tools", "add_generation_prompt", "continue_final_message"
+_RESERVED_VARIABLES = "messages", "tools", "add_generation_prompt", "continue_final_message"
 
 
 class Prompt(NamedTuple):
@@ -37,16 +37,16 @@ def text_prompt(request: pb.GenerateRequest) -> Prompt:
 
 
 def chat_prompt(request: pb.GenerateRequest, model_info: ModelInfo, tokenizer: Tokenizer) -> Prompt:
-    chat, form = request.chat, model_info.render_chat.form
+    chat, fmt = request.chat, model_info.render_chat.fmt
     tools = _tools(chat)
-    with _blaming("chat"):
+    with _as_field_error("chat"):
         rendered = model_info.render_chat(_messages(chat), tools, _variables(chat))
     text = rendered if isinstance(rendered, str) else "".join(piece.text for piece in rendered)
     prompt = Prompt(text, None if isinstance(rendered, str) else rendered)
     if not (chat.parse_reply or tools or request.json_schema):
         return prompt
     if tools and chat.tool_choice == pb.TOOL_CHOICE_NONE:
-        first, *rest = tokenizer.split(form.calls_open)
+        first, *rest = tokenizer.split(fmt.calls_open)
         banned = (first,) if isinstance(first, int) and not rest else ()
         prompt, tools = prompt._replace(banned=banned), []
     parameters = {t["function"]["name"]: t["function"].get("parameters", {}) for t in tools}
@@ -55,15 +55,15 @@ def chat_prompt(request: pb.GenerateRequest, model_info: ModelInfo, tokenizer: T
     )
     thinking = _thinking(text, model_info)
     grammar = _grammar(request, model_info, tokenizer, thinking, parameters, one_call)
-    parser = ReplyParser(form, parameters, thinking == "open", one_call, bool(grammar))
+    parser = ReplyParser(fmt, parameters, thinking == "open", one_call, bool(grammar))
     return prompt._replace(grammar=grammar, parser=parser)
 
 
 def _thinking(text: str, model_info: ModelInfo) -> Thinking:
-    form, ending = model_info.render_chat.form, text[-256:].rstrip()
-    if ending.endswith(form.think_open):
+    fmt, ending = model_info.render_chat.fmt, text[-256:].rstrip()
+    if ending.endswith(fmt.think_open):
         return "open"
-    closed = ending.endswith((form.think_close, *form.wrappers))
+    closed = ending.endswith((fmt.think_close, *fmt.wrappers))
     return "allowed" if model_info.render_chat.may_think and not closed else "off"
 
 
@@ -83,12 +83,12 @@ def _grammar(
     content: Schema | Literal["any", "none"]
     content = "none" if forced else "any" if schema is None else schema
     if schema is not None and tools:
-        _content_grammar(schema)  # alone first, so that its faults are not put down to the tools
-    with _blaming("chat.tools" if tools else "json_schema"):
+        _content_grammar(schema)  # alone first, so that its errors do not name the tools
+    with _as_field_error("chat.tools" if tools else "json_schema"):
         schemas.check_size(*(tool.parameters for tool in tools))
-        offered = [Offered(t.name, arguments_schema(parameters[t.name]), t.strict) for t in tools]
-        form = model_info.render_chat.form
-        grammar = reply_grammar(form, tokenizer, thinking, content, offered, one_call)
+        specs = [ToolSpec(t.name, arguments_schema(parameters[t.name]), t.strict) for t in tools]
+        fmt = model_info.render_chat.fmt
+        grammar = reply_grammar(fmt, tokenizer, thinking, content, specs, one_call)
         schemas.check_grammar(grammar)
     return grammar
 
@@ -96,19 +96,19 @@ def _grammar(
 def _content_schema(request: pb.GenerateRequest) -> Schema | None:
     if not request.json_schema:
         return None
-    with _blaming("json_schema"):
+    with _as_field_error("json_schema"):
         schemas.check_size(request.json_schema)
     return _object("json_schema", request.json_schema)
 
 
 def _content_grammar(schema: Schema) -> str:
-    with _blaming("json_schema"):
+    with _as_field_error("json_schema"):
         schemas.check_grammar(grammar := "start: " + schemas.json_rule(schema))
     return grammar
 
 
 @contextmanager
-def _blaming(field: str) -> Iterator[None]:
+def _as_field_error(field: str) -> Iterator[None]:
     try:
         yield
     except (ChatError, SchemaError) as error:
@@ -166,7 +166,7 @@ def _tools(chat: pb.Chat) -> list[dict[str, Any]]:
 
 def _variables(chat: pb.Chat) -> dict[str, Any]:
     variables = _object("chat.template_kwargs", chat.template_kwargs or "{}")
-    if taken := [name for name in _OUR_VARIABLES if name in variables]:
+    if taken := [name for name in _RESERVED_VARIABLES if name in variables]:
         raise FieldError("chat.template_kwargs", f"cannot set {taken[0]}")
     return variables
 

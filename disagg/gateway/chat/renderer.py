@@ -1,4 +1,4 @@
-"""Renders a conversation as the prompt that a model was trained on."""
+"""Selects a model's chat template, and renders messages into a prompt."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,20 +9,14 @@ import jinja2
 
 from disagg.common import hub
 from disagg.common.errors import ConfigError
-from disagg.gateway.chat.formats import deepseek_v32, format_for, kimi_k3
+from disagg.gateway.chat.formats import conversation, deepseek_v32, format_for, kimi_k3
 from disagg.gateway.chat.formats.base import ReplyFormat
-from disagg.gateway.chat.formats.conversation import (
-    ChatError,
-    Messages,
-    Tools,
-    with_numbered_calls,
-    with_results_in_order,
-)
+from disagg.gateway.chat.formats.conversation import ChatError, Messages, Tools
 from disagg.gateway.chat.formats.template import Template
 from disagg.tokenizer.tokenizer import Piece
 
 Render = Callable[[Messages, Tools, Mapping[str, Any]], str | list[Piece]]
-_OWN_RENDERERS: dict[str, Render] = {
+_BUILT_IN_RENDERERS: dict[str, Render] = {
     "deepseek_v32": deepseek_v32.render,
     "kimi_k3": kimi_k3.render,
 }
@@ -30,7 +24,7 @@ _OWN_RENDERERS: dict[str, Render] = {
 
 @dataclass(frozen=True)
 class ChatRenderer:
-    form: ReplyFormat
+    fmt: ReplyFormat
     plain: Render
     with_tools: Render
     may_think: bool = False  # even if the prompt has not opened the reasoning
@@ -43,9 +37,9 @@ class ChatRenderer:
             messages = [
                 {**m, "role": "system"} if m["role"] == "developer" else m for m in messages
             ]
-        messages = with_results_in_order(messages)
-        if self.form.numbers_calls:
-            messages = with_numbered_calls(messages)
+        messages = conversation.with_results_in_order(messages)
+        if self.fmt.numbers_calls:
+            messages = conversation.with_numbered_calls(messages)
         variables = dict(variables or {})
         for name, other in (("thinking", "enable_thinking"), ("enable_thinking", "thinking")):
             if other in variables:  # families differ in what they call it
@@ -54,31 +48,31 @@ class ChatRenderer:
 
 
 def renderer_for(family: str, folder: Path, template_file: str | None) -> ChatRenderer:
-    """The template that was asked for, else the checkpoint's, else the family's own format."""
+    """Uses --chat-template, else the checkpoint's template, else a built-in renderer."""
     settings = hub.read_json(folder / "tokenizer_config.json", optional=True)
     sources = _templates(folder, settings, template_file)
     if (source := sources.get("default")) is None:
-        lack = _refusing(f"this {family} checkpoint has no chat template; give --chat-template")
-        render = _OWN_RENDERERS.get(family, lack)
+        missing = _refusing(f"this {family} checkpoint has no chat template; give --chat-template")
+        render = _BUILT_IN_RENDERERS.get(family, missing)
         return ChatRenderer(format_for(family, ""), render, render)
     tool_source = sources.get("tool_use", source)
-    form = format_for(family, tool_source)
+    fmt = format_for(family, tool_source)
     try:
-        templates = {text: Template(text, settings, form) for text in {source, tool_source}}
+        templates = {text: Template(text, settings, fmt) for text in {source, tool_source}}
     except jinja2.TemplateSyntaxError as error:
-        complaint = f"the chat template is not valid at line {error.lineno}: {error.message}"
+        message = f"the chat template is not valid at line {error.lineno}: {error.message}"
         if template_file:
-            raise ConfigError(complaint) from None
-        refuse = _refusing(complaint)  # text and tokens can still be served
-        return ChatRenderer(form, refuse, refuse)
-    traits = form.think_close in source, "developer" in source
-    return ChatRenderer(form, templates[source], templates[tool_source], *traits)
+            raise ConfigError(message) from None
+        refuse = _refusing(message)  # text and tokens can still be served
+        return ChatRenderer(fmt, refuse, refuse)
+    traits = fmt.think_close in source, "developer" in source
+    return ChatRenderer(fmt, templates[source], templates[tool_source], *traits)
 
 
-def _templates(folder: Path, settings: Mapping[str, Any], asked: str | None) -> dict[str, str]:
-    """By name."""
-    file = Path(asked) if asked else folder / "chat_template.jinja"
-    if asked or file.exists():
+def _templates(folder: Path, settings: Mapping[str, Any], override: str | None) -> dict[str, str]:
+    """A checkpoint's chat templates by name, or the one in the file `override`."""
+    file = Path(override) if override else folder / "chat_template.jinja"
+    if override or file.exists():
         try:
             return {"default": file.read_text(encoding="utf-8-sig")}
         except (OSError, UnicodeError) as error:

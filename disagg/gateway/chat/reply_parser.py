@@ -1,7 +1,7 @@
-"""Parts a reply into reasoning, content and calls as it streams.
+"""Streaming parser that splits model output into reasoning, content and tool calls.
 
-The result does not depend on where the text is cut. Nothing is lost but the format's own markers
-and the whitespace around them: a call that cannot be read comes back as content.
+The result does not depend on chunk boundaries. Only the format's markers and the whitespace
+around them are dropped: a malformed tool call is returned as content.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,28 +20,29 @@ class Parsed:
 
 
 class ReplyParser:
-    """`thinking`: the prompt has opened the reasoning. Without `tools`, calls are only content.
-    With `one_call`, nothing after the first is read. If a grammar has `constrained` the reply,
-    its reasoning ends only where that grammar's does."""
+    """Reasoning and tool-call parser for one reply.
+
+    `thinking`: the prompt has opened the reasoning. Without `tools`, calls are plain content. With
+    `one_call`, parsing ends after the first. If `structured`, reasoning ends only at its marker."""
 
     def __init__(
         self,
-        form: ReplyFormat,
+        fmt: ReplyFormat,
         tools: Mapping[str, Schema],
         thinking: bool,
         one_call: bool = False,
-        constrained: bool = False,
+        structured: bool = False,
     ) -> None:
-        self._calls_end_thinking = bool(tools and form.calls_end_thinking and not constrained)
-        self._form, self._tools, self._one_call = form, tools, one_call
-        self.markers, self.calls, self.done = form.markers, 0, False
+        self._calls_end_thinking = bool(tools and fmt.calls_end_thinking and not structured)
+        self._fmt, self._tools, self._one_call = fmt, tools, one_call
+        self.markers, self.calls, self.done = fmt.markers, 0, False
         self._unread, self._out = "", Parsed()
-        self._gap = ""  # whitespace or a section's opening: text only if no call follows
+        self._held = ""  # whitespace or a section's opening: text only if no call follows
         self._body: list[str] = []  # of the call that is open
         self._trimming = thinking  # whitespace is dropped until some text comes
         self._in_section = self._has_content = False
         self._take: Callable[[str], None] = self._take_start
-        self._actions: dict[str, Callable[[], None]] = {form.think_open: self._open_reasoning}
+        self._actions: dict[str, Callable[[], None]] = {fmt.think_open: self._open_reasoning}
         if thinking:
             self._open_reasoning()
 
@@ -61,19 +62,19 @@ class ReplyParser:
         return parsed
 
     def flush(self) -> Parsed:
-        """At the end."""
+        """Returns what is still buffered at the end of the reply."""
         if self._take == self._take_start:
             self._open_content()
         if not self.done:
             self._take(self._unread)
             if self._take == self._body.append:
-                self._give_back_call()
-            if self._take == self._take_content and (self._gap.strip() or not self.calls):
-                self._out.content += self._gap
+                self._emit_call_as_content()
+            if self._take == self._take_content and (self._held.strip() or not self.calls):
+                self._out.content += self._held
         return self._out
 
     def _safe_length(self) -> int:
-        """Of the unread text, short of an ending that could grow into a marker."""
+        """The length of the unread text without any suffix that could start a marker."""
         text = self._unread
         for at in range(max(0, len(text) - max(map(len, self._actions), default=0)), len(text)):
             if any(marker.startswith(text[at:]) for marker in self._actions):
@@ -81,78 +82,78 @@ class ReplyParser:
         return len(text)
 
     def _look_for_reasoning(self) -> None:
-        """It can open only at the very start."""
-        text, marker = self._unread.lstrip(), self._form.think_open
+        """Switches to content unless the reply starts with the reasoning marker."""
+        text, marker = self._unread.lstrip(), self._fmt.think_open
         if not (text.startswith(marker) or marker.startswith(text)):
-            self._unread, self._gap = self._gap + self._unread, ""
+            self._unread, self._held = self._held + self._unread, ""
             self._open_content()
 
     def _take_start(self, whitespace: str) -> None:
-        self._gap += whitespace
+        self._held += whitespace
 
     def _open_reasoning(self) -> None:
-        form, self._gap, self._trimming = self._form, "", True
-        self._take, self._actions = self._take_reasoning, {form.think_close: self._close_reasoning}
+        fmt, self._held, self._trimming = self._fmt, "", True
+        self._take, self._actions = self._take_reasoning, {fmt.think_close: self._close_reasoning}
         if self._calls_end_thinking:
-            self._actions[form.calls_open] = partial(self._close_reasoning, form.calls_open)
+            self._actions[fmt.calls_open] = partial(self._close_reasoning, fmt.calls_open)
 
     def _take_reasoning(self, text: str) -> None:
-        self._out.reasoning += self._short_of_its_last_whitespace(text)
+        self._out.reasoning += self._hold_trailing_whitespace(text)
 
     def _close_reasoning(self, unread: str = "") -> None:
-        self._unread, self._gap, self._trimming = unread + self._unread, "", True
+        self._unread, self._held, self._trimming = unread + self._unread, "", True
         self._open_content()
 
     def _open_content(self) -> None:
-        form, self._take = self._form, self._take_content
-        self._actions = dict.fromkeys(form.wrappers, lambda: None)
+        fmt, self._take = self._fmt, self._take_content
+        self._actions = dict.fromkeys(fmt.wrappers, lambda: None)
         if self._tools:
-            self._actions[form.call_open] = self._open_call
-        if self._tools and form.section_open:
-            self._actions[form.section_open] = self._open_section
-            self._actions[form.section_close] = self._close_section
+            self._actions[fmt.call_open] = self._open_call
+        if self._tools and fmt.section_open:
+            self._actions[fmt.section_open] = self._open_section
+            self._actions[fmt.section_close] = self._close_section
 
     def _take_content(self, text: str) -> None:
-        if shown := self._short_of_its_last_whitespace(text):
+        if shown := self._hold_trailing_whitespace(text):
             self._out.content, self._has_content = self._out.content + shown, True
         if not self._tools:  # no call can follow
-            self._out.content, self._gap = self._out.content + self._gap, ""
+            self._out.content, self._held = self._out.content + self._held, ""
 
-    def _short_of_its_last_whitespace(self, text: str) -> str:
-        text = text.lstrip() if self._trimming and not self._gap else text
+    def _hold_trailing_whitespace(self, text: str) -> str:
+        text = text.lstrip() if self._trimming and not self._held else text
         if not (solid := text.rstrip()):
-            self._gap += text
+            self._held += text
             return ""
-        shown, self._gap, self._trimming = self._gap + solid, text[len(solid) :], False
+        shown, self._held, self._trimming = self._held + solid, text[len(solid) :], False
         return shown
 
     def _open_section(self) -> None:
-        if self._gap.strip():  # the last one was empty
-            self._out.content, self._gap = self._out.content + self._gap, ""
-        self._gap += self._form.section_open
+        if self._held.strip():  # the last one was empty
+            self._out.content, self._held = self._out.content + self._held, ""
+        self._held += self._fmt.section_open
 
     def _close_section(self) -> None:
         if not self._in_section:
-            self._take_content(self._form.section_close)
+            self._take_content(self._fmt.section_close)
         self._in_section = False
 
     def _open_call(self) -> None:
         self._body.clear()
-        self._take, self._actions = self._body.append, {self._form.call_close: self._close_call}
+        self._take, self._actions = self._body.append, {self._fmt.call_close: self._close_call}
 
     def _close_call(self) -> None:
         body = "".join(self._body)
         try:
-            self._out.calls.append(self._form.read(body, self._tools))
+            self._out.calls.append(self._fmt.read(body, self._tools))
         except ValueError:
-            self._body.append(self._form.call_close)
-            if not self._form.is_within_value(body):
-                self._give_back_call()
+            self._body.append(self._fmt.call_close)
+            if not self._fmt.is_within_value(body):
+                self._emit_call_as_content()
             return
         self.calls, self.done, self._in_section = self.calls + 1, self._one_call, True
-        self._gap, self._trimming = "", not self._has_content
+        self._held, self._trimming = "", not self._has_content
         self._open_content()
 
-    def _give_back_call(self) -> None:
+    def _emit_call_as_content(self) -> None:
         self._open_content()
-        self._take_content(self._form.call_open + "".join(self._body))
+        self._take_content(self._fmt.call_open + "".join(self._body))

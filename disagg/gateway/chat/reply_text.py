@@ -1,4 +1,4 @@
-"""From a request's tokens to what its client reads."""
+"""Turns output tokens into a response's text, reasoning and tool calls."""
 
 import uuid
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from disagg.v1.inference_pb2 import GenerateResponse
 
 
 class ReplyText:
-    """Stop strings end content only: they cut neither reasoning nor a call."""
+    """Detokenizes and parses a reply. Stop strings apply to content, not reasoning or calls."""
 
     def __init__(
         self,
@@ -27,26 +27,26 @@ class ReplyText:
         self.ended = False  # by a stop string, or by the one call that was allowed
 
     def push(self, token: int, response: GenerateResponse) -> None:
-        self._take(self._detokenizer.push(token), response)
+        self._parse(self._detokenizer.push(token), response)
 
     def flush(self, response: GenerateResponse) -> None:
         if not self.ended:
-            self._take(self._detokenizer.flush(), response)
+            self._parse(self._detokenizer.flush(), response)
         if self._parser and not self.ended:
-            self._show(self._parser.flush(), response)
+            self._emit(self._parser.flush(), response)
         response.text += self._stops.flush()
 
-    def _take(self, text: str, response: GenerateResponse) -> None:
+    def _parse(self, text: str, response: GenerateResponse) -> None:
         if self._parser:
-            self._show(self._parser.push(text), response)
+            self._emit(self._parser.push(text), response)
         else:
             response.text += self._stops.push(text)
             self.ended = self._stops.stopped
 
-    def _show(self, parsed: Parsed, response: GenerateResponse) -> None:
+    def _emit(self, parsed: Parsed, response: GenerateResponse) -> None:
         response.reasoning += parsed.reasoning
         response.text += self._stops.push(parsed.content)
         for name, arguments in parsed.calls:
-            identity = f"call_{uuid.uuid4().hex[:24]}"
-            response.tool_calls.add(id=identity, name=name, arguments=json_text.dumps(arguments))
+            call_id = f"call_{uuid.uuid4().hex[:24]}"
+            response.tool_calls.add(id=call_id, name=name, arguments=json_text.dumps(arguments))
         self.ended = self._stops.stopped or bool(self._parser and self._parser.done)

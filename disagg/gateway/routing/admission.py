@@ -1,4 +1,4 @@
-"""The gateway's two bounded queues: for the tokenizer, and for a fleet with no decode worker."""
+"""Admission control: bounded queues for the tokenizer and for requests that await a worker."""
 
 import asyncio
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class Admission:
         self._large = ThreadPoolExecutor(LARGE_THREADS, "tokenizer")
         self._backlog_bytes = self._waiting = 0
 
-    async def job_for(
+    async def tokenize(
         self, request: GenerateRequest, size: int, model_info: ModelInfo, limits: Limits
     ) -> tuple[Job, ReplyParser | None]:
         threads = self._large if size > LARGE_BYTES else None
@@ -42,7 +42,7 @@ class Admission:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """A new request's place in the queue for a decode worker."""
+        """Holds a place in the queue of new requests that wait for a decode worker."""
         if self._waiting >= max(self._max_queue, 1):
             message = f"the queue is full (--max-queue {self._max_queue}), and no worker is ready"
             raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)

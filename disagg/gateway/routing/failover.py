@@ -1,4 +1,4 @@
-"""Carries one request to its end, over as many decode workers as that takes."""
+"""Request failover: streams a request from a decode worker, and migrates it if that fails."""
 
 import asyncio
 import contextlib
@@ -21,18 +21,20 @@ from disagg.v1.worker_pb2_grpc import DecodeStub
 log = logging.getLogger(__name__)
 
 # A request that loses this many workers in a row may be what kills them, and is failed.
-MAX_LOSSES = 4
-# One that gets this many tokens from a worker is not, and its count starts again.
-TOKENS_TO_CLEAR = 8
-# A client that takes nothing for this long gives up its cache until it reads again.
+MAX_FAILURES = 4
+# Its count of failures is reset once a worker gives it this many tokens.
+TOKENS_TO_RESET = 8
+# A client that reads nothing for this long loses its KV cache, and resumes when it reads again.
 PAUSE_SECONDS = 5.0
 
 Send = Callable[[GenerateResponse], Awaitable[None]]
 
 
 class FailoverStream:
-    """A deadly request takes its whole batch down each time, so all of them become suspects.
-    `last_try` lets only one suspect at a time make its last try, which spares the others."""
+    """One request's stream, resumed on another decode worker when its worker fails.
+
+    A request that crashes workers fails its whole batch each time. The `last_try` lock makes those
+    requests take their last tries one at a time, so that the harmless ones survive."""
 
     def __init__(
         self,
@@ -45,54 +47,54 @@ class FailoverStream:
     ) -> None:
         self._fleet, self._admission, self._last_try = fleet, admission, last_try
         self._epoch, self._completion, self._send = epoch, completion, send
-        self._losses, self._accepted, self._has_turn = 0, False, False
-        self._unplaced_since = time.monotonic()
-        self._keys: list[int] = []  # of the job's pages
+        self._failures, self._accepted, self._holds_lock = 0, False, False
+        self._waiting_since = time.monotonic()
+        self._page_hashes: list[int] = []
 
     async def run(self) -> Finish:
         while (reason := self._completion.due_finish()) is None:
-            decoder = await self._place()
+            decoder = await self._pick_decoder()
             try:
                 if (finish := await self._stream_from(decoder)) is not None:
                     return finish
-                self._accepted, self._unplaced_since = True, time.monotonic()
+                self._accepted, self._waiting_since = True, time.monotonic()
             except grpc.aio.AioRpcError as error:
                 self._recover(decoder, error)
             finally:
-                self._end_turn()
+                self._unlock()
         response = self._completion.accept(DecodeEvent(finish=reason))
         await self._send(response)
         return response.finish
 
-    async def _place(self) -> Member:
-        """Nobody holds `last_try` while waiting for a worker, or for a client."""
+    async def _pick_decoder(self) -> Member:
+        """Waits for a decode worker. `last_try` is never held while waiting for it or a client."""
         while True:
             if not self._fleet.ready:
                 with contextlib.nullcontext() if self._accepted else self._admission.waiting():
-                    await self._fleet.wait_until_ready(time.monotonic() - self._unplaced_since)
-            if self._losses == MAX_LOSSES - 1:
-                self._has_turn = await self._last_try.acquire()
-                self._unplaced_since = time.monotonic()
+                    await self._fleet.wait_until_ready(time.monotonic() - self._waiting_since)
+            if self._failures == MAX_FAILURES - 1:
+                self._holds_lock = await self._last_try.acquire()
+                self._waiting_since = time.monotonic()
             if self._fleet.epoch != self._epoch:
-                self._end_turn()
+                self._unlock()
                 raise rpc.CallError(grpc.StatusCode.UNAVAILABLE, "the fleet has changed its model")
-            self._keys = self._fleet.router.keys_of(self._completion.job)
-            if decoders := self._fleet.pick("decode", self._keys):
+            self._page_hashes = self._fleet.router.page_hashes(self._completion.job)
+            if decoders := self._fleet.pick("decode", self._page_hashes):
                 return decoders[0]
-            self._end_turn()
+            self._unlock()
 
-    def _end_turn(self) -> None:
-        if self._has_turn:
-            self._has_turn = False
+    def _unlock(self) -> None:
+        if self._holds_lock:
+            self._holds_lock = False
             self._last_try.release()
 
     async def _stream_from(self, decoder: Member) -> Finish | None:
-        """Run what is left of the job on one worker. None: the client paused, and is back."""
-        completion, load, router = self._completion, self._fleet.load, self._fleet.router
-        # A suspect gets no spare prefill worker to kill.
-        prefillers = self._fleet.pick("prefill", self._keys)[: 1 if self._losses else 2]
+        """Runs the rest of the job on one worker. Returns None after a slow client's pause."""
+        completion, router, hashes = self._completion, self._fleet.router, self._page_hashes
+        # A request that may be crashing workers gets no spare prefill worker.
+        prefillers = self._fleet.pick("prefill", hashes)[: 1 if self._failures else 2]
         first, spare, *_ = [member.endpoint.address for member in prefillers] + ["", ""]
-        cached = router.cached_tokens(prefillers[0], self._keys) if prefillers else 0
+        cached = router.cached_tokens(prefillers[0], hashes) if prefillers else 0
         call = DecodeStub(self._fleet.channels.to(decoder.endpoint.address)).Generate(
             DecodeRequest(
                 job=completion.job,
@@ -104,40 +106,40 @@ class FailoverStream:
         )
         began_with = len(completion.job.tokens)
         prompt_load = {member.id: began_with - cached for member in prefillers[:1]}
-        load.update({decoder.id: 1, **prompt_load})
+        router.load.update({decoder.id: 1, **prompt_load})
         try:
             async for event in call:
-                load.subtract(prompt_load)
+                router.load.subtract(prompt_load)
                 prompt_load.clear()
                 if event.transferred_tokens:
-                    router.remember(prefillers[0], self._keys)
+                    router.remember(prefillers[0], hashes)
                 if not completion.usage.completion_tokens:  # once the first token is on its way
-                    asyncio.get_running_loop().call_soon(router.remember, decoder, self._keys)
+                    asyncio.get_running_loop().call_soon(router.remember, decoder, hashes)
                 response = completion.accept(event)
                 if response.HasField("finish"):
                     call.cancel()  # after a stop string, the worker is still generating
-                    self._end_turn()
-                    router.remember(decoder, router.keys_of(completion.job))
+                    self._unlock()
+                    router.remember(decoder, router.page_hashes(completion.job))
                     await self._send(response)
                     return response.finish
-                if self._losses and len(completion.job.tokens) - began_with >= TOKENS_TO_CLEAR:
-                    self._losses = 0
-                    self._end_turn()
+                if self._failures and len(completion.job.tokens) - began_with >= TOKENS_TO_RESET:
+                    self._failures = 0
+                    self._unlock()
                 if response.token_ids and not await self._send_or_pause(response, call):
                     return None
             raise rpc.CallError(grpc.StatusCode.INTERNAL, f"{decoder.id} ended the stream early")
         finally:
             call.cancel()
-            load.subtract({decoder.id: 1, **prompt_load})
+            router.load.subtract({decoder.id: 1, **prompt_load})
 
     async def _send_or_pause(self, response: GenerateResponse, call: grpc.aio.Call) -> bool:
-        """False if the client took so long that the worker's call was ended meanwhile."""
+        """Sends a response. Returns False if a slow client got the worker's call cancelled."""
         paused = False
 
         def pause() -> None:
             nonlocal paused
             paused = call.cancel()
-            self._end_turn()
+            self._unlock()
 
         timer = asyncio.get_running_loop().call_later(PAUSE_SECONDS, pause)
         try:
@@ -147,19 +149,19 @@ class FailoverStream:
         return not paused
 
     def _recover(self, decoder: Member, error: grpc.aio.AioRpcError) -> None:
-        """Returns if the request should go to another worker."""
-        verdict = rpc.verdict_in(error)
-        if verdict and verdict.code != grpc.StatusCode.UNAVAILABLE:
-            raise verdict from None
-        self._fleet.suspect(decoder)
+        """Handles a failed call: returns to retry on another worker, or raises."""
+        refusal = rpc.verdict_in(error)
+        if refusal and refusal.code != grpc.StatusCode.UNAVAILABLE:
+            raise refusal from None
+        self._fleet.mark_unreachable(decoder)
         if rpc.ACCEPTED not in (error.initial_metadata() or ()):
             return
-        self._accepted, self._unplaced_since = True, time.monotonic()
-        self._losses += not self._fleet.is_leaving(decoder)
-        about = fields(request_id=self._completion.job.request_id, worker=decoder.id)
-        if self._losses == MAX_LOSSES:
-            message = f"the request lost {MAX_LOSSES} workers in a row, and may be the cause"
-            log.error("%s", message, extra=about)
+        self._accepted, self._waiting_since = True, time.monotonic()
+        self._failures += not self._fleet.is_draining(decoder)
+        extra = fields(request_id=self._completion.job.request_id, worker=decoder.id)
+        if self._failures == MAX_FAILURES:
+            message = f"the request lost {MAX_FAILURES} workers in a row, and may be the cause"
+            log.error("%s", message, extra=extra)
             raise rpc.CallError(grpc.StatusCode.UNAVAILABLE, message) from None
-        log.warning("the request lost its worker; moving it", extra=about)
+        log.warning("the request lost its worker; moving it", extra=extra)
         self._completion.count_migration()

@@ -1,9 +1,7 @@
-"""The gateway's picture of the fleet, and its choice of workers."""
+"""The worker registry: the gateway's copy of the fleet state, and which workers are usable."""
 
 import asyncio
 import contextlib
-import time
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,9 +20,6 @@ from disagg.v1.worker_pb2_grpc import WorkerStub
 
 RETRY_SECONDS = 0.25
 CONTROLLER_WAIT_SECONDS = 20.0
-# A unit of load is worth this many cached tokens: a prefill worker's is a token, and a decode
-# worker's a request.
-TOKENS_A_LOAD = {"prefill": 1, "decode": 512}
 
 
 class WorkerRegistry:
@@ -38,16 +33,14 @@ class WorkerRegistry:
         self.members: list[pb.Member] = []
         self.controller = ""  # its address, as this gateway reaches it
         self.connected = False
-        self.epoch = 0  # grows when the fleet turns to another model
+        self.epoch = 0  # incremented when the fleet changes its model
         self._fingerprint: dict[str, str] = {}
         self.limits: Limits | None = None  # known once every worker has been up
         self.channels = rpc.Channels(credentials)
-        self.load: Counter[str] = Counter()  # this gateway's unfinished work on each worker
         self.router = PrefixRouter()
         self._wait_seconds = wait_seconds
         self._restarts = restarts
-        self._suspects: dict[str, asyncio.Task[None]] = {}  # by address
-        self._picked_at: dict[str, float] = {}
+        self._probes: dict[str, asyncio.Task[None]] = {}  # of unreachable workers, by address
         self._changed = asyncio.Event()
 
     @property
@@ -55,25 +48,25 @@ class WorkerRegistry:
         return self.limits is not None and bool(self._usable("decode"))
 
     def forget_model(self) -> None:
-        """No request that began before this may go on: its tokens would mean something else."""
+        """Starts a new epoch. Earlier requests hold another model's tokens, and cannot resume."""
         self.epoch += 1
         self.limits, self._fingerprint = None, {}
 
     async def command(self, method: str, request: Any) -> None:
-        """Ask the controller for a change. On return this view shows that it was asked for."""
-        away = rpc.CallError(grpc.StatusCode.UNAVAILABLE, "the controller does not answer")
+        """Calls a controller method, and applies the fleet state that it returns."""
+        unavailable = rpc.CallError(grpc.StatusCode.UNAVAILABLE, "the controller does not answer")
         if not self.controller:
-            raise away
+            raise unavailable
         call = getattr(ControllerStub(self.channels.to(self.controller)), method)
         try:
             fleet = await call(request, wait_for_ready=True, timeout=CONTROLLER_WAIT_SECONDS)
         except grpc.aio.AioRpcError as error:
-            raise rpc.verdict_in(error) or away from None
-        if fleet.model_digest == self.latest.model_digest:  # else its card has yet to be read
+            raise rpc.verdict_in(error) or unavailable from None
+        if fleet.model_digest == self.latest.model_digest:  # else the model info must load first
             self.update(fleet)
 
     def update(self, fleet: pb.Fleet) -> None:
-        if fleet.version < self.latest.version:  # a command's answer overtook it
+        if fleet.version < self.latest.version:  # a command's response overtook it
             return
         if fleet.fingerprint:
             if self._fingerprint and self._fingerprint != dict(fleet.fingerprint):
@@ -81,7 +74,7 @@ class WorkerRegistry:
             self._fingerprint = dict(fleet.fingerprint)
         known = {member.id: member for member in self.members}
         self.latest, self.members = fleet, list(fleet.workers)
-        self.router.follow(self.members)
+        self.router.set_workers(self.members)
         for member in self.members:
             self._restarts.inc(max(0, member.restarts - known.get(member.id, member).restarts))
         decoders = [m.endpoint for m in self.members if m.role == "decode" and m.endpoint.address]
@@ -99,38 +92,28 @@ class WorkerRegistry:
                 while not (self.limits and self.ready):
                     await self.changed()
         except TimeoutError:
-            message = f"no decode worker was ready within {self._wait_seconds:g} s"
-            raise rpc.CallError(
-                grpc.StatusCode.UNAVAILABLE, f"{message} (--worker-wait-seconds)"
-            ) from None
+            within = f"within {self._wait_seconds:g} s (--worker-wait-seconds)"
+            message = f"no decode worker was ready {within}"
+            raise rpc.CallError(grpc.StatusCode.UNAVAILABLE, message) from None
         return self.limits
 
     def pick(self, role: Role, page_hashes: Sequence[int] = ()) -> list[pb.Member]:
-        """The usable workers for a prompt with these pages, the best first; equals take turns."""
+        """The usable workers of a role, as the router ranks them for a prompt."""
+        return self.router.rank(self._usable(role), role, page_hashes)
 
-        def cost(member: pb.Member) -> tuple[int, float]:
-            load = self.load[member.id] * TOKENS_A_LOAD[role]
-            spared = self.router.cached_tokens(member, page_hashes)
-            return load - spared, self._picked_at.get(member.id, 0)
-
-        members = sorted(self._usable(role), key=cost)
-        if members:
-            self._picked_at[members[0].id] = time.monotonic()
-        return members
-
-    def is_leaving(self, member: pb.Member) -> bool:
+    def is_draining(self, member: pb.Member) -> bool:
         return all(m.state == pb.WORKER_STATE_DRAINING for m in self.members if m.id == member.id)
 
-    def suspect(self, member: pb.Member) -> None:
-        """Pass over a worker until it answers: the controller may be away, or may still reach a
-        worker that this gateway cannot."""
+    def mark_unreachable(self, member: pb.Member) -> None:
+        """Skips a worker until it answers a probe. The controller may be down, or may still reach
+        a worker that this gateway cannot."""
         address = member.endpoint.address
-        if address not in self._suspects:
-            self._suspects[address] = asyncio.create_task(self._probe(address))
+        if address not in self._probes:
+            self._probes[address] = asyncio.create_task(self._probe(address))
             self._wake()
 
     async def close(self) -> None:
-        for probe in self._suspects.values():
+        for probe in self._probes.values():
             probe.cancel()
         await self.channels.close()
 
@@ -141,7 +124,7 @@ class WorkerRegistry:
                 worker = WorkerStub(self.channels.to(address))
                 if not (await worker.GetStatus(GetStatusRequest(), timeout=5)).draining:
                     break
-        del self._suspects[address]
+        del self._probes[address]
         self._wake()
 
     def _usable(self, role: Role) -> list[pb.Member]:
@@ -150,7 +133,7 @@ class WorkerRegistry:
             for member in self.members
             if member.role == role
             and member.state == pb.WORKER_STATE_READY
-            and member.endpoint.address not in self._suspects
+            and member.endpoint.address not in self._probes
         ]
 
     def _wake(self) -> None:

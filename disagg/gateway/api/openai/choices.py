@@ -1,10 +1,10 @@
-"""From one choice's GenerateResponses to its JSON, whole or as the chunks of a stream."""
+"""Formats GenerateResponses as OpenAI choices, streaming or not."""
 
 from abc import ABC, abstractmethod
 from itertools import chain
 from typing import Any
 
-from disagg.gateway.api.openai.logprobs import Logprobs, scored_output, scored_prompt
+from disagg.gateway.api.openai.logprobs import Logprobs, output_logprobs, prompt_logprobs
 from disagg.gateway.api.openai.requests import BaseRequest
 from disagg.tokenizer.tokenizer import Tokenizer
 from disagg.v1 import inference_pb2 as pb
@@ -24,14 +24,15 @@ class Choice(ABC):
         self.request, self.size = request, size
         self._body, self._index, self._tokenizer = body, index, tokenizer
         self._logprobs = Logprobs(tokenizer) if self.request.HasField("logprobs") else None
-        self._begun = False
+        self._started = False
 
     @abstractmethod
     def chunks(self, response: pb.GenerateResponse) -> list[Json]:
-        """Empty if the response has nothing that a client can see yet."""
+        """The stream chunks for a response; none if it has nothing visible yet."""
 
     @abstractmethod
-    def whole(self, response: pb.GenerateResponse) -> Json: ...
+    def whole(self, response: pb.GenerateResponse) -> Json:
+        """The complete choice, from all of its responses merged."""
 
     def _entry(self, logprobs: Json | None, finish: str | None, **rest: Any) -> Json:
         return dict(index=self._index, **rest, logprobs=logprobs, finish_reason=finish)
@@ -46,11 +47,11 @@ class TextChoice(Choice):
 
     def whole(self, response: pb.GenerateResponse) -> Json:
         shown, logprobs = not self._body.echo_only, None
-        echoing, self._begun = getattr(self._body, "echo", False) and not self._begun, True
+        echoing, self._started = getattr(self._body, "echo", False) and not self._started, True
         text = (self._prompt_text() if echoing else "") + (response.text if shown else "")
         if self._logprobs:
-            prompt = scored_prompt(response.prompt_logprobs) if echoing else ()
-            output = scored_output(response) if shown else ()
+            prompt = prompt_logprobs(response.prompt_logprobs) if echoing else ()
+            output = output_logprobs(response) if shown else ()
             logprobs = self._logprobs.for_completion(chain(prompt, output))
         finish = _finish(response)
         return self._entry(logprobs, finish if shown else finish and "length", text=text)
@@ -65,9 +66,9 @@ class ChatChoice(Choice):
     _calls = 0
 
     def chunks(self, response: pb.GenerateResponse) -> list[Json]:
-        """The role, the reasoning and the end each get a chunk of their own, as clients expect."""
-        deltas: list[Json] = [] if self._begun else [dict(role="assistant", content="")]
-        self._begun = True
+        """Puts role, reasoning and finish reason in separate chunks, as clients expect."""
+        deltas: list[Json] = [] if self._started else [dict(role="assistant", content="")]
+        self._started = True
         if response.reasoning:
             deltas.append(_reasoning(response))
         if response.text:
@@ -78,7 +79,7 @@ class ChatChoice(Choice):
         entries = [self._entry(None, None, delta=delta) for delta in deltas]
         if self._logprobs and response.token_ids:
             entries = entries or [self._entry(None, None, delta={})]
-            entries[-1]["logprobs"] = self._logprobs.for_chat(scored_output(response))
+            entries[-1]["logprobs"] = self._logprobs.for_chat(output_logprobs(response))
         if finish := _finish(response, self._calls):
             entries.append(self._entry(None, finish, delta={}))
         return entries
@@ -88,12 +89,12 @@ class ChatChoice(Choice):
         message: Json = dict(role="assistant", content=response.text or (None if calls else ""))
         message |= _reasoning(response) if response.reasoning else {}
         message |= {"tool_calls": calls} if calls else {}
-        logprobs = self._logprobs.for_chat(scored_output(response)) if self._logprobs else None
+        logprobs = self._logprobs.for_chat(output_logprobs(response)) if self._logprobs else None
         return self._entry(logprobs, _finish(response, len(calls)), message=message)
 
 
 def usage_of(body: BaseRequest, usages: list[pb.Usage]) -> Json:
-    """A prompt counts once, however many choices it has."""
+    """Token usage of a request. A prompt counts once, however many choices it has."""
     prompts = [usages[first : first + body.n] for first in range(0, len(usages), body.n)]
     prompt = sum(choices[0].prompt_tokens for choices in prompts)
     cached = sum(min(usage.cached_tokens for usage in choices) for choices in prompts)
@@ -107,7 +108,7 @@ def usage_of(body: BaseRequest, usages: list[pb.Usage]) -> Json:
 
 
 def _reasoning(response: pb.GenerateResponse) -> Json:
-    """Clients know it by either name."""
+    """Reasoning under both of the names that clients read."""
     return dict(reasoning_content=response.reasoning, reasoning=response.reasoning)
 
 

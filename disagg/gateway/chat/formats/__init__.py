@@ -1,10 +1,10 @@
-"""How each family writes reasoning and tool calls."""
+"""Reasoning and tool-call formats, and their selection for a model."""
 
 from disagg.gateway.chat.formats.base import ReplyFormat
 from disagg.gateway.chat.formats.json_calls import DEEPSEEK_V3, DEEPSEEK_V31, KIMI_K2, QWEN3
 from disagg.gateway.chat.formats.tagged_calls import DEEPSEEK_V32, GLM, KIMI_K3
 
-# What a template that writes each format has in it. The first to match wins.
+# Strings that identify each format in a chat template. The first to match wins.
 _SIGNS: list[tuple[tuple[str, ...], ReplyFormat]] = [
     (("<arg_key>",), GLM),
     (("<|tool_call_begin|>",), KIMI_K2),
@@ -25,6 +25,6 @@ _OF_FAMILY = {
 
 
 def format_for(family: str, template: str) -> ReplyFormat:
-    """The template knows best: Kimi-K2 has DeepSeek-V3's layers, and a format of its own."""
-    shown = (form for signs, form in _SIGNS if all(sign in template for sign in signs))
+    """Picks a format by chat template, then by family: Kimi-K2's model_type is deepseek_v3."""
+    shown = (fmt for signs, fmt in _SIGNS if all(sign in template for sign in signs))
     return next(shown, _OF_FAMILY.get(family, QWEN3))

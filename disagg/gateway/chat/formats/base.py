@@ -1,4 +1,4 @@
-"""What all reply formats have in common."""
+"""Base class of the model-specific formats for reasoning and tool calls."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyFormat(ABC):
-    """A reply is reasoning, content and a section of calls, each of which may be missing."""
+    """A model's markers for reasoning, content and tool calls. Each part is optional."""
 
     think_open: str = "<think>"
     think_close: str = "</think>"
@@ -46,7 +46,7 @@ class ReplyFormat(ABC):
 
     @property
     def wrappers(self) -> list[str]:
-        """Markers that mean nothing to a client."""
+        """Markers around the content, which the parser drops."""
         return list(filter(None, (self.content_open, self.content_close, self.reply_close)))
 
     @property
@@ -71,16 +71,16 @@ class ReplyFormat(ABC):
 
     @abstractmethod
     def write(self, call: Call, number: int) -> str:
-        """What stands between `call_open` and `call_close`."""
+        """Serialises a tool call: the text between `call_open` and `call_close`."""
 
     @abstractmethod
     def read(self, body: str, schemas: Mapping[str, Schema]) -> Call:
-        """The inverse. Raises ValueError if it is malformed."""
+        """Parses what `write` gives. Raises ValueError if it is malformed."""
 
     @abstractmethod
     def is_within_value(self, body: str) -> bool:
-        """If so, a `call_close` that comes next is only part of that value."""
+        """Whether `body` ends inside an argument, so that a `call_close` would be part of it."""
 
     @abstractmethod
-    def call_rule(self, lark: Lark, lead: str, name: str, schema: Schema, exact: bool) -> str:
-        """The text `lead`, a body that calls this tool, and `call_close`."""
+    def call_rule(self, lark: Lark, lead: str, name: str, schema: Schema, strict: bool) -> str:
+        """The grammar rule for `lead`, a call of this tool, and `call_close`."""

@@ -1,4 +1,4 @@
-"""A conversation as templates expect it: plain dictionaries, in the OpenAI API's shape."""
+"""Chat messages as templates expect them: dictionaries in OpenAI's format."""
 
 from collections.abc import Mapping, Sequence
 from itertools import count, groupby
@@ -21,8 +21,8 @@ def calls_of(message: Message) -> list[Call]:
 
 
 def with_results_in_order(messages: Messages) -> list[Message]:
-    """Most formats tie a result to its call by their order alone, and clients send results as
-    they finish."""
+    """Sorts tool results into the order of their calls. Most formats match them by position,
+    and clients send results as they finish."""
     ordered, places = list[Message](), dict[str, int]()
     for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
         run = list(group)
@@ -35,7 +35,7 @@ def with_results_in_order(messages: Messages) -> list[Message]:
 
 
 def with_numbered_calls(messages: Messages) -> list[Message]:
-    """Kimi-K2 takes the name of a call from its id, and imitates the ids that it is shown."""
+    """Rewrites tool-call ids as functions.NAME:N. Kimi-K2 reads and writes tool names in ids."""
     renamed, ids, numbers = list[Message](), dict[str, str](), count()
     for message in messages:
         calls = []

@@ -1,4 +1,4 @@
-"""DeepSeek-V3.2's prompt, for which its checkpoint has code and no template."""
+"""Chat renderer for DeepSeek-V3.2, whose checkpoint has no chat template."""
 
 from collections.abc import Mapping
 from itertools import groupby
@@ -13,20 +13,20 @@ _USER, _ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
 
 
 def render(messages: Messages, tools: Tools, variables: Mapping[str, Any]) -> str:
-    """It thinks only if asked to, and keeps only the reasoning since the user last spoke."""
-    form, thinking = DEEPSEEK_V32, bool(variables.get("thinking"))
+    """Renders the prompt. Reasoning is off by default, and kept only after the last user turn."""
+    fmt, thinking = DEEPSEEK_V32, bool(variables.get("thinking"))
     last_user = max((n for n, m in enumerate(messages) if m["role"] == "user"), default=-1)
     system = [message["content"] for message in messages if message["role"] == "system"]
     prompt = _BEGIN + "\n\n".join(system)
     if tools:
-        prompt += "\n\n" + describe_tools(tools, form)
+        prompt += "\n\n" + describe_tools(tools, fmt)
     turns = [(n, message) for n, message in enumerate(messages) if message["role"] != "system"]
     for role, group in groupby(turns, lambda turn: turn[1]["role"]):
         run = list(group)
         thinks = thinking and run[-1][0] >= last_user
-        cue = form.think_open if thinks else form.think_close
+        cue = fmt.think_open if thinks else fmt.think_close
         if role == "user":
-            earlier = _ASSISTANT + form.think_close
+            earlier = _ASSISTANT + fmt.think_close
             prompt += earlier.join(_USER + m["content"] for _, m in run) + _ASSISTANT + cue
         elif role == "tool":
             results = "".join(f"\n<result>{m['content']}</result>" for _, m in run)
@@ -36,7 +36,7 @@ def render(messages: Messages, tools: Tools, variables: Mapping[str, Any]) -> st
         else:
             raise ChatError(f"this model knows no role {role[:40]!r}")
     if not turns or turns[-1][1]["role"] == "assistant":
-        prompt += _ASSISTANT + (form.think_open if thinking else form.think_close)
+        prompt += _ASSISTANT + (fmt.think_open if thinking else fmt.think_close)
     return prompt
 
 

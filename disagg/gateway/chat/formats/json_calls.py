@@ -1,4 +1,4 @@
-"""Formats whose calls have their arguments as one JSON object."""
+"""Tool-call formats with JSON arguments: Qwen3, Kimi-K2, DeepSeek-V3 and V3.1."""
 
 import re
 from collections.abc import Mapping
@@ -29,9 +29,9 @@ class JsonCalls(ReplyFormat):
     def is_within_value(self, body: str) -> bool:
         return not _WHOLE_STRINGS.fullmatch(body)
 
-    def call_rule(self, lark: Lark, lead: str, name: str, schema: Schema, exact: bool) -> str:
+    def call_rule(self, lark: Lark, lead: str, name: str, schema: Schema, strict: bool) -> str:
         head = self.head_rule(lark, lead, name)
-        return f"{head} {lark.json(schema, exact)} {lark.literal(self.tail + self.call_close)}"
+        return f"{head} {lark.json(schema, strict)} {lark.literal(self.tail + self.call_close)}"
 
 
 def _from_object(body: str) -> Call:

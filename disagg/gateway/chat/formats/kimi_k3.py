@@ -1,6 +1,6 @@
-"""Kimi-K3's prompt, for which its checkpoint has code and no template.
+"""Chat renderer for Kimi-K3, whose checkpoint has no chat template.
 
-It is tokenized piece by piece, so that no text from a client can become a marker.
+The prompt is tokenized piece by piece, so that client text cannot become a control token.
 """
 
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _EFFORTS = dict(minimal="low", low="low", medium="high", high="high", xhigh="max
 
 
 def render(messages: Messages, tools: Tools, variables: Mapping[str, Any]) -> list[Piece]:
-    """It thinks unless it is asked not to."""
+    """Renders the prompt. Reasoning is on by default."""
     thinking, pieces = bool(variables.get("thinking", True)), list[Piece]()
     if tools:
         listed = json_text.dumps(tools, separators=(",", ":"), sort_keys=True)
@@ -43,11 +43,8 @@ def render(messages: Messages, tools: Tools, variables: Mapping[str, Any]) -> li
         elif role not in ("system", "user"):
             raise ChatError(f"this model knows no role {role[:40]!r}")
         pieces += _message(body, role=role, **about)
-    return (
-        pieces
-        + _opening("message", role="assistant")
-        + _opening("think" if thinking else "response")
-    )
+    pieces += _opening("message", role="assistant")
+    return pieces + _opening("think" if thinking else "response")
 
 
 def _reply(message: Message, thinking: bool) -> list[Piece]:

@@ -1,4 +1,4 @@
-"""A tool's schema, an argument at a time, for formats that write strings without quotes."""
+"""Per-argument views of a tool's JSON Schema, for formats that write strings unquoted."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,13 +7,22 @@ from disagg.gateway.chat.grammars.schemas import Schema, SchemaError, check_shap
 
 TYPES = "string", "number", "boolean", "null", "object", "array"
 _DEFINITIONS = "$defs", "definitions"
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$id"}
+_ANNOTATIONS = {
+    "title",
+    "description",
+    "default",
+    "examples",
+    "deprecated",
+    "$comment",
+    "$schema",
+    "$id",
+}
 _OF_ARGUMENTS = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
 _MOST_KINDS = 64
 
 
 class Kind(NamedTuple):
-    """One of the things that a value may be."""
+    """One of the JSON types that an argument may have, with its schema."""
 
     type: str  # of TYPES
     schema: Schema
@@ -24,7 +33,7 @@ class Kind(NamedTuple):
 
     @property
     def choices(self) -> list[str]:
-        """Empty unless it is one of a list of strings, and no more is asked of it."""
+        """The values of a plain string enum; empty for any other schema."""
         listed = self.schema.get("enum")
         if self.type != "string" or set(self.schema) != {"type", "enum"}:
             return []
@@ -37,22 +46,24 @@ def type_of(value: Any) -> str:
 
 
 def arguments_schema(declared: Schema) -> Schema:
-    """Unless it says otherwise, a tool takes only the arguments that it lists."""
+    """The schema of a tool's arguments. By default, only listed arguments are allowed."""
     check_shape(declared)
     if declared.get("type", "object") != "object":
         raise SchemaError("parameters must have the type object")
     listed, required = declared.get("properties", {}), declared.get("required", [])
     if not isinstance(listed, dict) or not isinstance(required, list):
         raise SchemaError("properties must be an object, and required a list")
-    closed = set(declared) <= _OF_ARGUMENTS | _NOTES and set(map(str, required)) <= set(listed)
+    closed = set(declared) <= _OF_ARGUMENTS | _ANNOTATIONS and set(map(str, required)) <= set(
+        listed
+    )
     return {"type": "object"} | ({"additionalProperties": False} if closed else {}) | declared
 
 
-def parameters_of(tool: Schema, exact: bool) -> Iterator[tuple[str, bool]]:
-    """Each one's name, and whether it is required."""
-    others = set(tool) - _OF_ARGUMENTS - _NOTES
-    if others and (exact or "properties" not in tool):
-        raise SchemaError(f"this model's calls cannot be held to {min(others)} at the top level")
+def parameters_of(tool: Schema, strict: bool) -> Iterator[tuple[str, bool]]:
+    """Yields each parameter's name and whether it is required."""
+    others = set(tool) - _OF_ARGUMENTS - _ANNOTATIONS
+    if others and (strict or "properties" not in tool):
+        raise SchemaError(f"this model's calls cannot enforce {min(others)} at the top level")
     required = tool.get("required", [])
     for name in dict.fromkeys([*tool.get("properties", {}), *map(str, required)]):
         yield name, name in required
@@ -63,7 +74,7 @@ def kinds_of(tool: Schema, name: str) -> list[Kind]:
     others = tool.get("additionalProperties", True)
     pending = [declared.get(name, others) if isinstance(declared, dict) else others]
     kinds: list[Kind] = []
-    for _ in range(_MOST_KINDS):  # references may go round
+    for _ in range(_MOST_KINDS):  # references may be cyclic
         if not pending:
             break
         schema = _bare(pending.pop(0))
@@ -78,11 +89,11 @@ def kinds_of(tool: Schema, name: str) -> list[Kind]:
     return kinds + [kind for schema in map(_bare, pending) if schema for kind in _by_type(schema)]
 
 
-def standing_alone(tool: Schema, schema: Schema) -> Schema:
-    """With the whole of the tool's schema where its references lead."""
+def self_contained(tool: Schema, schema: Schema) -> Schema:
+    """Makes an argument's schema self-contained, by embedding what its $refs point to."""
     if "$ref" not in str(schema):
         return schema
-    whole = {key: value for key, value in tool.items() if key not in _NOTES}
+    whole = {key: value for key, value in tool.items() if key not in _ANNOTATIONS}
     return {"$defs": {"tool": _repointed(whole)}, "allOf": [_repointed(schema)]}
 
 
@@ -98,10 +109,10 @@ def _repointed(node: Any) -> Any:
 
 
 def _bare(schema: Any) -> Schema | None:
-    """None if nothing is valid under it."""
+    """A schema without its annotations, or None for the schema `false`."""
     if not isinstance(schema, dict):
         return {} if schema else None
-    bare = {key: value for key, value in schema.items() if key not in _NOTES}
+    bare = {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
     if "const" in bare and "enum" not in bare:
         bare["enum"] = [bare.pop("const")]
     return bare

@@ -1,4 +1,4 @@
-"""Formats that give each argument a tag of its own, and write a string as it is."""
+"""Tool-call formats with a tag per argument and unquoted strings: GLM, DeepSeek-V3.2, Kimi-K3."""
 
 import re
 from abc import abstractmethod
@@ -7,14 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from disagg.gateway.chat import json_text
+from disagg.gateway.chat.formats import parameters
 from disagg.gateway.chat.formats.base import NAME, Call, ReplyFormat
-from disagg.gateway.chat.formats.parameters import (
-    Kind,
-    kinds_of,
-    parameters_of,
-    standing_alone,
-    type_of,
-)
+from disagg.gateway.chat.formats.parameters import Kind, kinds_of, parameters_of, type_of
 from disagg.gateway.chat.grammars.lark import Lark
 from disagg.gateway.chat.grammars.schemas import Schema, SchemaError
 
@@ -28,7 +23,7 @@ class TaggedCalls(ReplyFormat):
 
     @abstractmethod
     def value_open(self, key: str, type: str, raw: bool) -> str:
-        """`raw` is for a string without quotes. Any other value is JSON."""
+        """The tag that opens an argument. A `raw` value is an unquoted string; others are JSON."""
 
     @abstractmethod
     def read_value(self, text: str, label: str, kinds: list[Kind]) -> Any: ...
@@ -62,10 +57,10 @@ class TaggedCalls(ReplyFormat):
     def is_within_value(self, body: str) -> bool:
         return bool(re.search(self.value_pattern, body.rpartition(self.value_close)[2]))
 
-    def call_rule(self, lark: Lark, lead: str, name: str, schema: Schema, exact: bool) -> str:
+    def call_rule(self, lark: Lark, lead: str, name: str, schema: Schema, strict: bool) -> str:
         rule = [self.head_rule(lark, lead, name)]
-        for key, required in parameters_of(schema, exact):
-            ways = [self._value_rule(lark, schema, key, k, exact) for k in kinds_of(schema, key)]
+        for key, required in parameters_of(schema, strict):
+            ways = [self._value_rule(lark, schema, key, k, strict) for k in kinds_of(schema, key)]
             if any(ways):
                 rule.append(lark.one_of(filter(None, ways)) + ("" if required else "?"))
             elif required:
@@ -73,22 +68,22 @@ class TaggedCalls(ReplyFormat):
         endings = dict.fromkeys(x + self.tail + self.call_close for x in ("", self.no_arguments))
         return " ".join([*rule, lark.one_of(map(lark.literal, endings))])
 
-    def _value_rule(self, lark: Lark, tool: Schema, key: str, kind: Kind, exact: bool) -> str:
-        """Empty if there is no such value."""
+    def _value_rule(self, lark: Lark, tool: Schema, key: str, kind: Kind, strict: bool) -> str:
+        """The grammar rule for one type of an argument; empty if no value is valid."""
         raw = self.value_open(key, "string", raw=True)
         if kind.choices:
             choices = lark.one_of(lark.literal(x + self.value_close) for x in kind.choices)
             return f"{lark.literal(raw)} {choices}"
-        if not lark.is_satisfiable(schema := standing_alone(tool, kind.schema), exact):
+        if not lark.is_satisfiable(schema := parameters.self_contained(tool, kind.schema), strict):
             return ""
-        if kind.is_any_string or (kind.type == "string" and not exact):
+        if kind.is_any_string or (kind.type == "string" and not strict):
             return f"{lark.literal(raw)} {lark.until(self.value_close)}"
         opening = lark.literal(self.value_open(key, kind.type, raw=False))
-        return f"{opening} {lark.json(schema, exact)} {lark.literal(self.value_close)}"
+        return f"{opening} {lark.json(schema, strict)} {lark.literal(self.value_close)}"
 
 
 class _Glm(TaggedCalls):
-    """It does not say which values are strings, so the schema has to."""
+    """GLM's format. Arguments carry no type, so it comes from the tool's schema."""
 
     def value_open(self, key: str, type: str, raw: bool) -> str:
         return f"<arg_key>{key}</arg_key><arg_value>"
@@ -117,7 +112,7 @@ class _Dsml(TaggedCalls):
 
 class _Xtml(TaggedCalls):
     def value_open(self, key: str, type: str, raw: bool) -> str:
-        # A string with a pattern or a length can be held to those only as JSON.
+        # A string with a pattern or a length can be enforced only as JSON.
         label = "json" if type == "string" and not raw else type
         return f'{OPEN}argument key="{escape(key)}" type="{label}"{SEPARATOR}'
 

@@ -1,4 +1,4 @@
-"""A checkpoint's Jinja template, in a sandbox, rendered as transformers renders it."""
+"""Renders a Jinja chat template in a sandbox, as transformers does."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -16,8 +16,8 @@ from disagg.gateway.chat.formats.tool_text import with_calls_as_text, with_tools
 
 
 class Template:
-    def __init__(self, source: str, settings: Mapping[str, Any], form: ReplyFormat) -> None:
-        """`settings` are the tokenizer's. Raises jinja2's TemplateSyntaxError."""
+    def __init__(self, source: str, settings: Mapping[str, Any], fmt: ReplyFormat) -> None:
+        """`settings` is tokenizer_config.json. Raises jinja2.TemplateSyntaxError."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
         )
@@ -29,15 +29,15 @@ class Template:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         variables |= dict(raise_exception=_refuse, strftime_now=_now)
-        self._template, self._form = environment.from_string(source, variables), form
+        self._template, self._fmt = environment.from_string(source, variables), fmt
         names = {name.name for name in environment.parse(source).find_all(nodes.Name)}
         self._lists_tools, self._writes_calls = "tools" in names, "tool_calls" in source
 
     def __call__(self, messages: Messages, tools: Tools, variables: Mapping[str, Any]) -> str:
         if tools and not self._lists_tools:
-            messages = with_tools_described(messages, tools, self._form)
+            messages = with_tools_described(messages, tools, self._fmt)
         if not self._writes_calls and any("tool_calls" in message for message in messages):
-            messages = with_calls_as_text(messages, self._form)
+            messages = with_calls_as_text(messages, self._fmt)
         given = dict(messages=messages, tools=tools or None, add_generation_prompt=True)
         try:
             return self._template.render({"documents": None, **variables, **given})
@@ -48,7 +48,7 @@ class Template:
 
 
 class Arguments(dict[str, Any]):
-    """A call's. Most templates take them for a mapping, and some for a string of JSON."""
+    """Tool-call arguments. Most templates use them as a mapping, and some as a JSON string."""
 
     def __str__(self) -> str:
         return json_text.dumps(self)
@@ -61,7 +61,7 @@ class Arguments(dict[str, Any]):
 
 
 class _Generation(Extension):
-    """This block marks the assistant's words for training, and changes no text."""
+    """The {% generation %} tag, which marks assistant text for training and changes nothing."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
@@ -70,8 +70,8 @@ class _Generation(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), True), lineno=line)
 
 
-def _now(form: str) -> str:
-    return datetime.now().strftime(form)
+def _now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Writes a grammar in llguidance's dialect of Lark. Each method gives an expression of it."""
+"""Grammar builder for llguidance's dialect of Lark. Methods return grammar expressions."""
 
 import json
 from collections.abc import Iterable
@@ -12,8 +12,8 @@ MAX_TRIED_BYTES = 2 << 20
 
 
 class Lark:
-    """The lexer is greedy and never goes back. So text that belongs together is one literal: two
-    would fail wherever the first is also the start of some longer alternative."""
+    """Collects a grammar's rules. The lexer is greedy and never backtracks, so adjacent text must
+    be one literal: two would fail wherever the first also starts a longer alternative."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._rules = tokenizer, dict[tuple[str, str], str]()
@@ -24,7 +24,7 @@ class Lark:
         return " ".join(f"<[{p}]>" if isinstance(p, int) else _quoted(p) for p in parts)
 
     def until(self, marker: str) -> str:
-        """Any text that does not spell the marker, and then the marker."""
+        """Matches any text up to and including the first `marker`."""
         first, *rest = self._tokenizer.split(marker)
         if isinstance(first, str) and not rest:
             return self._define("text", f"{ANY_TEXT} {_quoted(first)}", "[lazy]")
@@ -35,12 +35,12 @@ class Lark:
     def without(self, marker: str) -> str:
         return self._define("TEXT", f"{ANY_TEXT} & ~({ANY_TEXT} {_quoted(marker)} {ANY_TEXT})")
 
-    def json(self, schema: Schema, exact: bool) -> str:
-        return self.rule(json_rule(schema, exact))
+    def json(self, schema: Schema, strict: bool) -> str:
+        return self.rule(json_rule(schema, strict))
 
-    def is_satisfiable(self, schema: Schema, exact: bool) -> bool:
-        """Raises SchemaError for any other fault."""
-        rule = json_rule(schema, exact)
+    def is_satisfiable(self, schema: Schema, strict: bool) -> bool:
+        """Whether any value matches the schema. Raises SchemaError if the schema is invalid."""
+        rule = json_rule(schema, strict)
         self._tried_bytes += len(rule)
         if self._tried_bytes > MAX_TRIED_BYTES:
             raise SchemaError(f"its arguments expand to over {MAX_TRIED_BYTES} bytes of schema")

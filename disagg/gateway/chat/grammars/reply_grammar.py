@@ -1,4 +1,4 @@
-"""The grammar of a whole reply: free reasoning, and then content or calls that obey a schema."""
+"""Structured output for a chat reply: free reasoning, then schema-bound content or tool calls."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -13,61 +13,61 @@ Thinking = Literal["open", "allowed", "off"]
 _SPACE = r"/\n{1,2}/?"
 
 
-class Offered(NamedTuple):
+class ToolSpec(NamedTuple):
     name: str
     schema: Schema
-    exact: bool
+    strict: bool
 
 
 def reply_grammar(
-    form: ReplyFormat,
+    fmt: ReplyFormat,
     tokenizer: Tokenizer,
     thinking: Thinking,
     content: Schema | Literal["any", "none"],
-    tools: Sequence[Offered],
+    tools: Sequence[ToolSpec],
     one_call: bool,
 ) -> str:
     lark, endings = Lark(tokenizer), []
     if isinstance(content, dict):
-        endings.append(f"{lark.json(content, exact=True)} {lark.literal(form.content_close)}")
+        endings.append(f"{lark.json(content, strict=True)} {lark.literal(fmt.content_close)}")
     if tools and content == "any":
-        endings += _after_any_content(lark, form, tools, one_call)
+        endings += _after_any_content(lark, fmt, tools, one_call)
     elif tools:
-        endings.append(_calls(lark, form, tools, one_call, form.content_close + form.section_open))
-    rest = f"{lark.one_of(endings)} {lark.literal(form.reply_close)}"
+        endings.append(_calls(lark, fmt, tools, one_call, fmt.content_close + fmt.section_open))
+    rest = f"{lark.one_of(endings)} {lark.literal(fmt.reply_close)}"
     if thinking == "off":
         return lark.grammar(rest)
-    space = lark.literal(form.content_open) or ("" if content == "any" else _SPACE)
-    thought = f"{lark.until(form.think_close)} {space}"
+    space = lark.literal(fmt.content_open) or ("" if content == "any" else _SPACE)
+    reasoning = f"{lark.until(fmt.think_close)} {space}"
     if thinking == "allowed":
-        thought = f"({lark.literal(form.think_open)} {thought})?"
-    return lark.grammar(f"{thought} {rest}")
+        reasoning = f"({lark.literal(fmt.think_open)} {reasoning})?"
+    return lark.grammar(f"{reasoning} {rest}")
 
 
 def _after_any_content(
-    lark: Lark, form: ReplyFormat, tools: Sequence[Offered], one_call: bool
+    lark: Lark, fmt: ReplyFormat, tools: Sequence[ToolSpec], one_call: bool
 ) -> list[str]:
-    if form.content_close:
-        calls = _calls(lark, form, tools, one_call, form.section_open)
-        return [f"{lark.until(form.content_close)} ({calls})?"]
-    calls = _calls(lark, form, tools, one_call, "", opened=not form.section_open)
-    return [lark.without(form.calls_open), f"{lark.until(form.calls_open)} {calls}"]
+    if fmt.content_close:
+        calls = _calls(lark, fmt, tools, one_call, fmt.section_open)
+        return [f"{lark.until(fmt.content_close)} ({calls})?"]
+    calls = _calls(lark, fmt, tools, one_call, "", opened=not fmt.section_open)
+    return [lark.without(fmt.calls_open), f"{lark.until(fmt.calls_open)} {calls}"]
 
 
 def _calls(
     lark: Lark,
-    form: ReplyFormat,
-    tools: Sequence[Offered],
+    fmt: ReplyFormat,
+    tools: Sequence[ToolSpec],
     one_call: bool,
     lead: str,
     opened: bool = False,
 ) -> str:
-    """`opened`: the first call's opening marker has been written."""
+    """The rule for the tool calls. `opened`: the first call's opening marker precedes it."""
 
     def any_call(lead: str) -> str:
-        return lark.one_of(form.call_rule(lark, lead, *tool) for tool in tools)
+        return lark.one_of(fmt.call_rule(lark, lead, *tool) for tool in tools)
 
-    opening = form.before_call + form.call_open
+    opening = fmt.before_call + fmt.call_open
     first = any_call("" if opened else lead + opening)
-    more = "" if one_call else any_call(form.between_calls + opening) + "*"
-    return f"{first} {more} {lark.literal(form.after_calls + form.section_close)}"
+    more = "" if one_call else any_call(fmt.between_calls + opening) + "*"
+    return f"{first} {more} {lark.literal(fmt.after_calls + fmt.section_close)}"

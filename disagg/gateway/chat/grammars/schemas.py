@@ -1,4 +1,4 @@
-"""JSON Schemas as rules of a grammar, in llguidance's dialect of Lark."""
+"""Converts JSON Schemas to llguidance grammar rules, within size limits."""
 
 import json
 import re
@@ -13,18 +13,18 @@ MAX_REFERENCE_LEVELS = 1500
 
 Schema = dict[str, Any]
 
-# Given free whitespace, a model can go on with that for ever.
+# With flexible whitespace, a model can generate whitespace for ever.
 _LAYOUT = dict(whitespace_flexible=False, item_separator=", ?", key_separator=": ?")
 
 
 class SchemaError(Exception):
-    """Output cannot be held to this."""
+    """A schema that structured output cannot enforce."""
 
 
-def json_rule(schema: Schema, exact: bool = True) -> str:
-    """Unless `exact`, a keyword that cannot be enforced is passed over rather than refused."""
+def json_rule(schema: Schema, strict: bool = True) -> str:
+    """The grammar rule for a schema. Unless `strict`, unsupported keywords are ignored."""
     check_shape(schema)
-    options = _LAYOUT | dict(lenient=not exact, coerce_one_of=not exact)
+    options = _LAYOUT | dict(lenient=not strict, coerce_one_of=not strict)
     return "%json " + json.dumps(schema | {"x-guidance": options})
 
 
@@ -34,13 +34,13 @@ def check_size(*sources: str) -> None:
 
 
 def check_grammar(grammar: str) -> None:
-    if complaint := LLMatcher.validate_grammar(grammar):
+    if message := LLMatcher.validate_grammar(grammar):
         # The rest is a place in the grammar, which the client has never seen.
-        raise SchemaError(re.sub(r"^at \d+\(\d+\): ", "", complaint.partition("\n")[0]))
+        raise SchemaError(re.sub(r"^at \d+\(\d+\): ", "", message.partition("\n")[0]))
 
 
 def check_shape(schema: Schema) -> None:
-    """A chain follows each reference once, so none is longer than the sum of their depths."""
+    """Limits properties and $ref depth. No $ref chain is longer than the sum of their depths."""
     deepest: dict[tuple[int, str], int] = {}  # by the resource that it is in, and its text
     stack: list[tuple[Any, int, int]] = [(schema, 1, 0)]
     while stack:
