@@ -6,14 +6,8 @@ import socket
 from pathlib import Path
 from typing import NamedTuple
 
-from disagg.common.credentials import (
-    ClusterCredentials,
-    KeyCheck,
-    TlsFiles,
-    checked_key,
-    read_keys,
-    tls_files,
-)
+from disagg.common import credentials
+from disagg.common.credentials import ClusterCredentials, KeyCheck, TlsFiles
 from disagg.common.errors import ConfigError
 from disagg.common.settings import GatewayConfig
 
@@ -27,10 +21,10 @@ class Authentication(NamedTuple):
 
     @classmethod
     def read(cls, config: GatewayConfig) -> "Authentication":
-        keys = [checked_key(key, "--api-key") for key in config.api_key]
+        keys = [credentials.checked_key(key, "--api-key") for key in config.api_key]
         if config.api_key_file is not None:
-            keys += read_keys(Path(config.api_key_file))
-        if tls := tls_files(config, "tls_cert", "tls_key"):
+            keys += credentials.read_keys(Path(config.api_key_file))
+        if tls := credentials.tls_files(config, "tls_cert", "tls_key"):
             tls.context()
         if not (config.grpc_socket and config.http_socket) and not _is_loopback(config.host):
             if not keys and not config.allow_unauthenticated:
@@ -40,8 +34,8 @@ class Authentication(NamedTuple):
                 )
             if keys and not tls:
                 log.warning("API keys will cross the network in the clear; see --tls-cert")
-        complaint = "the API key is missing or wrong; send it as `authorization: Bearer KEY`"
-        return cls(KeyCheck(keys, complaint), tls, ClusterCredentials.read(config))
+        message = "the API key is missing or wrong; send it as `authorization: Bearer KEY`"
+        return cls(KeyCheck(keys, message), tls, ClusterCredentials.read(config))
 
 
 def _is_loopback(host: str) -> bool:

@@ -2,8 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import grpc
 from prometheus_client import Metric, generate_latest
@@ -16,13 +15,6 @@ from disagg.v1.worker_pb2 import GetMetricsRequest, GetStatusRequest, WorkerStat
 from disagg.v1.worker_pb2_grpc import WorkerStub
 
 TIMEOUT_SECONDS = 2.0
-
-
-class _Families(NamedTuple):
-    families: Iterable[Metric]
-
-    def collect(self) -> Iterable[Metric]:
-        return self.families
 
 
 async def fleet_status(core: GatewayCore) -> dict[str, Any]:
@@ -73,7 +65,11 @@ class Exposition:
                         families[family.name].samples += family.samples
         for family in families.values():
             family.samples = [s for s in family.samples if not s.name.endswith("_created")]
-        return generate_latest(_Families([f for f in families.values() if f.samples]))
+        self._families = [family for family in families.values() if family.samples]
+        return generate_latest(self)
+
+    def collect(self) -> list[Metric]:
+        return self._families
 
     async def _scrape_fleet(self) -> list[Metric]:
         fleet = self._core.fleet.latest

@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any
 
 from disagg.gateway.api.openai.logprobs import Logprobs, output_logprobs, prompt_logprobs
-from disagg.gateway.api.openai.requests import BaseRequest
+from disagg.gateway.api.openai.requests import Batch
 from disagg.tokenizer.tokenizer import Tokenizer
 from disagg.v1 import inference_pb2 as pb
 
@@ -13,16 +13,9 @@ Json = dict[str, Any]
 
 
 class Choice(ABC):
-    def __init__(
-        self,
-        body: BaseRequest,
-        index: int,
-        request: pb.GenerateRequest,
-        size: int,
-        tokenizer: Tokenizer | None,
-    ) -> None:
-        self.request, self.size = request, size
-        self._body, self._index, self._tokenizer = body, index, tokenizer
+    def __init__(self, batch: Batch, index: int, tokenizer: Tokenizer | None) -> None:
+        self.request, self.size = batch.requests[index], batch.sizes[index // batch.n]
+        self._batch, self._index, self._tokenizer = batch, index, tokenizer
         self._logprobs = Logprobs(tokenizer) if self.request.HasField("logprobs") else None
         self._started = False
 
@@ -46,8 +39,8 @@ class TextChoice(Choice):
         return [entry] if visible or not self._tokenizer else []
 
     def whole(self, response: pb.GenerateResponse) -> Json:
-        shown, logprobs = not self._body.echo_only, None
-        echoing, self._started = getattr(self._body, "echo", False) and not self._started, True
+        shown, logprobs = not self._batch.echo_only, None
+        echoing, self._started = self._batch.echo and not self._started, True
         text = (self._prompt_text() if echoing else "") + (response.text if shown else "")
         if self._logprobs:
             prompt = prompt_logprobs(response.prompt_logprobs) if echoing else ()
@@ -93,12 +86,12 @@ class ChatChoice(Choice):
         return self._entry(logprobs, _finish(response, len(calls)), message=message)
 
 
-def usage_of(body: BaseRequest, usages: list[pb.Usage]) -> Json:
+def usage_of(batch: Batch, usages: list[pb.Usage]) -> Json:
     """Token usage of a request. A prompt counts once, however many choices it has."""
-    prompts = [usages[first : first + body.n] for first in range(0, len(usages), body.n)]
+    prompts = [usages[first : first + batch.n] for first in range(0, len(usages), batch.n)]
     prompt = sum(choices[0].prompt_tokens for choices in prompts)
     cached = sum(min(usage.cached_tokens for usage in choices) for choices in prompts)
-    output = 0 if body.echo_only else sum(usage.completion_tokens for usage in usages)
+    output = 0 if batch.echo_only else sum(usage.completion_tokens for usage in usages)
     return dict(
         prompt_tokens=prompt,
         completion_tokens=output,

@@ -1,11 +1,20 @@
 """Request models for completions and chat, and their translation to GenerateRequests."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
-from disagg.gateway.api.body import UINT32, UNSUPPORTED, Body, Count, Float32, Int, Items
+from disagg.gateway.api.body import (
+    UINT32,
+    UNSUPPORTED,
+    Body,
+    Count,
+    Float32,
+    Int,
+    Items,
+    parse_body,
+)
 from disagg.gateway.api.errors import ApiError
 from disagg.gateway.api.openai.messages import Message, Tool
 from disagg.gateway.chat import json_text
@@ -33,6 +42,19 @@ _TOOL_CHOICES = dict(
 )
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _EMPTY_IS_ABSENT = BeforeValidator(lambda value: None if value == {} else value)
+
+
+class Batch(NamedTuple):
+    """A parsed request. It keeps nothing else of the body, whose Python objects are far larger."""
+
+    requests: list[pb.GenerateRequest]  # one for each choice: `n` for each prompt in turn
+    sizes: list[int]  # for each prompt, the bytes of one of its requests
+    n: int
+    stream: bool
+    include_usage: bool
+    echo: bool
+    echo_only: bool  # max_tokens is 0; one token is still generated, and is not shown
+    params: dict[str, str]
 
 
 def _as_list(value: Any) -> Any:
@@ -67,7 +89,7 @@ class Thinking(Body, extra="forbid"):
 
 
 class BaseRequest(Body, extra="allow"):
-    """The options that both routes take. The validation context is the served model's name."""
+    """The options that both routes take."""
 
     PARAMS: ClassVar[dict[str, str]] = _PARAMS
 
@@ -108,33 +130,36 @@ class BaseRequest(Body, extra="allow"):
             raise ValueError("must have token ids as its keys")
         return bias
 
-    @property
-    def echo_only(self) -> bool:
-        """Whether only the prompt is wanted. One token is still generated, and is not shown."""
-        return (self.max_completion_tokens or self.max_tokens) == 0
+    @classmethod
+    def parse(cls, source: bytes, served_model: str) -> Batch:
+        """Parses a body, or raises ApiError. It touches no shared state."""
+        try:
+            return parse_body(cls, source, served_model)._batch()
+        except RecursionError:
+            raise ApiError("the body is nested too deeply") from None
 
-    def to_protos(self) -> list[tuple[pb.GenerateRequest, int]]:
-        """Each choice's request and its size in bytes: `n` of them for each prompt in turn."""
-        shared, prompts = self._shared(), list(self._prompts())
+    def _batch(self) -> Batch:
+        max_tokens = self.max_completion_tokens or self.max_tokens
+        shared, prompts = self._shared(1 if max_tokens == 0 else max_tokens), list(self._prompts())
         sizes = [prompt.ByteSize() + shared.ByteSize() for prompt in prompts]
         if len(prompts) * self.n > MAX_CHOICES or sum(sizes) * self.n > MAX_TOTAL_BYTES:
             limit = f"{MAX_CHOICES} choices and {MAX_TOTAL_BYTES >> 20} MiB"
             raise ApiError(f"n times the prompts is past the limit of {limit}", "n")
         choices = []
-        for prompt, size in zip(prompts, sizes, strict=True):
+        for prompt in prompts:
             for index in range(self.n):
-                choices.append((choice := pb.GenerateRequest(), size))
+                choices.append(choice := pb.GenerateRequest())
                 choice.MergeFrom(shared)
                 choice.MergeFrom(prompt)
                 if self.seed is not None:
                     choice.sampling.seed = (self.seed + index) % (1 << 64)
-        return choices
+        usage, echo = self.stream_options.include_usage, getattr(self, "echo", False)
+        return Batch(choices, sizes, self.n, self.stream, usage, echo, max_tokens == 0, self.PARAMS)
 
     def _prompts(self) -> Iterator[pb.GenerateRequest]:
         raise NotImplementedError
 
-    def _shared(self) -> pb.GenerateRequest:
-        max_tokens = 1 if self.echo_only else self.max_completion_tokens or self.max_tokens
+    def _shared(self, max_tokens: int | None) -> pb.GenerateRequest:
         # Load generators send min_tokens with ignore_eos, where it has no effect.
         if self.min_tokens and (self.stop or self.stop_token_ids or not self.ignore_eos):
             raise ApiError("min_tokens is not supported", "min_tokens", code=UNSUPPORTED)

@@ -10,15 +10,9 @@ from functools import partial
 from aiohttp import web
 
 from disagg.gateway.api.batch import BatchRunner, merge_responses
-from disagg.gateway.api.body import parse_body
 from disagg.gateway.api.errors import ApiError
 from disagg.gateway.api.openai.choices import ChatChoice, Choice, Json, TextChoice, usage_of
-from disagg.gateway.api.openai.requests import (
-    BaseRequest,
-    ChatRequest,
-    CompletionRequest,
-    check_model,
-)
+from disagg.gateway.api.openai.requests import Batch, ChatRequest, CompletionRequest, check_model
 from disagg.gateway.api.sse import EventStream
 from disagg.gateway.core import GatewayCore
 from disagg.gateway.routing.admission import LARGE_BYTES
@@ -52,38 +46,26 @@ class OpenAiRoutes:
         return model | dict(owned_by="disagg", max_model_len=limits and limits.max_model_len)
 
     async def _complete(self, request: web.Request, is_chat: bool) -> web.StreamResponse:
-        parse = partial(self._parse, source := await request.read(), is_chat)
+        source, model = await request.read(), self._core.model_info
+        parse = partial((ChatRequest if is_chat else CompletionRequest).parse, source, model.name)
         try:
-            body, choices = await asyncio.to_thread(parse) if len(source) > LARGE_BYTES else parse()
+            batch = await asyncio.to_thread(parse) if len(source) > LARGE_BYTES else parse()
         except ApiError:
             self._core.metrics.requests.labels("invalid").inc()
             raise
         reply_id = f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
         header = request.headers.get("X-Request-Id", "")
-        for choice in choices:
-            choice.request.request_id = header if header and header.isascii() else reply_id
-        kind = "chat.completion" + ".chunk" * body.stream if is_chat else "text_completion"
-        model = self._core.model_info.name
-        head = dict(id=reply_id, object=kind, created=int(time.time()), model=model)
-        if body.stream:
-            return await self._stream(body, choices, head, EventStream(request))
-        return await self._respond(body, choices, head)
+        for entry in batch.requests:
+            entry.request_id = header if header and header.isascii() else reply_id
+        kind = "chat.completion" + ".chunk" * batch.stream if is_chat else "text_completion"
+        head = dict(id=reply_id, object=kind, created=int(time.time()), model=model.name)
+        choice: type[Choice] = ChatChoice if is_chat else TextChoice
+        choices = [choice(batch, n, model.tokenizer) for n in range(len(batch.requests))]
+        if batch.stream:
+            return await self._stream(batch, choices, head, EventStream(request))
+        return await self._respond(batch, choices, head)
 
-    def _parse(self, source: bytes, is_chat: bool) -> tuple[BaseRequest, list[Choice]]:
-        """Parses a body into its options and choices. Large bodies are parsed in a thread."""
-        model: type[BaseRequest] = ChatRequest if is_chat else CompletionRequest
-        kind: type[Choice] = ChatChoice if is_chat else TextChoice
-        body = parse_body(model, source, self._core.model_info.name)
-        try:
-            requests = body.to_protos()
-        except RecursionError:
-            raise ApiError("the body is nested too deeply") from None
-        # The requests hold the prompts now, in a tenth of the memory that Python's ints take.
-        body = body.model_copy(update=dict(prompt=None, messages=[], tools=[]))
-        tokenizer = self._core.model_info.tokenizer
-        return body, [kind(body, n, *entry, tokenizer) for n, entry in enumerate(requests)]
-
-    async def _respond(self, body: BaseRequest, choices: list[Choice], head: Json) -> web.Response:
+    async def _respond(self, batch: Batch, choices: list[Choice], head: Json) -> web.Response:
         responses: dict[Choice, list[GenerateResponse]] = {choice: [] for choice in choices}
 
         async def keep(choice: Choice, response: GenerateResponse) -> None:
@@ -93,23 +75,22 @@ class OpenAiRoutes:
             entries = [choice.whole(merge_responses(own)) for choice, own in responses.items()]
             return web.json_response(head | dict(choices=entries, usage=usage))
 
-        usage = await self._generate(body, choices, keep)
+        usage = await self._generate(batch, choices, keep)
         is_large = choices[0].request.HasField("logprobs")
         return await asyncio.to_thread(reply) if is_large else reply()
 
     async def _stream(
-        self, body: BaseRequest, choices: list[Choice], head: Json, events: EventStream
+        self, batch: Batch, choices: list[Choice], head: Json, events: EventStream
     ) -> web.StreamResponse:
-        with_usage = body.stream_options.include_usage
-        head = head | {"usage": None} if with_usage else head
+        head = head | {"usage": None} if batch.include_usage else head
 
         async def send(choice: Choice, response: GenerateResponse) -> None:
             await events.send([head | {"choices": [entry]} for entry in choice.chunks(response)])
 
         with contextlib.suppress(ConnectionError):  # the client has disconnected
             try:
-                usage = await self._generate(body, choices, send)
-                last = [head | dict(choices=[], usage=usage)] if with_usage else []
+                usage = await self._generate(batch, choices, send)
+                last = [head | dict(choices=[], usage=usage)] if batch.include_usage else []
             except ApiError as error:
                 if not events.response.prepared:
                     raise
@@ -117,6 +98,6 @@ class OpenAiRoutes:
             await events.send(last, "[DONE]")
         return events.response
 
-    async def _generate(self, body: BaseRequest, choices: list[Choice], send: Send) -> Json:
-        batch = [(choice.request, choice.size, partial(send, choice)) for choice in choices]
-        return usage_of(body, await self._runner.run(batch, body.PARAMS))
+    async def _generate(self, batch: Batch, choices: list[Choice], send: Send) -> Json:
+        entries = [(choice.request, choice.size, partial(send, choice)) for choice in choices]
+        return usage_of(batch, await self._runner.run(entries, batch.params))
