@@ -25,8 +25,10 @@ _Tls = bool | str | os.PathLike[str]
 
 
 class Options(TypedDict, total=False):
-    """The fields of GenerateRequest, Sampling, Stopping and Chat. None leaves one unset. A field
-    that holds JSON may be given as a mapping."""
+    """Request options: the fields of GenerateRequest, Sampling, Stopping and Chat.
+
+    None leaves one unset. A field that holds JSON may be given as a mapping.
+    """
 
     max_tokens: int | None
     stop: str | Sequence[str] | None
@@ -57,6 +59,8 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Completion:
+    """A whole reply."""
+
     text: str
     token_ids: list[int]
     logprobs: list[pb.TokenLogprobs]
@@ -76,29 +80,46 @@ class RequestError(Exception):
         self.code, self.message = code, message
 
 
-class Client:
-    """`tls` is True to trust the usual authorities, or the path of a PEM file to trust instead."""
+class _Connection:
+    _api: Any  # grpc or grpc.aio
 
     def __init__(
         self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: _Tls = False
     ) -> None:
-        self._metadata = _metadata(api_key)
-        self._channel: grpc.Channel = _channel(grpc, address, tls)
+        """`tls` is True to trust the usual authorities, or a PEM file's path to trust that."""
+        if api_key and not re.fullmatch(r"[!-~]+", api_key.strip()):  # gRPC's error would quote it
+            raise ValueError("api_key: a key is printable ASCII characters, with no spaces")
+        self._metadata = (("authorization", f"Bearer {api_key.strip()}"),) if api_key else ()
+        if tls is False or tls is None:
+            self._channel = self._api.insecure_channel(address, _CHANNEL_OPTIONS)
+        else:
+            trust = grpc.ssl_channel_credentials(None if tls is True else Path(tls).read_bytes())
+            self._channel = self._api.secure_channel(address, trust, _CHANNEL_OPTIONS)
         self._stub = InferenceStub(self._channel)
+
+    @contextmanager
+    def _call(self, method: Any, request: Any, timeout: float | None) -> Iterator[Any]:
+        """Starts a call, cancels it on leaving, and turns its failure into a RequestError."""
+        call = method(request, timeout=timeout, metadata=self._metadata)
+        try:
+            yield call
+        except grpc.RpcError as error:
+            raise RequestError(error.code(), error.details() or "") from None
+        finally:
+            call.cancel()
+
+
+class Client(_Connection):
+    """A blocking client of the gRPC API."""
+
+    _api = grpc
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[pb.GenerateResponse, None, None]:
-        """Closing the generator cancels the request."""
-        call = self._stub.Generate(
-            _request(prompt, options), timeout=timeout, metadata=self._metadata
-        )
-        try:
+        """Streams a reply. Closing the generator cancels the request."""
+        with self._call(self._stub.Generate, _request(prompt, options), timeout) as call:
             yield from call
-        except grpc.RpcError as error:
-            raise _request_error(error) from None
-        finally:
-            call.cancel()
 
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
@@ -106,12 +127,8 @@ class Client:
         return _join(self.stream(prompt, timeout=timeout, **options))
 
     def model_info(self, timeout: float | None = None) -> pb.GetModelInfoResponse:
-        try:
-            return self._stub.GetModelInfo(
-                pb.GetModelInfoRequest(), timeout=timeout, metadata=self._metadata
-            )
-        except grpc.RpcError as error:
-            raise _request_error(error) from None
+        with self._call(self._stub.GetModelInfo.future, pb.GetModelInfoRequest(), timeout) as call:
+            return call.result()
 
     def close(self) -> None:
         self._channel.close()
@@ -123,30 +140,18 @@ class Client:
         self.close()
 
 
-class AsyncClient:
-    """Create it on the event loop that will use it."""
+class AsyncClient(_Connection):
+    """An asyncio client of the gRPC API. Create it on the event loop that will use it."""
 
-    def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: _Tls = False
-    ) -> None:
-        self._metadata = _metadata(api_key)
-        self._channel: grpc.aio.Channel = _channel(grpc.aio, address, tls)
-        self._stub = InferenceStub(self._channel)
+    _api = grpc.aio
 
     async def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        """Closing the generator, or cancelling its task, cancels the request."""
-        call = self._stub.Generate(
-            _request(prompt, options), timeout=timeout, metadata=self._metadata
-        )
-        try:
+        """Streams a reply. Closing the generator, or cancelling its task, cancels the request."""
+        with self._call(self._stub.Generate, _request(prompt, options), timeout) as call:
             async for response in call:
                 yield response
-        except grpc.RpcError as error:
-            raise _request_error(error) from None
-        finally:
-            call.cancel()
 
     async def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
@@ -154,12 +159,8 @@ class AsyncClient:
         return _join([r async for r in self.stream(prompt, timeout=timeout, **options)])
 
     async def model_info(self, timeout: float | None = None) -> pb.GetModelInfoResponse:
-        try:
-            return await self._stub.GetModelInfo(
-                pb.GetModelInfoRequest(), timeout=timeout, metadata=self._metadata
-            )
-        except grpc.RpcError as error:
-            raise _request_error(error) from None
+        with self._call(self._stub.GetModelInfo, pb.GetModelInfoRequest(), timeout) as call:
+            return await call
 
     async def close(self) -> None:
         await self._channel.close()
@@ -169,21 +170,6 @@ class AsyncClient:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
-
-
-def _channel(api: Any, address: str, tls: _Tls) -> Any:
-    if tls is False or tls is None:
-        return api.insecure_channel(address, _CHANNEL_OPTIONS)
-    roots = None if tls is True else Path(tls).read_bytes()
-    return api.secure_channel(address, grpc.ssl_channel_credentials(roots), _CHANNEL_OPTIONS)
-
-
-def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
-    if not api_key:
-        return ()
-    if not re.fullmatch(r"[!-~]+", api_key.strip()):  # gRPC's own complaint would quote it
-        raise ValueError("api_key: a key is printable ASCII characters, with no spaces")
-    return (("authorization", f"Bearer {api_key.strip()}"),)
 
 
 def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
@@ -240,7 +226,7 @@ def _prompted(prompt: Prompt) -> pb.GenerateRequest:
 
 @contextmanager
 def _naming(field: str) -> Iterator[None]:
-    """Protobuf's complaints do not say which field they are about."""
+    """Adds the field's name to protobuf's errors."""
     try:
         yield
     except TypeError as error:
@@ -263,7 +249,3 @@ def _join(stream: Iterable[pb.GenerateResponse]) -> Completion:
         tool_calls=[call for response in responses for call in response.tool_calls],
         prompt_logprobs=first.prompt_logprobs if first.HasField("prompt_logprobs") else None,
     )
-
-
-def _request_error(error: grpc.RpcError) -> RequestError:
-    return RequestError(error.code(), error.details() or "")

@@ -34,7 +34,7 @@ def flow(title: str, unit: str, name: str, where: str, by: str) -> Panel:
 
 
 def mean(title: str, unit: str, name: str, where: str, by: str) -> Panel:
-    """Of a histogram."""
+    """A panel of a histogram's mean."""
     total, count = (rate(f"{name}_{part}", where, by) for part in ("sum", "count"))
     return Panel(title, unit, {legend(by): f"{total} / {count}"})
 

@@ -52,7 +52,7 @@ def start_node(command: list[str]) -> None:
 
 
 def _has_joined(gcs: str, mark: str) -> bool:
-    """A raylet outlives its head by a minute, so the head is asked too."""
+    """Whether this node is in the cluster. A raylet outlives its head, so the head is asked."""
     raylets = (p for p in psutil.process_iter(["name", "cmdline"]) if p.info["name"] == "raylet")
     if not any(mark in " ".join(raylet.info["cmdline"] or ()) for raylet in raylets):
         return False

@@ -1,4 +1,4 @@
-"""What the cluster file asks of the hosts. `ray up` leaves a copy of it in the home folder."""
+"""Reads node pools and settings from the cluster file, which `ray up` copies to each host."""
 
 import hashlib
 import json
@@ -53,7 +53,7 @@ class Plan:
         return cls(json.loads(CLUSTER_FILE.read_bytes()))
 
     def config(self) -> ServeConfig:
-        """Checked as `disagg serve` will check it."""
+        """The settings, validated as `disagg serve` will validate them."""
         draft = HOME / "serve.draft.yaml"
         draft.write_text(json.dumps(self.settings, indent=2))
         return ServeConfig.load(draft, {})
@@ -69,6 +69,6 @@ class Plan:
 
 
 def stamp(*facts: object) -> str:
-    """Changes with the facts, and with the installed source."""
+    """A hash of the facts and of the installed source, to tell whether a restart is needed."""
     installed = (HOME / "venv/installed").read_text()
     return hashlib.sha256(json.dumps([installed, facts], sort_keys=True).encode()).hexdigest()[:32]

@@ -57,7 +57,7 @@ def start() -> None:
 
 
 def stop_service() -> None:
-    """Returns once it has drained."""
+    """Stops any running service, and returns once it has drained."""
     if supervisor := _supervisor():
         print("stopping the running service", flush=True)
         supervisor.terminate()
@@ -66,7 +66,7 @@ def stop_service() -> None:
 
 
 def supervise() -> None:
-    """One that has never been ready is not started again: `start` reports why."""
+    """Restarts the service when it exits, unless it was never ready: `start` reports that."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     raylets = [p for p in psutil.process_iter(["name"]) if p.info["name"] == "raylet"]
     command = [sys.executable, "-m", "disagg", "serve", "--config", str(SETTINGS)]
@@ -113,7 +113,7 @@ def _is_alive(process: psutil.Process) -> bool:
 def _wait_until_served(
     supervisor: psutil.Process, config: ServeConfig, resized: Mapping[Role, int], logged: int
 ) -> None:
-    """Shows the service's log meanwhile, from byte `logged` on."""
+    """Waits until the service is ready, showing its log from byte `logged` on."""
     deadline = time.monotonic() + SETTLE_SECONDS
     with LOG.open(errors="replace") as log:
         log.seek(logged)

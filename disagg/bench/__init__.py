@@ -1,1 +1,1 @@
-"""A load generator for a running gateway, and what is made of its measurements."""
+"""`disagg bench`: a serving benchmark for a running gateway."""

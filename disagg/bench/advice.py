@@ -1,4 +1,4 @@
-"""Sizes a fleet from the time that its workers spent on a run, and the bytes that they moved."""
+"""Advice on the number of prefill and decode workers, from a benchmark run's metrics."""
 
 import math
 from collections import defaultdict
@@ -25,7 +25,7 @@ def read_counters(metrics: str) -> Counters:
 
 
 def advise(before: Counters, after: Counters, requests: int, rate: float) -> dict[str, Any] | str:
-    """For `rate` such requests a second, at the batch sizes of the run; or why there is none."""
+    """The workers for `rate` requests a second at the run's batch sizes, or why that is unknown."""
     if any(after.get(series, 0) < value for series, value in before.items()):
         return "a worker restarted or left during the run"
     each: dict[str, float] = defaultdict(float)

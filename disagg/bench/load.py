@@ -1,4 +1,4 @@
-"""Sends conversations of random tokens, and times every request."""
+"""The load generator: sends conversations of random tokens, and times every request."""
 
 import asyncio
 import random
@@ -11,6 +11,8 @@ from disagg.client import AsyncClient, RequestError
 
 @dataclass(frozen=True)
 class Workload:
+    """The shape of the load."""
+
     conversations: int
     concurrency: int | None  # the most that are open at once
     rate: float | None  # they arrive as a Poisson process of this many a second; None: at once
@@ -30,7 +32,7 @@ class Workload:
 
 @dataclass
 class Timing:
-    """One request. Times are seconds from the start of the run."""
+    """The timing of one request, in seconds from the start of the run."""
 
     turn: int
     sent: float
@@ -55,19 +57,19 @@ class Load:
         self._began = 0.0
 
     async def run(self) -> tuple[list[Timing], float]:
-        """Every request, and the seconds that they took together."""
+        """Sends the workload. Returns each request's timing, and the run's seconds."""
         workload, rng = self._workload, random.Random(self._workload.seed)
         prefix = rng.choices(self._vocabulary, k=workload.shared_prefix)
-        places = asyncio.Semaphore(workload.concurrency or workload.conversations)
+        open_slots = asyncio.Semaphore(workload.concurrency or workload.conversations)
         self._began, due = time.perf_counter(), 0.0
         async with asyncio.TaskGroup() as group:
             for _ in range(workload.conversations):
                 await asyncio.sleep(due - self._now())
-                await places.acquire()
-                # An arrival that had to wait for a place has been waiting for its first token too.
+                await open_slots.acquire()
+                # Time spent waiting for the concurrency limit counts toward TTFT.
                 arrived = due if workload.rate else None
                 task = group.create_task(self._converse(prefix, rng.getrandbits(64), arrived))
-                task.add_done_callback(lambda _: places.release())
+                task.add_done_callback(lambda _: open_slots.release())
                 due += rng.expovariate(workload.rate) if workload.rate else 0
         return self._timings, self._now()
 

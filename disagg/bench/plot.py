@@ -1,4 +1,4 @@
-"""A run as a picture."""
+"""Plots a benchmark run: TTFT, inter-token latency and the time in each stage."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,11 +16,11 @@ def save_plot(timings: Sequence[Timing], file: Path) -> None:
     figure = Figure(figsize=(13, 4), layout="constrained")
     first, gaps, stages = figure.subplots(1, 3)
     first.scatter([timing.sent for timing in done], [first_token_ms(t) for t in done], s=8)
-    first.set(title="First token", xlabel="sent at (s)", ylabel="ms", ylim=(0, None))
+    first.set(title="Time to first token", xlabel="sent at (s)", ylabel="ms", ylim=(0, None))
     if between := [gap for timing in done for gap in inter_token_ms(timing)]:
         percentiles = np.linspace(0, 100, 401)
         gaps.plot(percentiles, np.percentile(between, percentiles))
-    gaps.set(title="Between tokens", xlabel="percentile", ylabel="ms", ylim=(0, None))
+    gaps.set(title="Inter-token latency", xlabel="percentile", ylabel="ms", ylim=(0, None))
     layers = [[1e3 * timing.stages.get(stage, 0) for timing in done] for stage in STAGES]
     stages.stackplot(range(len(done)), layers, labels=STAGES, step="mid")
     stages.set(title="Stages", xlabel="request, in order of sending", ylabel="ms")

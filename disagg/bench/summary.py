@@ -1,4 +1,4 @@
-"""From the timings of a run to its figures."""
+"""Latency, throughput and goodput of a benchmark run."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from disagg.common.metrics import STAGES
 
 
 class Targets(NamedTuple):
-    """A request is good if it succeeds within both. The second bounds its mean gap."""
+    """Goodput's limits on time to first token (TTFT) and mean inter-token latency (ITL)."""
 
     first_token_ms: float
     inter_token_ms: float
@@ -31,13 +31,13 @@ def summarise(timings: Sequence[Timing], seconds: float, targets: Targets) -> di
         "output_tokens_per_s": sum(len(timing.arrivals) for timing in done) / seconds,
         "cached_tokens": sum(timing.cached_tokens for timing in done),
         "latency_ms": {
-            "first_token": _spread([first_token_ms(timing) for timing in done]),
-            "first_token_of_later_turns": _spread(later),
-            "inter_token": _spread([gap for timing in done for gap in inter_token_ms(timing)]),
-            "request": _spread([1e3 * (timing.arrivals[-1] - timing.sent) for timing in done]),
+            "first_token": _statistics([first_token_ms(timing) for timing in done]),
+            "first_token_of_later_turns": _statistics(later),
+            "inter_token": _statistics([gap for timing in done for gap in inter_token_ms(timing)]),
+            "request": _statistics([1e3 * (timing.arrivals[-1] - timing.sent) for timing in done]),
         },
         "stage_ms": {
-            stage: _spread([1e3 * timing.stages.get(stage, 0) for timing in done])
+            stage: _statistics([1e3 * timing.stages.get(stage, 0) for timing in done])
             for stage in STAGES
         },
     }
@@ -48,7 +48,7 @@ def first_token_ms(timing: Timing) -> float:
 
 
 def inter_token_ms(timing: Timing) -> list[float]:
-    """As the client sees them: tokens that came in one message have gaps of 0."""
+    """Inter-token latencies at the client; tokens that came in one message have gaps of 0."""
     return (1e3 * np.diff(timing.arrivals)).tolist()
 
 
@@ -58,7 +58,7 @@ def _is_good(timing: Timing, targets: Targets) -> bool:
     return first_token_ms(timing) <= targets.first_token_ms and mean_gap <= targets.inter_token_ms
 
 
-def _spread(values: list[float]) -> dict[str, float] | None:
+def _statistics(values: list[float]) -> dict[str, float] | None:
     if not values:
         return None
     percentiles = {f"p{n}": float(np.percentile(values, n)) for n in (50, 90, 99)}

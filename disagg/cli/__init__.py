@@ -1,1 +1,1 @@
-"""The disagg command."""
+"""The `disagg` command: arguments and printing only."""

@@ -1,29 +1,25 @@
-import asyncio
-import importlib.util
+"""`disagg bench`."""
+
 import json
 import math
 import random
-from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import rich
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from typer import Exit, Option
 
-from disagg.bench.advice import Counters, advise, read_counters
-from disagg.bench.load import Load, Timing, Workload
-from disagg.bench.summary import Targets, summarise
+from disagg.bench.load import Workload
+from disagg.bench.run import check_outputs, run_benchmark
+from disagg.bench.summary import Targets
 from disagg.cli import options
-from disagg.client import DEFAULT_ADDRESS, AsyncClient, RequestError
-from disagg.common.errors import DisaggError
+from disagg.client import DEFAULT_ADDRESS, AsyncClient
 from disagg.launcher.admin_client import GatewayHttp
 
 DEFAULT_CONCURRENCY = 16
-_PLOT_SUFFIXES = ".png", ".svg", ".pdf"
 
 
 def _count(text: str, least: int = 1) -> Any:
@@ -40,15 +36,15 @@ def bench(
         int | None, _count("Most at once. Default: 16; none with --rate.")
     ] = None,
     rate: Annotated[float | None, Option(help="Poisson arrivals, a second.")] = None,
-    input_tokens: Annotated[int, _count("Of a first turn.")] = 1024,
-    output_tokens: Annotated[int, _count("Of every reply.")] = 128,
+    input_tokens: Annotated[int, _count("Prompt tokens of a first turn.")] = 1024,
+    output_tokens: Annotated[int, _count("Tokens of every reply.")] = 128,
     shared_prefix: Annotated[int, _count("Leading input tokens common to all.", 0)] = 0,
     turns: Annotated[int, _count("Requests in a conversation.")] = 1,
     turn_tokens: Annotated[int, _count("New input tokens of a later turn.")] = 128,
     temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0.0,
     seed: Annotated[int | None, Option(help="Default: a new one, so no prompt repeats.")] = None,
-    first_token_ms: Annotated[float, Option(help="The limit for goodput.")] = math.inf,
-    inter_token_ms: Annotated[float, Option(help="The same, on a request's mean.")] = math.inf,
+    first_token_ms: Annotated[float, Option(help="Goodput's limit on TTFT.")] = math.inf,
+    inter_token_ms: Annotated[float, Option(help="Goodput's limit on mean ITL.")] = math.inf,
     target_rate: Annotated[
         float | None, Option(help="Requests a second to advise for. Default: the run's.")
     ] = None,
@@ -64,16 +60,11 @@ def bench(
         output_tokens, shared_prefix, turns, turn_tokens, temperature,
         random.getrandbits(32) if seed is None else seed,
     )  # fmt: skip
+    check_outputs(json_file, plot)
+    connect = partial(AsyncClient, address, api_key=api_key, tls=tls_ca or tls)
+    metrics = GatewayHttp(http_address, tls_ca).metrics if http_address else None
     targets = Targets(first_token_ms, inter_token_ms)
-    _check(workload, dict(rate=rate, target_rate=target_rate), targets._asdict())
-    _check_outputs(json_file, plot)
-    http = GatewayHttp(http_address, tls_ca) if http_address else None
-    before = read_counters(http.metrics()) if http else {}
-    timings, seconds = asyncio.run(
-        _run(lambda: AsyncClient(address, api_key=api_key, tls=tls_ca or tls), address, workload)
-    )
-    figures = summarise(timings, seconds, targets)
-    figures["advice"] = _advice(http, before, figures, target_rate)
+    timings, figures = run_benchmark(connect, address, metrics, workload, targets, target_rate)
     _show(figures)
     if json_file:
         json_file.write_text(json.dumps({"workload": asdict(workload)} | figures, indent=1))
@@ -85,59 +76,6 @@ def bench(
         raise Exit(1)
 
 
-def _check(workload: Workload, rates: dict[str, float | None], limits: dict[str, float]) -> None:
-    for name, value in (rates | limits).items():
-        if value is not None and not (value > 0 and (name in limits or value < math.inf)):
-            raise DisaggError(f"--{name.replace('_', '-')} must be a positive number, not {value}")
-    if workload.shared_prefix > workload.input_tokens:
-        raise DisaggError("--shared-prefix is part of --input-tokens, so it cannot be longer")
-
-
-def _check_outputs(json_file: Path | None, plot: Path | None) -> None:
-    """Before the run, whose results would otherwise be lost."""
-    for file in filter(None, (json_file, plot)):
-        if file.is_dir() or not file.parent.is_dir():
-            raise DisaggError(f"cannot write {file}: it must be a file in a folder that exists")
-    if plot and plot.suffix.lower() not in _PLOT_SUFFIXES:
-        raise DisaggError(f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}")
-    if plot and not importlib.util.find_spec("matplotlib"):
-        raise DisaggError("--plot needs matplotlib (the `plot` extra)")
-
-
-async def _run(
-    connect: Callable[[], AsyncClient], address: str, workload: Workload
-) -> tuple[list[Timing], float]:
-    try:
-        client = connect()
-    except (OSError, ValueError) as error:
-        raise DisaggError(str(error)) from None
-    async with client:
-        try:
-            model = await client.model_info()
-        except RequestError as error:
-            raise DisaggError(f"{address}: {error}") from None
-        if workload.longest > model.max_model_len:
-            limit = model.max_model_len
-            raise DisaggError(f"a conversation has {workload.longest} tokens, but {limit} fit")
-        columns = *Progress.get_default_columns(), MofNCompleteColumn()
-        with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
-            task = progress.add_task(model.name, total=workload.conversations * workload.turns)
-            load = Load(client, workload, model.vocab_size, lambda n: progress.advance(task, n))
-            return await load.run()
-
-
-def _advice(
-    http: GatewayHttp | None, before: Counters, figures: dict[str, Any], rate: float | None
-) -> dict[str, Any] | str:
-    if not http:
-        return "it needs --http-address"
-    try:
-        after = read_counters(http.metrics())
-    except DisaggError as error:
-        return str(error)
-    return advise(before, after, figures["completed"], rate or figures["requests_per_s"])
-
-
 def _show(figures: dict[str, Any]) -> None:
     print(
         "{completed} requests in {seconds:.1f} s: {requests_per_s:.2f} a second, of which "
@@ -145,10 +83,10 @@ def _show(figures: dict[str, Any]) -> None:
         "{output_tokens_per_s:.0f} out".format(**figures)
     )
     table = Table("ms", "mean", "p50", "p90", "p99", "max", box=None)
-    stages = {f"stage: {name}": spread for name, spread in figures["stage_ms"].items()}
-    for name, spread in (figures["latency_ms"] | stages).items():
-        if spread:
-            table.add_row(name.replace("_", " "), *(f"{ms:.1f}" for ms in spread.values()))
+    stages = {f"stage: {name}": statistics for name, statistics in figures["stage_ms"].items()}
+    for name, statistics in (figures["latency_ms"] | stages).items():
+        if statistics:
+            table.add_row(name.replace("_", " "), *(f"{ms:.1f}" for ms in statistics.values()))
     rich.print(table)
     for error, count in figures["errors"].items():
         print(f"{count} failed with {error}")

@@ -1,3 +1,5 @@
+"""`disagg demo`."""
+
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -34,8 +36,7 @@ def demo(
 
 
 async def _chat(gateway: "Gateway") -> None:
-    from prometheus_client.parser import text_string_to_metric_families
-
+    from disagg.bench.advice import read_counters
     from disagg.gateway.api.status import Exposition
 
     messages = []
@@ -49,7 +50,6 @@ async def _chat(gateway: "Gateway") -> None:
                 print(response.text, end="", flush=True)
             messages.append({"role": "assistant", "content": reply})
             print(f"\n  [{summary(response.finish)}]")
-    families = text_string_to_metric_families((await Exposition(gateway.core).text()).decode())
-    samples = (sample for family in families for sample in family.samples)
-    moved = sum(s.value for s in samples if s.name == "disagg_kv_transfer_bytes_total")
+    counters = read_counters((await Exposition(gateway.core).text()).decode())
+    moved = sum(value for (kind, _), value in counters.items() if kind == "bytes")
     print(f"\n{moved:,.0f} bytes of cache moved from the prefill worker to the decode worker")

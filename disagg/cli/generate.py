@@ -1,3 +1,5 @@
+"""`disagg generate`."""
+
 import sys
 from typing import Annotated
 

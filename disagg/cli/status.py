@@ -1,3 +1,5 @@
+"""`disagg status`."""
+
 import contextlib
 import json
 import time
@@ -32,23 +34,23 @@ def status(
         if as_json:
             print(json.dumps(document, indent=2))
         else:
-            console.print(_picture(document), soft_wrap=True)
+            console.print(_render(document), soft_wrap=True)
         return
     readings = _readings(gateway, api_key, interval)
     with contextlib.suppress(KeyboardInterrupt):
         if console.is_terminal and not as_json:
             with Live(console=console, auto_refresh=False) as live:
                 for reading in readings:
-                    live.update(_timed_picture(reading), refresh=True)
+                    live.update(_render_with_time(reading), refresh=True)
         for reading in readings:
             if as_json:
                 print(json.dumps(reading), flush=True)
             else:
-                console.print(_timed_picture(reading), "", soft_wrap=True)
+                console.print(_render_with_time(reading), "", soft_wrap=True)
 
 
 def _readings(gateway: GatewayHttp, key: str | None, seconds: float) -> Iterator[dict[str, Any]]:
-    """An outage is what one watches for, so it is shown and does not end the watch."""
+    """Polls /status. An error is shown as a reading, and does not end the watch."""
     while True:
         try:
             yield gateway.ask("status", key)
@@ -57,13 +59,13 @@ def _readings(gateway: GatewayHttp, key: str | None, seconds: float) -> Iterator
         time.sleep(seconds)
 
 
-def _timed_picture(reading: dict[str, Any]) -> Group:
+def _render_with_time(reading: dict[str, Any]) -> Group:
     failure = reading.get("error")
-    body = Text(failure["message"], "red") if failure else _picture(reading)
+    body = Text(failure["message"], "red") if failure else _render(reading)
     return Group(Text(time.strftime("%H:%M:%S"), "dim"), body)
 
 
-def _picture(document: dict[str, Any]) -> Group:
+def _render(document: dict[str, Any]) -> Group:
     columns = "worker", "state", "pid", "pages", "slots", "waiting", "restarts", "requests"
     table, errors = Table(*columns, box=None), []
     for worker in document["workers"]:

@@ -1,1 +1,1 @@
-"""Places and restarts workers. No token and no page passes through Ray."""
+"""The control plane: places, restarts and scales workers. No token or KV page passes here."""

@@ -1,4 +1,4 @@
-"""How many workers a role should have: by queued prompt tokens, or by cache use."""
+"""Autoscaling: prefill workers by queued prompt tokens, decode workers by KV cache usage."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from statistics import fmean
 
 from disagg.v1.worker_pb2 import WorkerStatus
 
-# A worker's load is 1 when its cache is full, or when this many chunks of prompts wait for it.
+# A worker's load is 1 when its cache is full, or when this many prefill chunks wait for it.
 CHUNKS_AT_FULL_LOAD = 2
 GROW_ABOVE = 0.8
 SHRINK_BELOW = 0.5  # what each would carry with one fewer, so that it does not grow again at once
@@ -18,7 +18,7 @@ def prefill_load(statuses: Sequence[WorkerStatus], chunk_size: int) -> float:
 
 
 def decode_load(statuses: Sequence[WorkerStatus]) -> float:
-    """A worker with a queue is full, though its last few pages may be free."""
+    """The sum of the workers' cache usage. One with a queue counts as full."""
     return sum(
         1.0 if s.requests_waiting else max(s.pages_in_use / s.pages, s.slots_in_use / s.slots)
         for s in statuses
@@ -26,18 +26,18 @@ def decode_load(statuses: Sequence[WorkerStatus]) -> float:
 
 
 class Autoscaler:
-    """For one role. It grows on the mean of `window` samples, and shrinks on that of many more."""
+    """One role's autoscaler. It grows on the mean of `window` samples, and shrinks on many more."""
 
     def __init__(self, most: int, window: int) -> None:
         self._most, self._window = most, window
         self._loads: deque[float] = deque(maxlen=SHRINK_WINDOWS * window)
 
     def forget(self) -> None:
-        """The pool is changing, so its past load says little."""
+        """Drops the load history, which says little once the number of workers changes."""
         self._loads.clear()
 
     def advise(self, load: float, workers: int, least: int) -> int:
-        """`load` is the sum over the pool. The answer is within one of `workers`."""
+        """The number of workers to have, within one of `workers`. `load` is their sum."""
         self._loads.append(load)
         recent = list(self._loads)[-self._window :]
         if len(recent) < self._window:

@@ -1,4 +1,4 @@
-"""What each rank of a worker asks of the cluster."""
+"""Resource allocation: the GPU fraction and CPU threads of each rank."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,13 +11,14 @@ MOST_CPU_THREADS = 16
 
 
 class Share(NamedTuple):
+    """The resources of one rank."""
+
     gpus: float
     cpu_threads: int
 
 
 def share_of(config: ServeConfig, gpus: int, cores: int) -> Share:
-    """Ranks get a GPU each while there are enough, and equal parts of one otherwise. An
-    autoscaled role counts at its largest."""
+    """A GPU for each rank, or equal parts if there are too few for the largest autoscaled fleet."""
     counts = [
         (config.most_workers(role) or config.workers(role)) * config.ranks(role) for role in ROLES
     ]
@@ -33,8 +34,10 @@ def share_of(config: ServeConfig, gpus: int, cores: int) -> Share:
 def share_in_pools(
     config: ServeConfig, nodes: Sequence[Mapping[str, float]], threads_per_core: int
 ) -> Share:
-    """A node's `prefill` and `decode` resources count the ranks that it takes, and those divide
-    it. Every rank gets what the most crowded node can give."""
+    """A rank's resources with node pools: what the most crowded node can give.
+
+    A node's `prefill` and `decode` Ray resources count the ranks that divide it.
+    """
     pooled = [(node, sum(node.get(role, 0) for role in ROLES)) for node in nodes]
     pooled = [(node, ranks) for node, ranks in pooled if ranks]
     gpus = [int(node.get("GPU", 0)) for node, _ in pooled]

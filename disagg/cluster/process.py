@@ -1,4 +1,4 @@
-"""Settings of a whole worker process."""
+"""Process-wide tuning of a worker: OpenMP, malloc, the GIL and garbage collection."""
 
 import ctypes
 import gc
@@ -9,13 +9,13 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def prepare_process() -> None:
-    """Before torch is imported."""
+    """Sets what must be set before torch is imported."""
     # Idle OpenMP threads spin for milliseconds by default, on cores that the other role needs.
     os.environ.setdefault("GOMP_SPINCOUNT", "500")
 
 
 def tune_process() -> None:
-    """Once the model is loaded."""
+    """Tunes the process for serving, once the model is loaded."""
     # By default glibc gives each frame's memory back to the kernel, and faults it in again.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)

@@ -1,4 +1,4 @@
-"""Which worker to add or retire next. It reads a Fleet message and touches nothing."""
+"""Plans scaling and rolling restarts, as a pure function of the fleet's state."""
 
 from itertools import count
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class Retire(NamedTuple):
 
 
 def next_move(fleet: Fleet, has_room: bool) -> Add | Retire | None:
-    """None: there is nothing to do until a worker's state changes.
+    """The worker to add or retire next, or None until a worker's state changes.
 
     A rolling restart starts each new worker before it retires an old one if there is room for
     one more, and after it if not.

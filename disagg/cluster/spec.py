@@ -1,4 +1,4 @@
-"""All that a worker's actors are given."""
+"""Start-up arguments of a worker's Ray actors."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class WorkerSpec(NamedTuple):
         return self.config.ranks(self.role)
 
     def local_folder(self) -> Path:
-        """Another node may have to fetch its own copy. With pools, the command got no weights."""
+        """The checkpoint on this node, downloaded if need be. With --pools the head has none."""
         from_the_hub = self.folder.parent.name == "snapshots"
         if self.folder.is_dir() and not (self.config.pools and from_the_hub):
             return self.folder

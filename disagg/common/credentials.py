@@ -1,4 +1,4 @@
-"""API keys, the cluster secret and certificates: reading them, and checking a caller's."""
+"""Reads and checks API keys, the cluster secret and TLS certificates."""
 
 import contextlib
 import hashlib
@@ -12,6 +12,7 @@ from typing import NamedTuple, NoReturn
 
 from disagg.common.errors import ConfigError
 from disagg.common.settings import GatewayConfig
+from disagg.common.settings_base import flag
 
 # Workers come and go at any address, so a cluster certificate is checked against this name.
 CLUSTER_TLS_NAME = "disagg"
@@ -19,10 +20,10 @@ SHORTEST_SECRET = 16
 
 
 class KeyCheck:
-    """Opens to `Bearer KEY` for any of its keys. With no key it is open to all."""
+    """Bearer-token authentication against a set of keys. With no keys, it accepts everyone."""
 
     def __init__(self, keys: Iterable[str], complaint: str) -> None:
-        # Looking up a digest takes a time that says nothing of the key.
+        # Comparing digests keeps the lookup's timing from leaking a key.
         self._digests = frozenset(map(_digest, keys))
         self.complaint = complaint
 
@@ -33,7 +34,7 @@ class KeyCheck:
 
 
 class TlsFiles(NamedTuple):
-    """Paths, which each process reads for itself: no private key crosses a wire."""
+    """Paths of TLS files. Each process reads its own, so no private key crosses the network."""
 
     cert: Path
     key: Path
@@ -65,7 +66,7 @@ class TlsFiles(NamedTuple):
 
 @dataclass(frozen=True)
 class ClusterCredentials:
-    """What every internal call carries."""
+    """The secret, and any mutual TLS, of internal calls."""
 
     secret: str = field(repr=False, default_factory=lambda: secrets.token_hex(32))
     tls: TlsFiles | None = None
@@ -92,7 +93,7 @@ def read_secret(file: Path) -> str:
 
 
 def read_keys(file: Path) -> list[str]:
-    """One key a line. Blank lines and lines that start with # are skipped."""
+    """Reads one key a line, skipping blank lines and lines that start with #."""
     try:
         lines = map(str.strip, _read(file).decode("utf-8-sig").splitlines())
     except UnicodeDecodeError:
@@ -108,7 +109,7 @@ def read_keys(file: Path) -> list[str]:
 
 
 def checked_key(key: str, source: str) -> str:
-    """A header can carry nothing else. The space around a pasted or mounted key is dropped."""
+    """Strips a key, and checks that an HTTP header can carry it."""
     if not re.fullmatch(r"[!-~]+", key := key.strip()):
         raise ConfigError(f"{source}: a key is one or more printable ASCII characters, no spaces")
     return key
@@ -119,13 +120,13 @@ def tls_files(config: GatewayConfig, *settings: str) -> TlsFiles | None:
     if all(path is None for path in paths):
         return None
     if not all(paths):
-        flags = ", ".join("--" + name.replace("_", "-") for name in settings)
+        flags = ", ".join(map(flag, settings))
         raise ConfigError(f"give all of {flags}, or none")
     return TlsFiles(*(Path(path).expanduser().absolute() for path in paths))
 
 
 def _check_handshake(tls: TlsFiles) -> None:
-    """Shakes hands with itself. gRPC would only retry a bad certificate in silence."""
+    """Tries a TLS handshake in memory, since gRPC would silently retry a bad certificate."""
     there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
     server = tls.context().wrap_bio(there, back, server_side=True)
     client = tls.context(ssl.PROTOCOL_TLS_CLIENT).wrap_bio(back, there, False, CLUSTER_TLS_NAME)

@@ -12,18 +12,12 @@ _WANTED = [*_SMALL, "*.safetensors"]
 _OTHER_FORMATS = ["*/*", "consolidated*"]
 
 
-def locate(model: str, revision: str | None = None) -> Path:
-    """The model's folder. The network is used only if no whole copy is on disk."""
-    folder = _local_folder(model) or _from_hub(model, revision)
+def locate(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
+    """The model's folder, downloaded if need be. A host that runs no worker needs no `weights`."""
+    folder = _local_folder(model) or _from_hub(model, revision, weights)
     read_json(folder / "config.json")
-    weight_files(folder)
-    return folder.absolute()
-
-
-def locate_without_weights(model: str) -> Path:
-    """For a host that runs no worker."""
-    folder = _local_folder(model) or _from_hub(model, None, weights=False)
-    read_json(folder / "config.json")
+    if weights:
+        weight_files(folder)
     return folder.absolute()
 
 
@@ -41,6 +35,7 @@ def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
 
 
 def end_tokens(folder: Path) -> frozenset[int]:
+    """The end-of-sequence (EOS) token ids, from all of the checkpoint's configs."""
     config, found = read_json(folder / "config.json"), set[int]()
     generation = read_json(folder / "generation_config.json", optional=True)
     for source in (generation, config, config.get("text_config") or {}):
@@ -84,22 +79,13 @@ def _local_folder(model: str) -> Path | None:
     return None
 
 
-def _from_hub(name: str, revision: str | None, weights: bool = True) -> Path:
+def _from_hub(name: str, revision: str | None, weights: bool) -> Path:
     from huggingface_hub import snapshot_download  # slow, and a sidecar has no use for it
 
-    def snapshot(offline: bool) -> Path:
-        return Path(
-            snapshot_download(
-                name,
-                revision=revision,
-                allow_patterns=_WANTED if weights else _SMALL,
-                ignore_patterns=_OTHER_FORMATS,
-                local_files_only=offline,
-            )
-        )
-
+    wanted = _WANTED if weights else _SMALL
+    options: dict[str, Any] = dict(allow_patterns=wanted, ignore_patterns=_OTHER_FORMATS)
     try:
-        folder = snapshot(offline=True)
+        folder = Path(snapshot_download(name, revision=revision, local_files_only=True, **options))
         if weights:
             weight_files(folder)
         # Another program may have fetched the weights alone.
@@ -108,7 +94,7 @@ def _from_hub(name: str, revision: str | None, weights: bool = True) -> Path:
     except (OSError, ValueError, ModelError):
         pass
     try:
-        return snapshot(offline=False)
+        return Path(snapshot_download(name, revision=revision, **options))
     except Exception as error:
         raise _not_on_hub(name, error) from None
 
@@ -119,6 +105,6 @@ def _has_its_tokenizer(folder: Path) -> bool:
 
 
 def _not_on_hub(name: str, error: Exception) -> ModelError:
-    """The hub client raises its own errors, httpx's and the system's."""
+    """Wraps any error of the hub client: its own, its HTTP library's or the system's."""
     reason = str(error).strip().split("\n")[0]
     return ModelError(f"model {name} not found, as a folder or on the hub: {reason}")

@@ -1,4 +1,4 @@
-"""One line for each event: a message and named fields, as text or as JSON."""
+"""Structured logging: one line for each event, as text or as JSON."""
 
 import json
 import logging
@@ -17,12 +17,12 @@ _Config = TypeVar("_Config", bound=GatewayConfig)
 
 
 def fields(**values: Any) -> dict[str, Any]:
-    """For a log call's `extra`."""
+    """Named fields of a log line, to pass as `extra`."""
     return {"fields": values}
 
 
 def with_log_format(config: _Config) -> _Config:
-    """Settles `auto` here, since the other processes' lines end up on this one's stderr."""
+    """Resolves --log-format auto, here, since the other processes' lines go to this stderr."""
     if config.log_format != "auto":
         return config
     return replace(config, log_format="text" if sys.stderr.isatty() else "json")
@@ -64,5 +64,5 @@ class _Json(logging.Formatter):
 
 
 def _word(value: Any) -> str:
-    """Quoted unless plain: a request's id is the client's, and must not start a line of its own."""
+    """Quotes a value unless it is plain, so that a client's request id cannot forge a line."""
     return str(value) if re.fullmatch(r"[\w.:/-]+", str(value), re.ASCII) else json.dumps(value)

@@ -1,4 +1,4 @@
-"""Every metric. Each process has a registry of its own; the gateway serves them together."""
+"""Prometheus metrics. Each process has its own registry; the gateway serves them together."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal, get_args
@@ -49,7 +49,7 @@ class GatewayMetrics:
 
 
 def fleet_metrics(states: Sequence[tuple[str, str]], wanted: Mapping[str, int]) -> list[Metric]:
-    """`states` has each worker's role and state."""
+    """Gauges of the number of workers, from each worker's (role, state)."""
     present = GaugeMetricFamily(
         "disagg_workers", "Workers in each state.", labels=["role", "state"]
     )
@@ -62,13 +62,13 @@ def fleet_metrics(states: Sequence[tuple[str, str]], wanted: Mapping[str, int]) 
 
 
 class WorkerMetrics:
-    """The gateway adds the labels `role` and `worker`."""
+    """A worker's metrics. The gateway adds the labels `role` and `worker`."""
 
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         self.transfer_bytes = Counter(
             "disagg_kv_transfer_bytes_total",
-            "Cache bytes received; senders do not count them.",
+            "KV cache bytes received; senders do not count them.",
             ["transport"],
             registry=registry,
         )
@@ -79,7 +79,7 @@ class WorkerMetrics:
             registry=registry,
         )
         self.preemptions = Counter(
-            "disagg_preemptions_total", "Requests that gave up their cache.", registry=registry
+            "disagg_preemptions_total", "Requests that were preempted.", registry=registry
         )
         self.waiting = Gauge("disagg_requests_waiting", "Requests in the queue.", registry=registry)
         self.running = Gauge("disagg_requests_running", "Requests with cache.", registry=registry)
@@ -101,7 +101,7 @@ class WorkerMetrics:
         )
         self.acceptance = Histogram(
             "disagg_acceptance_length",
-            "Tokens that a request got from a step that verified its drafts.",
+            "Tokens that a request got from a speculative decoding step.",
             registry=registry,
             buckets=range(1, 10),
         )
@@ -118,6 +118,6 @@ class WorkerMetrics:
 
 
 def _start_at_zero(metric: Counter | Histogram, labels: tuple[str, ...]) -> None:
-    """A series that first appears at 1 is missed by rate()."""
+    """Creates each labelled series, since rate() misses one that first appears at 1."""
     for label in labels:
         metric.labels(label)

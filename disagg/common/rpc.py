@@ -1,4 +1,4 @@
-"""gRPC servers and channels that check who calls, and notice a dead or frozen peer in seconds."""
+"""gRPC servers and channels, with authentication and keepalives that detect a dead peer."""
 
 import asyncio
 import functools
@@ -17,7 +17,7 @@ from disagg.common.credentials import CLUSTER_TLS_NAME, ClusterCredentials, KeyC
 MAX_MESSAGE_BYTES = 64 << 20
 # A worker's initial metadata once it has taken a request; a call that fails without it never ran.
 ACCEPTED = "disagg-accepted"
-# Trailing metadata of a status that our code chose. gRPC uses the same codes for a broken wire.
+# Trailing metadata of a status that our code chose. gRPC uses the same codes for a lost connection.
 _VERDICT = "disagg-verdict"
 _LONGEST_DETAILS = 600  # escaped, a longer text could pass gRPC's 8 KiB limit on metadata
 _IDLE_SECONDS = 60  # an unused channel then stops dialling a dead peer
@@ -79,14 +79,14 @@ def join_address(host: str, port: int) -> str:
 
 
 class Listener:
-    """A server on which every service is behind the lock, but for those named as unlocked."""
+    """An asyncio gRPC server. Every service needs a key, except those listed as `public`."""
 
     def __init__(
         self, key_check: KeyCheck, tls: TlsFiles | None, public: Collection[str] = ()
     ) -> None:
         self._tls = tls
         self.server = grpc.aio.server(
-            interceptors=[_Guard(key_check, public)], options=list(_SERVER.items())
+            interceptors=[_AuthInterceptor(key_check, public)], options=list(_SERVER.items())
         )
 
     @classmethod
@@ -94,7 +94,7 @@ class Listener:
         return cls(credentials.key_check, credentials.tls)
 
     async def start(self, host: str, port: int = 0) -> str:
-        """Returns the address; port 0 picks a free one."""
+        """Starts serving, and returns the address. Port 0 picks a free one."""
         address = _bind(self.server, self._tls, host, port)
         await self.server.start()
         return address
@@ -105,8 +105,10 @@ class Listener:
 
 
 class ThreadedListener:
-    """An internal server of one streaming method, which takes and gives bytes. Each call has a
-    thread, so bulk data never crosses the event loop."""
+    """An internal gRPC server for bulk data: one streaming method, with raw bytes as messages.
+
+    Each call has a thread, so the data never crosses the event loop.
+    """
 
     def __init__(
         self,
@@ -115,7 +117,7 @@ class ThreadedListener:
         handler: Callable[..., Iterator[bytes]],
         threads: int,
     ) -> None:
-        def guarded(request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
+        def authenticated(request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
             if not credentials.key_check.accepts(_authorization(context.invocation_metadata())):
                 context.abort(grpc.StatusCode.UNAUTHENTICATED, credentials.key_check.complaint)
             try:
@@ -125,7 +127,7 @@ class ThreadedListener:
 
         _, service, name = method.split("/")
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]]
-        methods = {name: grpc.unary_stream_rpc_method_handler(guarded)}
+        methods = {name: grpc.unary_stream_rpc_method_handler(authenticated)}
         self._tls = credentials.tls
         self._server = grpc.server(
             ThreadPoolExecutor(threads, name.lower()),
@@ -158,7 +160,7 @@ def _authorization(metadata: Any) -> str:
     return str(dict(metadata or ()).get("authorization", ""))
 
 
-class _Guard(grpc.aio.ServerInterceptor):
+class _AuthInterceptor(grpc.aio.ServerInterceptor):
     def __init__(self, key_check: KeyCheck, public: Collection[str]) -> None:
         self._key_check, self._public = key_check, tuple(f"/{service}/" for service in public)
 
@@ -177,7 +179,7 @@ class _Guard(grpc.aio.ServerInterceptor):
 
 
 class Channel:
-    """To an internal peer. Stubs take it for gRPC's own, and each call then carries the secret."""
+    """A gRPC channel to an internal peer, which adds the cluster secret to every call."""
 
     def __init__(self, address: str, credentials: ClusterCredentials) -> None:
         self._metadata = _bearer(credentials)
@@ -188,7 +190,7 @@ class Channel:
         return self._channel.get_state() == grpc.ChannelConnectivity.IDLE
 
     async def dial(self, seconds: float) -> Literal["answered", "refused", "silent"]:
-        """The peer's gRPC threads answer, however busy its Python is."""
+        """Probes the peer. Its gRPC threads answer, however busy its Python is."""
         for _ in range(int(10 * seconds)):  # in ticks, so that our own pause does not count
             match self._channel.get_state(try_to_connect=True):
                 case grpc.ChannelConnectivity.READY:
@@ -198,32 +200,24 @@ class Channel:
             await asyncio.sleep(0.1)
         return "silent"
 
-    def unary_unary(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-        method = self._channel.unary_unary(*args, **kwargs)
+    def _method(self, kind: str, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        method = getattr(self._channel, kind)(*args, **kwargs)
         return functools.partial(method, metadata=self._metadata)
 
-    def stream_unary(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-        method = self._channel.stream_unary(*args, **kwargs)
-        return functools.partial(method, metadata=self._metadata)
-
-    def unary_stream(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-        method = self._channel.unary_stream(*args, **kwargs)
-        return functools.partial(method, metadata=self._metadata)
-
-    def stream_stream(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-        method = self._channel.stream_stream(*args, **kwargs)
-        return functools.partial(method, metadata=self._metadata)
+    unary_unary = functools.partialmethod(_method, "unary_unary")
+    unary_stream = functools.partialmethod(_method, "unary_stream")
+    stream_unary = functools.partialmethod(_method, "stream_unary")
+    stream_stream = functools.partialmethod(_method, "stream_stream")
 
     async def close(self) -> None:
         await self._channel.close()
 
 
 class Connection:
-    """To a ThreadedListener, over a socket of its own. `call` blocks."""
+    """A blocking connection to a ThreadedListener, over its own socket."""
 
     def __init__(self, address: str, credentials: ClusterCredentials, method: str) -> None:
-        options = _CHANNEL | _BULK
-        channel = _dial(grpc, address, credentials, options)
+        channel = _dial(grpc, address, credentials, _CHANNEL | _BULK)
         self.call: Callable[..., Iterator[bytes]]
         self.call = functools.partial(channel.unary_stream(method), metadata=_bearer(credentials))
         self.close = channel.close
@@ -243,7 +237,7 @@ def _bearer(credentials: ClusterCredentials) -> tuple[tuple[str, str]]:
 
 
 class Channels:
-    """One lasting channel for each peer."""
+    """A cache of channels, one for each peer."""
 
     def __init__(self, credentials: ClusterCredentials) -> None:
         self._credentials = credentials

@@ -1,4 +1,4 @@
-"""`disagg serve --watch-config`: how a ConfigMap or a second `ray up` resizes a running fleet."""
+"""`disagg serve --watch-config`: resizes the fleet when its YAML file changes."""
 
 import asyncio
 import logging
@@ -19,8 +19,8 @@ POLL_SECONDS = 1.0
 async def resize_with_the_file(
     fleet: WorkerRegistry, applied: ServeConfig, reread: Callable[[], ServeConfig]
 ) -> None:
-    """Only a change in the file counts, so `disagg scale` stands until the next one."""
-    complaint = ""
+    """Polls the file. Only changes count, so `disagg scale` holds until the file's next one."""
+    last_problem = ""
     while True:
         await asyncio.sleep(POLL_SECONDS)
         try:
@@ -34,6 +34,6 @@ async def resize_with_the_file(
             )
         except (ConfigError, CallError) as error:
             problem = str(error)
-        if problem and problem != complaint:
+        if problem and problem != last_problem:
             log.warning("the configuration file is not applied: %s", problem)
-        complaint = problem
+        last_problem = problem

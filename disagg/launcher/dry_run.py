@@ -1,4 +1,4 @@
-"""`disagg serve --dry-run`: what each rank would hold, from the model's config.json alone."""
+"""`disagg serve --dry-run`: each rank's memory plan, from the model's config.json alone."""
 
 import math
 from dataclasses import replace
@@ -19,7 +19,7 @@ def dry_run(
     request_tokens: int | None = None,
     gpu_memory_gib: float | None = None,
 ) -> bool:
-    """Prints the forecast, and returns whether a request of this length fits on every worker.
+    """Prints the memory plan, and returns whether a request of this length fits on every worker.
 
     The request is by default of 8,192 tokens, or the longest allowed if that is less. The memory
     is by default this machine's GPU's, or else an H100's.
@@ -34,41 +34,41 @@ def dry_run(
     memory = math.ceil(gpu_memory_gib * 2**30) if gpu_memory_gib else None
 
     @cache
-    def of(ranks: int, host_cache_gib: int | None) -> MemoryPlan:
+    def plan(ranks: int, host_cache_gib: int | None) -> MemoryPlan:
         settings = replace(config, host_cache_gib=host_cache_gib)
         return plan_memory(document, settings, tokens, ranks=ranks, memory_bytes=memory)
 
     plans = {
-        role: of(config.ranks(role), config.host_cache_gib if role == "decode" else None)
+        role: plan(config.ranks(role), config.host_cache_gib if role == "decode" else None)
         for role in filter(config.workers, ROLES)
     }
-    for role, found in plans.items():
+    for role, each in plans.items():
         print(f"{role}: workers {config.workers(role)}, ranks in each {config.ranks(role)}")
-        _describe(found, tokens)
+        _describe(each, tokens)
     moved = plans["decode"].moved_bytes if config.prefill else 0
     print(f"a prompt of {tokens:,} tokens moves {_size(moved)}")
-    return not any(found.obstacle for found in plans.values())
+    return not any(each.obstacle for each in plans.values())
 
 
-def _describe(found: MemoryPlan, tokens: int) -> None:
-    dtype = str(found.dtype).removeprefix("torch.")
+def _describe(plan: MemoryPlan, tokens: int) -> None:
+    dtype = str(plan.dtype).removeprefix("torch.")
     rows = {
-        "memory": _size(found.memory_bytes),
-        "weights": f"{_size(found.weight_bytes)}, computing in {dtype}",
-        "working room": f"{_size(found.working_bytes)}, estimated",
-        "cache a token": _size(found.token_bytes),
-        "state a request": _size(found.state_bytes),
-        f"{tokens:,} tokens": _size(found.request_bytes),
-        "cache and state": f"{_size(found.cache_bytes)}, "
-        f"for {found.cache_tokens:,} tokens, {found.slots} requests "
-        f"and {found.snapshots} checkpoints",
+        "memory": _size(plan.memory_bytes),
+        "weights": f"{_size(plan.weight_bytes)}, computing in {dtype}",
+        "activations": f"{_size(plan.working_bytes)}, estimated",
+        "KV cache a token": _size(plan.token_bytes),
+        "state a request": _size(plan.state_bytes),
+        f"{tokens:,} tokens": _size(plan.request_bytes),
+        "cache and state": f"{_size(plan.cache_bytes)}, "
+        f"for {plan.cache_tokens:,} tokens, {plan.slots} requests "
+        f"and {plan.snapshots} state snapshots",
     }
-    if found.host_bytes:
-        rows["host memory"] = _size(found.host_bytes)
+    if plan.host_bytes:
+        rows["host memory"] = _size(plan.host_bytes)
     print("  on each rank:")
     for name, value in rows.items():
         print(f"    {name:18}{value}")
-    print(f"  does not fit: {found.obstacle}" if found.obstacle else "  fits")
+    print(f"  does not fit: {plan.obstacle}" if plan.obstacle else "  fits")
 
 
 def _size(count: int) -> str:

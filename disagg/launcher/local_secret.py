@@ -1,4 +1,4 @@
-"""How other commands learn the random secret of the same user's `disagg serve` on this host."""
+"""Shares a service's random cluster secret with its user's other commands on this host."""
 
 import contextlib
 import hashlib
@@ -15,7 +15,7 @@ _THIS_HOST = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
 
 
 def secret_file(listener: int | str) -> Path:
-    """`listener` is a port, or unix:PATH."""
+    """The secret's file for the service at a port, or at unix:PATH."""
     if isinstance(listener, str):
         path = os.path.realpath(listener.removeprefix("unix:"))
         listener = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
@@ -23,7 +23,7 @@ def secret_file(listener: int | str) -> Path:
 
 
 def local_port(url: str) -> int | None:
-    """The port, if the address is this host's own."""
+    """The URL's port if it is on this host, else None."""
     try:
         parts = urllib.parse.urlsplit(url)
         return parts.port if parts.hostname in _THIS_HOST else None
@@ -32,13 +32,14 @@ def local_port(url: str) -> int | None:
 
 
 def own_secret_file(url: str) -> Path | None:
-    """Of the service whose HTTP gateway or controller is at `url`."""
+    """The secret's file, if this user's service has its HTTP gateway or controller at `url`."""
     listener = url if url.startswith("unix:") else local_port(url)
     return file if listener and (file := secret_file(listener)).exists() else None
 
 
 @contextlib.contextmanager
 def shared_with_this_user(secret: str, listener: int | str) -> Iterator[None]:
+    """Keeps the secret in a file that only this user can read."""
     file = secret_file(listener)
     try:
         file.unlink(missing_ok=True)

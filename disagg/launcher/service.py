@@ -71,10 +71,9 @@ def run_service(config: ServeConfig, work: Work, *, brief: bool = True) -> Any:
     check_listeners(config)
     if not config.ray_address:
         check_port("127.0.0.1", config.controller_port, "--controller-port")
-    folder = (hub.locate_without_weights if config.pools else hub.locate)(config.model)
-    model_info = ModelInfo.read(
-        folder, config.served_model_name or config.model, config.chat_template
-    )
+    folder = hub.locate(config.model, weights=not config.pools)
+    name = config.served_model_name or config.model
+    model_info = ModelInfo.read(folder, name, config.chat_template)
     try:
         with ray_session(config.ray_address):
             try:

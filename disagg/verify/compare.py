@@ -1,4 +1,4 @@
-"""Holds a fleet's log-probabilities against its own colocated run, and against transformers'."""
+"""Compares a fleet's log-probabilities with its own colocated run's, and with transformers'."""
 
 import importlib.util
 import math
@@ -45,6 +45,7 @@ class Check(NamedTuple):
 
 
 def run_verification(config: ServeConfig) -> bool:
+    """Starts a service, prints each check, and returns whether all passed."""
     folder = hub.locate(config.model)
     document = hub.read_json(folder / "config.json")
     text = document.get("text_config") or document
@@ -75,7 +76,7 @@ def run_verification(config: ServeConfig) -> bool:
 
 
 def transformers_lacks(document: Mapping[str, Any]) -> str | None:
-    """Its kimi_linear ignores Kimi-K3's keys in silence, and would be a false oracle."""
+    """The model's name if transformers cannot run it: its kimi_linear ignores Kimi-K3's keys."""
     text = document.get("text_config") or document
     settings = {**text, **(text.get("linear_attn_config") or {})}
     extended = any(map(settings.get, _KIMI_K3_KEYS)) or text.get("hidden_act") == "situ"
@@ -93,7 +94,7 @@ def _rounds_inputs(document: Mapping[str, Any], worker: Endpoint) -> bool:
 
 
 def largest_gap(ours: list[Run], theirs: list[Run]) -> float:
-    """Up to and including the first step at which a tie sent the two different ways."""
+    """The largest log-probability difference, up to and including the first differing token."""
     gaps = []
     for a, b in zip(ours, theirs, strict=True):
         parted = np.flatnonzero(np.not_equal(a.tokens, b.tokens))
@@ -109,8 +110,10 @@ def largest_gap(ours: list[Run], theirs: list[Run]) -> float:
 def against_transformers(
     folder: Path, groups: list[list[Run]], device: str, dtype: str, rounded: bool = False
 ) -> list[Check]:
-    """A check for each group of runs; transformers is given the tokens that they chose. It has
-    nothing `rounded` to 8 bits, so what that costs is reported, and held to no limit."""
+    """Compares each group of runs with transformers, which is given the tokens that they chose.
+
+    transformers has no 8-bit path, so the error of a `rounded` run is reported with no limit.
+    """
     from disagg.verify.reference import oracle_logprobs
 
     runs = [run for group in groups for run in group]

@@ -1,4 +1,4 @@
-"""The self-check of the kernels as a table, for `disagg verify --kernels`."""
+"""`disagg verify --kernels`: a table of each kernel's error against its reference."""
 
 import time
 
@@ -19,10 +19,10 @@ _ROW = "{:10}{:20}{:11}{:>9}{:>8}  {}"
 
 
 def print_kernel_table(config: ServeConfig) -> bool:
-    """At the shapes of one rank of the model, or of the survey if none is named."""
+    """Checks the kernels at one rank's shapes, or typical ones. Returns whether all passed."""
     device, began = choose_device(config.device), time.monotonic()
     try:
-        kernels = _bound(config, device)
+        kernels = _bind_kernels(config, device)
     except BackendError as error:
         raise ConfigError(str(error)) from None
     print(_machine(device), *kernels.describe(), "", sep="\n")
@@ -41,7 +41,7 @@ def print_kernel_table(config: ServeConfig) -> bool:
     return not wrong
 
 
-def _bound(config: ServeConfig, device: torch.device) -> Kernels:
+def _bind_kernels(config: ServeConfig, device: torch.device) -> Kernels:
     kernels = Kernels(device, config.kernels, config.kernel)
     document = hub.read_config(config.model) if config.model else {}
     dtype = choose_dtype(config.dtype, device.type == "cpu", document)

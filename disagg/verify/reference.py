@@ -20,7 +20,7 @@ PIECE_TOKENS = 1024
 def oracle_logprobs(
     folder: Path, scored: Sequence[tuple[list[int], np.ndarray]], device: str, dtype: str
 ) -> np.ndarray:
-    """For each (tokens, ids [n, k]): the log-probabilities of `ids` after the last n tokens."""
+    """Reference log-probabilities of `ids` [n, k] after the last n tokens, for each pair."""
     model, results = _load(folder, device, dtype), []
     for tokens, ids in scored:
         cache: dict[str, object] = {}

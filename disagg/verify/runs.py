@@ -1,4 +1,4 @@
-"""The prompts of `disagg verify`, run through a real fleet with a KV transfer and without."""
+"""Runs the prompts of `disagg verify` through a fleet, with and without a KV transfer."""
 
 import random
 from collections.abc import Sequence
@@ -27,11 +27,11 @@ class Run(NamedTuple):
 
 
 async def run_both_ways(gateway: Gateway, top_k: int) -> tuple[Endpoint, list[Run], list[Run]]:
-    """One request at a time, so that both ways run the same batches and round alike."""
+    """Runs each prompt disaggregated, then colocated; one at a time, so that both round alike."""
     fleet = gateway.core.fleet
     prefill, decode = (member.endpoint for member in fleet.members)
     longest = min(prefill.max_model_len, decode.max_model_len) - NEW_TOKENS
-    # Odd, so that it ends inside a page and inside a pool of the indexer.
+    # Odd, so that it ends inside a page and inside a group of the indexer's pooled keys.
     past_both = max(top_k, prefill.chunk_size) + 70 | 1
     if past_both > longest:
         raise ConfigError(

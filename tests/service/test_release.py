@@ -49,7 +49,7 @@ def test_smollm2_says_what_transformers_says():
 
 def test_with_pools_only_the_workers_fetch_the_weights(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    folder = hub.locate_without_weights(SMOLLM2)
+    folder = hub.locate(SMOLLM2, weights=False)
     assert (folder / "tokenizer.json").exists() and not list(folder.glob("*.safetensors"))
     config = ServeConfig(SMOLLM2, ray_address="auto", pools=True)
     spec = WorkerSpec("decode-0", "decode", config, folder, Share(0, 1), ClusterCredentials())

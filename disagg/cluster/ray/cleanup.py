@@ -12,7 +12,7 @@ import psutil
 
 
 def end(processes: Iterable[psutil.Process]) -> None:
-    """psutil refuses to signal an id that has since gone to another process."""
+    """Kills the processes. psutil does not signal an id that has since been reused."""
     processes = list(processes)
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -1,7 +1,7 @@
-"""Brings the fleet to the size that is wanted, and tells gateways who is there.
+"""The controller: keeps the wanted number of workers running, and lists them to gateways.
 
-No request depends on it. All that it knows is in the roster, so its successor takes the same
-port and carries on with the same workers.
+No request depends on it. Its whole state is saved, so after a restart it takes the same port and
+adopts the same workers.
 """
 
 import asyncio
@@ -30,8 +30,9 @@ log = logging.getLogger(__name__)
 
 
 class Controller:
+    """The Controller gRPC service. `template` is every worker's spec, but for its id and role."""
+
     def __init__(self, template: WorkerSpec) -> None:
-        """`template` is every worker's spec, but for its id and role."""
         self._template, self._config = template, template.config
         self._state, self._channels = FleetState(), rpc.Channels(template.credentials)
         self._fleet = self._state.fleet
@@ -55,7 +56,7 @@ class Controller:
         return info.address
 
     async def run(self) -> None:
-        """Ends only with an error."""
+        """Supervises and resizes the fleet. Ends only with an error."""
         async with asyncio.TaskGroup() as self._tasks:
             for member in self._fleet.workers:
                 self._adopt(member)
@@ -128,7 +129,7 @@ class Controller:
         return capacity(self._template.share, int(gpus))
 
     def _has_room(self) -> bool:
-        """For one more worker, of either role."""
+        """Whether one more worker of either role fits."""
         roles = [cast(Role, member.role) for member in self._fleet.workers]
         if self._config.pools:
             nodes = node_resources()
@@ -158,42 +159,35 @@ class Controller:
             spec, member, self._state, self._channels
         )
 
-        async def keep() -> None:
+        async def supervise() -> None:
             await supervisor.run()
             del self._supervisors[member.id]
             self._fleet.workers.remove(member)
             self._state.save()
 
-        self._tasks.create_task(keep())
+        self._tasks.create_task(supervise())
 
     async def _vacate_leaving_nodes(self) -> None:
         while True:
             await asyncio.sleep(1)
-            if leaving := await asyncio.to_thread(leaving_nodes):
-                for name, supervisor in self._supervisors.items():
-                    if (
-                        supervisor.member.state != pb.WORKER_STATE_DRAINING
-                        and nodes_of(name) & leaving
-                    ):
-                        log.info("draining %s, whose node is leaving", name)
-                        supervisor.retire()
+            leaving = await asyncio.to_thread(leaving_nodes)
+            for name, supervisor in self._supervisors.items() if leaving else ():
+                if supervisor.member.state != pb.WORKER_STATE_DRAINING and nodes_of(name) & leaving:
+                    log.info("draining %s, whose node is leaving", name)
+                    supervisor.retire()
 
     async def _autoscale(self, role: Role, scaler: Autoscaler) -> None:
         size = self._fleet.pools[role]
         while True:
             await asyncio.sleep(1)
             # With no prefill worker, prompts queue on the decode workers.
-            bearers = role if size.wanted else "decode"
-            pool = [
-                supervisor
-                for supervisor in self._supervisors.values()
-                if supervisor.member.role == bearers
-            ]
-            steady = all(k.member.state == pb.WORKER_STATE_READY and k.status.pages for k in pool)
-            if not pool or not steady:
+            loaded_role = role if size.wanted else "decode"
+            peers = [s for s in self._supervisors.values() if s.member.role == loaded_role]
+            steady = all(s.member.state == pb.WORKER_STATE_READY and s.status.pages for s in peers)
+            if not peers or not steady:
                 scaler.forget()
                 continue
-            statuses, chunk_size = [k.status for k in pool], pool[0].member.endpoint.chunk_size
+            statuses, chunk_size = [s.status for s in peers], peers[0].member.endpoint.chunk_size
             load = decode_load(statuses) if role == "decode" else prefill_load(statuses, chunk_size)
             if (advice := scaler.advise(load, size.wanted, size.least)) != size.wanted:
                 log.info("autoscaling to %d %s workers", advice, role)

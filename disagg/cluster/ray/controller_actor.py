@@ -24,8 +24,10 @@ OWNER_CHECK_SECONDS = 1.0
 
 
 def controller_actor(template: WorkerSpec, owner: PlacementGroup) -> Any:
-    """Ray removes `owner` when the process that made it ends. The controller is detached, so it
-    outlives that process and can clean up after it."""
+    """Starts the controller's actor, detached, so that it can clean up after a killed command.
+
+    Ray removes the placement group `owner` when the command ends, which is how the actor knows.
+    """
     options = ray.remote(ControllerActor).options(
         name=NAME, lifetime="detached", max_restarts=-1, num_cpus=0, resources=ON_THE_HEAD
     )
@@ -33,7 +35,7 @@ def controller_actor(template: WorkerSpec, owner: PlacementGroup) -> Any:
 
 
 def worker_actors() -> dict[str, Any]:
-    """Each service has a Ray namespace of its own, so every name in it is ours."""
+    """The workers' actors by name: all the others in this service's own Ray namespace."""
     actors = {name: find_actor(name) for name in ray.util.list_named_actors() if name != NAME}
     return {name: actor for name, actor in actors.items() if actor is not None}
 
@@ -46,7 +48,7 @@ def remove_workers() -> None:
 
 
 class ControllerActor:
-    """Ray wraps and pickles every method of an actor, so the controller itself is not one."""
+    """Hosts a Controller, which is no actor itself since Ray pickles every method of one."""
 
     async def __init__(self, template: WorkerSpec, owner: PlacementGroup) -> None:  # type: ignore[misc]
         log_to_stderr(NAME, template.config)
@@ -65,7 +67,7 @@ class ControllerActor:
                 while _exists(owner):
                     if (await asyncio.wait([running], timeout=OWNER_CHECK_SECONDS))[0]:
                         running.result()
-            # Nothing yields from here on, so no keeper can start a worker again.
+            # Nothing yields from here on, so no supervisor can start a worker again.
             remove_workers()
             ray.kill(ray.get_runtime_context().current_actor)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""A controller and its workers, for as long as a `with` block lasts. Needs a `ray_session`."""
+"""Starts, drains and stops the controller and its workers, inside a `ray_session`."""
 
 import asyncio
 import contextlib
@@ -38,7 +38,7 @@ REMINDER_SECONDS = 30
 async def run_fleet(
     config: ServeConfig, folder: Path, files: ModelFiles, credentials: ClusterCredentials
 ) -> AsyncIterator[str]:
-    """Yields the controller's address; the workers are still loading."""
+    """Starts the fleet, and yields the controller's address while the workers still load."""
     share = await _share(config)
     # API keys never leave the gateway.
     template = WorkerSpec("", "decode", replace(config, api_key=()), folder, share, credentials)
@@ -62,7 +62,7 @@ async def run_fleet(
 
 
 async def drain_fleet(seconds: float) -> None:
-    """Lets other gateways' requests finish. The controller goes first, or it would start more."""
+    """Drains the workers for sidecars' requests. The controller dies first, or would add more."""
     if (controller := find_actor(NAME)) is not None:
         ray.kill(controller)
     drains = [actor.drain.remote(seconds) for actor in worker_actors().values() if is_placed(actor)]

@@ -1,4 +1,4 @@
-"""The controller's one record of the fleet. Ray's head keeps a copy for its successor."""
+"""The fleet's state, saved in Ray's key-value store so that the controller can restart."""
 
 import asyncio
 
@@ -31,7 +31,7 @@ class FleetState:
         self.save()
 
     def save(self) -> None:
-        """Before acting on a change, so that no successor finds a worker that is not listed."""
+        """Saves and announces a change. Call it first, so that no unlisted worker can exist."""
         self.fleet.version += 1
         internal_kv._internal_kv_put(_key(), self.fleet.SerializeToString(), namespace=_STORE)
         self.announce()
@@ -42,7 +42,7 @@ class FleetState:
 
 
 def save_model_files(files: ModelFiles) -> None:
-    """Not an argument of the controller's actor: Ray loses a large one with its owner."""
+    """Stores the files for the controller. Ray would lose so large an argument with its owner."""
     internal_kv._internal_kv_put(_key() + _MODEL, files.SerializeToString(), namespace=_STORE)
 
 

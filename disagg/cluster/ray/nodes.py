@@ -1,4 +1,4 @@
-"""What Ray knows of its nodes, and of where a worker is. Two calls here are private to Ray."""
+"""Queries of Ray's nodes and of where a worker runs. Two calls here are private to Ray."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ def node_resources() -> list[dict[str, float]]:
 
 
 def leaving_nodes() -> set[str]:
-    """Those that Ray is draining, as it does on SIGTERM to `ray start --block`."""
+    """The nodes that Ray is draining, as it does on SIGTERM to `ray start --block`."""
     return set(state.get_draining_nodes())
 
 

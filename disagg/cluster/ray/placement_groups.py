@@ -1,4 +1,4 @@
-"""Where Ray puts a worker's ranks. Several share a placement group, named after the worker."""
+"""Ray placement of a worker's ranks. Several ranks share a placement group with its name."""
 
 import contextlib
 import logging
@@ -12,12 +12,12 @@ from disagg.cluster.spec import WorkerSpec
 
 
 def placement_of(spec: WorkerSpec, rank: int) -> dict[str, Any]:
-    """Options for that rank's actor."""
+    """The Ray options of a rank's actor."""
     place: dict[str, float] = {spec.role: 1} if spec.config.pools else {}
     options = {"num_cpus": 0, "num_gpus": spec.share.gpus, "resources": place}
     if spec.ranks == 1:
         return options | {"scheduling_strategy": "SPREAD"}
-    logging.getLogger("ray.actor").addFilter(_is_news)
+    logging.getLogger("ray.actor").addFilter(_is_not_detached_warning)
     if (group := _find_group(spec.id)) is None:
         bundle = {"GPU": spec.share.gpus} if spec.share.gpus else {"CPU": 0.001}  # none is empty
         bundles = [bundle | place] * spec.ranks
@@ -25,8 +25,8 @@ def placement_of(spec: WorkerSpec, rank: int) -> dict[str, Any]:
     return options | {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, rank)}
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Ray warns that removing the placement group would end a detached actor, as it should."""
+def _is_not_detached_warning(record: logging.LogRecord) -> bool:
+    """Filters Ray's warning that removing the group ends a detached actor, which is intended."""
     return not record.getMessage().startswith("Scheduling a restartable detached actor")
 
 

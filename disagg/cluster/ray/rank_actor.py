@@ -29,7 +29,7 @@ def rank_actors(spec: WorkerSpec) -> list[Any]:
 
 
 async def start_ranks(actors: list[Any], store_address: str) -> list[str]:
-    """Their addresses."""
+    """Starts the ranks after rank 0, and returns their addresses."""
 
     async def start(rank: int, actor: Any) -> str:
         try:
@@ -49,7 +49,7 @@ class RankActor:
         self._spec, self._rank = spec, rank
 
     async def start(self, store_address: str) -> tuple[str, str]:
-        """Its address, or why it has none."""
+        """Loads the rank. Returns (address, error), of which one is empty."""
         try:
             return await self._start(store_address), ""
         except DisaggError as error:
@@ -65,16 +65,8 @@ class RankActor:
 
         rendezvous = Rendezvous(self._rank, spec.ranks, host, store_address)
         folder = await asyncio.to_thread(spec.local_folder)
-        arguments = (
-            spec.role,
-            spec.config,
-            folder,
-            spec.credentials,
-            spec.share.gpus,
-            None,
-            rendezvous,
-        )
-        rank = await asyncio.to_thread(load_rank, *arguments)
+        arguments = spec.role, spec.config, folder, spec.credentials, spec.share.gpus
+        rank = await asyncio.to_thread(load_rank, *arguments, None, rendezvous)
         tune_process()
         self._worker_rank = WorkerRank(rank, spec.credentials, spec.share.cpu_threads)
         self._worker_rank.ended.add_done_callback(_exit)
@@ -83,5 +75,5 @@ class RankActor:
 
 def _exit(ended: asyncio.Future[Exception | None]) -> None:
     if error := ended.result():
-        log.error("the steps stopped: %s", one_line(error))
+        log.error("the step loop stopped: %s", one_line(error))
     os._exit(1)

@@ -18,7 +18,7 @@ import psutil
 from disagg.cluster.ray import cleanup
 from disagg.common.errors import ConfigError
 
-_QUIET = {
+_LOOPBACK_ONLY = {
     # Otherwise Ray learns its address by aiming a socket at a public resolver, and binds that.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -54,7 +54,7 @@ def _joined(address: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _private() -> Iterator[None]:
     # A token and a folder of its own keep it apart from any other Ray on this host.
-    os.environ.update(_QUIET, RAY_AUTH_MODE="token")
+    os.environ.update(_LOOPBACK_ONLY, RAY_AUTH_MODE="token")
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Ray reads it once a process
     import ray
     from ray._private import node, services

@@ -1,7 +1,7 @@
-"""Keeps one worker alive, and in the end retires it.
+"""The worker supervisor: loads, watches, restarts and finally drains one worker.
 
-Ray starts a dead actor's process again, at once and empty. Loading it, backing off, and killing
-one that is frozen or hung are left to us.
+Ray restarts a dead actor's process at once, with no model. Loading it, backing off, and killing a
+frozen or hung one are done here.
 """
 
 import asyncio
@@ -31,13 +31,13 @@ FIRST_DELAY_SECONDS, LONGEST_DELAY_SECONDS = 0.5, 30.0
 STEADY_SECONDS = 10.0  # a worker that has served this long is not in a crash loop
 PROGRESS_SECONDS = 0.5
 # A broken call may be the controller's own fault, so the worker gets this long to answer anew.
-SECOND_CHANCE_SECONDS = 3.0
+RECONNECT_SECONDS = 3.0
 KILL_SECONDS = 15.0
 
 _DIED = "died"
 
 
-class _Unfit(Exception):
+class _CannotServe(Exception):
     """The process lives, but cannot serve."""
 
 
@@ -45,16 +45,16 @@ class WorkerSupervisor:
     def __init__(
         self, spec: WorkerSpec, member: pb.Member, state: FleetState, channels: rpc.Channels
     ) -> None:
-        """`member` may be in any state: a controller that has restarted adopts what it finds."""
+        """`member` may be in any state, since a restarted controller adopts running workers."""
         self.member, self.status = member, WorkerStatus()
         self._spec, self._state, self._channels = spec, state, channels
-        self._patience = spec.config.step_timeout_seconds
+        self._timeout = spec.config.step_timeout_seconds
         self._serving: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
-        """Returns once the worker has been retired and is gone."""
+        """Supervises the worker, and returns once it has been retired and is gone."""
         if self.member.state != pb.WORKER_STATE_DRAINING:
-            self._serving = asyncio.create_task(self._keep())
+            self._serving = asyncio.create_task(self._keep_alive())
             await asyncio.wait([self._serving])
             if not self._serving.cancelled():
                 self._serving.result()
@@ -73,7 +73,7 @@ class WorkerSupervisor:
         if self._serving:
             self._serving.cancel()
 
-    async def _keep(self) -> None:
+    async def _keep_alive(self) -> None:
         member, delay = self.member, FIRST_DELAY_SECONDS
         while True:
             actor = worker_actor(self._spec)
@@ -91,8 +91,8 @@ class WorkerSupervisor:
         try:
             endpoint = await self._start(actor)
             if refusal := admit_worker(self._state.fleet, self.member.id, endpoint):
-                raise _Unfit(refusal)
-        except _Unfit as error:
+                raise _CannotServe(refusal)
+        except _CannotServe as error:
             reason = str(error)
             ray.kill(actor, no_restart=False)
         except ray.exceptions.RayError as error:
@@ -115,11 +115,11 @@ class WorkerSupervisor:
         finally:
             starting.cancel()
         if isinstance(started := starting.result(), str):
-            raise _Unfit(started)
+            raise _CannotServe(started)
         return started
 
     async def _wait_for_a_node(self, actor: Any) -> None:
-        """For as long as it takes: a node may have to be bought, or to pull an image."""
+        """Waits with no timeout: a node may have to be provisioned, or to pull an image."""
         member, began = self.member, time.monotonic()
         note = f"waiting for room in the {member.role} pool"
         while not is_placed(actor) and find_actor(member.id) is not None:
@@ -132,11 +132,11 @@ class WorkerSupervisor:
 
     async def _read_progress(self, actor: Any) -> None:
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 self.member.progress = await _progress_of(actor)
         except TimeoutError:
-            raise _Unfit(
-                f"{self.member.id} has not answered for {self._patience} s while starting: it is "
+            raise _CannotServe(
+                f"{self.member.id} has not answered for {self._timeout} s while starting: it is "
                 "frozen, or Ray has no room for it (--step-timeout-seconds)"
             ) from None
         self._state.announce()
@@ -145,33 +145,36 @@ class WorkerSupervisor:
         """Returns when the process is gone."""
         member = self.member
         death = asyncio.create_task(_death_of(actor, member.endpoint.address))
-        silence = asyncio.create_task(self._silence_at(member.endpoint.address))
+        unresponsive = asyncio.create_task(self._watch_heartbeat(member.endpoint.address))
         try:
-            await asyncio.wait([death, silence], return_when=asyncio.FIRST_COMPLETED)
-            fate = _DIED if death.done() else silence.result()
-            log.warning("%s %s", member.id, fate)
-            if fate != _DIED:
+            await asyncio.wait([death, unresponsive], return_when=asyncio.FIRST_COMPLETED)
+            cause = _DIED if death.done() else unresponsive.result()
+            log.warning("%s %s", member.id, cause)
+            if cause != _DIED:
                 ray.kill(actor, no_restart=False)
             member.restarts += 1
             self._state.set_state(member, pb.WORKER_STATE_STARTING)
             # Ray may take a second to see a death, and a kill then would hit the next process.
-            if not (await asyncio.wait([death], timeout=KILL_SECONDS))[0] and fate == _DIED:
+            if not (await asyncio.wait([death], timeout=KILL_SECONDS))[0] and cause == _DIED:
                 ray.kill(actor, no_restart=False)
         finally:
             death.cancel()
-            silence.cancel()
+            unresponsive.cancel()
             self.status = WorkerStatus()
 
-    async def _silence_at(self, address: str) -> str:
-        """Returns why the worker is given up. Its Python may be silent for as long as a step
-        may last; a process that does not even answer gRPC's pings is frozen or cut off."""
-        hung = f"has hung for {self._patience} s (--step-timeout-seconds); killing it"
+    async def _watch_heartbeat(self, address: str) -> str:
+        """Returns the reason, once the worker has died, frozen or hung.
+
+        Its heartbeat may pause for as long as a step may last. A process that does not even answer
+        gRPC's pings is frozen or cut off.
+        """
+        hung = f"has hung for {self._timeout} s (--step-timeout-seconds); killing it"
         channel = self._channels.to(address)
-        while (answer := await channel.dial(SECOND_CHANCE_SECONDS)) == "answered":
+        while (answer := await channel.dial(RECONNECT_SECONDS)) == "answered":
             heartbeat = WorkerStub(channel).Heartbeat(GetStatusRequest())
             try:
-                while self.status.step_seconds <= self._patience:
-                    async with asyncio.timeout(self._patience + SECOND_CHANCE_SECONDS):
+                while self.status.step_seconds <= self._timeout:
+                    async with asyncio.timeout(self._timeout + RECONNECT_SECONDS):
                         self.status = await heartbeat.read()
                     if self.status.draining:  # it was sent SIGTERM
                         self.retire()

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def worker_actor(spec: WorkerSpec) -> Any:
-    """Named and detached: Ray would otherwise end a worker together with its controller."""
+    """Gets or starts a worker's actor. It is detached, so that it outlives the controller."""
     options = ray.remote(WorkerActor).options(
         name=spec.id,
         lifetime="detached",
@@ -45,8 +45,10 @@ def find_actor(name: str) -> Any:
 
 class WorkerActor:
     def __new__(cls, *arguments: object) -> "WorkerActor":
-        """Only this runs on a worker's main thread, where signals are handled. Ray's own handler
-        waits for every call to the actor, and `live` has no end."""
+        """Installs the SIGTERM handler, since only this method runs on the main thread.
+
+        Ray's own handler waits for every call to the actor, and `live` never ends.
+        """
         actor = super().__new__(cls)
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, lambda *_: actor._on_sigterm())
@@ -59,7 +61,7 @@ class WorkerActor:
         self._started: asyncio.Task[Endpoint] | None = None
 
     async def start(self) -> Endpoint | str:
-        """Where the worker listens, or why it cannot. Calling it again changes nothing."""
+        """Loads the worker, once. Returns its endpoint, or an error message."""
         self._started = self._started or asyncio.create_task(self._start())
         try:
             return await asyncio.shield(self._started)
@@ -73,7 +75,7 @@ class WorkerActor:
         return self._progress
 
     async def live(self, address: str) -> None:
-        """Lasts as long as the worker at `address`, which may have been an earlier process."""
+        """Blocks while the worker at `address` lives, so that the caller learns of its death."""
         if address == self._address:
             await asyncio.Event().wait()
 
@@ -99,16 +101,8 @@ class WorkerActor:
 
         async def load() -> None:
             folder, (gpus, threads) = await asyncio.to_thread(spec.local_folder), spec.share
-            self._worker: Worker = await server.Worker.load(
-                spec.role,
-                spec.config,
-                folder,
-                spec.credentials,
-                gpus,
-                threads,
-                self._report,
-                rendezvous,
-            )
+            arguments = spec.role, spec.config, folder, spec.credentials, gpus, threads
+            self._worker: Worker = await server.Worker.load(*arguments, self._report, rendezvous)
 
         # The first rank to fail ends the start, since the others would wait for it for ever.
         starts = start_ranks(self._rank_actors, rendezvous.store_address if rendezvous else "")
