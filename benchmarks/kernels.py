@@ -13,7 +13,7 @@ import torch
 
 sys.path[0] = str(Path(__file__).parents[1])  # as a script, it would not find its own package
 
-from benchmarks import decode_cases, indexer_cases, moe_cases, prefill_cases, quantised_cases
+from benchmarks import decode_cases, indexer_cases, moe_cases, prefill_cases, quantized_cases
 from benchmarks.inputs import CUDA
 from benchmarks.peers import Peers
 from benchmarks.timing import Row
@@ -38,7 +38,7 @@ def main() -> None:
         Kernels(CUDA, args.kernels, parse_kernels(args.kernel)),
         args.peers and Peers(args.peers),
     )
-    groups = prefill_cases, decode_cases, indexer_cases, moe_cases, quantised_cases
+    groups = prefill_cases, decode_cases, indexer_cases, moe_cases, quantized_cases
     for op, case in (named for group in groups for named in group.cases(ours, peers)):
         if args.ops is None or op in args.ops:
             rows.append(row := case())

@@ -60,7 +60,7 @@ class EngineConfig(_SharedConfig):
         "auto", Group.MODEL, "The dtype of weights and activations.", verify=True,
         shown_default="bfloat16 on a GPU; float32 on a CPU or for a float32 checkpoint")
     quantization: Literal["fp8"] | None = setting(
-        None, Group.MODEL, "Quantise a 16-bit checkpoint while loading it.",
+        None, Group.MODEL, "Quantize a 16-bit checkpoint while loading it.",
         shown_default="the checkpoint's", verify=True)
 
     kernels: Literal["auto", "reference", "triton", "aiter"] = setting(

@@ -17,7 +17,7 @@ class CacheFormat(NamedTuple):
 
     def __str__(self) -> str:
         if not self.in_8_bits:
-            return "unquantised"
+            return "unquantized"
         name = f"fp8_ds_mla with {self.scales} scales" if self.scales else "fp8"
         return name if self.e4m3 == E4M3 else f"{name} in e4m3fnuz"
 

@@ -12,8 +12,8 @@ from disagg.distributed.tensor_parallel import ONE_RANK, Ranks
 from disagg.models import unimplemented
 from disagg.models.loader import cache_format_for, read_family
 from disagg.models.model import Model
-from disagg.models.quantization.declared import outline_quantised
-from disagg.models.quantization.scheme import quantises_while_loading, read_scheme
+from disagg.models.quantization.declared import outline_quantized
+from disagg.models.quantization.scheme import quantizes_while_loading, read_scheme
 from disagg.models.scope import Scope
 from disagg_kernels.backends import Kernels
 
@@ -47,8 +47,8 @@ def outline_model(
         dtype,
         cache_format_for(family, kernels, kv_cache_dtype, kv_scale_format),
         ranks=ranks,
-        read_quantised=partial(outline_quantised, scheme),
-        to_fp8=quantises_while_loading(quantization, scheme),
+        read_quantized=partial(outline_quantized, scheme),
+        to_fp8=quantizes_while_loading(quantization, scheme),
         drafts=drafts,
         on_host=on_host,
     )

@@ -20,8 +20,8 @@ from disagg.models.families import FAMILIES
 from disagg.models.family import Family
 from disagg.models.fields import Fields
 from disagg.models.model import Model
-from disagg.models.quantization.scheme import quantises_while_loading, read_scheme
-from disagg.models.quantization.stored import read_quantised
+from disagg.models.quantization.scheme import quantizes_while_loading, read_scheme
+from disagg.models.quantization.stored import read_quantized
 from disagg.models.scope import Scope
 from disagg_kernels.backends import Kernels
 from disagg_kernels.targets import e4m3_of
@@ -54,7 +54,7 @@ def load_model(
     unimplemented.check_before_loading(config, family.activations)
     cache_format = cache_format_for(family, kernels, kv_cache_dtype, kv_scale_format)
     scheme = read_scheme(config)
-    to_fp8 = quantises_while_loading(quantization, scheme)
+    to_fp8 = quantizes_while_loading(quantization, scheme)
     checkpoint = Checkpoint(folder, on_progress)
     root = Scope(
         checkpoint,
@@ -63,7 +63,7 @@ def load_model(
         dtype,
         cache_format,
         ranks=ranks,
-        read_quantised=partial(read_quantised, checkpoint, scheme),
+        read_quantized=partial(read_quantized, checkpoint, scheme),
         to_fp8=to_fp8,
         drafts=drafts,
         on_host=on_host,
@@ -100,8 +100,8 @@ def read_family(document: Mapping[str, Any]) -> tuple[Family, Fields]:
     return family, Fields(values, family.defaults, family.aliases)
 
 
-def dequantised_tensors(folder: Path, dtype: torch.dtype) -> dict[str, Tensor] | None:
-    """A quantised checkpoint as a plain one, for an oracle to load. None if it is plain already."""
+def dequantized_tensors(folder: Path, dtype: torch.dtype) -> dict[str, Tensor] | None:
+    """A quantized checkpoint as a plain one, for an oracle to load. None if it is plain already."""
     scheme = read_scheme(read_family(hub.read_json(folder / "config.json"))[1])
     if not scheme.targets:
         return None
@@ -111,9 +111,9 @@ def dequantised_tensors(folder: Path, dtype: torch.dtype) -> dict[str, Tensor] |
         shape, stored = checkpoint.shape_of(name), checkpoint.dtype_of(name)
         if kind in ("weight", "weight_packed") and stored not in FLOATS:
             columns = shape[1] * (1 if stored.is_floating_point else 2)
-            matrix = read_quantised(checkpoint, scheme, module, shape[0], columns)
+            matrix = read_quantized(checkpoint, scheme, module, shape[0], columns)
             assert matrix
-            tensors[f"{module}.weight"] = matrix.dequantised(dtype)
+            tensors[f"{module}.weight"] = matrix.dequantized(dtype)
         elif not kind.startswith("weight_scale"):
             tensors[name] = checkpoint.read(name, shape)
     return tensors

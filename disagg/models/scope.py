@@ -18,8 +18,8 @@ from disagg.models.layers.linear import Linear, Projection, SideBySide
 from disagg.models.quantization.matrices import can_merge, in_fp8, merged, share_of
 from disagg_kernels.backends import Kernels
 from disagg_kernels.operation import Operation, P, R
-from disagg_kernels.quantised import quantised_linear
-from disagg_kernels.quantised.matrix import Quantised
+from disagg_kernels.quantized import quantized_linear
+from disagg_kernels.quantized.matrix import Quantized
 
 
 class TensorSource(Protocol):
@@ -41,8 +41,8 @@ class Scope:
     prefix: str = ""
     layer: int = -1
     ranks: Ranks = ONE_RANK
-    # A module's name, rows and columns -> its whole matrix, if that is stored quantised.
-    read_quantised: Callable[[str, int, int], Quantised | None] = lambda *_: None
+    # A module's name, rows and columns -> its whole matrix, if that is stored quantized.
+    read_quantized: Callable[[str, int, int], Quantized | None] = lambda *_: None
     to_fp8: bool = False  # the matrices that are not
     drafts: bool = False  # the checkpoint's draft layer is loaded too
     on_host: bool = False  # sparse attention's latents
@@ -77,10 +77,10 @@ class Scope:
     def tensor(self, name: str, *shape: int | Share, dtype: torch.dtype | None = None) -> Tensor:
         return self.view(name, *shape).to(self.device, dtype or self.dtype, copy=True)
 
-    def matrix(self, module: str, rows: int | Share, columns: int | Share) -> Tensor | Quantised:
-        """A module's weight, quantised if the checkpoint or --quantization says so."""
+    def matrix(self, module: str, rows: int | Share, columns: int | Share) -> Tensor | Quantized:
+        """A module's weight, quantized if the checkpoint or --quantization says so."""
         rows, columns = Share.of(rows), Share.of(columns)
-        if stored := self.read_quantised(self.prefix + module, rows.whole, columns.whole):
+        if stored := self.read_quantized(self.prefix + module, rows.whole, columns.whole):
             return share_of(stored, rows, columns, self.device)
         if not self.to_fp8:
             return self.tensor(f"{module}.weight", rows, columns)
@@ -93,7 +93,7 @@ class Scope:
     def plain_matrix(self, module: str, rows: int | Share, columns: int | Share) -> Tensor:
         """A weight that is used in the model's dtype, however it is stored."""
         matrix = replace(self, to_fp8=False).matrix(module, rows, columns)
-        return matrix.dequantised(self.dtype) if isinstance(matrix, Quantised) else matrix
+        return matrix.dequantized(self.dtype) if isinstance(matrix, Quantized) else matrix
 
     def linear(
         self, inputs: int | Share, *, bias: bool = False, **outputs: int | Share
@@ -116,10 +116,10 @@ class Scope:
             products.append(self._product(merged([matrices[name] for name in run]), biases))
         return products[0] if len(products) == 1 else SideBySide(products)
 
-    def _product(self, matrix: Tensor | Quantised, bias: Tensor | None) -> Projection:
+    def _product(self, matrix: Tensor | Quantized, bias: Tensor | None) -> Projection:
         if isinstance(matrix, Tensor):
             return Linear(matrix, bias)
         product = self.bind(
-            quantised_linear, weights=(matrix,), four_bit=matrix.four_bit, biased=bias is not None
+            quantized_linear, weights=(matrix,), four_bit=matrix.four_bit, biased=bias is not None
         )
         return partial(product, matrix=matrix, bias=bias)

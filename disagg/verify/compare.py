@@ -85,7 +85,7 @@ def transformers_lacks(document: Mapping[str, Any]) -> str | None:
 
 
 def _rounds_inputs(document: Mapping[str, Any], worker: Endpoint) -> bool:
-    """Whether fp8 weights may meet fp8 inputs. transformers is given the weights dequantised."""
+    """Whether fp8 weights may meet fp8 inputs. transformers is given the weights dequantized."""
     from disagg.models.loader import read_family
     from disagg.models.quantization.scheme import read_scheme
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from disagg.common.errors import DisaggError
-from disagg.models.loader import dequantised_tensors
+from disagg.models.loader import dequantized_tensors
 
 # transformers' sparse attention is dense under a mask, so a long prompt goes in pieces.
 PIECE_TOKENS = 1024
@@ -46,7 +46,7 @@ def _load(folder: Path, device: str, dtype: str) -> "transformers.PreTrainedMode
         loader = transformers.Glm5NextForConditionalGeneration
     direct = device if importlib.util.find_spec("accelerate") else None  # spares host memory
     # transformers' own readers need more packages, and one takes partial blocks for smaller ones.
-    tensors = dequantised_tensors(folder, getattr(torch, dtype))
+    tensors = dequantized_tensors(folder, getattr(torch, dtype))
     for section in (config, config.get_text_config()):
         vars(section).pop("quantization_config", None)
     if tensors is not None and loader is transformers.AutoModelForCausalLM:

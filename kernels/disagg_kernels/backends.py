@@ -18,7 +18,7 @@ from disagg_kernels import (
     mla,
     moe,
     norm,
-    quantised,
+    quantized,
     rope,
     sampling,
 )
@@ -29,7 +29,7 @@ from disagg_kernels.traits import Traits, summary
 _NVIDIA_ONLY = "hopper", "cudnn"
 _PACKAGES = (
     attention, attention_residuals, conv, host_cache, hyper_connections, indexer, kda, mla, moe,
-    norm, quantised, rope, sampling,
+    norm, quantized, rope, sampling,
 )  # fmt: skip
 OPERATIONS: dict[str, Operation[..., Any]] = {
     op.name: op for package in _PACKAGES for op in vars(package).values() if type(op) is Operation

@@ -48,7 +48,7 @@ def record_fields(cache: Tensor, rank: int) -> tuple[Tensor, Tensor | None, Tens
 
 
 def packed(records: Tensor, rank: int, scale_format: ScaleFormat) -> Tensor:
-    tiles = [quantised(tile, scale_format) for tile in records[:, :rank].split(TILE, 1)]
+    tiles = [quantized(tile, scale_format) for tile in records[:, :rank].split(TILE, 1)]
     values, scales = zip(*tiles, strict=True)
     fields = *values, torch.stack(scales, 1), records[:, rank:].bfloat16()
     return torch.cat([x.contiguous().view(torch.uint8) for x in fields if x.numel()], 1)
@@ -66,7 +66,7 @@ def unpacked(records: Tensor, rank: int, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def quantised(x: Tensor, scale_format: ScaleFormat) -> tuple[Tensor, Tensor]:
+def quantized(x: Tensor, scale_format: ScaleFormat) -> tuple[Tensor, Tensor]:
     """The bytes of x [T, n], and its scales [T]. A row that is not finite has a scale of NaN."""
     # In fp64, because a GPU would multiply by a rounded reciprocal.
     scales = (x.abs().amax(1).double() / E4M3_MAX).float().clamp_min(LEAST_SCALE[scale_format])

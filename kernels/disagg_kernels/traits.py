@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disagg_kernels.quantised.matrix import Quantised
+from disagg_kernels.quantized.matrix import Quantized
 
 Traits = Mapping[str, Any]
 
@@ -18,7 +18,7 @@ def summary(traits: Traits) -> str:
 
 
 def _brief(value: Any) -> str:
-    if isinstance(value, Quantised):
+    if isinstance(value, Quantized):
         kind = "mxfp4" if value.four_bit else "fp8"
         return f"{'x'.join(map(str, value.shape))}:{kind}/{value.block[0]}x{value.block[1]}"
     if isinstance(value, Tensor):

@@ -25,7 +25,7 @@ def e4m3(x, scale, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def quantised(x, LEAST_SCALE: tl.constexpr, POW2: tl.constexpr, DTYPE: tl.constexpr):
+def quantized(x, LEAST_SCALE: tl.constexpr, POW2: tl.constexpr, DTYPE: tl.constexpr):
     """The values of fp32 x [rows, n], and its scales. A row that is not finite has a scale of NaN,
     for readers that do not decode e4m3's own."""
     largest = tl.max(tl.where(x != x, float("inf"), tl.abs(x)), 1)

@@ -9,13 +9,13 @@ import torch
 from disagg.common.errors import ConfigError
 from disagg.common.settings import EngineConfig
 from disagg.engine.startup.builder import start_engine
-from disagg_kernels import attention, indexer, kda, mla, moe, quantised, rope
+from disagg_kernels import attention, indexer, kda, mla, moe, quantized, rope
 from disagg_kernels.backends import OPERATIONS, BackendError, Kernels
 from disagg_kernels.batch import Span
 from disagg_kernels.checks import check_binding
 from disagg_kernels.indexer import Selection
 from disagg_kernels.packing import E4M3
-from disagg_kernels.quantised.matrix import Quantised
+from disagg_kernels.quantized.matrix import Quantized
 from disagg_kernels.targets import e4m3_of
 from tests.oracle import tiny_models
 from tests.support.aiter import aiter_on, find_source
@@ -47,7 +47,7 @@ def stacks(block=None, width=128):
             return values
         high, wide = block[0], block[1] or columns
         scales = torch.empty(4, rows // high, columns // wide, device="meta")
-        return Quantised(values, scales, (high, wide))
+        return Quantized(values, scales, (high, wide))
 
     weights = outline(2 * width, 256), outline(256, width)
     return dict(weights=weights, active=2, limit=None, four_bit=False)
@@ -80,8 +80,8 @@ def name_of(value):
         (indexer.index_select, INDEX | dict(pool=4), SELECT),
         (kda.kda_prefill, KDA, {"chunk_kimi_delta_attn"}),
         (moe.moe_experts, stacks(), {"fused_moe"}),
-        (quantised.quantised_experts, stacks((128, 128)), {"fused_moe"}),
-        (quantised.quantised_experts, stacks((1, None)), {"fused_moe"}),
+        (quantized.quantized_experts, stacks((128, 128)), {"fused_moe"}),
+        (quantized.quantized_experts, stacks((1, None)), {"fused_moe"}),
     ],
     ids=name_of,
 )
@@ -114,7 +114,7 @@ def test_each_adapter_agrees_with_the_reference(op, traits, expected, calls, mon
         (kda.kda_prefill, KDA | dict(lower_bound=-6.0), "at least -5"),
         (moe.moe_experts, stacks() | dict(limit=10.0), "limits"),
         (moe.moe_experts, stacks(width=96), "multiples of 128"),
-        (quantised.quantised_experts, stacks((64, 128)), "128 x 128"),
+        (quantized.quantized_experts, stacks((64, 128)), "128 x 128"),
     ],
     ids=name_of,
 )

@@ -18,7 +18,7 @@ SHARED_KIB = dict(sm_80=163, sm_90=227, sm_100=227, sm_120=99, gfx90a=64, gfx942
 MOST_THREADS, TENSOR_MEMORY_COLUMNS = 1024, 512
 NEVER_SPILL = "linear_product", "expert_product", "_round", "_depth_read"
 # These have tiles of their own in fp32.
-WIDE = "kda_prefill,gqa_prefill,dense_mla_prefill,sparse_mla,moe_experts,quantised_linear"
+WIDE = "kda_prefill,gqa_prefill,dense_mla_prefill,sparse_mla,moe_experts,quantized_linear"
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from disagg_kernels import backends
 from disagg_kernels.backends import Kernels
 from disagg_kernels.checks import check_binding, check_kernels, difference, probe
 from disagg_kernels.norm import triton as triton_norm
-from tests.oracle import kimi_k3, quantised_models
+from tests.oracle import kimi_k3, quantized_models
 from tests.support.engines import make_engine
 from tests.support.targets import pretending
 
@@ -94,7 +94,7 @@ def test_kernels_still_takes_a_backend(monkeypatch, tmp_path):
 def tiny_bindings(checkpoint, device, dtype):
     """Between them, every operation and format."""
     kernels = Kernels(device, "triton")
-    block = dict(quantization_config=quantised_models.CONFIGS["block"])
+    block = dict(quantization_config=quantized_models.CONFIGS["block"])
     for family, extra, settings in (
         ("glm5_next", {}, dict(kv_cache_dtype="fp8", quantization="fp8")),
         ("deepseek_v32", {}, dict(on_host=True)),

@@ -13,8 +13,8 @@ from disagg.models.loader import load_model
 from disagg_kernels import aiter_install, kda, targets
 from disagg_kernels.backends import BackendError, Kernels
 from disagg_kernels.packing import E4M3, E4M3_FNUZ, packed, unpacked
-from disagg_kernels.quantised.matrix import Quantised
-from tests.oracle import quantised_models
+from disagg_kernels.quantized.matrix import Quantized
+from tests.oracle import quantized_models
 from tests.oracle.tiny_models import prompt
 from tests.support.engines import make_engine
 from tests.support.ranks import score
@@ -92,10 +92,10 @@ def test_sm_80_refuses_fp8_unless_the_reference_is_asked_for(checkpoint, setting
 
 def test_every_weight_keeps_its_value_in_fnuz():
     codes = torch.arange(256, dtype=torch.uint8).view(16, 16)
-    matrix = Quantised(codes.view(E4M3), torch.rand(16, 1) + 0.1, (1, 16))
+    matrix = Quantized(codes.view(E4M3), torch.rand(16, 1) + 0.1, (1, 16))
     converted = matrix.held_in(E4M3_FNUZ)
     assert converted.values.dtype == E4M3_FNUZ and not converted.four_bit
-    before, after = (m.dequantised(torch.float32) for m in (matrix, converted))
+    before, after = (m.dequantized(torch.float32) for m in (matrix, converted))
     torch.testing.assert_close(after, before, rtol=0, atol=0, equal_nan=True)
 
 
@@ -114,7 +114,7 @@ def test_a_record_means_the_same_in_fnuz_but_its_bytes_do_not(scales):
 def test_a_model_in_fnuz_says_the_same(checkpoint, family, weights, tmp_path):
     folder, settings = checkpoint(family), dict(kv_cache_dtype="fp8", quantization="fp8")
     if weights == "block":
-        folder, _ = quantised_models.make(folder, tmp_path, "block")
+        folder, _ = quantized_models.make(folder, tmp_path, "block")
     usual = score(folder, prompt(40), **settings)
     with pretending("gfx942"):
         ours = score(folder, prompt(40), **settings)

@@ -15,7 +15,7 @@ from disagg.engine.startup.memory_plan import plan_memory
 from disagg.launcher.dry_run import dry_run
 from disagg.models.loader import load_model
 from disagg_kernels.backends import Kernels
-from tests.oracle import kimi_k3, make_slice, quantised_models
+from tests.oracle import kimi_k3, make_slice, quantized_models
 from tests.oracle.tiny_models import FAMILIES, prompt
 from tests.support.engines import SMALL, make_engine
 from tests.support.fleet import GREEDY, local_fleet, on_a_loop
@@ -49,11 +49,11 @@ def test_weight_bytes_of_every_family(checkpoint, family):
     check(checkpoint(family), "bfloat16", ranks=2, quantization="fp8")
 
 
-@pytest.mark.parametrize("scheme", quantised_models.CONFIGS)
-def test_weight_bytes_of_quantised_checkpoints(tmp_path, scheme):
+@pytest.mark.parametrize("scheme", quantized_models.CONFIGS)
+def test_weight_bytes_of_quantized_checkpoints(tmp_path, scheme):
     source = kimi_k3.make(tmp_path / "k3", num_hidden_layers=3)
     spared = "0.self_attn.b_proj", "shared_experts.down_proj"
-    folder, _ = quantised_models.make(source, tmp_path, scheme, spared)
+    folder, _ = quantized_models.make(source, tmp_path, scheme, spared)
     check(folder, "bfloat16")
     check(folder, "bfloat16", ranks=2)
 

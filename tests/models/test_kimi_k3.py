@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from disagg.verify.compare import transformers_lacks
-from tests.oracle import kimi_k3, quantised_models
+from tests.oracle import kimi_k3, quantized_models
 from tests.oracle.tiny_models import assert_completion_matches, assert_matches, prompt
 from tests.support.engines import make_engine, request, run
 from tests.support.fleet import GREEDY, local_fleet, on_a_loop
@@ -44,8 +44,8 @@ def test_variants(tmp_path, overrides):
 
 @pytest.mark.parametrize("backend", ["reference", pytest.param("triton", marks=pytest.mark.slow)])
 def test_with_mxfp4_experts(folder, tmp_path, device, backend):
-    quantised, twin = quantised_models.make(folder, tmp_path, "mxfp4")
-    check(quantised, [3, 22], twin, chunk_size=19, kernels=backend, device=device.type)
+    quantized, twin = quantized_models.make(folder, tmp_path, "mxfp4")
+    check(quantized, [3, 22], twin, chunk_size=19, kernels=backend, device=device.type)
 
 
 @on_a_loop

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from disagg.verify import reference
-from tests.oracle import quantised_models
+from tests.oracle import quantized_models
 from tests.oracle.tiny_models import FAMILIES, prompt
 
 
@@ -19,8 +19,8 @@ def test_a_prompt_scored_in_pieces_keeps_its_history(checkpoint, family, monkeyp
     ("family", "scheme"),
     [("glm5_next", "small-block"), ("kimi_linear", "mxfp4"), ("qwen3", "tensor")],
 )
-def test_a_quantised_checkpoint_is_scored_dequantised(checkpoint, tmp_path, family, scheme):
+def test_a_quantized_checkpoint_is_scored_dequantized(checkpoint, tmp_path, family, scheme):
     scored = [(prompt(20), np.arange(32).reshape(8, 4))]
-    folders = quantised_models.make(checkpoint(family), tmp_path, scheme)
+    folders = quantized_models.make(checkpoint(family), tmp_path, scheme)
     ours, expected = (reference.oracle_logprobs(x, scored, "cpu", "float32") for x in folders)
     np.testing.assert_allclose(ours, expected, atol=1e-4)

@@ -1,4 +1,4 @@
-"""Quantised checkpoints against transformers on the numbers that they stand for."""
+"""Quantized checkpoints against transformers on the numbers that they stand for."""
 
 import json
 
@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from disagg.common import hub
 from disagg.common.errors import ConfigError, ModelError
 from disagg.models.footprint import held_bytes
-from disagg.models.loader import dequantised_tensors, load_model
+from disagg.models.loader import dequantized_tensors, load_model
 from disagg_kernels.backends import Kernels
-from tests.oracle import make_slice, quantised_models, tiny_models
-from tests.oracle.quantised_models import blocks, compressed
+from tests.oracle import make_slice, quantized_models, tiny_models
+from tests.oracle.quantized_models import blocks, compressed
 from tests.oracle.tiny_models import FAMILIES, assert_matches, prompt
 from tests.support.engines import make_engine, request, run
 from tests.support.ranks import CPU, score
@@ -43,14 +43,14 @@ def load(folder, **settings):
         ("kimi_linear", "mxfp4"),
     ],
 )
-def test_it_is_the_dequantised_model(checkpoint, tmp_path, family, scheme):
-    check(*quantised_models.make(checkpoint(family), tmp_path, scheme))
+def test_it_is_the_dequantized_model(checkpoint, tmp_path, family, scheme):
+    check(*quantized_models.make(checkpoint(family), tmp_path, scheme))
 
 
 def test_edge_blocks_of_128_are_partial(checkpoint, tmp_path):
     """600 rows under 5 scales could also be read as blocks of 120."""
     source = checkpoint("deepseek_v3", hidden_size=160, intermediate_size=600, num_hidden_layers=2)
-    check(*quantised_models.make(source, tmp_path, "block"))
+    check(*quantized_models.make(source, tmp_path, "block"))
 
 
 @pytest.mark.parametrize("fp8", make_slice.FP8_BLOCKS)
@@ -63,15 +63,15 @@ def test_a_slice_in_fp8_is_the_same_slice_rounded(tmp_path, fp8):
     make_slice.make("kimi-linear", tmp_path / "plain", **widths)
     make_slice.make("kimi-linear", tmp_path / "fp8", fp8=fp8, **widths)
     (plain,) = hub.weight_files(tmp_path / "plain")
-    rounded = dequantised_tensors(tmp_path / "fp8", torch.float32)
+    rounded = dequantized_tensors(tmp_path / "fp8", torch.float32)
     errors = [(rounded[name] - x).norm() / x.norm() for name, x in load_file(plain).items()]
     assert 0.02 < max(errors) < 0.04
     assert np.isfinite(score(tmp_path / "fp8", TOKENS).logprobs).all()
 
 
-def test_one_input_may_feed_quantised_and_plain_projections(checkpoint, tmp_path):
+def test_one_input_may_feed_quantized_and_plain_projections(checkpoint, tmp_path):
     source = checkpoint("llama", attention_bias=True, mlp_bias=True, rope_parameters=None)
-    check(*quantised_models.make(source, tmp_path, "small-block", spared=["k_proj", "up_proj"]))
+    check(*quantized_models.make(source, tmp_path, "small-block", spared=["k_proj", "up_proj"]))
 
 
 @pytest.mark.slow
@@ -79,24 +79,24 @@ def test_one_input_may_feed_quantised_and_plain_projections(checkpoint, tmp_path
 def test_on_triton(checkpoint, tmp_path, device, scheme):
     small = checkpoint("deepseek_v3", num_hidden_layers=2, n_routed_experts=8)
     source = small if device.type == "cpu" else checkpoint("glm5_next")
-    folders = quantised_models.make(source, tmp_path, scheme)
+    folders = quantized_models.make(source, tmp_path, scheme)
     check(*folders, kernels="triton", device=device.type)
 
 
 @pytest.mark.parametrize("family", ["glm5_next", "kimi_linear", "qwen3"])
-def test_quantising_while_loading(checkpoint, tmp_path, family):
-    _, twin = quantised_models.make(checkpoint(family), tmp_path, "channel", spared=PLAIN)
+def test_quantizing_while_loading(checkpoint, tmp_path, family):
+    _, twin = quantized_models.make(checkpoint(family), tmp_path, "channel", spared=PLAIN)
     expected = tiny_models.logprobs(tiny_models.load(twin), TOKENS[:1], [*TOKENS[1:], 0])
-    quantised = score(checkpoint(family), TOKENS, quantization="fp8")
-    assert np.abs(quantised.logprobs - expected.numpy()).max() < 1e-3
-    assert not set(quantised.digests) & set(score(checkpoint(family), TOKENS).digests)
+    quantized = score(checkpoint(family), TOKENS, quantization="fp8")
+    assert np.abs(quantized.logprobs - expected.numpy()).max() < 1e-3
+    assert not set(quantized.digests) & set(score(checkpoint(family), TOKENS).digests)
 
 
 @pytest.mark.parametrize(("scheme", "bits"), [("block", 8.1), ("channel", 8.7), ("mxfp4", 4.25)])
-def test_weights_stay_quantised(checkpoint, tmp_path, scheme, bits):
+def test_weights_stay_quantized(checkpoint, tmp_path, scheme, bits):
     def grown(experts):
         source = checkpoint("deepseek_v3", n_routed_experts=experts)
-        folder, _ = quantised_models.make(source, tmp_path / str(experts), scheme)
+        folder, _ = quantized_models.make(source, tmp_path / str(experts), scheme)
         router = 3 * experts * (64 + 1) * 4
         return held_bytes(load(folder).model) - router
 
@@ -104,7 +104,7 @@ def test_weights_stay_quantised(checkpoint, tmp_path, scheme, bits):
 
 
 def test_the_digest_follows_the_scales(checkpoint, tmp_path):
-    folder, _ = quantised_models.make(checkpoint("llama"), tmp_path, "block")
+    folder, _ = quantized_models.make(checkpoint("llama"), tmp_path, "block")
     before = load(folder).weights_digest
     assert load(folder, quantization="fp8").weights_digest == before
     edit_tensors(folder, lambda t: t["model.layers.2.mlp.up_proj.weight_scale_inv"].mul_(2))
@@ -118,7 +118,7 @@ def test_an_8_bit_cache_uses_the_checkpoints_scales(checkpoint, tmp_path, spelli
         f"model.layers.0.self_attn.{spelling.format(kind)}": torch.tensor(scale)
         for kind, scale in scales.items()
     }
-    folder, twin = quantised_models.make(checkpoint("llama"), tmp_path, "tensor", extra=extra)
+    folder, twin = quantized_models.make(checkpoint("llama"), tmp_path, "tensor", extra=extra)
     exact, rounded = score(folder, TOKENS), score(folder, TOKENS, kv_cache_dtype="fp8")
     assert np.abs(exact.logprobs - score(twin, TOKENS).logprobs).max() < 1e-3
     for wide, narrow, scale in zip(
@@ -179,14 +179,14 @@ def widen(tensors, name):
         (lambda t: t.update({UP + "_scale_inv": torch.ones(1)}), r"\[1\], but .* \[2, 4\]"),
         (lambda t: t.update({UP + "_scale_inv": torch.ones(4, 2)}), r"\[4, 2\], not \[2, 4\]"),
         (lambda t: t.update({UP: t[UP].float().to(torch.float8_e5m2)}), "is torch.float8_e5m2"),
-        (lambda t: t.update({UP: t[UP].float()}), "experts.3.up_proj is not quantised as"),
-        (lambda t: widen(t, UP.replace("up_", "down_")), "experts.3.down_proj is not quantised as"),
+        (lambda t: t.update({UP: t[UP].float()}), "experts.3.up_proj is not quantized as"),
+        (lambda t: widen(t, UP.replace("up_", "down_")), "experts.3.down_proj is not quantized as"),
         (lambda t: t.update({UP + "_zero_point": torch.ones(1)}), "does not use: .*zero_point"),
     ],
 )
-def test_a_bad_quantised_tensor_is_named(checkpoint, tmp_path, edit, named):
+def test_a_bad_quantized_tensor_is_named(checkpoint, tmp_path, edit, named):
     source = checkpoint("deepseek_v3", num_hidden_layers=2, n_routed_experts=8)
-    folder, _ = quantised_models.make(source, tmp_path, "small-block")
+    folder, _ = quantized_models.make(source, tmp_path, "small-block")
     edit_tensors(folder, edit)
     with pytest.raises(ModelError, match=named):
         load(folder)
@@ -195,7 +195,7 @@ def test_a_bad_quantised_tensor_is_named(checkpoint, tmp_path, edit, named):
 def test_a_flag_that_does_not_apply_is_refused(checkpoint, tmp_path):
     with pytest.raises(ConfigError, match="--quantization awq is not implemented"):
         load(checkpoint("llama"), quantization="awq")
-    folder, _ = quantised_models.make(checkpoint("kimi_linear"), tmp_path, "mxfp4")
+    folder, _ = quantized_models.make(checkpoint("kimi_linear"), tmp_path, "mxfp4")
     with pytest.raises(ConfigError, match="this one is MXFP4"):
         load(folder, quantization="fp8")
 

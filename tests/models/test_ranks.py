@@ -10,7 +10,7 @@ from disagg.kv_cache.parts import CacheLayout, CachePart
 from disagg.models.checkpoint import Checkpoint
 from disagg.models.loader import load_model
 from disagg_kernels.backends import Kernels
-from tests.oracle import kimi_k3, quantised_models, tiny_models
+from tests.oracle import kimi_k3, quantized_models, tiny_models
 from tests.oracle.tiny_models import FAMILIES, prompt
 from tests.support.ranks import CPU, Group, score
 
@@ -74,20 +74,20 @@ def test_every_family(checkpoint, group, size, family):
         ("kimi_linear", "mxfp4"),
     ],
 )
-def test_quantised_with_shares_that_end_inside_blocks(
+def test_quantized_with_shares_that_end_inside_blocks(
     checkpoint, tmp_path, group, size, family, scheme
 ):
     source = checkpoint(family, **divisible(family, size))
-    folder, twin = quantised_models.make(source, tmp_path, scheme)
+    folder, twin = quantized_models.make(source, tmp_path, scheme)
     check(group, folder, oracle_logprobs(twin))
 
 
-def test_quantising_while_loading_gives_one_model_on_any_ranks(checkpoint, group, size):
+def test_quantizing_while_loading_gives_one_model_on_any_ranks(checkpoint, group, size):
     check(group, checkpoint("glm5_next", **divisible("glm5_next", size)), quantization="fp8")
 
 
 def test_kimi_k3(tmp_path, group):
-    folder, twin = quantised_models.make(kimi_k3.make(tmp_path / "k3"), tmp_path, "mxfp4")
+    folder, twin = quantized_models.make(kimi_k3.make(tmp_path / "k3"), tmp_path, "mxfp4")
     check(group, folder, oracle_logprobs(twin, kimi_k3.load))
 
 

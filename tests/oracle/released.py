@@ -12,9 +12,9 @@ from pathlib import Path
 
 from transformers import AutoConfig
 
-from tests.oracle import kimi_k3, make_slice, quantised_models
+from tests.oracle import kimi_k3, make_slice, quantized_models
 
-FP8 = dict(quantization_config=quantised_models.CONFIGS["block"])
+FP8 = dict(quantization_config=quantized_models.CONFIGS["block"])
 
 
 def k3(layers=93):
@@ -24,7 +24,7 @@ def k3(layers=93):
         linear_attn_config=dict(
             kimi_k3.KDA, kda_layers=kda, full_attn_layers=mla, num_heads=96, head_dim=128
         ),
-        quantization_config=quantised_models.CONFIGS["mxfp4"],
+        quantization_config=quantized_models.CONFIGS["mxfp4"],
         num_hidden_layers=layers, vocab_size=163840, hidden_size=7168, intermediate_size=33792,
         num_attention_heads=96, num_key_value_heads=96, q_lora_rank=1536, kv_lora_rank=512,
         qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128, num_experts=896,

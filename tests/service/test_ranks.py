@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.oracle import kimi_k3, quantised_models, tiny_models
+from tests.oracle import kimi_k3, quantized_models, tiny_models
 from tests.oracle.tiny_models import assert_completion_matches, prompt
 from tests.support.service import disagg, serving
 
@@ -35,13 +35,13 @@ def test_a_size_that_does_not_divide_is_one_line(checkpoint):
 
 
 def test_kimi_k3_with_mxfp4_experts(tmp_path):
-    folder, twin = quantised_models.make(kimi_k3.make(tmp_path / "k3"), tmp_path, "mxfp4")
+    folder, twin = quantized_models.make(kimi_k3.make(tmp_path / "k3"), tmp_path, "mxfp4")
     with serving(folder, "--tensor-parallel", 2, "--device", "cpu") as service:
         completion = service.client.generate(prompt(70), temperature=0, max_tokens=6, logprobs=5)
     assert_completion_matches(kimi_k3.load(twin), prompt(70), completion)
 
 
-def test_verify_with_ranks_quantised_weights_and_a_packed_cache(checkpoint):
+def test_verify_with_ranks_quantized_weights_and_a_packed_cache(checkpoint):
     flags = "--tensor-parallel", 2, "--quantization", "fp8", "--kv-cache-dtype", "fp8_ds_mla"
     result = disagg("verify", checkpoint("glm5_next"), *flags, "--device", "cpu")
     assert result.returncode == 0, result.stdout + result.stderr

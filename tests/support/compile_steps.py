@@ -21,7 +21,7 @@ from disagg.engine.startup import warmup
 from disagg.kv_cache.pools import CachePools
 from disagg.models.footprint import outline_model
 from disagg_kernels.backends import Kernels
-from tests.oracle import make_slice, quantised_models
+from tests.oracle import make_slice, quantized_models
 from tests.support.compiling import META, compile_probes, compiling
 
 PREFILLS = [(0, 1), (0, 17), (0, 300), (0, 1024), (0, 3001), (0, 8192), (100, 70), (20000, 8192)]
@@ -56,7 +56,7 @@ def build(name, dtype="bfloat16", ranks=1, block_fp8=False, **settings):
     else:
         document = make_slice.build_config(name, make_slice.FIELDS[name])
     if block_fp8:
-        document["quantization_config"] = quantised_models.CONFIGS["block"]
+        document["quantization_config"] = quantized_models.CONFIGS["block"]
     settings |= dict(ranks=Unjoined(0, ranks), kernels=Kernels(torch.device("cuda"), "triton"))
     return outline_model(document, getattr(torch, dtype), **settings)
 

@@ -12,8 +12,8 @@ from disagg.models.quantization.matrices import can_merge, merged
 from disagg.models.scope import Scope
 from disagg_kernels.moe import Limit, moe_experts
 from disagg_kernels.operation import Operation
-from disagg_kernels.quantised import quantised_experts
-from disagg_kernels.quantised.matrix import Quantised
+from disagg_kernels.quantized import quantized_experts
+from disagg_kernels.quantized.matrix import Quantized
 
 _NAMES, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
@@ -28,8 +28,8 @@ def load_experts(
     second = _stacked(scope, count, (down,), hidden, share)
     op: Operation[..., Tensor] = moe_experts
     traits: dict[str, object] = dict(weights=(first, second), active=active, limit=limit)
-    if isinstance(first, Quantised) and isinstance(second, Quantised):
-        op = quantised_experts
+    if isinstance(first, Quantized) and isinstance(second, Quantized):
+        op = quantized_experts
         traits["four_bit"] = first.four_bit and second.four_bit
     elif type(first) is not type(second):
         raise _unlike(scope, 0, down)
@@ -40,10 +40,10 @@ def load_experts(
 
 def _stacked(
     scope: Scope, count: int, names: Sequence[str], rows: int | Share, columns: int | Share
-) -> Tensor | Quantised:
+) -> Tensor | Quantized:
     """[count, the named matrices' rows, columns], filled an expert at a time."""
 
-    def load(expert: int) -> Tensor | Quantised:
+    def load(expert: int) -> Tensor | Quantized:
         pieces = [scope.matrix(f"{expert}.{name}", rows, columns) for name in names]
         if not can_merge(pieces[0], pieces[-1]):
             raise _unlike(scope, expert, names[-1])
@@ -57,21 +57,21 @@ def _stacked(
             raise _unlike(scope, expert, names[0])
         for stack, tensor in zip(stacks, _tensors(matrix), strict=True):
             stack[expert] = tensor
-    if isinstance(first, Quantised):
-        return Quantised(stacks[0], stacks[1], first.block)
+    if isinstance(first, Quantized):
+        return Quantized(stacks[0], stacks[1], first.block)
     return stacks[0]
 
 
-def _tensors(matrix: Tensor | Quantised) -> tuple[Tensor, ...]:
-    return matrix[:2] if isinstance(matrix, Quantised) else (matrix,)
+def _tensors(matrix: Tensor | Quantized) -> tuple[Tensor, ...]:
+    return matrix[:2] if isinstance(matrix, Quantized) else (matrix,)
 
 
-def _layout(matrix: Tensor | Quantised) -> object:
-    return (matrix.four_bit, matrix.block) if isinstance(matrix, Quantised) else None
+def _layout(matrix: Tensor | Quantized) -> object:
+    return (matrix.four_bit, matrix.block) if isinstance(matrix, Quantized) else None
 
 
 def _unlike(scope: Scope, expert: int, name: str) -> ModelError:
     return ModelError(
-        f"{scope.prefix}{expert}.{name} is not quantised as the layer's other experts are, "
+        f"{scope.prefix}{expert}.{name} is not quantized as the layer's other experts are, "
         "which is not implemented"
     )

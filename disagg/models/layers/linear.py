@@ -1,4 +1,4 @@
-"""A projection: plain, quantised, or several of those side by side."""
+"""A projection: plain, quantized, or several of those side by side."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""Foretells from a config's patterns which modules its checkpoint holds quantised."""
+"""Foretells from a config's patterns which modules its checkpoint holds quantized."""
 
 import re
 from functools import cache
@@ -8,15 +8,15 @@ import torch
 from disagg.common.errors import ModelError
 from disagg.models.quantization.scheme import CHANNEL, Scheme
 from disagg_kernels.packing import E4M3
-from disagg_kernels.quantised.matrix import Quantised
+from disagg_kernels.quantized.matrix import Quantized
 
 # A config's patterns use the names of its checkpoint, which may be any of these.
 _ROOTS = "model.", "model.language_model.", "language_model.model."
 _NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
-def outline_quantised(scheme: Scheme, module: str, rows: int, columns: int) -> Quantised | None:
-    """What read_quantised would give, with tensors that have only shapes."""
+def outline_quantized(scheme: Scheme, module: str, rows: int, columns: int) -> Quantized | None:
+    """What read_quantized would give, with tensors that have only shapes."""
     found = next((f for f, targets in scheme.targets.items() if _is_named(module, targets)), None)
     if found is None or _is_named(module, scheme.ignored):
         return None
@@ -26,7 +26,7 @@ def outline_quantised(scheme: Scheme, module: str, rows: int, columns: int) -> Q
     stored = columns // 2 if found.four_bit else columns
     values = torch.empty(rows, stored, dtype=dtypes[0], device="meta")
     scales = torch.empty(found.grid_of(rows, columns), dtype=dtypes[1], device="meta")
-    return Quantised(values, scales, found.block_of(rows, columns))
+    return Quantized(values, scales, found.block_of(rows, columns))
 
 
 def _is_named(module: str, patterns: tuple[str, ...]) -> bool:

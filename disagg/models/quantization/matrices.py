@@ -1,4 +1,4 @@
-"""Cuts, merges and makes quantised matrices. A cut or a seam inside a block makes the blocks
+"""Cuts, merges and makes quantized matrices. A cut or a seam inside a block makes the blocks
 smaller and repeats their scales, so no weight ever changes."""
 
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ from torch import Tensor
 
 from disagg.common.errors import ConfigError
 from disagg.distributed.tensor_parallel import Share
-from disagg_kernels.packing import quantised
-from disagg_kernels.quantised.matrix import Quantised
+from disagg_kernels.packing import quantized
+from disagg_kernels.quantized.matrix import Quantized
 from disagg_kernels.targets import e4m3_of
 
 
-def share_of(matrix: Quantised, rows: Share, columns: Share, device: torch.device) -> Quantised:
+def share_of(matrix: Quantized, rows: Share, columns: Share, device: torch.device) -> Quantized:
     """A copy, on the device and in its e4m3."""
     each = 2 if matrix.four_bit else 1
     if columns.count % each:
@@ -28,32 +28,32 @@ def share_of(matrix: Quantised, rows: Share, columns: Share, device: torch.devic
     values, scales = (
         x.to(device, memory_format=torch.contiguous_format, copy=True) for x in (values, scales)
     )
-    return Quantised(values, scales, (block[0], block[1])).held_in(e4m3_of(device))
+    return Quantized(values, scales, (block[0], block[1])).held_in(e4m3_of(device))
 
 
-def can_merge(a: Tensor | Quantised, b: Tensor | Quantised) -> bool:
-    if isinstance(a, Quantised) and isinstance(b, Quantised):
+def can_merge(a: Tensor | Quantized, b: Tensor | Quantized) -> bool:
+    if isinstance(a, Quantized) and isinstance(b, Quantized):
         return (a.four_bit, a.block[1]) == (b.four_bit, b.block[1])
     return type(a) is type(b)
 
 
-def merged(matrices: Sequence[Tensor | Quantised]) -> Tensor | Quantised:
+def merged(matrices: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
     """Matrices that can merge, one above the other."""
     if len(matrices) == 1:
         return matrices[0]
-    pieces = [matrix for matrix in matrices if isinstance(matrix, Quantised)]
+    pieces = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
     if not pieces:
         return torch.cat([matrix for matrix in matrices if isinstance(matrix, Tensor)])
     high = gcd(*(p.block[0] for p in pieces), *(len(p.values) for p in pieces[:-1]))
     scales = [_regridded(p.scales, 0, p.block[0], high, Share.of(len(p.values))) for p in pieces]
     values = torch.cat([p.values.view(torch.uint8) for p in pieces]).view(pieces[0].values.dtype)
-    return Quantised(values, torch.cat(scales), (high, pieces[0].block[1]))
+    return Quantized(values, torch.cat(scales), (high, pieces[0].block[1]))
 
 
-def in_fp8(weight: Tensor) -> Quantised:
+def in_fp8(weight: Tensor) -> Quantized:
     """With a scale for each row, which the fp8 tensor cores can leave until the sum is done."""
-    values, scales = quantised(weight.float(), "arbitrary_fp32")
-    return Quantised(values.view(e4m3_of(weight.device)), scales[:, None], (1, weight.shape[1]))
+    values, scales = quantized(weight.float(), "arbitrary_fp32")
+    return Quantized(values.view(e4m3_of(weight.device)), scales[:, None], (1, weight.shape[1]))
 
 
 def _regridded(scales: Tensor, axis: int, block: int, smaller: int, share: Share) -> Tensor:

@@ -55,7 +55,7 @@ def read_scheme(config: Fields) -> Scheme:
     return Scheme(reader(section), ignored)
 
 
-def quantises_while_loading(quantization: str | None, scheme: Scheme) -> bool:
+def quantizes_while_loading(quantization: str | None, scheme: Scheme) -> bool:
     """From --quantization. A checkpoint that is fp8 already is served as it is."""
     if quantization not in (None, "fp8"):
         raise ConfigError(f"--quantization {quantization} is not implemented; fp8 is")

@@ -1,4 +1,4 @@
-"""Reads a quantised matrix from a checkpoint. Its block comes from the config, never from a guess
+"""Reads a quantized matrix from a checkpoint. Its block comes from the config, never from a guess
 at the shapes: 600 rows under 5 scales would pass for blocks of 120."""
 
 from math import prod
@@ -9,17 +9,17 @@ from disagg.common.errors import ModelError
 from disagg.models.checkpoint import FLOATS, Checkpoint
 from disagg.models.quantization.scheme import MXFP4, Format, Scheme
 from disagg_kernels.packing import E4M3
-from disagg_kernels.quantised.matrix import Quantised, from_exponents
+from disagg_kernels.quantized.matrix import Quantized, from_exponents
 
 _EXPONENTS = torch.uint8, torch.float8_e8m0fnu
 # Despite its name, the first is multiplied by too.
 _SCALES = "weight_scale_inv", "weight_scale"
 
 
-def read_quantised(
+def read_quantized(
     checkpoint: Checkpoint, scheme: Scheme, module: str, rows: int, columns: int
-) -> Quantised | None:
-    """The whole matrix, with its values still in the file. None if it is not quantised."""
+) -> Quantized | None:
+    """The whole matrix, with its values still in the file. None if it is not quantized."""
     if not scheme.targets:
         return None
     weight = f"{module}.weight" + "_packed" * checkpoint.has(f"{module}.weight_packed")
@@ -32,15 +32,15 @@ def read_quantised(
     if dtype in (torch.uint8, torch.int8) and MXFP4 in scheme.targets:
         values = checkpoint.read(weight, (rows, columns // 2), [dtype]).view(torch.uint8)
         exponents = checkpoint.read(scale, MXFP4.grid_of(rows, columns), _EXPONENTS)
-        return Quantised(values, exponents.view(torch.uint8), MXFP4.block_of(rows, columns))
+        return Quantized(values, exponents.view(torch.uint8), MXFP4.block_of(rows, columns))
 
     values = checkpoint.read(weight, (rows, columns), [E4M3])
     found = _fp8_format(scheme, scale, checkpoint.shape_of(scale), rows, columns)
     scales = checkpoint.read(scale, found.grid_of(rows, columns), (*FLOATS, *_EXPONENTS))
     scales = from_exponents(scales) if scales.dtype in _EXPONENTS else scales.float()
     if found.rows is None:  # for each row, so that matrices can be merged
-        return Quantised(values, scales.expand(rows, 1), (1, columns))
-    return Quantised(values, scales, found.block_of(rows, columns))
+        return Quantized(values, scales.expand(rows, 1), (1, columns))
+    return Quantized(values, scales, found.block_of(rows, columns))
 
 
 def _fp8_format(

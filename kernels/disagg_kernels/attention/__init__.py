@@ -32,5 +32,5 @@ def _check(q: Tensor, cache: GqaCache, sequences: Sequences) -> None:
     require_shape("q", q, len(sequences.owners), q.shape[1], shape[3])
     require_dense("the key cache", cache.keys, *shape)
     require_dense("the value cache", cache.values, *shape)
-    require(cache.quantised or cache.keys.dtype == q.dtype, "the cache must be e4m3, or as q")
+    require(cache.quantized or cache.keys.dtype == q.dtype, "the cache must be e4m3, or as q")
     require(q.shape[1] % shape[2] == 0, "query heads must be a multiple of key heads")

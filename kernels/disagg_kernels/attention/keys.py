@@ -30,14 +30,14 @@ class GqaCache(NamedTuple):
     value_scale: float = 1.0
 
     @property
-    def quantised(self) -> bool:
+    def quantized(self) -> bool:
         return self.keys.dtype in SHRINK
 
     def read(self, pick: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Keys:
         """The entries that `pick` takes from each pool."""
 
         def one(pool: Tensor, scale: float) -> Tensor:
-            if not self.quantised:
+            if not self.quantized:
                 return pick(pool)
             return pick(pool.view(torch.uint8)).view(pool.dtype).to(dtype).mul_(scale)
 

@@ -37,7 +37,7 @@ def _apart(records, STRIDE: tl.constexpr):
 
 
 @triton.jit
-def _dequantised(values, scales_ptrs, valid, DIM: tl.constexpr):
+def _dequantized(values, scales_ptrs, valid, DIM: tl.constexpr):
     """values [rows, block] times the scale of each 128 of them."""
     WIDTH: tl.constexpr = min(SCALED_TILE, values.shape[1])
     TILES: tl.constexpr = values.shape[1] // WIDTH
@@ -99,7 +99,7 @@ def _attend_rows(
             valid, records = rows >= 0, rows.to(tl.int64) * KV_HEADS + kv_head
             keys = load_tile(key_ptr + _apart(records, RECORD), valid, DIM, BLOCK_D)
             if scales_ptr is not None:
-                keys = _dequantised(keys, scales_ptr + _apart(records, RECORD // 4), valid, DIM)
+                keys = _dequantized(keys, scales_ptr + _apart(records, RECORD // 4), valid, DIM)
             keys = keys.to(q.dtype)
             scores = dot(q, tl.trans(keys))
             if SHARED > 0:

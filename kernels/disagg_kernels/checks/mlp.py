@@ -1,4 +1,4 @@
-"""Probes of the MLPs and of the products with quantised weights. They use a layer's own weights,
+"""Probes of the MLPs and of the products with quantized weights. They use a layer's own weights,
 which takes no memory. Weights that are only outlined, on the meta device, are drawn."""
 
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from disagg_kernels.checks.draw import Draw
 from disagg_kernels.moe import Limit, Routing
 from disagg_kernels.operation import Form
-from disagg_kernels.quantised.matrix import Quantised
+from disagg_kernels.quantized.matrix import Quantized
 from disagg_kernels.targets import e4m3_of
 
 USED_EXPERTS = 16  # the reference takes them one at a time
@@ -45,11 +45,11 @@ def moe_experts(
     return [run(x, experts, shares, gate_up, down, limit, addend) for addend in addends]
 
 
-quantised_experts = moe_experts
+quantized_experts = moe_experts
 
 
-def quantised_linear(
-    run: Form, draw: Draw, weights: tuple[Quantised], biased: bool
+def quantized_linear(
+    run: Form, draw: Draw, weights: tuple[Quantized], biased: bool
 ) -> list[Tensor]:
     matrix = _real(draw, weights[0], [...])
     rows, columns = matrix.shape
@@ -60,7 +60,7 @@ def quantised_linear(
 
 def _real(draw: Draw, matrix: Any, used: list[Any]) -> Any:
     """Of an outline, only the parts with these indices are given values."""
-    held = matrix.values if isinstance(matrix, Quantised) else matrix
+    held = matrix.values if isinstance(matrix, Quantized) else matrix
     if not held.is_meta:
         return matrix
     dtype = e4m3_of(draw.device) if held.is_floating_point() and held.itemsize == 1 else held.dtype
@@ -71,9 +71,9 @@ def _real(draw: Draw, matrix: Any, used: list[Any]) -> Any:
             values[at] = draw.integers(0, 255, *shape)
         else:
             values[at] = (draw.fp32(*shape) * (32 if held.itemsize == 1 else size)).to(dtype)
-    if not isinstance(matrix, Quantised):
+    if not isinstance(matrix, Quantized):
         return values
     scales = draw.uniform(0.5, 1.5, *matrix.scales.shape) * size
     if matrix.four_bit:
-        return Quantised(values, (scales.log2() + 126).to(torch.uint8), matrix.block)
-    return Quantised(values, scales / 32, matrix.block)
+        return Quantized(values, (scales.log2() + 126).to(torch.uint8), matrix.block)
+    return Quantized(values, scales / 32, matrix.block)

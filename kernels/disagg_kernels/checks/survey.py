@@ -17,13 +17,13 @@ from disagg_kernels import (
     mla,
     moe,
     norm,
-    quantised,
+    quantized,
     rope,
     sampling,
 )
 from disagg_kernels.operation import Operation
 from disagg_kernels.packing import E4M3, ScaleFormat
-from disagg_kernels.quantised.matrix import Quantised
+from disagg_kernels.quantized.matrix import Quantized
 from disagg_kernels.targets import target_of
 
 Use = tuple[Operation[..., Any], dict[str, Any]]
@@ -84,18 +84,18 @@ def _paged(stored: torch.dtype, scales: ScaleFormat | None) -> Iterator[Use]:
 def _products(held: torch.dtype, block: tuple[int, int | None]) -> Iterator[Use]:
     four_bit = held == torch.uint8
 
-    def outline(*shape: int) -> Quantised:
+    def outline(*shape: int) -> Quantized:
         *leading, rows, columns = shape
         high, wide = block[0], block[1] or columns
         values = torch.empty(*leading, rows, columns // (1 + four_bit), dtype=held, device="meta")
         scales = torch.empty(*leading, rows // high, columns // wide, device="meta")
-        return Quantised(values, scales, (high, wide))
+        return Quantized(values, scales, (high, wide))
 
     common: dict[str, Any] = dict(four_bit=four_bit)
-    yield quantised.quantised_linear, dict(common, weights=(outline(WIDTH, HIDDEN),), biased=False)
+    yield quantized.quantized_linear, dict(common, weights=(outline(WIDTH, HIDDEN),), biased=False)
     stacks = tuple(outline(*shape) for shape in _stack_shapes())
     limit = moe.SoftLimits(4.0, 25.0) if four_bit else None
-    yield quantised.quantised_experts, dict(common, weights=stacks, active=2, limit=limit)
+    yield quantized.quantized_experts, dict(common, weights=stacks, active=2, limit=limit)
 
 
 def _stack_shapes() -> list[tuple[int, int, int]]:

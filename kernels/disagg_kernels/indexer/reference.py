@@ -3,7 +3,7 @@ from torch import Tensor
 
 from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import LEAST_QUERY, Pooling, Selection
-from disagg_kernels.packing import SHRINK, ScaleFormat, quantised
+from disagg_kernels.packing import SHRINK, ScaleFormat, quantized
 from disagg_kernels.paging import read_range, rows_at
 
 QUERY_TILE = 128  # bounds the scores
@@ -35,7 +35,7 @@ def index_cache_write(
         entries = torch.arange(first, first + len(finished), device=keys.device)
         rows = rows_at(sequences.page_table[n, None], entries[None], cache.shape[1])
         if key_scales is not None and scale_format:
-            finished, key_scales.flatten()[rows[0]] = quantised(finished, scale_format)
+            finished, key_scales.flatten()[rows[0]] = quantized(finished, scale_format)
         cache.view(finished.dtype).flatten(0, 1)[rows[0]] = finished
 
 

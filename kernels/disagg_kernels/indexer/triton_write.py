@@ -8,7 +8,7 @@ from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Pooling
 from disagg_kernels.packing import ScaleFormat
 from disagg_kernels.triton_common import load_tile, store_tile
-from disagg_kernels.triton_packing import quantised, scale_rule
+from disagg_kernels.triton_packing import quantized, scale_rule
 
 
 @triton.jit
@@ -63,7 +63,7 @@ def _write(
     stored = key.to(keys_ptr.dtype.element_ty)[None, :]
     if scales_ptr is not None:
         E4M3: tl.constexpr = cache_ptr.dtype.element_ty
-        stored, scales = quantised(stored.to(tl.float32), LEAST_SCALE, POW2, E4M3)
+        stored, scales = quantized(stored.to(tl.float32), LEAST_SCALE, POW2, E4M3)
         tl.store(scales_ptr + row, scales, finishes)
     store_tile(cache_ptr + row * DIM, stored, tl.broadcast_to(finishes, (1,)), DIM)
 

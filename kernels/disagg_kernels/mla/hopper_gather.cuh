@@ -29,7 +29,7 @@ struct Tiles {
 
 // Four e4m3 values times a scale. Moved into a bf16's fields, a value reads 2^-120 times too small,
 // and the scale makes up for that. It comes as two bf16 terms, so its low bits count too.
-DEVICE uint2 dequantised(u32 values, u32 high, u32 low) {
+DEVICE uint2 dequantized(u32 values, u32 high, u32 low) {
   u32 first = sign_extended<0>(values) << 4 & 0x87f087f0, second = sign_extended<2>(values) << 4 & 0x87f087f0;
   return {fma_bf16(first, high, mul_bf16(first, low)), fma_bf16(second, high, mul_bf16(second, low))};
 }
@@ -45,7 +45,7 @@ struct PackedPart {
     scales = load_once(units + RANK / 16);
   }
 
-  // A key that is not valid has read row 0. No byte dequantises to NaN, so a scale of 0 clears it.
+  // A key that is not valid has read row 0. No byte dequantizes to NaN, so a scale of 0 clears it.
   DEVICE void write(Block& block, int key, bool valid) const {
     // Half of the lanes store their second unit first, so that eight lanes use all banks.
     int lane = threadIdx.x % 8, swapped = lane / 4;
@@ -59,7 +59,7 @@ struct PackedPart {
 #pragma unroll
       for (int turn = 0; turn < 2; turn++) {
         bool second = turn != swapped;
-        uint2 left = dequantised(second ? v.z : v.x, high, low), right = dequantised(second ? v.w : v.y, high, low);
+        uint2 left = dequantized(second ? v.z : v.x, high, low), right = dequantized(second ? v.w : v.y, high, low);
         block[2 * group + swapped].unit(key, lane % 4 * 2 + second) = {left.x, left.y, right.x, right.y};
       }
     }

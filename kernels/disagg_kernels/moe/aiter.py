@@ -45,7 +45,7 @@ def mixture(
     gate_up: Tensor,
     down: Tensor,
     addend: Tensor | None,
-    **quantisation: Any,
+    **quantization: Any,
 ) -> Tensor:
     shuffled = all(getattr(matrix, "is_shuffled", False) for matrix in (gate_up, down))
     require(shuffled, "the aiter backend takes experts from Operation.arranged")
@@ -56,6 +56,6 @@ def mixture(
         topk_weight=weights,
         topk_ids=experts,
         activation=ActivationType.Silu,
-        **quantisation,
+        **quantization,
     )
     return out if addend is None else out.add_(addend)

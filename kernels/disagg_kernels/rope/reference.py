@@ -45,7 +45,7 @@ def gqa_cache_write(
         (k, cache.keys, cache.key_scale),
         (v, cache.values, cache.value_scale),
     ):
-        if cache.quantised:
+        if cache.quantized:
             new, pool = e4m3_bytes(new.float() / scale), pool.view(torch.uint8)
         _store(pool, cache_rows, new)
 

@@ -8,7 +8,7 @@ from disagg_kernels import packing
 from disagg_kernels.attention.keys import GqaCache
 from disagg_kernels.rope import Rotation
 from disagg_kernels.triton_common import load_tile, store_tile
-from disagg_kernels.triton_packing import e4m3, quantised, scale_rule
+from disagg_kernels.triton_packing import e4m3, quantized, scale_rule
 
 TILE = tl.constexpr(packing.TILE)
 
@@ -60,7 +60,7 @@ def _pack(
     tiles = tl.arange(0, triton.next_power_of_2(TILES))
     channels = tiles[:, None] * TILE + tl.arange(0, TILE)[None, :]
     x = tl.load(latent_ptr + channels, channels < RANK, other=0.0).to(tl.float32)
-    values, scales = quantised(x, LEAST_SCALE, POW2, values_ptr.dtype.element_ty)
+    values, scales = quantized(x, LEAST_SCALE, POW2, values_ptr.dtype.element_ty)
     tl.store(values_ptr + channels, values, (channels < RANK) & write)
     tl.store(scales_ptr + tiles, scales, (tiles < TILES) & write)
 
@@ -146,7 +146,7 @@ def rope_cache_write(
 def gqa_cache_write(
     q: Tensor, k: Tensor, v: Tensor, rotation: Rotation, cache: GqaCache, cache_rows: Tensor
 ) -> None:
-    scales = (cache.key_scale, cache.value_scale) if cache.quantised else (None, None)
+    scales = (cache.key_scale, cache.value_scale) if cache.quantized else (None, None)
     _gqa_write[(len(q),)](
         q, k, v, rotation.cos, rotation.sin, cache.keys, cache.values, cache_rows,
         q.stride(0), k.stride(0), v.stride(0), *scales,

@@ -6,25 +6,25 @@ from torch import Tensor
 
 from disagg_kernels.moe import Limit
 from disagg_kernels.moe import aiter as plain
-from disagg_kernels.quantised.matrix import Quantised
+from disagg_kernels.quantized.matrix import Quantized
 
 
-def obstacle(dtype: torch.dtype, weights: tuple[Quantised, Quantised], limit: Limit) -> str | None:
+def obstacle(dtype: torch.dtype, weights: tuple[Quantized, Quantized], limit: Limit) -> str | None:
     if dtype != torch.bfloat16 or _quant_type(*weights) is None:
         return "it needs bfloat16, and fp8 with a scale for each channel or each 128 x 128"
     return plain.obstacle(dtype, weights, limit)
 
 
-def arrange(weights: Quantised) -> Quantised:
+def arrange(weights: Quantized) -> Quantized:
     return weights._replace(values=plain.arrange(weights.values))
 
 
-def quantised_experts(
+def quantized_experts(
     x: Tensor,
     experts: Tensor,
     weights: Tensor,
-    gate_up: Quantised,
-    down: Quantised,
+    gate_up: Quantized,
+    down: Quantized,
     limit: Limit,
     addend: Tensor | None,
 ) -> Tensor:
@@ -34,7 +34,7 @@ def quantised_experts(
     )  # fmt: skip
 
 
-def _quant_type(*matrices: Quantised) -> "QuantType | None":
+def _quant_type(*matrices: Quantized) -> "QuantType | None":
     if any(matrix.four_bit for matrix in matrices):
         return None
     if all(matrix.block == (128, 128) for matrix in matrices):

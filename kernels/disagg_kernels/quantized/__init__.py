@@ -1,6 +1,6 @@
 """Products with weights that stay in 8 or 4 bits.
 
-Each stands for the product with the dequantised weights. For many 16-bit tokens and fp8 weights,
+Each stands for the product with the dequantized weights. For many 16-bit tokens and fp8 weights,
 a backend may first round the inputs to e4m3, with a scale for each token and block of columns.
 """
 
@@ -10,14 +10,14 @@ from torch import Tensor
 from disagg_kernels.moe import Limit, check_mixture
 from disagg_kernels.operation import Form, operation, require_dense, require_shape
 from disagg_kernels.packing import E4M3, E4M3_FNUZ
-from disagg_kernels.quantised.matrix import Quantised
+from disagg_kernels.quantized.matrix import Quantized
 
 _FORMATS = (E4M3, torch.float32), (E4M3_FNUZ, torch.float32), (torch.uint8, torch.uint8)
 
 
 @operation(triton="triton")
-def quantised_linear(
-    form: Form, x: Tensor, matrix: Quantised, bias: Tensor | None = None
+def quantized_linear(
+    form: Form, x: Tensor, matrix: Quantized, bias: Tensor | None = None
 ) -> Tensor:
     """x [T, columns] times the transpose of matrix [rows, columns], plus the bias."""
     rows, columns = matrix.shape
@@ -29,13 +29,13 @@ def quantised_linear(
 
 
 @operation(aiter="aiter", triton="triton")
-def quantised_experts(
+def quantized_experts(
     form: Form,
     x: Tensor,
     experts: Tensor,
     weights: Tensor,
-    gate_up: Quantised,
-    down: Quantised,
+    gate_up: Quantized,
+    down: Quantized,
     limit: Limit,
     addend: Tensor | None = None,
 ) -> Tensor:
@@ -47,7 +47,7 @@ def quantised_experts(
     return form(x, experts, weights, gate_up, down, limit, addend)
 
 
-def _check(name: str, matrix: Quantised, *shape: int) -> None:
+def _check(name: str, matrix: Quantized, *shape: int) -> None:
     (values, scales, (block_rows, block_columns)), (*leading, rows, columns) = matrix, shape
     if (values.dtype, scales.dtype) not in _FORMATS:
         raise ValueError(f"{name} is neither fp8 nor MXFP4")

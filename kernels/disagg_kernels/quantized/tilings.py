@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from disagg_kernels.quantised.matrix import Quantised
+from disagg_kernels.quantized.matrix import Quantized
 from disagg_kernels.targets import target_of
 
 
@@ -90,13 +90,13 @@ def tables_for(device: torch.device) -> tuple[Table, Table]:
     )
 
 
-def choose(table: Table, matrix: Quantised, tokens: float, dtype: torch.dtype) -> Tiling:
+def choose(table: Table, matrix: Quantized, tokens: float, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:
         return _FP32
     return next(tiling for most, tiling in table[scale_span(matrix)].items() if tokens <= most)
 
 
-def scale_span(matrix: Quantised) -> str:
+def scale_span(matrix: Quantized) -> str:
     """Scales of rows apply once, at the end; those of blocks, to each step's product; and those of
     narrower groups, to the weights themselves."""
     if matrix.four_bit:

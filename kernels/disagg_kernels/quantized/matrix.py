@@ -10,7 +10,7 @@ from disagg_kernels.packing import E4M3, E4M3_FNUZ, SHRINK
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
-class Quantised(NamedTuple):
+class Quantized(NamedTuple):
     """[rows, columns], or [experts, rows, columns]. A weight is its value times its block's scale.
 
     fp8: e4m3 values and fp32 scales. MXFP4: uint8 values that hold two e2m1 each, the even column
@@ -30,19 +30,19 @@ class Quantised(NamedTuple):
         *leading, stored = self.values.shape
         return *leading, stored * 2 if self.four_bit else stored
 
-    def expert(self, number: int) -> "Quantised":
-        return Quantised(self.values[number], self.scales[number], self.block)
+    def expert(self, number: int) -> "Quantized":
+        return Quantized(self.values[number], self.scales[number], self.block)
 
-    def held_in(self, e4m3: torch.dtype) -> "Quantised":
+    def held_in(self, e4m3: torch.dtype) -> "Quantized":
         """The same weights, exactly, for a device that has this e4m3."""
         if (self.values.dtype, e4m3) != (E4M3, E4M3_FNUZ):
             return self
         # Only minus zero and NaN have other codes. A NaN in one format is a number in the other.
         codes = self.values.view(torch.uint8)
         codes = codes.masked_fill(codes == 0x80, 0).masked_fill_(codes & 0x7F == 0x7F, 0x80)
-        return Quantised(codes.view(e4m3), self.scales * SHRINK[e4m3], self.block)
+        return Quantized(codes.view(e4m3), self.scales * SHRINK[e4m3], self.block)
 
-    def dequantised(self, dtype: torch.dtype) -> Tensor:
+    def dequantized(self, dtype: torch.dtype) -> Tensor:
         if self.four_bit:
             table = torch.tensor([*_E2M1, *(-x for x in _E2M1)], device=self.values.device)
             codes = torch.stack([self.values & 15, self.values >> 4], -1).flatten(-2)

@@ -1,4 +1,4 @@
-"""One tile of a product with quantised weights, and the two kernels that deal out such tiles.
+"""One tile of a product with quantized weights, and the two kernels that deal out such tiles.
 
 N and K are a matrix's rows and columns, and SCALE_N and SCALE_K those of its blocks. With scales
 of its own, x is e4m3; without, the weights are widened to its dtype in registers.

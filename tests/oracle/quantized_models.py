@@ -1,4 +1,4 @@
-"""Quantised copies of a checkpoint, as publishers write them, each beside an fp32 twin that holds
+"""Quantized copies of a checkpoint, as publishers write them, each beside an fp32 twin that holds
 the numbers which the copy stands for. The twin is what an oracle loads."""
 
 import json
@@ -68,7 +68,7 @@ def _mxfp4(weight):
     return dict(weight_packed=packed, weight_scale=(exponents[..., 0] + 127).byte()), numbers
 
 
-def _quantise(scheme, weight):
+def _quantize(scheme, weight):
     """The module's tensors, and the numbers that they stand for."""
     if scheme == "mxfp4":
         return _mxfp4(weight)
@@ -87,8 +87,8 @@ def _quantise(scheme, weight):
 
 
 def make(source, out, scheme, spared=(), extra=None):
-    """The quantised folder and its twin. Modules whose names end in one of `spared` stay as they
-    are, and are listed in the config. `extra` tensors go to the quantised copy alone."""
+    """The quantized folder and its twin. Modules whose names end in one of `spared` stay as they
+    are, and are listed in the config. `extra` tensors go to the quantized copy alone."""
     folder, twin = (shutil.copytree(source, Path(out) / name) for name in (scheme, "twin"))
     stored, plain, ignored = dict(extra or {}), {}, ["lm_head"]
     for name, tensor in load_file(Path(source) / "model.safetensors").items():
@@ -97,7 +97,7 @@ def make(source, out, scheme, spared=(), extra=None):
             ignored.append(module)
         elif re.fullmatch(EXPERTS if scheme == "mxfp4" else PROJECTIONS, name):
             is_query = name.endswith("_res_proj.weight")  # a vector, in Kimi-K3
-            tensors, tensor = (None, tensor) if is_query else _quantise(scheme, tensor)
+            tensors, tensor = (None, tensor) if is_query else _quantize(scheme, tensor)
         stored |= {f"{module}.{k}": v for k, v in tensors.items()} if tensors else {name: tensor}
         plain[name] = tensor
     save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})

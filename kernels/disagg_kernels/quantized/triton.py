@@ -6,10 +6,10 @@ from torch import Tensor
 
 from disagg_kernels.moe import Limit
 from disagg_kernels.moe.triton_experts import combine, sort_pairs, swiglu
-from disagg_kernels.quantised.matrix import Quantised
-from disagg_kernels.quantised.tilings import Tiling, choose, tables_for
-from disagg_kernels.quantised.triton_product import expert_product, linear_product
-from disagg_kernels.quantised.triton_round import rounded
+from disagg_kernels.quantized.matrix import Quantized
+from disagg_kernels.quantized.tilings import Tiling, choose, tables_for
+from disagg_kernels.quantized.triton_product import expert_product, linear_product
+from disagg_kernels.quantized.triton_round import rounded
 from disagg_kernels.targets import Target
 
 LEAST_SPLIT_COLUMNS = 512
@@ -19,8 +19,8 @@ def obstacle(target: Target, four_bit: bool) -> str | None:
     return None if four_bit else target.fp8_obstacle
 
 
-def quantised_linear(
-    x: Tensor, matrix: Quantised, bias: Tensor | None, tiling: Tiling | None = None
+def quantized_linear(
+    x: Tensor, matrix: Quantized, bias: Tensor | None, tiling: Tiling | None = None
 ) -> Tensor:
     tokens, (rows, columns) = x.shape[0], matrix.shape
     tiling = tiling or choose(tables_for(x.device)[0], matrix, tokens, x.dtype)
@@ -40,12 +40,12 @@ def quantised_linear(
     return combine(out, splits, None, x.dtype) if splits > 1 else out
 
 
-def quantised_experts(
+def quantized_experts(
     x: Tensor,
     experts: Tensor,
     weights: Tensor,
-    gate_up: Quantised,
-    down: Quantised,
+    gate_up: Quantized,
+    down: Quantized,
     limit: Limit,
     addend: Tensor | None,
 ) -> Tensor:
@@ -53,7 +53,7 @@ def quantised_experts(
     order, bounds = sort_pairs(experts, count)
 
     def product(
-        source: tuple[Tensor, Tensor | None], matrix: Quantised, cut: Tiling, scale: Tensor | None
+        source: tuple[Tensor, Tensor | None], matrix: Quantized, cut: Tiling, scale: Tensor | None
     ) -> Tensor:
         _, rows, columns = matrix.shape
         out, tiles = x.new_empty(pairs, rows), min(pairs, pairs // cut.tokens + count)
