@@ -1,4 +1,4 @@
-"""Whether AMD's AITER is there, and the version that the adapters were written against."""
+"""Detects AMD's AITER, and records the version that the adapters target."""
 
 import importlib.util
 from functools import cache

@@ -1,4 +1,4 @@
-"""The one record of a step's shape. It is built once, on the host, and serves every backend."""
+"""Batch metadata of a step. It is built once, on the host, and serves every backend."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -76,7 +76,7 @@ class Sequences:
 
     @cached_property
     def pasts(self) -> list[Pasts]:
-        """For reference decoding, which would otherwise work this out again in every layer."""
+        """Each token's cache rows, computed once for all layers of reference decoding."""
         return group_pasts(self.page_table[self.owners], self.positions, self.page_size)
 
 
@@ -117,8 +117,11 @@ class Batch:
 
 
 class FixedBatch:
-    """A batch of decoding requests with `length` tokens each, at addresses that never change, for a
-    CUDA graph to read. It is as large as `page_table`. Its host copies describe only padding."""
+    """Batch metadata for CUDA graphs.
+
+    A batch of decoding requests with `length` tokens each, at addresses that never change, for a
+    CUDA graph to read. It is as large as `page_table`. Its host copies describe only padding.
+    """
 
     def __init__(self, page_table: Tensor, page_size: int, length: int = 1) -> None:
         self._table, self._page_size, size = page_table, page_size, len(page_table)

@@ -13,7 +13,7 @@ Grid = tuple[int, int, int]
 
 
 class CudaProgram(NamedTuple):
-    """The kernel `name` takes one struct, `Arguments`."""
+    """A CUDA kernel's sources and launch shape. The kernel takes one struct, `Arguments`."""
 
     name: str
     sources: tuple[str, ...]  # within this package, joined in order

@@ -1,5 +1,8 @@
-"""CUDA C++ compiled when it is first needed. PyTorch's CUDA builds bring NVRTC and its bindings,
-so installing needs no compiler."""
+"""Compiles and launches CUDA C++ through NVRTC.
+
+PyTorch's CUDA builds bring NVRTC and its bindings,
+so installing needs no compiler.
+"""
 
 import ctypes
 import hashlib
@@ -27,7 +30,7 @@ def compile_cubin(source: str, architecture: str) -> bytes:
 
 
 def cached_cubin(source: str, architecture: str) -> bytes:
-    """Kept on disk with Triton's kernels."""
+    """Compiles the source, or reads its cubin from Triton's disk cache."""
     key = hashlib.sha256(f"{nvrtc.nvrtcVersion()} {architecture} {source}".encode()).hexdigest()
     cache, name = get_cache_manager(key), "kernel.cubin"
     path = cache.get_file(name) or cache.put(compile_cubin(source, architecture), name)

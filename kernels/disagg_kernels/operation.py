@@ -46,12 +46,12 @@ class Operation(Generic[P, R]):
         return getattr(self._module(backend), "CAVEAT", None)
 
     def arranged(self, backend: str, weights: W) -> W:
-        """In the order in which the backend reads them, if its module has a function `arrange`."""
+        """The weights in the backend's layout, if its module has a function `arrange`."""
         arrange = getattr(self._module(backend), "arrange", None)
         return arrange(weights) if arrange else weights
 
     def _module(self, backend: str) -> ModuleType:
-        """Imported only when asked for, so that none loads where it cannot run."""
+        """The backend's module, imported late so that none loads where it cannot run."""
         return importlib.import_module(f"{self._entry.__module__}.{self._modules[backend]}")
 
 
@@ -67,7 +67,7 @@ def require(condition: bool, message: str) -> None:
 
 
 def require_shape(name: str, tensor: Tensor, *shape: int) -> None:
-    """Kernels take strides for the leading axes only, so the last must also be dense."""
+    """Checks the shape, and that the last axis is contiguous, as every kernel assumes."""
     if tensor.shape != shape:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, expected {shape}")
     if shape[-1] > 1 and tensor.numel() and tensor.stride(-1) != 1:
@@ -81,7 +81,7 @@ def require_dense(name: str, tensor: Tensor, *shape: int) -> None:
 
 
 def require_packed_heads(name: str, tensor: Tensor, tokens: int, heads: int, width: int) -> None:
-    """A slice of a merged projection: any stride between tokens, heads side by side."""
+    """Checks that heads are adjacent. Tokens may have any stride, as in a merged projection."""
     require_shape(name, tensor, tokens, heads, width)
     if heads > 1 and tensor.stride(1) != width:
         raise ValueError(f"the heads of {name} must be adjacent")

@@ -1,4 +1,4 @@
-"""The kinds of GPU, and what a kernel may count on in each."""
+"""GPU architectures, and the features that kernels may use on each."""
 
 from functools import cache
 from typing import NamedTuple
@@ -15,8 +15,11 @@ class Target(NamedTuple):
 
     @property
     def large_tiles(self) -> bool:
-        """Triton's launches use the tiles that were tuned on an H100, as the interpreter does.
-        The others fit the shared memory of the smallest GPUs: 99 KiB of NVIDIA's, 64 of AMD's."""
+        """Whether the GPU has an H100's shared memory.
+
+        Triton's launches use the tiles that were tuned on an H100, as the interpreter does.
+        The others fit the shared memory of the smallest GPUs: 99 KiB of NVIDIA's, 64 of AMD's.
+        """
         return self.name in ("sm_90", "cpu")
 
     @property
@@ -43,7 +46,7 @@ def target_of(device: torch.device) -> Target:
 
 @cache
 def e4m3_of(device: torch.device) -> torch.dtype:
-    """What 8-bit caches and weights are held in there."""
+    """The fp8 dtype of caches and weights on this device."""
     return target_of(device).e4m3
 
 

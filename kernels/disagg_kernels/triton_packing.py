@@ -1,4 +1,4 @@
-"""Writing the formats of packing.py."""
+"""Triton helpers that quantize to the fp8 cache formats of packing.py."""
 
 import triton
 import triton.language as tl

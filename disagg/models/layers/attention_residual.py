@@ -18,7 +18,7 @@ class AttentionResiduals:
         hidden, layers = config.count("hidden_size"), config.count("num_hidden_layers")
 
         def query(scope: Scope, name: str) -> Tensor:
-            """The weight of the candidates' norm goes into the vector that they are dotted with."""
+            """A sublayer's query, with the weight of the candidates' norm folded in."""
             gain = scope.tensor(f"{name}_res_norm.weight", hidden, dtype=torch.float32)
             return gain * scope.tensor(f"{name}_res_proj.weight", hidden, dtype=torch.float32)
 
@@ -37,7 +37,7 @@ class AttentionResiduals:
 
 
 class _Banked:
-    """An output is added by the next read, in the same launch."""
+    """The attention residual of one step. The next read adds an output, in the same launch."""
 
     def __init__(self, model: AttentionResiduals, x: Tensor) -> None:
         self._model, self._sum = model, x

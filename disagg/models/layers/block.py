@@ -22,7 +22,7 @@ class Attention(Protocol):
 
 
 class Block:
-    """Each rank's attention and feed-forward give one term of their outputs, summed here."""
+    """A decoder layer. It all-reduces the ranks' attention and feed-forward outputs."""
 
     def __init__(
         self, scope: Scope, config: Fields, attention: Attention, mlp: Callable[[Tensor], Tensor]
@@ -38,7 +38,7 @@ class Block:
         )
 
     def __call__(self, residual: Residual, step: Step, wanted: Tensor | None = None) -> None:
-        """Every token reaches the cache. With `wanted`, only those rows go on from there."""
+        """Runs the layer. Every token reaches the KV cache; only the `wanted` rows go on."""
         residual.write(self._attend(residual.read(self._before_attention), step))
         if wanted is not None:
             residual.keep(wanted)

@@ -1,4 +1,4 @@
-"""The embedding and the head. Each rank holds a run of the token ids."""
+"""The embedding and the LM head, sharded by token id."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,5 +26,5 @@ class EmbeddingAndHead:
         return self._ranks.sum(x)
 
     def logits(self, x: Tensor) -> Tensor:
-        """In fp32, and of every token id on every rank."""
+        """fp32 logits of the whole vocabulary, on every rank."""
         return self._ranks.gather(self._head.to_float32(x))

@@ -1,5 +1,8 @@
-"""The routed experts of a layer, stacked. Each rank holds a share of every expert's width, so the
-ranks always have equal work."""
+"""Loads a layer's routed experts.
+
+The routed experts of a layer, stacked. Each rank holds a share of every expert's width, so the
+ranks always have equal work.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -14,7 +14,7 @@ from disagg_kernels.indexer import Selection
 
 class HostCacheReader:
     def __init__(self, scope: Scope, latents: CachePart, selects: bool) -> None:
-        """Unless the layer `selects`, it has the selection, and so the places, of the last."""
+        """A layer that does not select reuses the previous layer's selection and places."""
         self._layer, self._selects = scope.layer, selects
         self._place = scope.bind(hot_place, selected=latents.selected)
         self._fetch = scope.bind(hot_fetch, width=latents.shape[0], stored=latents.dtype)

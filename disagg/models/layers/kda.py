@@ -19,7 +19,7 @@ from disagg_kernels.norm import gated_norm
 
 
 class Kda:
-    """The output gate has rank `dim`, like the decay's, unless it is a `full_gate`."""
+    """A KDA layer. Its output gate has rank `dim`, like the decay's, unless it is a `full_gate`."""
 
     def __init__(
         self, scope: Scope, config: Fields, *, lower_bound: float | None, full_gate: bool = False

@@ -56,7 +56,7 @@ class Moe:
 
 
 class LatentMoe(Moe):
-    """The routed experts work in a narrower space. The router and the shared expert do not."""
+    """MoE whose routed experts work in a narrower space; the router and shared expert do not."""
 
     def __init__(self, scope: Scope, config: Fields, limit: Limit, latent: int) -> None:
         super().__init__(scope, config, limit, latent)

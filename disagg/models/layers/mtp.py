@@ -21,14 +21,14 @@ from disagg.models.step import Step
 
 
 class MtpSpec(NamedTuple):
-    """How a family builds it. Its residual is a plain sum, whatever the model's."""
+    """How a family builds its MTP layer, whose residual is always a plain sum."""
 
     make_block: Callable[[Scope], Block]
     takes_normed: bool = True  # hidden states pass the final norm on their way to it
 
 
 class MtpLayer:
-    """It shares the model's embedding and head, of which a checkpoint may hold second copies."""
+    """The MTP layer. It uses the model's embedding and head, not a checkpoint's second copies."""
 
     def __init__(
         self,

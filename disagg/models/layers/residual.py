@@ -1,4 +1,4 @@
-"""What flows from block to block. A sublayer reads its input here, and writes its output back."""
+"""The residual stream, from which a sublayer reads its input and to which it writes its output."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -38,7 +38,7 @@ class Residual(Protocol):
 
 
 class Sum:
-    """An output is added by the next read, in the same launch as its norm."""
+    """A plain residual. The next read adds an output, in the same launch as its norm."""
 
     def __init__(self, x: Tensor) -> None:
         self._x = x

@@ -1,1 +1,1 @@
-"""Weights in 8 or 4 bits: what a config declares, what a checkpoint holds, and their shares."""
+"""Quantized checkpoints: config parsing, loading and sharding."""

@@ -1,4 +1,4 @@
-"""Foretells from a config's patterns which modules its checkpoint holds quantized."""
+"""Predicts from a config's patterns which modules are quantized, for a dry run."""
 
 import re
 from functools import cache

@@ -1,5 +1,8 @@
-"""Cuts, merges and makes quantized matrices. A cut or a seam inside a block makes the blocks
-smaller and repeats their scales, so no weight ever changes."""
+"""Shards, merges and creates quantized matrices.
+
+Cuts, merges and makes quantized matrices. A cut or a seam inside a block makes the blocks
+smaller and repeats their scales, so no weight ever changes.
+"""
 
 from collections.abc import Sequence
 from math import gcd
@@ -15,7 +18,7 @@ from disagg_kernels.targets import e4m3_of
 
 
 def share_of(matrix: Quantized, rows: Share, columns: Share, device: torch.device) -> Quantized:
-    """A copy, on the device and in its e4m3."""
+    """One rank's shard of the matrix, copied to the device and into its e4m3."""
     each = 2 if matrix.four_bit else 1
     if columns.count % each:
         raise ConfigError(f"--tensor-parallel leaves {columns.count} MXFP4 columns, an odd number")
@@ -38,7 +41,7 @@ def can_merge(a: Tensor | Quantized, b: Tensor | Quantized) -> bool:
 
 
 def merged(matrices: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
-    """Matrices that can merge, one above the other."""
+    """Concatenates the rows of matrices for which `can_merge` holds."""
     if len(matrices) == 1:
         return matrices[0]
     pieces = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
@@ -51,7 +54,7 @@ def merged(matrices: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
 
 
 def in_fp8(weight: Tensor) -> Quantized:
-    """With a scale for each row, which the fp8 tensor cores can leave until the sum is done."""
+    """Quantizes to fp8 with a scale for each row, which a GEMM applies after its sum."""
     values, scales = quantized(weight.float(), "arbitrary_fp32")
     return Quantized(values.view(e4m3_of(weight.device)), scales[:, None], (1, weight.shape[1]))
 

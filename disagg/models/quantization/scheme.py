@@ -1,4 +1,4 @@
-"""What config.json's quantization_config declares. Anything else in its place is refused."""
+"""Parses config.json's quantization_config, and refuses what is not implemented."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -30,8 +30,11 @@ _IGNORING = "ignore", "ignored_layers", "modules_to_not_convert", "exclude_modul
 
 
 class Scheme(NamedTuple):
-    """Loading takes each matrix in whichever of the formats its tensors have. The patterns of
-    module names serve only to foretell that without the tensors."""
+    """The formats that a checkpoint declares, and the modules that each applies to.
+
+    Loading takes each matrix in whichever of the formats its tensors have. The patterns of
+    module names serve only to foretell that without the tensors.
+    """
 
     targets: _Targets
     ignored: tuple[str, ...] = ()

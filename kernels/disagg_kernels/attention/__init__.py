@@ -11,7 +11,10 @@ from disagg_kernels.operation import Form, operation, require, require_dense, re
 def gqa_prefill(
     form: Form, q: Tensor, k: Tensor, v: Tensor, cache: GqaCache, sequences: Sequences, scale: float
 ) -> Tensor:
-    """q [T, H, d] against each sequence's cached history and this chunk's own k and v."""
+    """Causal attention for prefill chunks.
+
+    q [T, H, d] against each sequence's cached history and this chunk's own k and v.
+    """
     _check(q, cache, sequences)
     require_shape("k", k, len(q), *cache.keys.shape[2:])
     require_shape("v", v, *k.shape)
@@ -22,7 +25,10 @@ def gqa_prefill(
 def gqa_decode(
     form: Form, q: Tensor, cache: GqaCache, sequences: Sequences, scale: float
 ) -> Tensor:
-    """q [T, H, d] against the cache, which already holds these tokens."""
+    """Attention for decoding tokens.
+
+    q [T, H, d] against the cache, which already holds these tokens.
+    """
     _check(q, cache, sequences)
     return form(q, cache, sequences, scale)
 

@@ -1,4 +1,6 @@
-"""Prefill attention with AITER's ragged flash attention: every chunk against itself in one call,
+"""Prefill attention on AITER.
+
+It uses AITER's ragged flash attention: every chunk against itself in one call,
 then against its history a piece at a time. Pieces are gathered, so any page size and format serve.
 """
 
@@ -29,7 +31,7 @@ def gqa_prefill(
 def attend_chunks(
     q: Tensor, own: Keys, read_history: ReadHistory, sequences: Sequences, scale: float
 ) -> Tensor:
-    """Keys must be given whole, shared channels included."""
+    """Attention of chunks over themselves and their history. Keys include shared channels."""
     starts, longest = sequences.starts, max(sequences.lengths)
     out, lse = _attend(q, own, (starts, starts), (longest, longest), scale, causal=True)
     if not any(sequences.cached):

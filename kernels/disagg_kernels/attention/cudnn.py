@@ -31,7 +31,7 @@ def gqa_prefill(
 def attend_chunks(
     q: Tensor, own: Keys, read_history: ReadHistory, sequences: Sequences, scale: float
 ) -> Tensor:
-    """Keys must be given whole, shared channels included."""
+    """Attention of chunks over themselves and their history. Keys include shared channels."""
     if len(sequences) == 1 and len(q) % BLOCK_TOKENS == 0 and not sequences.cached[0]:
         return _attend(q, own.keys, own.values, scale, causal=True)[0]
     partial = Partial(q, own.values.shape[2], scale)

@@ -1,4 +1,4 @@
-"""Where prefill attention finds its keys."""
+"""Keys and values for prefill attention, and the GQA KV cache that they are read from."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -22,7 +22,10 @@ ReadHistory = Callable[[Tensor, int, int], Keys]
 
 
 class GqaCache(NamedTuple):
-    """Pools [pages, page, kv heads, d]. In 8 bits (e4m3), a value is its entry times the scale."""
+    """The paged KV cache of a GQA layer.
+
+    Pools [pages, page, kv heads, d]. In 8 bits (e4m3), a value is its entry times the scale.
+    """
 
     keys: Tensor
     values: Tensor

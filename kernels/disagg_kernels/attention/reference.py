@@ -1,3 +1,5 @@
+"""GQA attention in plain PyTorch."""
+
 from collections.abc import Callable
 
 import torch

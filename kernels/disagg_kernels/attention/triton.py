@@ -1,3 +1,5 @@
+"""Triton entry points of GQA attention."""
+
 from torch import Tensor
 
 from disagg_kernels.attention.keys import GqaCache, Keys

@@ -1,5 +1,8 @@
-"""Prefill attention in bounded memory: every chunk against itself in one ragged launch, then
-against its history a piece at a time, each piece resuming the softmax where the last left it."""
+"""Flash attention for prefill, in Triton.
+
+Prefill attention in bounded memory: every chunk against itself in one ragged launch, then
+against its history a piece at a time, each piece resuming the softmax where the last left it.
+"""
 
 from collections.abc import Iterator
 from functools import cache
@@ -26,7 +29,10 @@ def _attend(
     DIM: tl.constexpr, SHARED: tl.constexpr, V_DIM: tl.constexpr, BLOCK_N: tl.constexpr,
     EDGE: tl.constexpr,
 ):  # fmt: skip
-    """Keys [first, end). Only at the EDGE can a key be past the end, or past its query."""
+    """Accumulates attention over a range of keys.
+
+    Keys [first, end). Only at the EDGE can a key be past the end, or past its query.
+    """
     for base in range(first, end, BLOCK_N):
         keys = base + tl.arange(0, BLOCK_N)
         valid = keys < end if EDGE else tl.full((BLOCK_N,), True, tl.int1)

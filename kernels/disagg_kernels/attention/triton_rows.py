@@ -32,7 +32,7 @@ SCALED_TILE = tl.constexpr(packing.TILE)
 
 @triton.jit
 def _apart(records, STRIDE: tl.constexpr):
-    """Their offsets. Triton 3.6 would give every record the alignment of its page's first."""
+    """Record offsets, hidden from Triton 3.6, which would give all the alignment of the first."""
     return tl.multiple_of(records * STRIDE, STRIDE & (0 - STRIDE))
 
 
@@ -55,8 +55,11 @@ def _attend_rows(
     RECORD: tl.constexpr, PAGE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_S: tl.constexpr,
 ):  # fmt: skip
-    """Keys, scales and shared keys are fields of records that are RECORD long, in the keys' type.
-    Without values, the keys serve as values."""
+    """Decode attention kernel.
+
+    Keys, scales and shared keys are fields of records that are RECORD long, in the keys' type.
+    Without values, the keys serve as values.
+    """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TILES: tl.constexpr = (GROUP + BLOCK_H - 1) // BLOCK_H
     EXTRA: tl.constexpr = 0 if owners_ptr is None else 1
@@ -141,8 +144,11 @@ def attend_rows(
     scale: float,
     out: Tensor,
 ) -> None:
-    """q [T, H, d] against keys and values, or with q_shared [T, H, r] against MLA's records.
-    Each token sees its whole sequence so far, or its selection."""
+    """Launches decode attention.
+
+    q [T, H, d] against keys and values, or with q_shared [T, H, r] against MLA's records.
+    Each token sees its whole sequence so far, or its selection.
+    """
     tokens, heads, dim = q.shape
     shared = 0 if q_shared is None else q_shared.shape[2]
     q_shared = q_shared if q_shared is not None and shared else q

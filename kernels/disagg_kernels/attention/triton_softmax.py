@@ -1,4 +1,4 @@
-"""The running softmax of every attention kernel, in base 2."""
+"""Online softmax in base 2, shared by the Triton attention kernels."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Deals the key tiles of a few tokens evenly among blocks, and merges each token's pieces.
+"""Split-KV decoding: balances key tiles over blocks, and merges each token's partial results.
 
 All tiles stand in one line and each block takes a run of them, so a long context is cut into pieces
 and short ones share a block. Only the device knows the lengths. Block b leaves its piece of token t
@@ -62,8 +62,11 @@ def _merge(
 
 
 class Split:
-    """For out [T, H, d] and `resident` blocks that run at once. With too many tokens to cut,
-    `blocks` is 0 and there is no workspace."""
+    """Workspace and merge step of split-KV decoding.
+
+    For out [T, H, d] and `resident` blocks that run at once. With too many tokens to cut,
+    `blocks` is 0 and there is no workspace.
+    """
 
     def __init__(self, out: Tensor, resident: int) -> None:
         tokens, heads, dim = out.shape

@@ -1,3 +1,5 @@
+"""Attention residuals in plain PyTorch."""
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor

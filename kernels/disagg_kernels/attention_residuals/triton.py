@@ -1,4 +1,7 @@
-"""One program a token, which reads each candidate once and keeps a running softmax."""
+"""Attention residuals in Triton.
+
+One program a token, which reads each candidate once and keeps a running softmax.
+"""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""Runs kernels against their references, at the shapes and formats that layers bound them with.
+"""Kernel self-check: compares kernels with their references, at the layers' shapes and formats.
 
 An operation's *probe* is the function of its name in one of the modules here. It takes the
 operation, a `Draw` and the traits that it names, and returns what the call gave or changed.
@@ -50,7 +50,7 @@ class Finding(NamedTuple):
 def check_kernels(
     bindings: Iterable[Binding], device: torch.device, page_size: int, most_tokens: int = SIZES[-1]
 ) -> Iterator[Finding]:
-    """A finding for each binding that is not the reference, and then for the hand-over's copy."""
+    """A finding for each binding that is not the reference, then for the KV transfer's copy."""
     checked = [binding for binding in bindings if binding.choice.backend != "reference"]
     for binding in checked:
         sizes = (FEW,) if device.type == "cpu" else sizes_of(binding, most_tokens)
@@ -83,7 +83,7 @@ def check_binding(
 def probe(
     binding: Binding, backend: str, device: torch.device, page_size: int, tokens: int
 ) -> Sequence[Tensor]:
-    """Every backend is given the same numbers."""
+    """Runs a binding's probe on one backend. Every backend gets the same inputs."""
     op, traits, _ = binding
     modules = attention, caches, host_cache, kda, mlp, residuals, sampling
     function = next(getattr(module, op.name) for module in modules if hasattr(module, op.name))

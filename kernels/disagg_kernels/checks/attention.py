@@ -1,4 +1,4 @@
-"""Probes of what reads a paged cache."""
+"""Self-check probes of attention and the indexer."""
 
 import torch
 from torch import Tensor
@@ -79,7 +79,7 @@ def index_select(
     pool: int,
     scales: ScaleFormat | None,
 ) -> list[Tensor]:
-    """Small integers make every score exact, so that every backend must choose the same rows."""
+    """Probe with small integers: every score is exact, so all backends must select alike."""
     top_k = kept * pool
     past_top_k = top_k + top_k // 4 + 21
     if draw.tokens == FEW:

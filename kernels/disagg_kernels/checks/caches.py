@@ -1,4 +1,4 @@
-"""Probes of what rotates, and of what writes a paged cache."""
+"""Self-check probes of RoPE and the KV cache writes."""
 
 import torch
 from torch import Tensor

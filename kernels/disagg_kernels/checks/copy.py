@@ -1,4 +1,4 @@
-"""The probe of the copy that moves caches."""
+"""Self-check probe of the KV transfer's copy kernel."""
 
 import numpy as np
 import torch

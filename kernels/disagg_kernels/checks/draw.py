@@ -15,7 +15,10 @@ FEW = 3
 
 
 class Draw:
-    """For a step of about `tokens` tokens. `arrange` lays weights out for the backend."""
+    """Seeded random inputs for a probe.
+
+    For a step of about `tokens` tokens. `arrange` lays weights out for the backend.
+    """
 
     def __init__(
         self,
@@ -63,7 +66,10 @@ class Draw:
 
 
 class Paged:
-    """Spans of (cached, length). Span n has slot n + 1. Slot 0 and page 0 belong to none."""
+    """A batch on shuffled pages.
+
+    Spans of (cached, length). Span n has slot n + 1. Slot 0 and page 0 belong to none.
+    """
 
     def __init__(self, draw: Draw, shapes: Sequence[tuple[int, int]], decoding: bool) -> None:
         self._draw, size = draw, draw.page_size

@@ -1,4 +1,4 @@
-"""Probes of the hot rows in front of a host's latents."""
+"""Self-check probes of the host cache (HiSparse)."""
 
 import torch
 from torch import Tensor

@@ -1,5 +1,8 @@
-"""Probes of the MLPs and of the products with quantized weights. They use a layer's own weights,
-which takes no memory. Weights that are only outlined, on the meta device, are drawn."""
+"""Self-check probes of MLPs, MoE and quantized GEMMs.
+
+They use a layer's own weights, which takes no memory.
+Weights that are only outlined, on the meta device, are drawn.
+"""
 
 from typing import Any
 
@@ -21,7 +24,7 @@ def swiglu(run: Form, draw: Draw, width: int, limit: Limit) -> list[Tensor]:
 
 
 def moe_route(run: Form, draw: Draw, experts: int, routing: Routing) -> list[Tensor]:
-    """No two experts, and no two groups, stand so near that rounding could swap them."""
+    """Probe with scores so far apart that rounding cannot swap two experts or groups."""
     places = draw.uniform(0, 1, draw.tokens, experts).argsort(1)
     groups = torch.arange(experts, device=draw.device) // (experts // routing.groups)
     standing = 0.25 + (places + groups / (2 * routing.groups)) / (2 * experts)
@@ -59,7 +62,7 @@ def quantized_linear(
 
 
 def _real(draw: Draw, matrix: Any, used: list[Any]) -> Any:
-    """Of an outline, only the parts with these indices are given values."""
+    """The matrix with data. A meta matrix gets random values at these indices only."""
     held = matrix.values if isinstance(matrix, Quantized) else matrix
     if not held.is_meta:
         return matrix

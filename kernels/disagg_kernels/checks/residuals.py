@@ -1,4 +1,4 @@
-"""Probes of what reads and writes the residual."""
+"""Self-check probes of norms, hyper-connections and attention residuals."""
 
 from torch import Tensor
 

@@ -1,5 +1,6 @@
-"""Layers that between them use every operation and format, with the head sizes of released models.
-The matrices are smaller than theirs."""
+"""Sample layer traits that cover every operation and format, at released models' head sizes.
+The matrices are smaller than theirs.
+"""
 
 from collections.abc import Iterator
 from typing import Any

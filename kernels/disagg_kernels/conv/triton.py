@@ -1,5 +1,8 @@
-"""One launch. Most programs take a tile of tokens whose taps all lie in x. One more for each
-sequence takes its first tokens and then advances its history, so no other touches the history."""
+"""Causal convolution in Triton.
+
+One launch. Most programs take a tile of tokens whose taps all lie in x. One more for each
+sequence takes its first tokens and then advances its history, so no other touches the history.
+"""
 
 import torch
 import triton
@@ -40,7 +43,7 @@ def advance_history(
     x_ptrs, history_ptrs, valid, kept, cached, x_stride,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr,
 ):  # fmt: skip
-    """Pointers and `valid` are [1, channels]."""
+    """Updates the convolution state. Pointers and `valid` are [1, channels]."""
     rows = tl.arange(0, triton.next_power_of_2(TAPS))[:, None]
     at = kept - 1 - rows
     valid = valid & (rows < TAPS - 1) & (at >= 0)

@@ -8,7 +8,10 @@ import torch
 
 
 class Runs(NamedTuple):
-    """int64 arrays of one length: where each run is read, where it is written, and its bytes."""
+    """Byte ranges to copy.
+
+    int64 arrays of one length: where each run is read, where it is written, and its bytes.
+    """
 
     sources: np.ndarray
     targets: np.ndarray
@@ -40,9 +43,12 @@ class Runs(NamedTuple):
 
 
 def copy_runs(runs: Runs, source: int, target: int, device: torch.device) -> None:
-    """`runs` count from the addresses `source` and `target`, and the caller has checked that they
+    """Copies byte ranges in one launch.
+
+    `runs` count from the addresses `source` and `target`, and the caller has checked that they
     lie in memory that `device` can reach. A GPU's copy is queued on the current stream; it reaches
-    pinned host memory and a peer's mapped memory too."""
+    pinned host memory and a peer's mapped memory too.
+    """
     runs = Runs(runs.sources + source, runs.targets + target, runs.sizes)
     if device.type == "cpu":
         for start, place, size in zip(*(column.tolist() for column in runs), strict=True):

@@ -1,4 +1,4 @@
-"""Each program copies one piece, whose addresses it reads from a table."""
+"""Batched copy in Triton. Each program copies one piece, whose addresses it reads from a table."""
 
 import numpy as np
 import torch

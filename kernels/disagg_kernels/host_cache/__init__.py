@@ -1,4 +1,4 @@
-"""Each request's recently read latents, on the device, in front of a cache in host memory.
+"""Host cache (HiSparse): an LRU buffer on the GPU in front of latents in host memory.
 
 A slot has a fixed number of *places*, each for one row. `hot_place` finds one for every selected
 row, taking those that have gone unread the longest, and `hot_fetch` fills the new ones. Layers that
@@ -19,8 +19,11 @@ MOST_PLACES = 1 << 15
 
 
 class Directory(NamedTuple):
-    """A row is looked for only where its hint says. Two rows may share a hint, and one of them is
-    then fetched again."""
+    """Index of the rows that each request has on the GPU.
+
+    A row is looked for only where its hint says. Two rows may share a hint, and one of them is
+    then fetched again.
+    """
 
     tags: Tensor  # [slots, places] int32: the row in each place, or -1
     ages: Tensor  # [slots, places] int8: calls since it was selected
@@ -44,8 +47,11 @@ class Placement(NamedTuple):
 def hot_place(
     form: Form, selection: Selection, sequences: Sequences, directory: Directory, totals: Tensor
 ) -> Placement:
-    """Copies of the rows that `sequences` write are dropped first. `totals` [2] int64 counts the
-    rows that were found, and those that were not."""
+    """Assigns each selected row a place in the GPU buffer, evicting the least recently used.
+
+    Copies of the rows that `sequences` write are dropped first. `totals` [2] int64 counts the
+    rows that were found, and those that were not.
+    """
     (slots, places), (tokens, width) = directory.tags.shape, selection.rows.shape
     require_shape("rows", selection.rows, len(sequences.owners), width)
     require_dense("counts", selection.counts, tokens)
@@ -62,7 +68,10 @@ def hot_place(
 
 @operation(triton="triton")
 def hot_fetch(form: Form, placement: Placement, cache: Tensor, buffer: Tensor) -> None:
-    """From cache [pages, page, width], which the device can reach, to [slots, places, width]."""
+    """Copies the missing rows from the host to the GPU buffer.
+
+    From cache [pages, page, width], which the device can reach, to [slots, places, width].
+    """
     require_dense("cache", cache, *cache.shape)
     require_dense("buffer", buffer, *buffer.shape[:2], cache.shape[2])
     require(cache.dtype == buffer.dtype, "dtypes must agree")

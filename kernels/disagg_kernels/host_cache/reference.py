@@ -1,3 +1,5 @@
+"""Host cache operations in plain PyTorch."""
+
 import torch
 from torch import Tensor
 

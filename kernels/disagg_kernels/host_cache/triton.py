@@ -1,4 +1,4 @@
-"""Places are given by one program for each request, so nothing in a directory is contended."""
+"""Host cache operations in Triton. One program owns each request's directory."""
 
 import triton
 import triton.language as tl

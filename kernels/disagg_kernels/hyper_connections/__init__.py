@@ -8,7 +8,7 @@ from disagg_kernels.operation import Form, operation, require_dense
 
 
 class Connection(NamedTuple):
-    """The 2 S + S^2 mixing logits are [read | write | carry]."""
+    """One sublayer's weights. Its 2 S + S^2 mixing logits are [read | write | carry]."""
 
     projection: Tensor  # [2 S + S^2, S * hidden]
     base: Tensor  # [2 S + S^2] fp32

@@ -1,3 +1,5 @@
+"""Hyper-connections in plain PyTorch."""
+
 import torch.nn.functional as F
 from torch import Tensor
 

@@ -1,6 +1,9 @@
-"""A read is two launches. The first mixes the last output into the streams and projects them, a
+"""Hyper-connections in Triton.
+
+A read is two launches. The first mixes the last output into the streams and projects them, a
 slice of the hidden width to each program. The second adds those shares up; the norm, a scalar for
-each token, is applied to the logits afterwards."""
+each token, is applied to the logits afterwards.
+"""
 
 import torch
 import triton
@@ -19,7 +22,10 @@ def _advance(
     streams_ptr, output_ptr, write_ptr, carry_ptr, new_ptr, projection_ptr, shares_ptr, tokens,
     COUNT: tl.constexpr, HIDDEN: tl.constexpr, BLOCK_T: tl.constexpr, SLICE: tl.constexpr,
 ):  # fmt: skip
-    """Without `output_ptr` it only projects, and without `projection_ptr` it only mixes."""
+    """Mixes an output into the streams, and projects them.
+
+    Without `output_ptr` it only projects, and without `projection_ptr` it only mixes.
+    """
     LOGITS: tl.constexpr = COUNT * (COUNT + 2)
     BLOCK_L: tl.constexpr = max(16, triton.next_power_of_2(LOGITS))
     lanes, logits = tl.program_id(0) * SLICE + tl.arange(0, SLICE), tl.arange(0, BLOCK_L)

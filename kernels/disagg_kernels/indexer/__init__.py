@@ -24,7 +24,10 @@ class Selection(NamedTuple):
 
 
 class Pooling(NamedTuple):
-    """A pool's key is the mean of its tokens' keys under softmax(logits + bias), per channel."""
+    """Inputs of key pooling.
+
+    A pool's key is the mean of its tokens' keys under softmax(logits + bias), per channel.
+    """
 
     logits: Tensor  # [T, d]
     bias: Tensor  # [pool, d]
@@ -41,8 +44,11 @@ def index_cache_write(
     key_scales: Tensor | None = None,
     scale_format: ScaleFormat | None = None,
 ) -> None:
-    """Store the key of every pool that keys [T, d] finish. `pending` advances by
-    `sequences.kept` tokens; a pool finished by tokens that are not kept is written again later."""
+    """Writes indexer keys to their cache.
+
+    Store the key of every pool that keys [T, d] finish. `pending` advances by
+    `sequences.kept` tokens; a pool finished by tokens that are not kept is written again later.
+    """
     tokens, dim = len(sequences.owners), cache.shape[2]
     require_shape("keys", keys, tokens, dim)
     _check_cache(cache, key_scales, keys.dtype)
@@ -66,9 +72,12 @@ def index_select(
     pool: int = 1,
     key_scales: Tensor | None = None,
 ) -> Selection:
-    """Score each finished pool as sum_h head_weights[t, h] * relu(q[t, h] . key), and keep the
+    """Selects the top-k cache rows for each query.
+
+    Score each finished pool as sum_h head_weights[t, h] * relu(q[t, h] . key), and keep the
     tokens of the best top_k / pool, then those of the unfinished pool, in order of position.
-    The lower position wins a tie, and NaN ranks as -inf."""
+    The lower position wins a tie, and NaN ranks as -inf.
+    """
     tokens, heads = len(sequences.owners), q.shape[1]
     require_dense("q", q, tokens, heads, cache.shape[2])
     require_dense("head_weights", head_weights, tokens, heads)

@@ -1,4 +1,4 @@
-"""A chunk's scores from AITER's fp8 kernel, over gathered keys, and the best from its top-k."""
+"""Indexer scores and top-k on AITER, over gathered keys."""
 
 import aiter
 import torch

@@ -1,3 +1,5 @@
+"""The indexer in plain PyTorch."""
+
 import torch
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""Scores into a bounded scratch, then an exact top-k that writes physical rows.
+"""Indexer scores and exact top-k in Triton.
 
 A query that sees no more pools than it may keep is not scored at all.
 """
@@ -28,7 +28,10 @@ def _score(
     KEEP: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr, LEAST_SPAN: tl.constexpr,
 ):  # fmt: skip
-    """Tokens [first, end), BLOCK_Q at a time; those of one block belong to one sequence."""
+    """Writes the indexer's scores.
+
+    Tokens [first, end), BLOCK_Q at a time; those of one block belong to one sequence.
+    """
     top = first + tl.program_id(0) * BLOCK_Q
     visible = (tl.load(positions_ptr + tl.minimum(top + BLOCK_Q, end) - 1) + 1) // POOL
     span = tl.maximum(tl.cdiv(visible, tl.num_programs(1) * BLOCK_N) * BLOCK_N, LEAST_SPAN)

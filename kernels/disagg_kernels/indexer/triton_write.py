@@ -1,4 +1,4 @@
-"""One program a token; those whose token finishes a pool write its key."""
+"""Indexer key pooling and cache write in Triton, one program a token."""
 
 import triton
 import triton.language as tl

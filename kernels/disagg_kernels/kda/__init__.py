@@ -1,4 +1,6 @@
-"""Kimi delta attention. For each head, with an fp32 state S[value, key] and unit q and k:
+"""Kimi delta attention (KDA): prefill and decode.
+
+For each head, with an fp32 state S[value, key] and unit q and k:
 
 S <- S * exp(g);   S <- S + outer(beta * (v - S k), k);   o = S q / sqrt(d)
 """
@@ -25,8 +27,11 @@ L2_EPS = 1e-6
 
 
 class Decay(NamedTuple):
-    """Turns a raw gate into the log decay g. With z = raw + bias, g is
-    lower_bound * sigmoid(exp(a_log) * z), or without a bound, -exp(a_log) * softplus(z)."""
+    """Parameters of KDA's forget gate.
+
+    Turns a raw gate into the log decay g. With z = raw + bias, g is
+    lower_bound * sigmoid(exp(a_log) * z), or without a bound, -exp(a_log) * softplus(z).
+    """
 
     a_log: Tensor  # [H] fp32
     bias: Tensor  # [H, d] fp32
@@ -34,7 +39,7 @@ class Decay(NamedTuple):
 
 
 class Checkpoints(NamedTuple):
-    """A checked request to export states, as backends receive it."""
+    """A validated request for state snapshots, as backends receive it."""
 
     state: Tensor  # [rows, H, d, d]
     offsets: Tensor  # [N] int32, 0 for none

@@ -1,5 +1,8 @@
-"""KDA prefill with AITER's two-kernel Triton form. It has no state pool and no checkpoints, so
-states are gathered and scattered, and a second call resumes the sequences that stop for one."""
+"""KDA prefill on AITER.
+
+AITER's two-kernel Triton form has no state pool and no checkpoints, so
+states are gathered and scattered, and a second call resumes the sequences that stop for one.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate

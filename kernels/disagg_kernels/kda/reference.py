@@ -1,3 +1,5 @@
+"""KDA in plain PyTorch."""
+
 from collections.abc import Sequence
 from itertools import pairwise
 

@@ -1,4 +1,4 @@
-"""One program for each (request, head): the state crosses memory once in each direction."""
+"""KDA decode in Triton, one program a (request, head). The state is read and written once."""
 
 import triton
 import triton.language as tl

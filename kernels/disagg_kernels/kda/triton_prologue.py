@@ -1,4 +1,4 @@
-"""Everything about a chunk that does not depend on the state, one program a (chunk, head).
+"""KDA's intra-chunk matrices in Triton, one program a (chunk, head).
 
 With G the running sum of g inside the chunk and P(x)[i, j] = sum_c x[i] k[j] exp(G[i] - G[j]):
 

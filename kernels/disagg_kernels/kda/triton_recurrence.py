@@ -1,4 +1,6 @@
-"""The walk over chunks. Rows of the state are independent, and stay in registers:
+"""KDA's recurrence over chunks, in Triton.
+
+The walk over chunks. Rows of the state are independent, and stay in registers:
 
     update = u^T - S w^T      o^T = S qg^T + update qk^T      S <- S * decay + update kg
 

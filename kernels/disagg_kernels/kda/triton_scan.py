@@ -1,4 +1,4 @@
-"""Joins groups of chunks that were walked apart, so that one sequence can fill the GPU.
+"""Parallel scan over groups of KDA chunks, so that one sequence can fill the GPU.
 
 A group is an affine map of the state, S -> S M + B. A first pass finds B (a walk from zero) and M
 (a walk from the identity, with v = 0) for every group but a sequence's last. This scan replaces
@@ -25,7 +25,7 @@ BLOCK_ROWS = 16
 
 @triton.jit
 def _product(state, matrix, offset):
-    """To 16 bits, from three bf16 products: each group's error would otherwise add up."""
+    """A product accurate to 16 bits, from three in bf16: the groups' errors would add up."""
     high_state, high_matrix = state.to(tl.bfloat16), matrix.to(tl.bfloat16)
     offset = dot((state - high_state).to(tl.bfloat16), high_matrix, offset)
     offset = dot(high_state, (matrix - high_matrix).to(tl.bfloat16), offset)

@@ -1,4 +1,6 @@
-"""Multi-head latent attention. The cache is [pages, page, rank + r], a latent and a shared key,
+"""Multi-head latent attention (MLA), dense and sparse.
+
+The cache is [pages, page, rank + r], a latent and a shared key,
 or holds the uint8 records of packing.py.
 
 Dense prefill expands latents into keys and values, which costs least for many queries. The
@@ -19,7 +21,10 @@ from disagg_kernels.packing import shared_width
 def dense_mla_prefill(
     form: Form, q: Tensor, cache: Tensor, expansion: Tensor, sequences: Sequences, scale: float
 ) -> Tensor:
-    """[T, H, v] for q [T, H, nope + r] and expansion [H, nope + v, rank]."""
+    """Causal MLA for prefill chunks.
+
+    [T, H, v] for q [T, H, nope + r] and expansion [H, nope + v, rank].
+    """
     heads, expanded, rank = expansion.shape
     require_shape("q", q, len(sequences.owners), heads, q.shape[2])
     require_dense("expansion", expansion, heads, expanded, rank)
@@ -37,7 +42,10 @@ def dense_mla_decode(
     sequences: Sequences,
     scale: float,
 ) -> Tensor:
-    """q_latent [T, H, rank] and q_shared [T, H, r] against each token's whole past."""
+    """Absorbed MLA for decoding tokens.
+
+    q_latent [T, H, rank] and q_shared [T, H, r] against each token's whole past.
+    """
     out = _check_absorbed(q_latent, q_shared, cache, len(sequences.owners))
     form(q_latent, q_shared, cache, sequences, scale, out)
     return out

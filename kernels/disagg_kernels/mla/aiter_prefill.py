@@ -1,3 +1,5 @@
+"""Dense MLA prefill on AITER."""
+
 from torch import Tensor
 
 from disagg_kernels.attention import aiter

@@ -1,3 +1,5 @@
+"""Dense MLA prefill on cuDNN."""
+
 from torch import Tensor
 
 from disagg_kernels.attention import cudnn

@@ -1,3 +1,5 @@
+"""MLA in plain PyTorch."""
+
 import torch
 from torch import Tensor
 

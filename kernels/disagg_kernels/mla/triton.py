@@ -1,3 +1,5 @@
+"""Triton entry points of MLA."""
+
 from torch import Tensor
 
 from disagg_kernels.attention.triton_flash import attend_chunks

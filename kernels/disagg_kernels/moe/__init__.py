@@ -1,4 +1,4 @@
-"""Gated MLPs and mixtures of them."""
+"""SwiGLU, MoE routing and the routed experts."""
 
 from typing import NamedTuple
 

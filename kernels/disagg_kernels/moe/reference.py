@@ -1,3 +1,5 @@
+"""SwiGLU and MoE in plain PyTorch."""
+
 from collections.abc import Callable
 
 import torch

@@ -137,8 +137,11 @@ def _grouped_matmul(
     LIMIT: tl.constexpr, SOFT_GATE: tl.constexpr, SOFT_UP: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BULK: tl.constexpr,
 ):  # fmt: skip
-    """Without weights: tokens -> activations, in sorted order. With: activations -> each pair's
-    weighted output, in the pairs' own order. `matrix` is a pointer, or with BULK a descriptor."""
+    """Grouped GEMM over sorted pairs.
+
+    Without weights: tokens -> activations, in sorted order. With: activations -> each pair's
+    weighted output, in the pairs' own order. `matrix` is a pointer, or with BULK a descriptor.
+    """
     OUTPUTS: tl.constexpr = BLOCK_N // 2 if weights_ptr is None else BLOCK_N
     column_tiles = tl.cdiv(N, OUTPUTS)
     expert, first, end = find_tile(bounds_ptr, tl.program_id(0) // column_tiles, EXPERTS, BLOCK_M)
@@ -219,7 +222,7 @@ def _describe(matrix: Tensor, outputs: int, tiling: Tiling) -> TensorDescriptor 
 
 
 def sort_pairs(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Expert e's pairs are order[bounds[e] : bounds[e + 1]]."""
+    """Sorts pairs by expert: expert e's are order[bounds[e] : bounds[e + 1]]."""
     order, bounds = experts.new_empty(experts.numel()), experts.new_empty(count + 1)
     _group[(count + 1,)](experts, order, bounds, len(order), 4096, num_warps=8)
     return order, bounds
@@ -235,8 +238,11 @@ def combine(outputs: Tensor, active: int, addend: Tensor | None, dtype: torch.dt
 
 @cache
 def _tilings(device: torch.device, dtype: torch.dtype) -> list[Tiling]:
-    """For up to 8 pairs an expert, up to 48, and more. With few, the time goes to reading the
-    weights, and one tile should hold all of an expert's."""
+    """Tilings of the grouped GEMM.
+
+    For up to 8 pairs an expert, up to 48, and more. With few, the time goes to reading the
+    weights, and one tile should hold all of an expert's.
+    """
     if dtype.itemsize > 2:
         return [Tiling(16, 64, 32, 4, 1)] * 3
     if target_of(device).large_tiles:

@@ -1,4 +1,4 @@
-"""One program a token, which holds its scores as [groups, experts in a group]."""
+"""MoE routing in Triton: grouped top-k, one program a token."""
 
 import torch
 import triton

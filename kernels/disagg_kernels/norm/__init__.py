@@ -15,7 +15,7 @@ from disagg_kernels.operation import (
 def rms_norm(
     form: Form, x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None
 ) -> Tensor:
-    """Of x [T, d] or [T, H, d]. An `addend` is first added to x, in place."""
+    """RMSNorm of x [T, d] or [T, H, d]. An `addend` is first added to x, in place."""
     if x.dim() == 3:
         require_packed_heads("x", x, *x.shape)
     require_shape("x", x, *x.shape)

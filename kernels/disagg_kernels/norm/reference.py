@@ -1,3 +1,5 @@
+"""RMSNorm in plain PyTorch."""
+
 import torch.nn.functional as F
 from torch import Tensor
 

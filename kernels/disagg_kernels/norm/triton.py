@@ -1,3 +1,5 @@
+"""RMSNorm in Triton."""
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Products with weights that stay in 8 or 4 bits.
+"""Quantized GEMMs, dense and grouped, whose weights stay in 8 or 4 bits.
 
 Each stands for the product with the dequantized weights. For many 16-bit tokens and fp8 weights,
 a backend may first round the inputs to e4m3, with a scale for each token and block of columns.

@@ -11,7 +11,9 @@ _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 class Quantized(NamedTuple):
-    """[rows, columns], or [experts, rows, columns]. A weight is its value times its block's scale.
+    """A quantized weight matrix, or a stack of experts' matrices.
+
+    [rows, columns], or [experts, rows, columns]. A weight is its value times its block's scale.
 
     fp8: e4m3 values and fp32 scales. MXFP4: uint8 values that hold two e2m1 each, the even column
     in the low half, and uint8 scales that stand for 2^(byte - 127).

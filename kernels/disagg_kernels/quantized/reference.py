@@ -1,3 +1,5 @@
+"""Quantized GEMMs in plain PyTorch, on dequantized weights."""
+
 import torch.nn.functional as F
 from torch import Tensor
 

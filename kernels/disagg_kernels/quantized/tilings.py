@@ -1,5 +1,8 @@
-"""How the Triton products are cut up. A row of a table is one compiled kernel for each matrix, and
-spans a factor of two or more, so that a warm-up on powers of two meets every row."""
+"""Tile shapes of the Triton quantized GEMMs.
+
+A row of a table is one compiled kernel for each matrix, and
+spans a factor of two or more, so that a warm-up on powers of two meets every row.
+"""
 
 from functools import cache
 from math import inf
@@ -76,8 +79,11 @@ _FP32 = Tiling(16, 64, 32, 4, 1)
 
 @cache
 def tables_for(device: torch.device) -> tuple[Table, Table]:
-    """Of linears, and of experts. Those of other GPUs fit 64 KiB of shared memory, and are not
-    tuned."""
+    """The device's tiling tables.
+
+    Of linears, and of experts. Those of other GPUs fit 64 KiB of shared memory, and are not
+    tuned.
+    """
     target = target_of(device)
     if target.large_tiles:
         return LINEAR, EXPERTS
@@ -97,8 +103,11 @@ def choose(table: Table, matrix: Quantized, tokens: float, dtype: torch.dtype) -
 
 
 def scale_span(matrix: Quantized) -> str:
-    """Scales of rows apply once, at the end; those of blocks, to each step's product; and those of
-    narrower groups, to the weights themselves."""
+    """What one scale covers: rows, blocks or groups.
+
+    Scales of rows apply once, at the end; those of blocks, to each step's product; and those of
+    narrower groups, to the weights themselves.
+    """
     if matrix.four_bit:
         return "groups"
     if matrix.scales.shape[-1] == 1:

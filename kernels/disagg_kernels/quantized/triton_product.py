@@ -1,4 +1,4 @@
-"""One tile of a product with quantized weights, and the two kernels that deal out such tiles.
+"""Quantized GEMM kernels in Triton, dense and grouped, built on one tile function.
 
 N and K are a matrix's rows and columns, and SCALE_N and SCALE_K those of its blocks. With scales
 of its own, x is e4m3; without, the weights are widened to its dtype in registers.
@@ -15,8 +15,11 @@ BAND = tl.constexpr(8)  # tiles of tokens that run together, and so share weight
 
 @triton.jit
 def _widened(values, DTYPE: tl.constexpr):
-    """From e4m3. Hopper's own conversion to bf16 is too slow to keep up with memory; these values
-    have so few bits that the top half of their fp32 is the same number."""
+    """Converts e4m3 values to DTYPE.
+
+    Hopper's own conversion to bf16 is too slow to keep up with memory; these values
+    have so few bits that the top half of their fp32 is the same number.
+    """
     if DTYPE.is_bf16():
         bits = values.to(tl.float16).to(tl.float32).to(tl.uint32, bitcast=True)
         return (bits >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
@@ -126,7 +129,10 @@ def linear_product(
     SCALE_K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     WEIGHTS_LEFT: tl.constexpr,
 ):  # fmt: skip
-    """out is [count, splits, N]: each split sums over SPAN columns, and the first has the bias."""
+    """Dense GEMM with optional split-K.
+
+    out is [count, splits, N]: each split sums over SPAN columns, and the first has the bias.
+    """
     ROW_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     SPLITS: tl.constexpr = (K + SPAN - 1) // SPAN
     band, place = tl.program_id(0) // (BAND * ROW_TILES), tl.program_id(0) % (BAND * ROW_TILES)
@@ -152,8 +158,11 @@ def expert_product(
     SCALE_N: tl.constexpr, SCALE_K: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, WEIGHTS_LEFT: tl.constexpr,
 ):  # fmt: skip
-    """Without weights: tokens -> gate and up, in sorted order. With: activations -> each pair's
-    weighted output, in the pairs' own order."""
+    """Grouped GEMM over sorted pairs.
+
+    Without weights: tokens -> gate and up, in sorted order. With: activations -> each pair's
+    weighted output, in the pairs' own order.
+    """
     ROW_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     expert, first, end = find_tile(bounds_ptr, tl.program_id(0) // ROW_TILES, EXPERTS, BLOCK_M)
     if expert >= EXPERTS:

@@ -1,3 +1,5 @@
+"""RoPE and the KV cache writes in plain PyTorch."""
+
 import torch
 from torch import Tensor
 

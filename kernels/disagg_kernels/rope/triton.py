@@ -1,4 +1,4 @@
-"""One program a token."""
+"""RoPE and the KV cache writes in Triton, one program a token."""
 
 import triton
 import triton.language as tl
@@ -82,7 +82,10 @@ def _mla_write(
     HEADS: tl.constexpr, DIM: tl.constexpr, RANK: tl.constexpr, SHARED: tl.constexpr,
     PAIRS: tl.constexpr, RECORD: tl.constexpr, LEAST_SCALE: tl.constexpr, POW2: tl.constexpr,
 ):  # fmt: skip
-    """The plural pointers are the fields of the cache's first record, which is RECORD long."""
+    """Rotates the query and writes one MLA record.
+
+    The plural pointers are the fields of the cache's first record, which is RECORD long.
+    """
     token = tl.program_id(0).to(tl.int64)
     row = tl.load(rows_ptr + token).to(tl.int64)
     key_ptr += token * key_stride

@@ -1,4 +1,4 @@
-"""Picks each row's token: its mask, temperature, floor and noise, and then the best."""
+"""Token sampling: grammar bitmask, temperature, min-p and a Gumbel-max draw."""
 
 from collections.abc import Sequence
 from math import inf, log
@@ -16,7 +16,10 @@ _RECORD = np.dtype([("seed", "u8"), ("number", "u8"), ("settings", "f4", 3), ("m
 
 
 class Rule(NamedTuple):
-    """For one row. At a temperature of 0 it takes its best allowed token, the lowest of equals."""
+    """Sampling settings of one row.
+
+    For one row. At a temperature of 0 it takes its best allowed token, the lowest of equals.
+    """
 
     temperature: float = 0.0
     min_p: float = 0.0
@@ -26,7 +29,7 @@ class Rule(NamedTuple):
 
 
 class Rules(NamedTuple):
-    """On the device, as int32."""
+    """The sampling settings of a batch, on the device as int32."""
 
     records: Tensor  # [rows, 8]
     masks: Tensor  # [masked rows, vocabulary / 32]

@@ -1,3 +1,5 @@
+"""Token sampling in plain PyTorch."""
+
 import torch
 from torch import Tensor
 

@@ -1,4 +1,7 @@
-"""One program a row. It finds the best score, and unless greedy, reads the row again to draw."""
+"""Token sampling in Triton.
+
+One program a row. It finds the best score, and unless greedy, reads the row again to draw.
+"""
 
 import torch
 import triton
