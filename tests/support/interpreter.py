@@ -64,6 +64,14 @@ def mend_interpreter():
         rounded = torch.tensor(source.data).to(e4m3s[target.scalar])
         return handle(rounded.view(torch.uint8).numpy(), target.scalar)
 
+    def compare_to_booleans(self, a, b, operate):
+        # It labels a comparison with its operands' type, so a scalar one is broadcast as integers,
+        # which Triton 3.9 refuses as a mask. The compiler's comparisons are int1.
+        result = binary_op(self, a, b, operate)
+        if result.data.dtype == np.bool_:
+            result.dtype = tl.int1
+        return result
+
     def on_values(operate):
         def mended(self, a, b):
             if a.dtype.scalar != tl.bfloat16:
@@ -75,6 +83,7 @@ def mend_interpreter():
     builder.create_fmul, builder.create_fsub = map(
         on_values, (builder.create_fmul, builder.create_fsub)
     )
+    binary_op, builder.binary_op = builder.binary_op, compare_to_booleans
     narrow, builder.create_fp_to_fp = builder.create_fp_to_fp, narrow_to_nearest
     patch_core, interpreter._patch_lang_core = interpreter._patch_lang_core, patch_with_fnuz
     interpreter._patch_lang_tensor = patch_with_loop_bounds
