@@ -14,6 +14,7 @@ def mend_interpreter():
     except ImportError:
         return
     _skip_idle_work(interpreter)
+    _remember_types(tl, interpreter)
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
     patch_tensor, create_dot, cast = (
         interpreter._patch_lang_tensor,
@@ -110,3 +111,31 @@ def _skip_idle_work(interpreter):
         return launch(self, *args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_unpatched
+
+
+def _remember_types(tl, interpreter):
+    """Half of its time goes on deriving the same few types and shapes again for each operation."""
+    new_block_type, new_tensor = tl.block_type.__init__, tl.tensor.__init__
+    get_np_dtype = interpreter._get_np_dtype
+    block_types, tensors, np_dtypes = {}, {}, {}
+
+    def block_type(self, element_ty, shape):
+        key = str(element_ty), *[getattr(size, "value", size) for size in shape]
+        if key not in block_types:
+            new_block_type(self, element_ty, shape)
+            block_types[key] = vars(self)
+        self.__dict__ = block_types[key]
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            new_tensor(self, None, type)
+            tensors[type.name] = vars(self)
+        self.__dict__ = dict(tensors[type.name], handle=handle)
+
+    def np_dtype(type):
+        if type.name not in np_dtypes:
+            np_dtypes[type.name] = get_np_dtype(type)
+        return np_dtypes[type.name]
+
+    tl.block_type.__init__, tl.tensor.__init__ = block_type, tensor
+    interpreter._get_np_dtype = np_dtype
