@@ -1,5 +1,7 @@
 import functools
+import gc
 import os
+import sys
 
 import pytest
 
@@ -12,6 +14,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # imports and Triton's interpreter make small objects by the million
     os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side by side
     # Triton reads this as it is imported, so one process either interprets or compiles.
     if not config.getoption("--gpu"):
@@ -21,6 +24,15 @@ def pytest_configure(config):
         mend_interpreter()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
+
+
+def pytest_report_header():
+    loaded = (sys.modules[name] for name in ("torch", "triton") if name in sys.modules)
+    return [f"{module.__name__} {module.__version__}" for module in loaded]
+
+
 def pytest_collection_modifyitems(config, items):
     wanted, others = [], []
     for item in items:
@@ -28,6 +40,13 @@ def pytest_collection_modifyitems(config, items):
         (wanted if on_gpu == config.getoption("--gpu") else others).append(item)
     config.hook.pytest_deselected(items=others)
     items[:] = wanted
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Or each full collection would walk all of torch and transformers, for a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
