@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.build, pytest.mark.timeout(3600)]
 
 # The most that a block may have, by the makers' manuals.
 SHARED_KIB = dict(sm_80=163, sm_90=227, sm_100=227, sm_120=99, gfx90a=64, gfx942=64, gfx950=160)
-MOST_THREADS, TENSOR_MEMORY_COLUMNS = 1024, 512
+MOST_THREADS, TENSOR_MEMORY_COLUMNS, REGISTERS = 1024, 512, 65536
 NEVER_SPILL = "linear_product", "expert_product", "_round", "_depth_read"
 # These have tiles of their own in fp32.
 WIDE = "kda_prefill,gqa_prefill,dense_mla_prefill,sparse_mla,moe_experts,quantized_linear"
@@ -64,6 +64,17 @@ def test_every_kernel_compiles_and_fits(target, compiled, pytestconfig):
     kernels = {v["kernel"] for v in result["variants"]}
     assert kernels == launched_kernels(pytestconfig.rootpath) - unused
     assert [m for m in result["modules"] if re.search("hopper|cudnn|cuda_program|nvrtc", m)] == []
+
+
+def test_every_cuda_source_compiles_and_fits_an_h100(compiled, pytestconfig):
+    programs = compiled("compile_cuda")
+    package = pytestconfig.rootpath / "kernels/disagg_kernels"
+    used = {"hopper.cuh", "hopper_common.cuh"}.union(*(p["sources"] for p in programs))
+    assert used == {str(file.relative_to(package)) for file in package.rglob("*.cuh")}
+    for program in programs:
+        assert program["shared_bytes"] <= SHARED_KIB["sm_90"] << 10, program
+        assert program["threads"] <= MOST_THREADS, program
+        assert program["threads"] * program["registers"] <= REGISTERS, program
 
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx950"])

@@ -48,7 +48,7 @@ class Launcher(ModelRunner):
             self.launch([work._replace(scoring=None) for work in plan])
 
 
-def build(name, dtype="bfloat16", ranks=1, block_fp8=False, **settings):
+def build(name, dtype="bfloat16", ranks=1, block_fp8=False, backend="triton", **settings):
     if name == "k3-slice":
         from tests.oracle import released
 
@@ -57,7 +57,7 @@ def build(name, dtype="bfloat16", ranks=1, block_fp8=False, **settings):
         document = make_slice.build_config(name, make_slice.FIELDS[name])
     if block_fp8:
         document["quantization_config"] = quantized_models.CONFIGS["block"]
-    settings |= dict(ranks=Unjoined(0, ranks), kernels=Kernels(torch.device("cuda"), "triton"))
+    settings |= dict(ranks=Unjoined(0, ranks), kernels=Kernels(torch.device("cuda"), backend))
     return outline_model(document, getattr(torch, dtype), **settings)
 
 

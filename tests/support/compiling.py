@@ -31,7 +31,9 @@ def compiling(name):
                 shared_bytes=kernel.metadata.shared,
                 tensor_memory_columns=getattr(kernel.metadata, "tmem_size", None) or 0,
                 threads=kernel.metadata.num_warps * kernel.metadata.target.warp_size,
-                stack_bytes=stack_bytes(kernel) if name == "sm_90" else None,
+                stack_bytes=resource_usage(kernel.asm["cubin"])["STACK"]
+                if name == "sm_90"
+                else None,
             )
 
     with (
@@ -50,12 +52,12 @@ def compile_probes(kernels):
     copy.copied(META)
 
 
-def stack_bytes(kernel):
-    """What a thread spills from its registers."""
+def resource_usage(cubin):
+    """REG is a thread's registers, and STACK the bytes that it spills from them."""
     with tempfile.NamedTemporaryFile() as file:
-        file.write(kernel.asm["cubin"])
+        file.write(cubin)
         file.flush()
         usage = subprocess.check_output(
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
         )
-    return int(re.search(rb"STACK:(\d+)", usage)[1])
+    return {name: int(re.search(rf"{name}:(\d+)", usage.decode())[1]) for name in ("REG", "STACK")}
