@@ -8,12 +8,17 @@ CRDS ?= $(wildcard ../shared/crds)
 AITER ?=
 AITER_GPU ?= gfx942
 AITER_ARGS = $(if $(AITER),--aiter=$(AITER)) --aiter-gpu=$(AITER_GPU)
+# The release that test-triton installs beside the environment's own. By default, the newest.
+TRITON ?= triton
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos protos/disagg/v1/*.proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
 
-.PHONY: demo test test-faults test-slow test-build test-deploy test-gpu lint dashboards settings protos check-protos
+.PHONY: install demo test test-faults test-slow test-triton test-build test-deploy test-gpu \
+	lint dashboards settings protos check-protos
+
+install: $(INSTALLED)
 
 demo: $(INSTALLED)
 	$(BIN)/disagg demo
@@ -22,13 +27,19 @@ test: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow and not faults and not deploy"
 
 test-faults: $(INSTALLED)
-	$(BIN)/pytest -m faults
+	$(BIN)/pytest -n 2 --dist loadfile -m faults
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not build" $(AITER_ARGS)
 
+test-triton: $(INSTALLED)
+	rm -rf $(VENV)/triton
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $(VENV)/triton "$(TRITON)"
+	PYTHONPATH=$(abspath $(VENV)/triton) \
+	$(BIN)/pytest -n 2 -m "not slow" -k "not reference-" tests/kernels
+
 test-build: $(INSTALLED)
-	$(BIN)/pytest -n 2 -m build tests/hardware $(AITER_ARGS)
+	$(BIN)/pytest -n 2 --maxschedchunk 1 -m build tests/hardware $(AITER_ARGS)
 
 test-deploy: $(INSTALLED)
 	PATH="$$PATH:/usr/sbin" tests/deploy/isolated $(BIN)/pytest -m deploy $(if $(CRDS),--crds=$(CRDS))

@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.build, pytest.mark.timeout(3600)]
 # The most that a block may have, by the makers' manuals.
 SHARED_KIB = dict(sm_80=163, sm_90=227, sm_100=227, sm_120=99, gfx90a=64, gfx942=64, gfx950=160)
 MOST_THREADS, TENSOR_MEMORY_COLUMNS, REGISTERS = 1024, 512, 65536
+TIGHTEST = "sm_120", "gfx942"  # they get every dtype, and so take longest and start first
 NEVER_SPILL = "linear_product", "expert_product", "_round", "_depth_read"
 # These have tiles of their own in fp32.
 WIDE = "kda_prefill,gqa_prefill,dense_mla_prefill,sparse_mla,moe_experts,quantized_linear"
@@ -54,10 +55,9 @@ def too_large(variants, target):
     ]
 
 
-@pytest.mark.parametrize("target", SHARED_KIB)
+@pytest.mark.parametrize("target", sorted(SHARED_KIB, key=TIGHTEST.__contains__, reverse=True))
 def test_every_kernel_compiles_and_fits(target, compiled, pytestconfig):
-    tightest = target in ("sm_120", "gfx942")
-    others = ["float16", f"float32:{WIDE}"] if tightest else []
+    others = ["float16", f"float32:{WIDE}"] if target in TIGHTEST else []
     result = compiled("compile_survey", target, "bfloat16", *others)
     assert too_large(result["variants"], target) == []
     unused = {"_round"} if target in ("sm_80", "gfx90a") else set()  # they multiply no fp8
