@@ -68,6 +68,6 @@ check-protos: $(INSTALLED)
 	{ echo "The generated stubs are out of date: run make protos"; exit 1; }
 
 $(INSTALLED): pyproject.toml
-	$(PYTHON) -m venv $(VENV)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable ".[dev]" $(PIP_ARGS)
 	touch $@
