@@ -1,5 +1,4 @@
-"""A replicated part crosses the wire once: each rank pulls its share of the pages, and then they
-pass those round."""
+"""All-gather of replicated KV pages after a KV transfer, in which each rank pulled only a share."""
 
 from collections.abc import Sequence
 
@@ -14,12 +13,12 @@ BUFFER_BYTES = 256 << 20
 
 
 def share_of(rank: int, ranks: int) -> slice:
-    """Of the pages that move. The one state counts as the first."""
+    """A rank's share of the transferred pages. The recurrent state counts as the first."""
     return slice(rank, None, ranks)
 
 
 def gather_pages(cache: CachePools, ranks: Ranks, pages: Sequence[int], slot: int) -> None:
-    """Every rank calls it, between the same two steps."""
+    """Broadcasts each rank's share to the others. All call it between the same two steps."""
     base, step = cache.memory.data_ptr(), max(1, BUFFER_BYTES // max(cache.layout.page_bytes, 1))
     for owner in range(ranks.size):
         own_pages, own_slot = (units[share_of(owner, ranks.size)] for units in (pages, [slot]))
@@ -36,7 +35,7 @@ def gather_pages(cache: CachePools, ranks: Ranks, pages: Sequence[int], slot: in
 
 
 def _replicated(cache: CachePools, pages: Sequence[int], slots: Sequence[int]) -> Runs:
-    """From the pools to a buffer."""
+    """The copies that pack these pages' and slots' replicated parts into a buffer."""
     offsets, sizes = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
     for number, described in enumerate(cache.layout.parts):
         if described.part.split_axis is None:

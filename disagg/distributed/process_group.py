@@ -1,4 +1,4 @@
-"""The ranks of one worker, joined by torch.distributed. Rank 0 leads."""
+"""The process group of one worker's ranks, on torch.distributed."""
 
 import logging
 import os
@@ -14,12 +14,12 @@ from disagg.distributed.tensor_parallel import Ranks
 
 log = logging.getLogger(__name__)
 
-# A follower waits in a collective for as long as there is no work. A lost rank is noticed by gRPC.
+# A worker rank waits in a collective while there is no work. A lost rank is noticed by gRPC.
 _FOREVER = timedelta(days=3650)
 
 
 class Rendezvous(NamedTuple):
-    """One rank's place in its group."""
+    """One rank's number, and the store through which it finds the others."""
 
     rank: int
     size: int
@@ -29,7 +29,7 @@ class Rendezvous(NamedTuple):
 
     @classmethod
     def first(cls, size: int, host: str) -> "Rendezvous":
-        """A TCP store asks DNS for its clients' names, so a local run meets in a memory file."""
+        """The driver rank's. A TCP store does DNS lookups, so a local run uses a memory file."""
         if host in ("127.0.0.1", "::1"):
             descriptor = os.memfd_create("disagg-ranks")
             return cls(0, size, host, f"/proc/{os.getpid()}/fd/{descriptor}", descriptor)
@@ -50,8 +50,8 @@ class Rendezvous(NamedTuple):
 
 
 class ProcessGroup:
-    """Making one waits for every rank. `ranks` is for tensors on the device; the other methods
-    pass integers between the hosts, and every rank must call them in the same order."""
+    """A worker's ranks; the constructor waits for all of them. `ranks` has the device collectives.
+    The methods pass integers between hosts, and every rank must call them in the same order."""
 
     def __init__(self, rendezvous: Rendezvous, device: torch.device) -> None:
         self.rank, self.size = rendezvous.rank, rendezvous.size
@@ -63,17 +63,17 @@ class ProcessGroup:
         )
         self.ranks = Ranks(rendezvous.rank, rendezvous.size, devices)
 
-    def least(self, value: int) -> int:
+    def minimum(self, value: int) -> int:
         tensor = torch.tensor([value])
         dist.all_reduce(tensor, dist.ReduceOp.MIN, self._hosts)
         return int(tensor)
 
-    def tell(self, message: np.ndarray) -> None:
-        """Rank 0 sends int32s, which the others `hear`."""
+    def send(self, message: np.ndarray) -> None:
+        """Broadcasts int32s from the driver rank, which the others `receive`."""
         self._hosts.broadcast(torch.tensor([len(message)]), 0).wait()
         self._hosts.broadcast(torch.from_numpy(message), 0).wait()
 
-    def hear(self) -> np.ndarray:
+    def receive(self) -> np.ndarray:
         self._hosts.broadcast(length := torch.tensor([0]), 0).wait()
         self._hosts.broadcast(message := torch.empty(int(length), dtype=torch.int32), 0).wait()
         return message.numpy()
@@ -94,7 +94,7 @@ def _gloo(store: dist.Store, rendezvous: Rendezvous) -> Any:
 
 
 def _nccl(store: dist.Store, rendezvous: Rendezvous) -> Any:
-    """It is RCCL on ROCm."""
+    """An NCCL process group, which is RCCL on ROCm."""
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = _FOREVER
     return dist.ProcessGroupNCCL(store, rendezvous.rank, rendezvous.size, options)

@@ -15,7 +15,7 @@ P = ParamSpec("P")
 
 @dataclass(frozen=True)
 class Share:
-    """One rank's run of an axis: `count` of `whole`, from `start`."""
+    """One rank's shard of an axis: `count` of `whole`, from `start`."""
 
     whole: int
     start: int
@@ -30,13 +30,13 @@ class Share:
         return slice(self.start, self.start + self.count)
 
     def __mul__(self, width: int) -> "Share":
-        """From heads to their channels."""
+        """Scales a shard of heads to one of their channels."""
         return Share(self.whole * width, self.start * width, self.count * width)
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every rank must run the same steps. Several ranks with no group can load, but not run."""
+    """A tensor-parallel group, seen from one rank. Without `group` it can load but not run."""
 
     rank: int = 0
     size: int = 1
@@ -57,19 +57,19 @@ class Ranks:
         return Share(whole, self.rank * count, count)
 
     def sum(self, x: Tensor) -> Tensor:
-        """Over the ranks, in place."""
+        """All-reduce, in place."""
         if self.size > 1:
             dist.all_reduce(x, group=self._joined())
         return x
 
     def summed(self, layer: Callable[P, Tensor]) -> Callable[P, Tensor]:
-        """The whole of a layer, of which each rank computes one term."""
+        """Wraps a row-parallel layer in an all-reduce."""
         if self.size == 1:
             return layer
         return lambda *args, **kwargs: self.sum(layer(*args, **kwargs))
 
     def gather(self, x: Tensor) -> Tensor:
-        """Every rank's x [T, n], side by side."""
+        """All-gather of x [T, n] along its last axis."""
         if self.size == 1:
             return x
         pieces = [torch.empty_like(x) for _ in range(self.size)]
@@ -77,7 +77,7 @@ class Ranks:
         return torch.cat(pieces, 1)
 
     def broadcast(self, x: Tensor, source: int) -> Tensor:
-        """That rank's x, in place."""
+        """Broadcast from rank `source`, in place."""
         if self.size > 1:
             self._joined().broadcast(x, source).wait()
         return x

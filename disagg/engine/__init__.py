@@ -1,1 +1,1 @@
-"""One engine serves both roles: it schedules, runs the model and samples."""
+"""The inference engine of both roles: scheduler, model runner and sampler."""

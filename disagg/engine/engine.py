@@ -1,12 +1,12 @@
-"""The scheduler and the runner, a step at a time."""
+"""The engine's step: schedule, launch, collect. It is the same sequence on a CPU and on a GPU."""
 
 import time
-from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from collections import deque
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from disagg.distributed.process_group import ProcessGroup
-from disagg.engine.plan import Draw, Work
+from disagg.engine.plan import Work
 from disagg.engine.request import (
     Admitted,
     Computed,
@@ -18,25 +18,32 @@ from disagg.engine.request import (
     Sampled,
     Token,
 )
-from disagg.engine.runner.model_runner import MaskedDraws, ModelRunner, Wait
-from disagg.engine.sampling.bitmasks import Masks
+from disagg.engine.runner.model_runner import Forward, ModelRunner, StepOutput
+from disagg.engine.sampling.bitmasks import Bitmasks
 from disagg.engine.scheduler.scheduler import Scheduler
 from disagg.engine.statistics import Statistics
 
 Events = list[tuple[Request, Event]]
+Plan = dict[Request, Work]
 
 
-class _Flight(NamedTuple):
-    plan: dict[Request, Work]
-    tokens: Callable[[], list[Token | None]]  # waits for the step
-    began: float
-    late: Collection[Request] = ()  # whose draws were put by
+class _InFlight(NamedTuple):
+    """A step that has been launched and not yet collected."""
+
+    plan: Plan
+    output: StepOutput
+    launched_at: float | None  # None for deferred sampling, which runs no model
+    deferred: Collection[Request] = ()  # their bitmasks were late, so they have no token here
 
 
 class Engine:
-    """With `overlap`, a step is launched before the last is read, so that a GPU never waits for the
-    host. A request that meets a stop token then runs one step too many, whose result is dropped.
-    With drafts, a step is read first, and the GPU makes the next drafts meanwhile."""
+    """Runs a scheduler and a model runner, one step at a time.
+
+    With `overlap`, a step is scheduled and launched before the last is collected, so a GPU never
+    waits for the host. A request that meets a stop token then runs one step too many, whose result
+    is dropped. Speculative decoding has no overlap, as the scheduler must know how many draft
+    tokens were accepted; the GPU proposes the next ones meanwhile.
+    """
 
     def __init__(
         self,
@@ -48,137 +55,125 @@ class Engine:
     ) -> None:
         cache = runner.cache
         self.runner, self.chunk_size, self.max_model_len = runner, chunk_size, max_model_len
-        self.group = group
-        self.overlap = cache.device.type == "cuda" and not runner.drafts
-        # Takes the events that cannot wait for `step` to yield.
-        self.tell: Callable[[Events], object] = lambda events: None
-        self._flight: _Flight | None = None
-        self.masks = Masks(hidden=cache.device.type == "cuda")
+        self.group, self.overlap = group, not runner.drafts
+        self.bitmasks = Bitmasks(cache.device)
         self.scheduler = scheduler = Scheduler(
             cache.pages, cache.slots, cache.layout.page_size, chunk_size, runner.drafts
         )
         if prefix_cache:
             snapshots = cache.snapshots if cache.layout.slot_bytes else None
             scheduler.cache_prefixes(snapshots, cache.layout.saved_from, bool(runner.model.draft))
-        self._meter = Statistics(runner, scheduler)
-        self.metrics = self._meter.metrics
+        self._statistics = Statistics(runner, scheduler)
+        self.metrics = self._statistics.metrics
+        self._in_flight: deque[_InFlight] = deque()  # oldest first
+        self._imports = Events()  # admissions to announce once nothing is in flight
 
     def step(self) -> Iterator[Events]:
-        """Yields admissions and results. If it yields nothing, there is nothing to do until the
-        scheduler is told something."""
-        preemptions, earlier = self.scheduler.preemptions, self._flight
-        admitted, plan = self.scheduler.schedule()
-        self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
-        admissions, imports = Events(), Events()
-        for r in admitted:
-            event = Admitted(tuple(r.pages), r.slot, r.computed, r.route is Route.IMPORT)
-            (imports if earlier and event.importing else admissions).append((r, event))
-        if self.runner.drafts and any(r.route is Route.IMPORT for r in admitted):
-            self.runner.mark()()  # the last drafts too may write to cache that has changed hands
+        """Runs one step, and yields events as they become known. If it yields nothing, the engine
+        is idle until a request is added, resumed or removed, or `bitmasks.wake` is called."""
+        plan, admissions = self._schedule()
         if admissions:
             yield admissions
-        drawn_late = self._draw_late() if self.masks.late else None
-        flight = self._launch(plan) if plan else None
-        self._flight = flight if self.overlap else None
-        if earlier:  # until it ends, it may write to cache that has since changed hands
-            yield imports + self._read(earlier)
-        elif flight:
-            yield [] if self.overlap else self._read(flight)
-        if drawn_late:
-            for request in drawn_late.plan:
-                request.runnable = True
-            yield self._receive(drawn_late, drawn_late.tokens())
+        self._sample_deferred()
+        yield from self._collect(wait=False)  # what has finished need not wait for a launch
+        began, forward = time.perf_counter(), self._forward(plan) if plan else None
+        yield from self._collect(wait=True)  # the last step's tokens, which the bitmasks follow
+        if forward:
+            yield self._sample(plan, forward, began)
+        if not self.overlap:
+            yield from self._collect(wait=True)
 
     def resume(self, request: Request, computed: int, token: int | None) -> None:
-        """As the scheduler's, once each rank has pulled its share of the cache."""
+        """Runs an imported request, once each rank has pulled its share of the KV cache."""
         if computed:
             had = request.computed // self.runner.cache.layout.page_size
             self.runner.gather_pages(request.pages[had:], request.slot)
         self.scheduler.resume(request, computed, token)
 
-    def _launch(self, plan: dict[Request, Work]) -> _Flight:
-        began, works = time.perf_counter(), list(plan.values())
-        ending = [r for r, work in plan.items() if r.route is Route.EXPORT and work.draw]
-        # With overlap, told only afterwards: a transfer would starve the launches of the GIL.
-        marks: list[tuple[int, Wait]] = []
-        note = (lambda *m: marks.append(m)) if self.overlap else partial(self._tell_layers, ending)
-        on_layers, masked = note if ending else None, self._begin_masks(plan)
-        launched = self.runner.launch(works, on_layers, masked) if self.overlap or masked else None
-        for mark in marks:
-            self._tell_layers(ending, *mark)
+    def _schedule(self) -> tuple[Plan, Events]:
+        preemptions, admissions = self.scheduler.preemptions, Events()
+        admitted, plan = self.scheduler.schedule()
+        self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
+        for r in admitted:
+            event = Admitted(tuple(r.pages), r.slot, r.computed, r.route is Route.IMPORT)
+            (self._imports if event.importing else admissions).append((r, event))
+        if self._imports:
+            # A launched step may still write to pages that were freed since, and are now theirs.
+            self._before_imports = self.runner.mark()
         for request, work in plan.items():
             self.scheduler.advance(request, work)
-        if not launched:
-            return _Flight(plan, partial(self.runner.run, works, on_layers), began)
-        late = self.masks.put_by(plan, launched.late_logits) if masked else []
-        for request in late:
+        return plan, admissions
+
+    def _forward(self, plan: Plan) -> Forward:
+        return self.runner.forward(list(plan.values()), mark_layers=bool(_last_chunks(plan)))
+
+    def _sample(self, plan: Plan, forward: Forward, began: float) -> Events:
+        """Launches the sampler. Only then is a KV transfer told of the layers that were launched,
+        since it would take the GIL from the launches."""
+        output = self.runner.sample(forward, self.bitmasks.draws(plan))
+        deferred = self.bitmasks.defer(plan, output.deferred_logits)
+        for request in deferred:
             request.runnable = False
-        return _Flight(plan, launched.read, began, late)
+        self._in_flight.append(_InFlight(plan, output, began, deferred))
+        return [
+            (request, LayersLaunched(layers, marker.synchronize))
+            for layers, marker in forward.layer_markers
+            for request in _last_chunks(plan)
+        ]
 
-    def _begin_masks(self, plan: dict[Request, Work]) -> MaskedDraws | None:
-        if not (constrained := [r for r, work in plan.items() if r.grammar_state and work.draw]):
-            return None
-        for request in constrained:
-            if not request.awaited:
-                self.masks.begin(request)
+    def _sample_deferred(self) -> None:
+        if ready := self.bitmasks.take_ready():
+            works, logits = zip(*ready.values(), strict=True)
+            output = self.runner.sample_deferred(works, logits)
+            self._in_flight.append(_InFlight(dict(zip(ready, works, strict=True)), output, None))
 
-        def masked() -> list[Draw]:
-            """The device has this step's model to run meanwhile, so the wait costs nothing."""
-            if (earlier := self._flight) and (waiting := [r for r in constrained if r.awaited]):
-                drawers = (request for request, work in earlier.plan.items() if work.draw)
-                tokens = dict(zip(drawers, earlier.tokens(), strict=True))
-                for request in waiting:
-                    self.masks.begin(request, tokens[request])
-            return self.masks.draws(plan)
+    def _collect(self, wait: bool) -> Iterator[Events]:
+        """Reads the in-flight steps that have finished or, with `wait`, all of them."""
+        while self._in_flight and (wait or self._in_flight[0].output.finished()):
+            step = self._in_flight.popleft()
+            tokens = step.output.read()
+            if step.launched_at is not None:
+                only_decoded = all(work.decoding for work in step.plan.values())
+                seconds = self._statistics.end_step(step.launched_at, only_decoded)
+                if only_decoded:
+                    self.bitmasks.step_seconds = seconds
+            yield self._process(step, tokens)
+        if self._imports and not self._in_flight:
+            self._before_imports.synchronize()
+            imports, self._imports = self._imports, []
+            yield imports
 
-        return masked
-
-    def _draw_late(self) -> _Flight | None:
-        if not (ready := self.masks.take_ready()):
-            return None
-        works, logits = zip(*ready.values(), strict=True)
-        launched = self.runner.draw_late(works, logits)
-        return _Flight(dict(zip(ready, works, strict=True)), launched.read, time.perf_counter())
-
-    def _tell_layers(self, requests: list[Request], layers: int, wait: Wait) -> None:
-        self.tell([(request, LayersLaunched(layers, wait)) for request in requests])
-
-    def _read(self, flight: _Flight) -> Events:
-        tokens, only_decoded = flight.tokens(), all(w.decoding for w in flight.plan.values())
-        seconds = self._meter.end_step(flight.began, only_decoded)
-        if only_decoded:
-            self.masks.step_seconds = seconds
-        return self._receive(flight, tokens)
-
-    def _receive(self, flight: _Flight, drawn: list[Token | None]) -> Events:
-        tokens, events = iter(drawn), Events()
-        for request, work in flight.plan.items():
+    def _process(self, step: _InFlight, sampled: list[Token | None]) -> Events:
+        tokens, events = iter(sampled), Events()
+        for request, work in step.plan.items():
             exported = request.route is Route.EXPORT
             if not work.draw:
                 if exported:
                     events.append((request, Computed(work.cached + len(work.tokens))))
                 continue
-            token, finish = next(tokens), None
-            if not request.awaited or request in flight.late:  # removed, or yet to draw
+            token = next(tokens)
+            if not request.pending or request in step.deferred:  # removed, or not yet sampled
                 continue
-            self.scheduler.receive(request, token.id if token else None)
-            if (grammar_state := request.grammar_state) and grammar_state.failed_by(
-                work.draw.number
-            ):
-                token = None
-                events.append((request, Failed(grammar_state.failure)))
-            elif token:
-                finish = self._report(request, token, events)
-                if work.drafts:
-                    self.metrics.acceptance.observe(1 + len(token.more))
-            else:
-                events.append((request, Failed("the model produced non-finite logits")))
-            if (finish or not token) and not exported:
+            if step.launched_at is None:
+                request.runnable = True
+            ended = self._accept(request, work, token, events)
+            if exported:
+                continue  # its KV cache is held until the transfer ends
+            if ended:
                 self.scheduler.remove(request)
+            elif request.grammar_state:
+                self.bitmasks.start(request)
         return events
 
-    def _report(self, request: Request, token: Token, events: Events) -> str | None:
-        """A token that has been received, and those after it. Returns why the request ends."""
+    def _accept(self, request: Request, work: Work, token: Token | None, events: Events) -> bool:
+        """Appends a sampled token, and any accepted after it. Returns whether the request ends."""
+        self.scheduler.receive(request, token.id if token else None)
+        failure = request.grammar_state and request.grammar_state.failure
+        if failure or not token:
+            events.append((request, Failed(failure or "the model produced non-finite logits")))
+            return True
+        if work.drafts:
+            self.metrics.acceptance.observe(1 + len(token.more))
         finish = request.finish_after(token.id, request.output_length)
         events.append((request, Sampled(token._replace(more=()) if token.more else token, finish)))
         for later in token.more:
@@ -187,4 +182,9 @@ class Engine:
                 self.scheduler.receive(request, later.id)
                 finish = request.finish_after(later.id, request.output_length)
                 events.append((request, Sampled(later, finish)))
-        return finish
+        return bool(finish)
+
+
+def _last_chunks(plan: Plan) -> list[Request]:
+    """The exported requests whose prefill ends in this step."""
+    return [r for r, work in plan.items() if r.route is Route.EXPORT and work.draw]

@@ -1,4 +1,4 @@
-"""A step as plain numbers. It is all that a runner is told, so any rank can follow it."""
+"""The scheduler's output: one step as plain numbers, which is all that a rank needs to run it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,12 +6,12 @@ from typing import NamedTuple
 from disagg.engine.request import PromptLogprobArrays, SamplingParams
 
 # In a decoding request's tokens: what the last step drew for it, which the host has not yet read.
-AWAITED = -1
+PENDING = -1
 
 
 def draft_room(drafts: int) -> int:
-    """The rows that a step may write past a request's tokens: the drafts that it verifies, and all
-    but the last of those that it then makes."""
+    """The KV cache rows that speculative decoding may write past a request's tokens: the draft
+    tokens that a step verifies, and all but the last of those that it then proposes."""
     return max(2 * drafts - 1, 0)
 
 
@@ -29,19 +29,19 @@ class Draw(NamedTuple):
 
 # In place of a draw whose token nobody reads.
 UNREAD = Draw(SamplingParams(), number=0)
-# In place of a draw whose mask is not ready. Its token is dropped, and its logits are kept.
-LATE = Draw(SamplingParams(), number=0)
+# In place of a draw whose grammar bitmask is late. Its token is dropped, and its logits are kept.
+DEFERRED = Draw(SamplingParams(), number=0)
 
 
 class Scoring(NamedTuple):
-    """Log-probabilities to take at a chunk's first tokens."""
+    """The prompt log-probabilities to compute for a chunk."""
 
     following: Sequence[int]  # the prompt's token after each of those
     into: PromptLogprobArrays
 
 
 class Work(NamedTuple):
-    """One request's share of a step."""
+    """One request's scheduled tokens in a step: a decode, or a chunk of its prefill."""
 
     tokens: Sequence[int]
     cached: int
@@ -49,11 +49,11 @@ class Work(NamedTuple):
     slot: int
     decoding: bool
     draw: Draw | None  # None for a chunk that does not reach the end of its prompt
-    restore: int | None = None  # a checkpoint to copy into the slot first
-    save: int | None = None  # a checkpoint to copy the slot into afterwards, or before drafts
+    restore: int | None = None  # a snapshot to copy into the slot first
+    save: int | None = None  # a snapshot to copy the slot into afterwards, or before drafts
     save_offset: int = 0  # unless 0, that is the state after this many of the tokens instead
     scoring: Scoring | None = None
-    following: int = 0  # without a draw, the token after these, which a draft layer reads
+    following: int = 0  # without a draw, the token after these, which an MTP layer reads
     drafts: int = 0  # the most that may be accepted
     first_decoding: bool = False  # since the request got its slot
 

@@ -1,4 +1,4 @@
-"""What the engine is asked for, and what it answers. It holds no tensors."""
+"""The engine's requests, and the events that it reports for them. No tensors."""
 
 from collections.abc import Callable, MutableSequence
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ class SamplingParams(NamedTuple):
 
 
 class PromptLogprobArrays(NamedTuple):
-    """Row n is about the token after the nth. The steps that compute a prompt fill these in."""
+    """Prompt log-probabilities, filled in during prefill. Row n is for the token after the nth."""
 
     logprobs: np.ndarray  # [rows]
     top_ids: np.ndarray  # [rows, alternatives]
@@ -48,6 +48,8 @@ class PromptLogprobArrays(NamedTuple):
 
 
 class Route(Enum):
+    """Where a request's prefill and decode run."""
+
     LOCAL = auto()  # prefilled and decoded here
     EXPORT = auto()  # prefilled here; its cache is held until the request is removed
     IMPORT = auto()  # its cache is reserved, and filled from outside before it runs
@@ -72,11 +74,11 @@ class Request:
 
     # The scheduler's.
     computed: int = 0  # tokens whose cache exists
-    awaited: int = 0  # tokens that have been drawn, but are not yet in `tokens`
+    pending: int = 0  # tokens that have been drawn, but are not yet in `tokens`
     pages: list[int] = field(default_factory=list)
     slot: int = -1
     page_hashes: list[bytes] = field(default_factory=list)  # of its whole pages, as far as is known
-    restore: int | None = None  # the checkpoint that its next step starts from
+    restore: int | None = None  # the snapshot that its next step starts from
     runnable: bool = False
     sampler_primed: bool = False
     has_decoded: bool = False  # in this slot
@@ -87,7 +89,7 @@ class Request:
 
     @property
     def scoring(self) -> bool:
-        """Every token of its prompt has to be computed, for its logits."""
+        """Whether prompt log-probabilities are still due, which rules out prefix caching."""
         return self.prompt_logprobs is not None and not self.output_length
 
     def finish_after(self, token: int, output_length: int) -> Literal["stop", "length"] | None:
@@ -106,7 +108,7 @@ class Token(NamedTuple):
 
 
 class Admitted(NamedTuple):
-    """The request now holds this cache."""
+    """The request has been given these pages and this slot."""
 
     pages: tuple[int, ...]
     slot: int
@@ -115,13 +117,13 @@ class Admitted(NamedTuple):
 
 
 class Computed(NamedTuple):
-    """An exported request's first `tokens` tokens are in the cache, and may be read."""
+    """An exported request's first `tokens` tokens are in the KV cache, and may be read."""
 
     tokens: int
 
 
 class LayersLaunched(NamedTuple):
-    """An exported request's last chunk is under way. Once `wait` returns, all the cache of the
+    """An exported request's last chunk has been launched. Once `wait` returns, the KV cache of the
     first `layers` layers may be read."""
 
     layers: int

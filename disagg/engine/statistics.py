@@ -1,4 +1,4 @@
-"""What an engine reports of itself."""
+"""The engine's metrics: queue lengths, KV cache usage and step times."""
 
 import time
 from functools import partial
@@ -23,7 +23,7 @@ class Statistics:
                 metrics.prefix_cache.labels(name).set_function(partial(_kept_share, pool))
 
     def end_step(self, launched_at: float, only_decoded: bool) -> float:
-        """It has just been read. Returns its seconds, less those that it waited behind the last."""
+        """Records a step that was just collected. Returns its seconds, less any behind the last."""
         began, self._last_read = max(launched_at, self._last_read), time.perf_counter()
         seconds = self._last_read - began
         self.metrics.step.labels("decode" if only_decoded else "prefill").observe(seconds)

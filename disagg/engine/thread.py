@@ -1,4 +1,4 @@
-"""Runs an engine on a thread of its own, for callers on an event loop.
+"""Runs an engine on its own thread, for callers on an event loop.
 
 Only that thread changes the scheduler. Commands reach it between steps, so a request's cache is
 never freed under a step that uses it.
@@ -24,9 +24,8 @@ class EngineThread:
     def __init__(self, engine: Engine, cpu_threads: int | None = None) -> None:
         self.engine = engine
         self._loop = asyncio.get_running_loop()
-        engine.tell = lambda events: self._loop.call_soon_threadsafe(self._deliver, events)
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        engine.masks.wake = lambda: self._commands.put(lambda: None)
+        engine.bitmasks.wake = lambda: self._commands.put(lambda: None)
         self._inboxes: dict[Request, asyncio.Queue[Event]] = {}
         self._held: dict[Request, list[Event]] = {}  # has those that have had a token
         self._release: asyncio.TimerHandle | None = None
@@ -42,8 +41,7 @@ class EngineThread:
 
     @property
     def queued_tokens(self) -> int:
-        """Tokens with no cache yet, but for each request's newest. It counts the requests that
-        arrived during this step too, and not those that have had their last token."""
+        """The tokens waiting for prefill, including those that arrived during this step."""
         unfinished = (r for r in self._inboxes if r.output_length < r.max_tokens)
         return sum(max(0, len(r.tokens) - 1 - r.computed) for r in unfinished)
 
@@ -54,7 +52,7 @@ class EngineThread:
         return 0.0 if began is None else time.monotonic() - began
 
     def add(self, request: Request) -> asyncio.Queue[Event]:
-        """The queue that the request's events arrive on. The caller must `remove` it in the end."""
+        """Queues a request, and returns the queue of its events. The caller must `remove` it."""
         self._inboxes[request] = asyncio.Queue()
         self._commands.put(lambda: self.engine.scheduler.add(request))
         return self._inboxes[request]
@@ -68,7 +66,7 @@ class EngineThread:
         self._commands.put(lambda: self.engine.scheduler.remove(request))
 
     def abandon(self, error: Exception) -> None:
-        """No step starts after this. One that is running may never end, so it is not waited for."""
+        """Stops the engine without waiting for the running step, which may never end."""
         self._end(error)
         self._commands.put(None)
 
@@ -82,11 +80,12 @@ class EngineThread:
             if cpu_threads:
                 torch.set_num_threads(cpu_threads)
             idle = True
-            while self._obey(wait=idle):
+            while self._run_commands(wait=idle):
                 idle, self._step_began = True, time.monotonic()
                 for events in self.engine.step():
                     idle = False
-                    self.engine.tell(events)
+                    if events:
+                        self._loop.call_soon_threadsafe(self._deliver, events)
                 self._step_began = None
             if not self.ended.done():
                 self.engine.runner.stop()
@@ -98,7 +97,7 @@ class EngineThread:
         if not self.ended.done():
             self.ended.set_result(failure)
 
-    def _obey(self, wait: bool) -> bool:
+    def _run_commands(self, wait: bool) -> bool:
         """Carry out the waiting commands; False means stop."""
         while wait or not self._commands.empty():
             if (command := self._commands.get()) is None:
@@ -108,7 +107,7 @@ class EngineThread:
         return True
 
     def _deliver(self, events: Events) -> None:
-        """A request's first and last tokens are never held."""
+        """Passes events to their requests. First and last tokens are never held."""
         for request, event in events:
             if (inbox := self._inboxes.get(request)) is None:
                 continue

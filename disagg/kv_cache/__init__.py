@@ -1,1 +1,1 @@
-"""What a model caches, declared once, and the memory that holds it."""
+"""The KV cache and recurrent state: their declaration, their memory and its allocators."""

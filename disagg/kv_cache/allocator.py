@@ -1,8 +1,8 @@
-"""Who holds which page or slot."""
+"""A free list of pages or slots."""
 
 
 class Allocator:
-    """Hands out the most recently freed units first, so a CPU touches little of its pool."""
+    """Allocates the most recently freed units first, so a CPU touches little of its memory."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity

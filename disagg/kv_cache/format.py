@@ -1,4 +1,4 @@
-"""How paged parts hold their values: in the model's dtype, or in 8 bits."""
+"""The KV cache's number format: the model's dtype, or fp8."""
 
 from typing import NamedTuple, cast
 
@@ -9,7 +9,7 @@ from disagg_kernels.packing import E4M3, ScaleFormat
 
 
 class CacheFormat(NamedTuple):
-    """Per-request state is never narrowed."""
+    """The format of paged parts. Recurrent state is never quantised."""
 
     in_8_bits: bool = False
     scales: ScaleFormat | None = None  # of packed MLA records and of the indexer's keys
@@ -25,7 +25,7 @@ class CacheFormat(NamedTuple):
 def choose_format(
     dtype: str, scales: str, family_scales: ScaleFormat | None, e4m3: torch.dtype = E4M3
 ) -> CacheFormat:
-    """From --kv-cache-dtype and --kv-scale-format. A family without MLA has no scale format."""
+    """Resolves --kv-cache-dtype and --kv-scale-format. Only MLA families have a scale format."""
     if dtype == "fp8_ds_mla" and not family_scales:
         raise ConfigError("--kv-cache-dtype fp8_ds_mla is for MLA models; this one takes fp8")
     if scales == "auto":

@@ -1,4 +1,4 @@
-"""Latents that live in host memory, and each request's hot rows of them on the device."""
+"""Host cache (HiSparse): MLA latents in host memory, with a buffer of recent rows on the device."""
 
 import mmap
 import weakref
@@ -16,8 +16,8 @@ HINTS_A_PLACE = 32
 
 
 def reachable_memory(nbytes: int, device: torch.device) -> Tensor:
-    """Host memory as a tensor of `device`, whose kernels read and write it over the bus. PyTorch's
-    own pinned memory would be rounded up to a power of two."""
+    """Pinned host memory as a tensor of `device`, which kernels read and write over the bus.
+    PyTorch's own pinned memory would be rounded up to a power of two."""
     if device.type == "meta":
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
@@ -38,11 +38,11 @@ def reachable_memory(nbytes: int, device: torch.device) -> Tensor:
 
 
 class DeviceBuffer:
-    """For every layer of one part. They are no part of a request's cache: they are never moved or
-    kept, and a slot's are forgotten before its request first decodes."""
+    """Each slot's recently selected rows of one part, for every layer. They are never transferred
+    or prefix-cached, and a slot's are dropped before its request first decodes."""
 
     def __init__(self, part: PartLayout, slots: int, queries: int, device: torch.device) -> None:
-        """A request has up to `queries` tokens in a step."""
+        """Sizes it for requests of up to `queries` tokens in a step."""
         places = (queries + 1) * part.part.selected
         if places > MOST_PLACES:
             raise ConfigError(

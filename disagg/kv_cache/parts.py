@@ -1,4 +1,4 @@
-"""The one declaration of a model's cache. Pools, transfer and the fingerprint all follow it."""
+"""The declaration of a model's KV cache. Allocation, transfer and the fingerprint follow it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from disagg.common.errors import ConfigError
 
 @dataclass(frozen=True)
 class CachePart:
-    """One kind of thing that a layer keeps, described for the whole model whatever its ranks."""
+    """One tensor that a layer caches, described for the whole model whatever its ranks."""
 
     name: str
     shape: tuple[int, ...]  # of one entry
     dtype: torch.dtype
     tokens_per_entry: int | None  # None: one entry for each request, rather than pages of them
     split_axis: int | None = None  # the axis of `shape` that ranks divide; None: replicated
-    # Its layer can save a checkpoint of it this many tokens into a chunk, or more. None: only the
+    # Its layer can save a snapshot of it this many tokens into a chunk, or more. None: only the
     # runner can, at a chunk's end.
     saved_from: int | None = None
     # Unless 0, it lives in host memory, and a query reads at most this many of its entries.
@@ -29,7 +29,7 @@ class CachePart:
         return self.tokens_per_entry is not None
 
     def shape_on_each(self, ranks: int) -> tuple[int, ...]:
-        """Of one rank's entry. Rank r holds the r-th of equal runs of the split axis."""
+        """The shape of one rank's entry. Rank r holds the r-th shard of the split axis."""
         if self.split_axis is None:
             return self.shape
         shape = list(self.shape)
@@ -52,12 +52,12 @@ class PartLayout:
 
     @property
     def unit_bytes(self) -> int:
-        """Of one layer."""
+        """The bytes of one page or slot in one layer."""
         return prod(self.unit_shape) * self.part.dtype.itemsize
 
 
 class CacheLayout:
-    """Its shapes and bytes are those of one of the `ranks`."""
+    """All parts of a model's KV cache, with the shapes and bytes of one of the `ranks`."""
 
     def __init__(
         self, declared: Iterable[tuple[int, CachePart]], page_size: int, ranks: int = 1
@@ -76,12 +76,12 @@ class CacheLayout:
 
     @property
     def host_page_bytes(self) -> int:
-        """Those of `page_bytes` that are not on the device."""
+        """The part of `page_bytes` that is in host memory."""
         return self.on_host.unit_bytes * len(self.on_host.layers) if self.on_host else 0
 
     @property
     def saved_from(self) -> int | None:
-        """That of the whole state."""
+        """The fewest tokens into a chunk at which every layer can save a snapshot, if all can."""
         limits = [p.part.saved_from for p in self.parts if not p.part.paged]
         return None if None in limits else max(filter(None, limits), default=1)
 

@@ -1,5 +1,4 @@
-"""The tensors behind a cache layout. They share one block of memory, which a peer can map; only a
-part that lives on the host has its own."""
+"""The KV cache's tensors, in one block of memory that a peer can map. A host cache has its own."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -19,8 +18,8 @@ Allocate = Callable[[int, torch.device], Tensor]
 
 
 class PoolMap:
-    """Where everything lies in the block. Each part's pool is [layers, pages or states, *unit].
-    A pool that lies `apart` takes no room in it, but its start too counts from the block's."""
+    """Byte offsets in that block. Each part's pool is [layers, pages or states, *unit]. A pool that
+    lies `apart` takes no room in it, but its start too counts from the block's."""
 
     def __init__(
         self, layout: CacheLayout, pages: int, states: int, apart: PartLayout | None = None
@@ -36,7 +35,7 @@ class PoolMap:
         *self.starts, self.nbytes = accumulate(padded, initial=ALIGNMENT)
 
     def offsets(self, part: int, units: Sequence[int] | np.ndarray) -> np.ndarray:
-        """[layers, units] of these pages or states."""
+        """The byte offsets [layers, units] of these pages or states."""
         described = self.layout.parts[part]
         layers = np.arange(len(described.layers))[:, None]
         places = layers * self.units[part] + np.asarray(units, np.int64)
@@ -48,9 +47,9 @@ def private_memory(nbytes: int, device: torch.device) -> Tensor:
 
 
 class CachePools:
-    """Nothing is cleared, here or between requests: a kernel reads no row that its sequence has
-    not written, and takes a fresh sequence's state as zero. A per-request pool holds the slots,
-    and then the prefix cache's checkpoints. A decoding request has `queries` tokens a step."""
+    """The cache pool of each part. A pool of recurrent state has the slots, then the snapshots.
+    Nothing is ever cleared: a kernel reads no row that its sequence has not written, and takes a
+    fresh sequence's state as zero. A decoding request has `queries` tokens a step."""
 
     def __init__(
         self,
@@ -89,7 +88,7 @@ class CachePools:
         return self._views[part, layer]
 
     def copy_states(self, pairs: Sequence[tuple[int, int]]) -> None:
-        """Every per-request part, from each pair's first state to its second."""
+        """Copies the recurrent state of each pair's first slot or snapshot to its second."""
         runs = []
         for number, described in enumerate(self.layout.parts if pairs else ()):
             if not described.part.paged:

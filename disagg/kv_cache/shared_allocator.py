@@ -1,4 +1,4 @@
-"""Cache that requests may share, and that can be found by its content after they have left."""
+"""A reference-counted allocator with LRU eviction, for the prefix cache's pages and snapshots."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -8,8 +8,8 @@ from disagg.kv_cache.allocator import Allocator
 
 
 class SharedAllocator:
-    """Pages, or state checkpoints. A unit that is published under a key is never written again.
-    It counts as free while nobody holds it, and the longest unused is taken first."""
+    """Allocates units that requests share. One that is published under a key is never written
+    again. It counts as free while nobody holds it, and the least recently used is evicted first."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -29,7 +29,7 @@ class SharedAllocator:
 
     @property
     def kept(self) -> int:
-        """Published, and held by nobody."""
+        """The number of published units that nobody holds."""
         return len(self._idle)
 
     def take(self, count: int) -> list[int]:
@@ -43,7 +43,7 @@ class SharedAllocator:
         return self._unit_of.get(key)
 
     def find_run(self, keys: Iterable[bytes]) -> list[int]:
-        """Those of the keys up to the first that is missing."""
+        """The units of these keys, up to the first that is missing."""
         return [self._unit_of[key] for key in takewhile(self._unit_of.__contains__, keys)]
 
     def count_idle(self, units: Iterable[int]) -> int:
@@ -55,7 +55,7 @@ class SharedAllocator:
             self._idle.pop(unit, None)
 
     def release(self, units: Sequence[int]) -> None:
-        """A sequence's last page grows old first, since it is useless without the others."""
+        """Drops a reference to each. A sequence's last page is evicted first."""
         blank = []
         for unit in reversed(units):
             if holders := self._holders.pop(unit) - 1:  # a release too many raises
@@ -67,7 +67,7 @@ class SharedAllocator:
         self._blank.release(blank[::-1])
 
     def publish(self, key: bytes, unit: int) -> None:
-        """The unit must be held. It replaces any other of that key."""
+        """Files a held unit under a key, replacing any other."""
         if (other := self._unit_of.get(key)) is not None:
             self.withdraw([other])
         self._unit_of[key], self._key_of[unit] = unit, key

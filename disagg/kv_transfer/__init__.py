@@ -1,1 +1,1 @@
-"""Moves a request's cache from a prefill worker to the decode worker that pulls it."""
+"""KV transfer: a decode worker pulls a request's KV cache from a prefill worker."""

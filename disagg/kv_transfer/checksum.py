@@ -1,4 +1,4 @@
-"""The checksum of a KV transfer's events."""
+"""Checksums of a KV transfer's control messages."""
 
 import xxhash
 from google.protobuf.message import DecodeError
@@ -8,16 +8,16 @@ from disagg.v1.worker_pb2 import PrefillEvent, PrefillRequest
 
 
 class EventChecksum:
-    """It covers the request too, so a prompt that was damaged on its way to the sender shows."""
+    """Adds and verifies them. They cover the request too, so a corrupted prompt is detected."""
 
     def __init__(self, request: PrefillRequest) -> None:
         self._seed = xxhash.xxh3_64_intdigest(request.SerializeToString(deterministic=True))
 
-    def close(self, event: PrefillEvent) -> bytes:
+    def encode(self, event: PrefillEvent) -> bytes:
         event.checksum = self._checksum(event)
         return event.SerializeToString()
 
-    def open(self, message: bytes) -> PrefillEvent:
+    def decode(self, message: bytes) -> PrefillEvent:
         try:
             event = PrefillEvent.FromString(message)
         except DecodeError:

@@ -1,4 +1,4 @@
-"""Copies into and out of the pools, beside the engine's steps: on a GPU, on a stream of its own."""
+"""Copies into and out of the KV cache beside the engine's steps, on a CUDA stream of its own."""
 
 import asyncio
 import threading
@@ -15,7 +15,7 @@ STAGING_BYTES = 8 << 20
 
 
 class Copier:
-    """For any thread. A copy has ended when its method returns, unless that gives an event."""
+    """Gathers and scatters, from any thread. A method blocks unless it returns an event."""
 
     def __init__(self, cache: CachePools) -> None:
         self.cache, self._base = cache, cache.memory.data_ptr()
@@ -23,11 +23,11 @@ class Copier:
         self.gather(np.array([0]), np.array([16]))  # compiles the kernel
 
     def staging(self) -> Tensor:
-        """Host memory that the device can reach. PyTorch keeps it for the next caller."""
+        """A pinned staging buffer, from PyTorch's caching allocator."""
         return torch.empty(STAGING_BYTES, dtype=torch.uint8, pin_memory=self._stream is not None)
 
     def gather(self, offsets: np.ndarray, sizes: np.ndarray, base: int | None = None) -> np.ndarray:
-        """These runs of the pools, or of the memory at `base`, one after the other."""
+        """Packs these byte ranges of the KV cache, or of the memory at `base`, into host memory."""
         staged = self.staging()
         runs = Runs.packed(offsets, sizes)
         self._copy(runs, self._base if base is None else base, staged.data_ptr())
@@ -53,8 +53,8 @@ class Copier:
 
 
 class WriteGuard:
-    """One KV transfer's right to write to the pools. A copy that comes after `close` does nothing,
-    so a late frame cannot reach a page that has changed hands."""
+    """One KV transfer's permission to write to the cache. A copy after `close` does nothing, so a
+    late frame cannot reach a page that has been reallocated."""
 
     def __init__(self, copier: Copier) -> None:
         self.copier, self.open = copier, True
@@ -62,7 +62,7 @@ class WriteGuard:
         self._launched: torch.cuda.Event | None = None  # the latest, which ends last
 
     def launch(self, runs: Runs, source: int) -> torch.cuda.Event:
-        """On a GPU, and only from the thread that closes it."""
+        """Launches a copy on a GPU. Call it only from the thread that closes the guard."""
         assert self.open
         self._launched = self.copier.launch_scatter(runs, source)
         return self._launched
@@ -79,7 +79,7 @@ class WriteGuard:
                 self._running -= 1
 
     async def close(self) -> None:
-        """Waits for the copies that are running."""
+        """Refuses further copies, and waits for the running ones."""
         with self._lock:
             self.open = False
         launched = self._launched
@@ -87,7 +87,7 @@ class WriteGuard:
 
 
 async def despite_cancellation(condition: Callable[[], bool]) -> None:
-    """Waits until it holds. A cancellation meanwhile takes effect only then."""
+    """Waits until `condition` holds. A cancellation takes effect only then."""
     cancelled = None
     while not condition():
         try:

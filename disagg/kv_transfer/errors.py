@@ -1,3 +1,5 @@
+"""KV transfer failures."""
+
 from disagg.common.metrics import TransferFailure
 
 # Either end gives up on a peer that has moved nothing for this long.

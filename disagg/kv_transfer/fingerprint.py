@@ -1,4 +1,4 @@
-"""What two workers must have in common for one's cache to mean anything to the other."""
+"""The fingerprint: what two workers must have in common to exchange KV cache."""
 
 from collections.abc import Mapping
 
@@ -10,8 +10,8 @@ from disagg.models.loader import LoadedModel
 
 
 def fingerprint(loaded: LoadedModel, layout: CacheLayout) -> dict[str, str]:
-    """Pool sizes, devices, kernels and the number of ranks may differ, so none is here. The
-    cache format names the e4m3 of an 8-bit cache, which differs between GPUs."""
+    """A worker's fingerprint. Cache sizes, devices, kernels and ranks may differ, so none is in it.
+    The cache format names the variant of e4m3, which differs between GPUs."""
     parts = [
         (p.part.name, p.part.shape, str(p.part.dtype), p.part.tokens_per_entry, p.layers)
         for p in layout.parts
@@ -28,7 +28,7 @@ def fingerprint(loaded: LoadedModel, layout: CacheLayout) -> dict[str, str]:
 
 
 def differences(sender: Mapping[str, str], receiver: Mapping[str, str]) -> str:
-    """Empty if they agree."""
+    """Describes how two fingerprints differ; empty if they agree."""
     return "; ".join(
         f"{key} is {sender.get(key)} for prefill and {receiver.get(key)} for decode"
         for key in sorted({*sender, *receiver})

@@ -1,4 +1,4 @@
-"""What one request's KV transfer moves, as runs of bytes between the pools of two ranks.
+"""The manifest of a KV transfer, and the byte ranges that it copies between two ranks.
 
 Both ends derive it from the cache layout alone, so no part needs code of its own.
 """
@@ -22,7 +22,7 @@ _NO_PAGE = 1 << 62  # past them all: state is ready only with its layer
 
 
 class CacheLocation(NamedTuple):
-    """A request's cache at one end. It is in the same places on every rank."""
+    """A request's pages and slot on one worker. They are the same on every rank."""
 
     pages: Sequence[int]  # those that move
     slot: int
@@ -53,19 +53,21 @@ class _Within(NamedTuple):
 
 
 class PendingCopies:
-    """What this rank has yet to copy from one of the sender's. Where a row is written follows from
-    the receiver's own holding; the manifest only says where it is read.
+    """What this rank has yet to copy from one of the sender's. The manifest says where a row is
+    read; where it is written follows from the receiver's own location.
 
-    `rows` has a column for each layer of each page or state: its layer, its page of the prompt,
-    and a _Within that counts from the start of the pools. It is built while the prompt is computed,
-    so that little is left to do afterwards."""
+    `rows` has a column for each layer of each page or state: its layer, its page of the prompt, and
+    a _Within that counts from the start of the pools. It is built while the prompt is computed, so
+    that little is left to do afterwards.
+    """
 
     def __init__(self, pool: Pool, nbytes: int, rows: np.ndarray) -> None:
         self.pool, self.pool_bytes, self._rows = pool, nbytes, rows
         self._left = np.ones(rows.shape[1], bool)
 
     def take(self, pages: int, layers: float) -> Runs:
-        """What is left of the prompt's first `pages` pages, and of the model's first `layers`."""
+        """Removes and returns the copies of the first `pages` pages and the first `layers`
+        layers."""
         ready = ((self._rows[0] < layers) | (self._rows[1] < pages)) & self._left
         self._left ^= ready
         taken = self._rows[2:].compress(ready, axis=1)
@@ -81,7 +83,7 @@ class PendingCopies:
 def pending_copies(
     ours: PoolMap, rank: int, location: CacheLocation, manifest: Manifest
 ) -> list[PendingCopies]:
-    """One for each of the sender's ranks that this rank reads from."""
+    """This rank's copies, for each of the sender's ranks that it reads from."""
     maps, copies = _checked_maps(ours.layout, location, manifest), []
     pages = np.array(manifest.pages, np.int64), np.array(location.pages, np.int64)
     slots = np.array([manifest.slot]), np.array([location.slot])
@@ -148,7 +150,7 @@ def _overlap(theirs: PartLayout, sender: int, ours: PartLayout, rank: int) -> _W
 
 
 def _parts(layout: CacheLayout, location: CacheLocation) -> list[ManifestPart]:
-    """Of the whole model, whatever its ranks."""
+    """The manifest's description of each part, for the whole model whatever its ranks."""
     return [
         ManifestPart(
             name=p.part.name,

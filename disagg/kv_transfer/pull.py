@@ -1,4 +1,4 @@
-"""The receiving end of one Prefill.Run call."""
+"""The decode worker's side of a KV transfer: one Prefill.Run call."""
 
 import asyncio
 import time
@@ -23,15 +23,15 @@ _SLOWEST_CLOCK = 0.999  # ours, against the sender's
 
 async def pull(
     senders: Senders,
-    delegate: Callable[[ReceiveStart, OnMoved], list[RankReceiver]],
+    rank_receivers: Callable[[ReceiveStart, OnMoved], list[RankReceiver]],
     address: str,
     request: PrefillRequest,
     location: CacheLocation,
     on_moved: OnMoved,
     on_first_token: Callable[[FirstToken, int], Awaitable[None]],
 ) -> None:
-    """Returns once the first token has arrived, and every rank has its cache. However it ends, no
-    copy is left running. `on_first_token` is also told how many tokens the sender had cached."""
+    """Pulls a request's KV cache and first token, on every rank. However it ends, no copy is left
+    running. `on_first_token` is also told how many tokens the sender had cached."""
     began = time.monotonic()  # before the request can have arrived
     call = _Call(senders.channels.to(address), request)
     try:
@@ -40,7 +40,7 @@ async def pull(
         async with AsyncExitStack() as stack:
             own = receiving(senders, address, manifest, location, on_moved)
             receivers: list[Receiver | RankReceiver] = [await stack.enter_async_context(own)]
-            for other in delegate(start_of(address, manifest, location), on_moved):
+            for other in rank_receivers(start_of(address, manifest, location), on_moved):
                 stack.push_async_callback(other.close)
                 receivers.append(other)
             while (event := await call.expect("ready", "first_token")).HasField("ready"):
@@ -75,7 +75,7 @@ class _Call:
         return event
 
     async def finish(self) -> None:
-        """Returns only if the sender has held the cache until now."""
+        """Ends the call. It returns only if the sender has held the KV cache until now."""
         async with _translating():
             await self._call.done_writing()
         if await self._read() is not None:
@@ -88,7 +88,7 @@ class _Call:
             if not isinstance(message, bytes):
                 return None
             if message:
-                return self._checksum.open(message)
+                return self._checksum.decode(message)
 
 
 @asynccontextmanager

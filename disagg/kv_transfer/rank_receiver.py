@@ -19,8 +19,8 @@ from disagg.v1.worker_pb2_grpc import RankStub
 
 
 class RankReceiver:
-    """Stands for a follower's Receiver. The call is never cancelled: only its answer shows that
-    the follower has stopped writing. Without one the group is lost."""
+    """The driver's proxy for a worker rank's Receiver. The call is never cancelled, as only its
+    answer shows that the rank has stopped writing. Without an answer, the worker must restart."""
 
     def __init__(
         self,

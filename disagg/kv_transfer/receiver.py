@@ -18,7 +18,7 @@ OnMoved = Callable[[Transport, int], None]
 
 
 class Receiver:
-    """It has at most `lanes` copies queued on a source, so a long prompt holds up no other."""
+    """Runs the copies. At most `lanes` are queued on a source, so a long prompt delays no other."""
 
     def __init__(self, guard: WriteGuard, on_moved: OnMoved) -> None:
         self._guard, self._on_moved = guard, on_moved
@@ -29,7 +29,7 @@ class Receiver:
         self._ways.append((pending, source, asyncio.Semaphore(source.lanes)))
 
     def fetch(self, ready: Ready | None) -> None:
-        """None: all that is left."""
+        """Starts the copies of what is `ready`, or with None of all that is left."""
         for pending, source, lanes in self._ways:
             reach = (ready.pages, ready.layers * source.by_layer) if ready else (0, math.inf)
             if len((runs := pending.take(*reach)).sizes):
@@ -48,7 +48,7 @@ class Receiver:
         return not self._copies
 
     async def close(self) -> None:
-        """Afterwards nothing is written to the request's cache."""
+        """Cancels the copies. Afterwards nothing is written to the request's KV cache."""
         for copy in self._copies:
             if not copy.cancel() and not copy.cancelled():
                 copy.exception()  # or it would be logged
@@ -71,7 +71,7 @@ class Receiver:
 async def receiving(
     senders: Senders, address: str, manifest: Manifest, location: CacheLocation, on_moved: OnMoved
 ) -> AsyncIterator[Receiver]:
-    """From the worker at `address`."""
+    """A Receiver for a transfer from the worker at `address`, closed on exit."""
     receiver = Receiver(WriteGuard(senders.copier), on_moved)
     async with AsyncExitStack() as stack:
         for pending in pending_copies(senders.copier.cache.map, senders.rank, location, manifest):

@@ -1,4 +1,4 @@
-"""A decode rank's way to each prefill rank's pool, kept for as long as that worker lives."""
+"""A decode rank's open transports to prefill ranks, each kept for as long as its worker lives."""
 
 import asyncio
 import contextlib
@@ -43,7 +43,7 @@ class Senders:
 
     @contextlib.asynccontextmanager
     async def source(self, address: str, pool: Pool, nbytes: int) -> AsyncIterator[Source]:
-        """Of the worker at `address`, whose pool is `nbytes` long."""
+        """The transport to a cache pool of `nbytes` on the worker at `address`."""
         if pool.id not in self._known:
             opening = asyncio.create_task(asyncio.to_thread(self._open, pool, nbytes))
             self._known[pool.id] = _Sender(opening)
@@ -73,7 +73,7 @@ class Senders:
         return GrpcSource(pool, self._credentials)
 
     async def _keep(self, address: str, pool_id: bytes) -> None:
-        """A dead worker's pool is let go at once, since its successor needs the memory."""
+        """Closes the transport when its worker dies, since the replacement needs the memory."""
         try:
             with contextlib.suppress(grpc.aio.AioRpcError):
                 heartbeat = WorkerStub(self.channels.to(address)).Heartbeat(GetStatusRequest())

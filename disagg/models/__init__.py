@@ -1,1 +1,1 @@
-"""Config, then layers, then weights."""
+"""Model definitions and checkpoint loading."""

@@ -42,8 +42,8 @@ class Checkpoint:
     def read(
         self, name: str, shape: tuple[int, ...], dtypes: Collection[torch.dtype] = FLOATS
     ) -> Tensor:
-        """A view of the file, so a slice of it reads only that slice. Axes of length 1 may differ,
-        as they do between publishers."""
+        """A tensor as a view of the file, so a slice of it reads only that slice. Axes of length 1
+        may differ, as they do between publishers."""
         tensor = self._file_of(name).get_tensor(name)
         self._mapped_bytes += tensor.nbytes
         if [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:

@@ -1,3 +1,5 @@
+"""What a model family declares: how to build it, and its config's defaults."""
+
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 

@@ -8,7 +8,7 @@ from disagg.common.errors import ModelError
 
 
 class Fields:
-    """`aliases` maps a key to a family's own spelling of it, which wins if both are there."""
+    """One object of config.json. `aliases` maps a key to a family's own spelling, which wins."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Fields:
             raise self.error(key, "is not implemented")
 
     def refuse_unread(self) -> None:
-        """For a section in which every key is mathematics."""
+        """Refuses any key that was not read, for a section in which all change the model."""
         for key in self.unread():
             self.only(key, False)
 

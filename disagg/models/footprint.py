@@ -1,4 +1,4 @@
-"""The memory that a model would take, found by building it from its config with no weights."""
+"""A model's memory footprint, found by building it on the meta device."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -33,8 +33,8 @@ def outline_model(
     on_host: bool = False,
     kernels: Kernels | None = None,
 ) -> Model:
-    """What load_model would build from this config.json, with tensors that have only shapes. It
-    refuses the same configs and settings, in the same words."""
+    """Builds what load_model would from this config.json, with meta tensors. It refuses the same
+    configs and settings, in the same words."""
     family, config = read_family(document)
     unimplemented.check_before_loading(config, family.activations)
     scheme = read_scheme(config)
@@ -58,7 +58,7 @@ def outline_model(
 
 
 def held_bytes(model: Model) -> int:
-    """Of every tensor that the model keeps; views of one tensor count once."""
+    """The bytes of every tensor that the model keeps; views of one tensor count once."""
     storages = {tensor.untyped_storage() for tensor in _tensors_under(model, set())}
     return sum(storage.nbytes() for storage in storages)
 

@@ -1,4 +1,4 @@
-"""From a folder to a model on a device."""
+"""The model loader: from a checkpoint folder to a model on a device."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -48,7 +48,7 @@ def load_model(
     drafts: bool = False,
     on_host: bool = False,
 ) -> LoadedModel:
-    """This rank's share of the model. Loading calls no collective, and the digests are those of
+    """Loads this rank's shard of the model. It calls no collective, and the digests are those of
     the whole model."""
     family, config = read_family(hub.read_json(folder / "config.json"))
     unimplemented.check_before_loading(config, family.activations)
@@ -77,7 +77,7 @@ def load_model(
 
 
 def cache_format_for(family: Family, kernels: Kernels, dtype: str, scales: str) -> CacheFormat:
-    """From --kv-cache-dtype and --kv-scale-format, on the kernels' device."""
+    """Resolves --kv-cache-dtype and --kv-scale-format for the kernels' device."""
     cache_format = choose_format(dtype, scales, family.scale_format, e4m3_of(kernels.device))
     if cache_format.in_8_bits:
         kernels.require_fp8(f"--kv-cache-dtype {dtype}")

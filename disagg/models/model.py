@@ -59,7 +59,7 @@ class Model:
             self.draft = MtpLayer(scope, config, draft, self._vocabulary, self._norm)
 
     def cache_layout(self, page_size: int, *, whole: bool = False) -> CacheLayout:
-        """This rank's, or that of the `whole` model on one rank."""
+        """This rank's KV cache layout, or that of the `whole` model on one rank."""
         blocks = [*self.blocks, self.draft.block] if self.draft else self.blocks
         declared = ((n, part) for n, b in enumerate(blocks) for part in b.attention.parts)
         return CacheLayout(declared, page_size, 1 if whole else self.ranks.size)

@@ -1,7 +1,7 @@
-"""What a layer is built from: its place in the checkpoint, its rank, the device and the kernels.
+"""Weight loading for one layer: its prefix in the checkpoint, its shard, device and kernels.
 
-An axis given as a `Share` is read only in part, so a layer shards itself by naming its heads or
-its width as one.
+An axis given as a `Share` is read only in part, so a layer shards itself by naming its heads or its
+width as one.
 """
 
 from collections.abc import Callable
@@ -44,7 +44,7 @@ class Scope:
     # A module's name, rows and columns -> its whole matrix, if that is stored quantized.
     read_quantized: Callable[[str, int, int], Quantized | None] = lambda *_: None
     to_fp8: bool = False  # the matrices that are not
-    drafts: bool = False  # the checkpoint's draft layer is loaded too
+    drafts: bool = False  # the checkpoint's MTP layer is loaded too
     on_host: bool = False  # sparse attention's latents
 
     def at(self, *spellings: str) -> "Scope":
@@ -58,8 +58,8 @@ class Scope:
         return replace(self.at(f"layers.{layer}"), layer=layer)
 
     def bind(self, op: Operation[P, R], **traits: Any) -> Callable[P, R]:
-        """The operation, for a layer with these shapes and formats. They choose its backend, and
-        are the arguments of its probe in the self-check."""
+        """Binds a kernel operation for a layer with these shapes and formats. They choose its
+        backend, and are the arguments of its probe in the self-check."""
         return self.kernels.bind(op, dtype=self.dtype, **traits)
 
     def has(self, name: str) -> bool:

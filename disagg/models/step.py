@@ -1,4 +1,4 @@
-"""What every layer receives besides its input."""
+"""The forward context: what every layer receives besides its input."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,15 +15,15 @@ from disagg_kernels.rope import Rotation
 
 
 class Snapshots:
-    """Checkpoints to take inside a step's chunks. For each prefilling sequence: after how many of
-    its tokens, or 0 for none, and into which row of the per-request pools."""
+    """State snapshots to take inside a step's chunks. For each prefilling sequence: after how many
+    of its tokens, or 0 for none, and into which row of the state pools."""
 
     def __init__(self, prefill: Sequences, offsets: list[int], states: list[int]) -> None:
         self.offsets, self.states, self._prefill = offsets, states, prefill
         self._last_inputs: dict[int, list[Tensor]] = {}
 
     def last_inputs(self, count: int) -> list[Tensor]:
-        """The step's `count` tokens before each checkpoint, and their places in a pool of rings,
+        """The step's `count` tokens before each snapshot, and their places in a pool of rings,
         [states * count]. A ring keeps position p in its row p % count."""
         if count not in self._last_inputs:
             prefill, offsets = self._prefill, np.array(self.offsets)

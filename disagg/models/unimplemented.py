@@ -1,4 +1,4 @@
-"""Refuses what a checkpoint asks for and no layer read, so that nothing is ignored in silence."""
+"""Refuses config keys and tensors that no layer read, so that nothing is silently ignored."""
 
 import logging
 import re
@@ -65,7 +65,7 @@ _SKIPPED_TENSORS = re.compile(
 
 
 def check_before_loading(config: Fields, activations: tuple[str, ...]) -> None:
-    """What would otherwise show up as a puzzling tensor, or only after a long load."""
+    """Refuses at once what would otherwise fail only after a long load."""
     config.only("hidden_act", *activations)
     config.only("dsa_config")
 

@@ -1,1 +1,1 @@
-"""The gRPC services around one engine."""
+"""Prefill and decode workers: the gRPC services around one engine."""

@@ -1,4 +1,4 @@
-"""Decode.Generate: reserve cache, pull the prompt's from a prefill worker, and stream tokens."""
+"""The decode worker's service: allocates KV cache, pulls the prompt's, and streams tokens."""
 
 import asyncio
 import logging
@@ -83,8 +83,9 @@ class DecodeService:
         admitted: Admitted,
         context: grpc.aio.ServicerContext,
     ) -> tuple[int | None, DecodeEvent]:
-        """Forward the first token as soon as it arrives, and return it with a report. If no
-        KV transfer succeeds, the report counts no tokens, and the prompt is prefilled here."""
+        """Runs the KV transfer, forwarding the first token as soon as it arrives. Returns that
+        token and a report, which counts no tokens if the transfer failed and the prompt must be
+        prefilled here."""
         metrics, report = self._engine.metrics, DecodeEvent()
         first_token, first_token_at = None, 0.0
 
@@ -107,10 +108,12 @@ class DecodeService:
         have, address = admitted.cached_tokens // self._page_size, message.prefill_address
         location = CacheLocation(admitted.pages[have:], admitted.slot, have)
         asked = PrefillRequest(job=message.job, fingerprint=self._rank.fingerprint, have_pages=have)
-        senders, delegate = self._rank.senders, self._rank_clients.delegate
+        senders, rank_receivers = self._rank.senders, self._rank_clients.rank_receivers
         for may_retry in (True, False):
             try:
-                await pull(senders, delegate, address, asked, location, self._count_moved, forward)
+                await pull(
+                    senders, rank_receivers, address, asked, location, self._count_moved, forward
+                )
                 report.transferred_tokens = len(request.tokens) - admitted.cached_tokens
                 break
             except TransferError as error:
@@ -140,8 +143,8 @@ async def _stream(
     message: DecodeEvent,
     prefilling: Admitted | None,
 ) -> None:
-    """Tokens that pile up while a message is written go out together in the next. The first
-    are added to `message`. `prefilling` is given if the first token is yet to come."""
+    """Streams a request's tokens, starting in `message`. Those that arrive during a write go out
+    together in the next. `prefilling` is given if the first token is yet to come."""
     began = time.perf_counter()
     while True:
         event = await inbox.get()

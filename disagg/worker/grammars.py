@@ -1,4 +1,4 @@
-"""Compiles a job's grammar, away from the engine's thread and the event loop."""
+"""Compiles structured output's grammars, off the engine's thread and the event loop."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +26,7 @@ class Grammars:
 
     @classmethod
     def read(cls, folder: Path, vocab_size: int) -> "Grammars":
-        """A tokenizer that cannot be used fails only the requests that need it."""
+        """Loads the model's tokenizer. An unusable one fails only the requests that need it."""
         if not (ends := sorted(hub.end_tokens(folder))):
             return cls(lack="no end-of-sequence token")
         try:
@@ -57,7 +57,7 @@ class Grammars:
 
 
 def _from_json(source: str, vocab_size: int, ends: list[int]) -> LLTokenizer:
-    """A model may have more ids than its tokenizer, which are then never allowed, or fewer."""
+    """Builds llguidance's tokenizer. The model may have more token ids than it, or fewer."""
     try:
         return LLTokenizer(source, n_vocab=vocab_size, eos_token=ends)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Between the wire's messages and the engine's requests."""
+"""Turns a worker's gRPC jobs into engine requests, and limits its queue."""
 
 import asyncio
 import time
@@ -30,7 +30,7 @@ from disagg.worker.grammars import Grammars
 
 @dataclass
 class Jobs:
-    """Admits jobs to one engine. A job's cache lives as long as its `open` block, and until any
+    """Admits jobs to one engine. A job's KV cache lives as long as its `open` block, and until any
     time that it is given in `held_until`."""
 
     thread: EngineThread
@@ -113,7 +113,7 @@ def _sampling(message: Sampling) -> SamplingParams:
 
 
 def prompt_logprobs_of(request: Request) -> PromptLogprobs | None:
-    """Once its first token has been sampled here."""
+    """A request's prompt log-probabilities, once its first token has been sampled here."""
     if (scores := request.prompt_logprobs) is None:
         return None
     if not np.isfinite(scores.logprobs).all():

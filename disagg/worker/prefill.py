@@ -1,4 +1,4 @@
-"""Prefill.Run: compute a prompt, and tell the caller what of its cache is ready to be read."""
+"""The prefill worker's service: computes a prompt, and announces its KV cache as it is written."""
 
 import asyncio
 import time
@@ -35,7 +35,7 @@ class PrefillService:
         self._runner = jobs.thread.engine.runner
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        # No response serializer: sealed events are already bytes.
+        # No response serializer: checksummed events are already bytes.
         run: grpc.RpcMethodHandler[PrefillRequest, bytes]
         run = grpc.stream_stream_rpc_method_handler(self._run, PrefillRequest.FromString)
         handler = grpc.method_handlers_generic_handler("disagg.v1.Prefill", {"Run": run})
@@ -67,11 +67,11 @@ class PrefillService:
         began, have = time.perf_counter(), message.have_pages
         location = CacheLocation(admitted.pages[have:], admitted.slot, have)
         manifest = manifest_of(layout, location, self._pools, admitted.cached_tokens)
-        await _write(context, checksum.close(PrefillEvent(manifest=manifest)))
+        await _write(context, checksum.encode(PrefillEvent(manifest=manifest)))
 
         ready = Ready(pages=admitted.cached_tokens // layout.page_size)
         if ready.pages > have:
-            await _write(context, checksum.close(PrefillEvent(ready=ready)))
+            await _write(context, checksum.encode(PrefillEvent(ready=ready)))
         while not isinstance(event := await _next_event(inbox, context), Sampled | Failed):
             if len(request.tokens) > len(message.job.tokens):
                 continue  # the first token is behind this event, and should not wait
@@ -84,7 +84,7 @@ class PrefillService:
                     continue
                 await asyncio.to_thread(event.wait)
                 ready.layers = event.layers
-            await _write(context, checksum.close(PrefillEvent(ready=ready)))
+            await _write(context, checksum.encode(PrefillEvent(ready=ready)))
         if isinstance(event, Failed):
             raise CallError(grpc.StatusCode.INTERNAL, event.reason)
         held_until = self._jobs.held_until[request] = time.monotonic() + HELD_SECONDS
@@ -95,11 +95,11 @@ class PrefillService:
             prefill_seconds=time.perf_counter() - began,
             held_seconds=held_until - arrived,
         )
-        await _write(context, checksum.close(PrefillEvent(first_token=first_token)))
+        await _write(context, checksum.encode(PrefillEvent(first_token=first_token)))
 
 
 async def _next_event(inbox: asyncio.Queue[Event], context: grpc.aio.ServicerContext) -> Event:
-    """A long queue or a long step is not a stall, so the caller hears from us meanwhile."""
+    """Waits for an event, with heartbeats to the caller: a long queue or step is not a stall."""
     while True:
         try:
             async with asyncio.timeout(errors.STALL_SECONDS / 6):
@@ -109,7 +109,7 @@ async def _next_event(inbox: asyncio.Queue[Event], context: grpc.aio.ServicerCon
 
 
 async def _read(context: grpc.aio.ServicerContext) -> PrefillRequest | None:
-    """None once the caller has closed its side. One that falls silent loses the cache."""
+    """Reads a message, or None once the caller has closed. A silent caller loses the KV cache."""
     try:
         async with asyncio.timeout(errors.STALL_SECONDS):
             message = await context.read()
@@ -119,6 +119,7 @@ async def _read(context: grpc.aio.ServicerContext) -> PrefillRequest | None:
 
 
 async def _write(context: grpc.aio.ServicerContext, message: bytes) -> None:
-    """Raises TimeoutError if the caller has stopped reading, which frees the cache."""
+    """Writes a message. Raises TimeoutError, which frees the KV cache, if the caller stops
+    reading."""
     async with asyncio.timeout(errors.STALL_SECONDS):
         await context.write(message)

@@ -1,4 +1,4 @@
-"""What every rank of a worker has: an engine, and its end of the KV transfers."""
+"""One rank of a worker: an engine, and its end of the KV transfers."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -45,7 +45,7 @@ def load_rank(
     on_progress: Callable[[float], None] | None,
     rendezvous: Rendezvous | None,
 ) -> Rank:
-    """Blocks. With a seat, it waits for the group's other ranks."""
+    """Loads a rank, blocking. With a rendezvous, it waits for the worker's other ranks."""
     maps = config.kv_transport == "auto"
     export = Export(mappable=maps) if role == "prefill" else None
     allocate = export.allocate if export else private_memory

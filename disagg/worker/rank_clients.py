@@ -1,4 +1,4 @@
-"""Rank 0's view of the other ranks of its worker. There may be none."""
+"""The driver rank's gRPC clients of its worker ranks, of which there may be none."""
 
 import asyncio
 import contextlib
@@ -26,14 +26,15 @@ class RankClients:
         self._watches: list[asyncio.Task[None]] = []
 
     async def attend(self, addresses: Sequence[str]) -> None:
-        """Of rank 1 and up. A call stays open to each, whose keepalives show that it lives."""
+        """Connects to ranks 1 and up. A call stays open to each, whose keepalives detect its
+        loss."""
         for rank, address in enumerate(addresses, 1):
             self._channels.append(rpc.Channel(address, self._credentials))
             call = RankStub(self._channels[-1]).Attend(AttendRequest())
             self.infos.append(await call.read())
             self._watches.append(asyncio.create_task(self._watch(rank, call)))
 
-    def delegate(self, start: ReceiveStart, on_moved: OnMoved) -> list[RankReceiver]:
+    def rank_receivers(self, start: ReceiveStart, on_moved: OnMoved) -> list[RankReceiver]:
         return [
             RankReceiver(channel, start, on_moved, partial(self._lose, rank))
             for rank, channel in enumerate(self._channels, 1)

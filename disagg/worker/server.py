@@ -1,4 +1,4 @@
-"""A worker: one engine behind a gRPC server, on rank 0 of its group. It knows nothing of Ray."""
+"""A worker's gRPC server around one engine, on its driver rank. It does not depend on Ray."""
 
 import asyncio
 import os
@@ -69,7 +69,7 @@ class Worker:
         return cls(rank, config, credentials, cpu_threads, grammars)
 
     async def listen(self, host: str, port: int = 0, ranks: Sequence[str] = ()) -> Endpoint:
-        """`ranks` are the addresses of the other ranks, in order."""
+        """Starts serving. `ranks` are the addresses of the worker ranks, in order."""
         await self._rank_clients.attend(ranks)
         infos = self._rank_clients.infos
         if any(info.fingerprint != self.rank.fingerprint for info in infos):
@@ -94,7 +94,7 @@ class Worker:
         )
 
     async def drain(self, seconds: float) -> None:
-        """Refuse new calls and wait for the open ones. Their callers move those that are left."""
+        """Refuses new calls and waits for the open ones. Any that are left fail over."""
         self._jobs.draining = True
         deadline = time.monotonic() + seconds
         while self.thread.open_requests and time.monotonic() < deadline:

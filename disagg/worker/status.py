@@ -1,4 +1,4 @@
-"""The Worker service: what a worker says of itself."""
+"""The Worker service: status, heartbeats and metrics."""
 
 import asyncio
 

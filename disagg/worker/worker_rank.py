@@ -1,4 +1,4 @@
-"""A worker's rank other than 0. It runs the steps that it is told, and moves its own cache."""
+"""A worker rank (any but rank 0): runs the driver's steps, and transfers its own KV cache."""
 
 import asyncio
 import os
@@ -23,7 +23,7 @@ class WorkerRank:
         self.rank, self._listener = rank, rpc.Listener.internal(credentials)
         add_RankServicer_to_server(self, self._listener.server)
         self._loop = asyncio.get_running_loop()
-        # Gives None if the leader stopped or went away, or else the error that ended the steps.
+        # Gives None if the driver stopped or went away, or else the error that ended the steps.
         self.ended: asyncio.Future[Exception | None] = self._loop.create_future()
         self._thread = threading.Thread(None, self._run, "engine", (cpu_threads,), daemon=True)
         self._thread.start()
@@ -33,7 +33,7 @@ class WorkerRank:
         return await self._listener.start(host)
 
     async def stop(self) -> None:
-        """Once the leader has."""
+        """Stops serving, after the driver rank has stopped."""
         await asyncio.to_thread(self._thread.join)
         await self._listener.server.stop(None)
         await self.rank.stop()

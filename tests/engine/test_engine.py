@@ -1,5 +1,4 @@
 import copy
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +9,16 @@ from disagg.engine.request import Admitted, Failed, Route, SamplingParams
 from disagg.engine.startup.profiling import CPU_CACHE_BYTES
 from disagg.engine.startup.sizing import size_cache
 from tests.oracle.tiny_models import prompt
-from tests.support.engines import ids, make_engine, request, run
+from tests.support.engines import (
+    after_read,
+    before_forward,
+    ids,
+    keep_device_busy,
+    make_engine,
+    request,
+    run,
+    set_overlap,
+)
 from tests.support.tensors import same_bits
 
 RANDOM = SamplingParams(temperature=0.9, seed=3, repetition_penalty=1.3, frequency_penalty=0.5)
@@ -30,7 +38,7 @@ def test_preempted_requests_end_as_they_would_have(checkpoint):
 def test_launching_before_reading_changes_no_output(checkpoint, device, cache_tokens):
     def outputs(overlap, stops):
         engine = make_engine(checkpoint("glm5_next"), cache_tokens=cache_tokens, device=device.type)
-        engine.overlap = overlap
+        set_overlap(engine, overlap)
         requests = [
             request(prompt(length), most, sampling=RANDOM, stop_tokens=stops)
             for length, most in ((20, 30), (9, 1), (30, 30), (15, 2), (3, 25))
@@ -44,13 +52,8 @@ def test_launching_before_reading_changes_no_output(checkpoint, device, cache_to
 
 def test_cache_is_not_offered_for_import_while_a_step_may_write_to_it(checkpoint):
     engine, order = make_engine(checkpoint("llama"), max_seqs=1), []
-    engine.overlap, launch = True, engine.runner.launch
-
-    def launch_and_note_the_read(plan, *_):
-        read = launch(plan).read
-        return SimpleNamespace(read=lambda: order.append("read") or read())
-
-    engine.runner.launch = launch_and_note_the_read
+    keep_device_busy(engine)
+    after_read(engine.runner, lambda plan, tokens: order.append("read") or tokens)
     cancelled, imported = request(prompt(5)), request(prompt(9), route=Route.IMPORT)
     engine.scheduler.add(cancelled), engine.scheduler.add(imported)
     list(engine.step())
@@ -64,7 +67,7 @@ def test_cache_is_not_offered_for_import_while_a_step_may_write_to_it(checkpoint
 @pytest.mark.parametrize("family", ["glm5_next", "deepseek_v32", "llama"])
 def test_non_finite_logits_fail_one_request_and_leave_nothing(checkpoint, family, overlap):
     engine = make_engine(checkpoint(family), max_seqs=2)
-    engine.overlap = overlap
+    set_overlap(engine, overlap)
     good = [token for token in prompt(40) if token != 7]
     (expected,) = run(engine, [request(good)])
     assert 7 not in ids(expected)
@@ -75,17 +78,19 @@ def test_non_finite_logits_fail_one_request_and_leave_nothing(checkpoint, family
 
 
 def test_the_plans_alone_drive_another_rank_to_the_same_cache(checkpoint):
-    leader, follower = (make_engine(checkpoint("kimi_linear"), chunk_size=16) for _ in range(2))
-    lead = leader.runner.run
+    driver, other = (make_engine(checkpoint("kimi_linear"), chunk_size=16) for _ in range(2))
+    replayed = []
 
-    def both(plan, _):
-        tokens = follower.runner.run(copy.deepcopy(plan))
-        assert lead(plan) == tokens
+    def compare(plan, tokens):
+        assert tokens == replayed.pop(0)
         return tokens
 
-    leader.runner.run = both
-    run(leader, [request(prompt(n), sampling=RANDOM) for n in (20, 35)], stagger=1)
-    pools = leader.runner.cache.tensors, follower.runner.cache.tensors
+    before_forward(
+        driver.runner, lambda plan: replayed.append(other.runner.run(copy.deepcopy(plan)))
+    )
+    after_read(driver.runner, compare)
+    run(driver, [request(prompt(n), sampling=RANDOM) for n in (20, 35)], stagger=1)
+    pools = driver.runner.cache.tensors, other.runner.cache.tensors
     assert all(same_bits(a, b) for a, b in zip(*pools, strict=True))
 
 

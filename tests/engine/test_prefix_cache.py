@@ -5,7 +5,13 @@ import torch
 
 from disagg.engine.request import Admitted, Failed, Sampled
 from tests.oracle.tiny_models import prompt
-from tests.support.engines import ids, make_engine, request, run
+from tests.support.engines import (
+    ids,
+    make_engine,
+    request,
+    run,
+    set_overlap,
+)
 
 PAGE = 16
 
@@ -95,7 +101,7 @@ def test_a_reply_keeps_one_checkpoint(checkpoint):
 @pytest.mark.parametrize("overlap", [False, True])
 def test_non_finite_logits_leave_nothing_to_reuse(checkpoint, overlap):
     pair, tokens = Pair(checkpoint("glm5_next")), prompt(40)
-    pair.warm.overlap = overlap
+    set_overlap(pair.warm, overlap)
     pair.cached(tokens)
     for tensor in pair.warm.runner.cache.tensors:
         tensor.fill_(torch.nan)

@@ -6,7 +6,7 @@ from disagg.engine.request import PromptLogprobArrays
 from disagg.engine.sampling import prompt_logprobs
 from tests.oracle import tiny_models
 from tests.oracle.tiny_models import prompt
-from tests.support.engines import ids, make_engine, request, run
+from tests.support.engines import ids, keep_device_busy, make_engine, request, run
 
 
 def scored(tokens, alternatives=3):
@@ -32,7 +32,7 @@ def test_scores_are_transformers_in_chunks_and_slabs_and_with_the_prompt_cached(
 ):
     monkeypatch.setattr(prompt_logprobs, "SLAB_ROWS", 7)
     engine = make_engine(checkpoint(family), chunk_size=23, device=device.type)
-    engine.overlap = True
+    keep_device_busy(engine)
     (plain,) = run(engine, [request(prompt(70), 2)])
     requests = [scored(prompt(70)), scored(prompt(24, seed=1), 0), scored(prompt(1))]
     outputs = run(engine, [request(prompt(5), 12), *requests])

@@ -10,7 +10,7 @@ from collections import Counter
 
 import pytest
 
-from disagg.engine.plan import AWAITED, draft_room
+from disagg.engine.plan import PENDING, draft_room
 from disagg.engine.request import Request, Route, SamplingParams
 from disagg.engine.scheduler.scheduler import Scheduler
 
@@ -83,7 +83,7 @@ class World:
         if self.overlap:  # tokens are read a step late, as on a GPU
             drawn, self.unread = self.unread, drawn
         for request, token in drawn.items():
-            if not request.awaited:
+            if not request.pending:
                 assert request not in self.live
                 continue
             self.scheduler.receive(request, token)
@@ -105,7 +105,7 @@ class World:
             self.scheduler.receive(request, next_token(request.tokens))
 
     def compute(self, work):
-        tokens = [self.latest[work.slot] if token == AWAITED else token for token in work.tokens]
+        tokens = [self.latest[work.slot] if token == PENDING else token for token in work.tokens]
         self.write(work.pages, work.slot, work.cached, tokens)
         if not work.draw:
             return None

@@ -1,4 +1,4 @@
-"""Masks, on every way that a request can take through an engine."""
+"""Grammar bitmasks, on every way that a request can take through an engine."""
 
 import itertools
 import json
@@ -13,7 +13,13 @@ from disagg.engine.sampling import bitmasks
 from disagg.engine.sampling.grammar import GrammarState
 from disagg.worker.grammars import Grammars
 from tests.oracle.tiny_models import prompt
-from tests.support.engines import ids, make_engine, request, run
+from tests.support.engines import (
+    ids,
+    make_engine,
+    request,
+    run,
+    set_overlap,
+)
 from tests.support.tokenizer import END, with_end_token
 
 PATTERN = r"([a-f]{2}-[0-9]{3};){3,5}"
@@ -36,7 +42,7 @@ def constrained(folder, length, grammar=None):
 
 def outputs(folder, device, overlap, **settings):
     engine = make_engine(folder, device=device.type, **settings)
-    engine.overlap = overlap
+    set_overlap(engine, overlap)
     requests = [request(prompt(12), 30), *(constrained(folder, n) for n in (20, 9, 30))]
     return [ids(tokens) for tokens in run(engine, requests)], engine.scheduler.preemptions
 
@@ -48,8 +54,7 @@ def test_output_obeys_its_grammar_however_it_is_scheduled(folder, device, share,
         assert re.fullmatch(PATTERN, bytes(text).decode()) and end == END
     (alone,) = run(make_engine(folder, device=device.type), [request(prompt(12), 30)])
     assert expected[0] == ids(alone)
-    for name in ("HIDDEN_SHARE", "ADDED_SHARE"):
-        monkeypatch.setattr(bitmasks, name, share)
+    monkeypatch.setitem(bitmasks.WAIT_SHARE, device.type, share)
     cramped, preemptions = outputs(folder, device, overlap=True, cache_tokens=112)
     assert cramped == expected and preemptions
 
@@ -57,7 +62,8 @@ def test_output_obeys_its_grammar_however_it_is_scheduled(folder, device, share,
 @pytest.mark.parametrize("overlap", [False, True])
 def test_others_go_on_while_a_costly_mask_is_computed(folder, device, overlap):
     engine, release = make_engine(folder, device=device.type), threading.Event()
-    engine.overlap, slow, other = overlap, constrained(folder, 9), request(prompt(12), 10)
+    set_overlap(engine, overlap)
+    slow, other = constrained(folder, 9), request(prompt(12), 10)
     advance = slow.grammar_state.advance
     slow.grammar_state.advance = lambda tokens: release.wait(60) and advance(tokens)
     for each in (slow, other):
@@ -66,7 +72,7 @@ def test_others_go_on_while_a_costly_mask_is_computed(folder, device, overlap):
         pass
     assert (slow.output_length, other.output_length) == (1, 10)
     woken = threading.Event()
-    engine.masks.wake = woken.set
+    engine.bitmasks.wake = woken.set
     release.set()
     assert woken.wait(60)
     while slow in engine.scheduler.admitted:
@@ -76,13 +82,13 @@ def test_others_go_on_while_a_costly_mask_is_computed(folder, device, overlap):
 
 @pytest.mark.parametrize("mode", ["plain", "overlap", "drafts"])
 def test_late_draws_give_the_tokens_of_timely_ones(drafting, device, mode):
-    """Every other mask is late, and one request is removed while its draw is put by."""
+    """Every other mask is late, and one request is removed while its sampling is deferred."""
     folder, replies = drafting("glm5_next"), []
     settings = dict(device=device.type, speculative_tokens=2 * (mode == "drafts"))
     sampling = SamplingParams(temperature=1, seed=3, frequency_penalty=1)
     for tardy in (False, True):
         engine, gate = make_engine(folder, **settings), threading.Event()
-        engine.overlap = mode == "overlap"
+        set_overlap(engine, mode == "overlap")
         kept, dropped = (
             request(prompt(n), 12, sampling=sampling, grammar_state=GrammarState(OddThenEven(gate)))
             for n in (20, 9)
@@ -93,8 +99,8 @@ def test_late_draws_give_the_tokens_of_timely_ones(drafting, device, mode):
         while engine.scheduler.admitted or engine.scheduler.waiting:
             gate.clear() if tardy and next(steps) % 3 else gate.set()
             list(engine.step())
-            late.update(engine.masks.late)
-            if dropped in engine.masks.late:
+            late.update(engine.bitmasks.deferred)
+            if dropped in engine.bitmasks.deferred:
                 engine.scheduler.remove(dropped)
         gate.set()
         assert not tardy or late == {kept, dropped}
@@ -125,7 +131,7 @@ def test_a_grammar_that_fails_midway_fails_its_request_alone(folder, device, ove
     rules = "".join(f'\nr{n}: "x" "{n}"' for n in range(3000))
     lark = f"start: /[aA]/ /[bB]/ /[cC]/ ({'|'.join(f'r{n}' for n in range(3000))}){rules}"
     engine = make_engine(folder, device=device.type)
-    engine.overlap = overlap
+    set_overlap(engine, overlap)
     doomed = constrained(folder, 9, json.dumps({"grammars": [{"lark_grammar": lark}]}))
     (*tokens, failure), other = run(engine, [doomed, request(prompt(12), 10)])
     assert isinstance(failure, Failed) and "cannot be held" in failure.reason

@@ -15,6 +15,7 @@ from disagg.client import RequestError
 from disagg.common.metrics import STAGES
 from disagg.common.rpc import MAX_MESSAGE_BYTES
 from tests.oracle.tiny_models import prompt
+from tests.support.engines import after_read
 from tests.support.fleet import get, local_fleet, on_a_loop, until
 from tests.support.tokenizer import with_tokenizer
 
@@ -29,14 +30,13 @@ def folder(checkpoint, tmp_path):
 def script(fleet, text, prompt_length):
     """Make both workers say `text`, a byte a token."""
     said = text.encode()
+
+    def say(plan, tokens):
+        draws = [work.draw for work in plan if work.draw]
+        return [t._replace(id=said[d.number]) for t, d in zip(tokens, draws, strict=True)]
+
     for role in fleet.workers:
-        runner = fleet.engine(role).runner
-
-        def run(plan, _, real=runner.run):
-            draws = [work.draw for work in plan if work.draw]
-            return [t._replace(id=said[d.number]) for t, d in zip(real(plan), draws, strict=True)]
-
-        runner.run = run
+        after_read(fleet.engine(role).runner, say)
     return dict(prompt=prompt(prompt_length), max_tokens=len(said))
 
 

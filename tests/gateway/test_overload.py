@@ -15,6 +15,7 @@ from disagg.gateway.routing import admission, failover
 from disagg.v1.inference_pb2 import GenerateRequest, Sampling, Stopping, TokenIds
 from disagg.v1.inference_pb2_grpc import InferenceStub
 from tests.oracle.tiny_models import prompt
+from tests.support.engines import before_forward
 from tests.support.fleet import local_fleet, on_a_loop, until
 from tests.support.tokenizer import with_tokenizer
 from tests.support.wire import Wire
@@ -143,8 +144,7 @@ def test_text_that_cannot_fit_is_never_tokenized_whole(folder, monkeypatch):
 async def test_prompts_that_arrive_during_a_long_step_count_as_queued(folder):
     async with local_fleet(folder, chunk_size=10) as fleet:
         thread, release = fleet.workers["prefill"].thread, threading.Event()
-        runner = thread.engine.runner
-        runner.run = lambda plan, _, real=runner.run: release.wait(200) and real(plan)
+        before_forward(thread.engine.runner, lambda plan: release.wait(200))
         calls = [asyncio.create_task(fleet.client.generate(prompt(31), max_tokens=2))]
         try:
             await until(lambda: thread.queued_tokens == 20)

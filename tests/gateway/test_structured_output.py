@@ -12,6 +12,7 @@ from disagg.client import RequestError
 from disagg.gateway.chat.grammars import schemas
 from tests.oracle import tiny_models
 from tests.oracle.tiny_models import prompt
+from tests.support.engines import keep_device_busy
 from tests.support.fleet import local_fleet, on_a_loop, until
 from tests.support.tokenizer import END, with_end_token, with_tokenizer
 
@@ -42,7 +43,7 @@ async def test_structured_output_covers_the_first_token_with_prompt_logprobs(fol
         logits = tiny_models.load(folder)(torch.tensor([tokens]), use_cache=False).logits
     expected = logits[0, :-1].log_softmax(-1)
     async with local_fleet(folder, tensor_parallel=ranks, chunk_size=13) as fleet:
-        fleet.engine("decode").overlap = True
+        keep_device_busy(fleet.engine("decode"))
         await fleet.client.generate(tokens, max_tokens=1)  # the prefix cache must not be used
         moved = await fleet.client.generate(**STRUCTURED)
         await fleet.kill("prefill")

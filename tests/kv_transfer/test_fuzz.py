@@ -49,7 +49,7 @@ def events(change=lambda manifest: None):
     manifest = manifest_of(LAYOUT, SOURCE, [POOL], cached_tokens=0)
     change(manifest)
     sent = dict(manifest=manifest), dict(ready=Ready(pages=2)), dict(first_token=TOKEN)
-    return [EventChecksum(REQUEST).close(PrefillEvent(**event)) for event in sent]
+    return [EventChecksum(REQUEST).encode(PrefillEvent(**event)) for event in sent]
 
 
 class Replay:

@@ -15,6 +15,7 @@ from disagg.kv_transfer.transports import grpc_transport, ipc_transport
 from disagg.worker import prefill
 from disagg_kernels.copy import Runs
 from tests.oracle.tiny_models import prompt
+from tests.support.engines import before_forward
 from tests.support.fleet import GREEDY, on_a_loop, until
 from tests.support.kv_transfer import (
     PROMPT,
@@ -95,8 +96,7 @@ async def test_cancelling_a_stalled_transfer_frees_both_sides(folder):
     async with local_fleet(folder, chunk_size=20) as fleet:
         # The prefill worker stays busy with it, as it would with a long prompt.
         runner = fleet.engine("prefill").runner
-        run = runner.run
-        runner.run = lambda plan, _: run(plan) if not plan[0].cached or resume.wait(20) else 1 / 0
+        before_forward(runner, lambda plan: not plan[0].cached or resume.wait(20) or 1 / 0)
         await fleet.intercept(holding(reached, asyncio.Event(), at="manifest"))
         call = asyncio.create_task(fleet.client.generate(PROMPT, **GREEDY))
         await reached.wait()
@@ -121,8 +121,7 @@ async def test_a_slow_step_is_not_a_stall(folder, check, monkeypatch):
     async with local_fleet(folder) as fleet:
         monkeypatch.setattr(errors, "STALL_SECONDS", 2.0)
         runner = fleet.engine("prefill").runner
-        run = runner.run
-        runner.run = lambda plan, _: threading.Event().wait(3) or run(plan)
+        before_forward(runner, lambda plan: threading.Event().wait(3))
         await check(fleet)
 
 
@@ -143,8 +142,7 @@ async def test_a_late_frame_cannot_reach_the_next_request(folder, check, monkeyp
         await until(reached.is_set)
         first.cancel()
         runner = fleet.engine("decode").runner
-        run = runner.run
-        runner.run = lambda plan, _: release.set() or (run(plan) if dropped.wait(20) else 1 / 0)
+        before_forward(runner, lambda plan: release.set() or dropped.wait(20) or 1 / 0)
         await check(fleet)
 
 

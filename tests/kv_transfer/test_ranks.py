@@ -10,6 +10,7 @@ from disagg.distributed import page_gather
 from disagg.kv_transfer import copier
 from tests.oracle import tiny_models
 from tests.oracle.tiny_models import assert_completion_matches, prompt
+from tests.support.engines import keep_device_busy
 from tests.support.fleet import GREEDY, local_fleet, on_a_loop
 from tests.support.kv_transfer import assert_next_request_waits
 
@@ -60,7 +61,7 @@ async def test_the_other_ranks_go_on_from_the_token_that_rank_0_drew(checkpoint)
     outputs = []
     for ranks in (1, 2):
         async with local_fleet(checkpoint("kimi_linear"), decode_tensor_parallel=ranks) as fleet:
-            fleet.engine("decode").overlap = True  # so that tokens never reach the plan
+            keep_device_busy(fleet.engine("decode"))
             done = await fleet.client.generate(PROMPT, max_tokens=12, temperature=1.0, seed=7)
             outputs.append(done.token_ids)
     assert outputs[0] == outputs[1] and len(set(outputs[0])) > 6

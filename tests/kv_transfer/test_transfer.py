@@ -8,6 +8,7 @@ import pytest
 from disagg.kv_transfer.transports import grpc_transport
 from disagg.worker import prefill
 from tests.oracle.tiny_models import prompt
+from tests.support.engines import after_read, before_forward
 from tests.support.fleet import GREEDY, on_a_loop, until
 from tests.support.kv_transfer import PROMPT, TRANSPORTS, holding_frames, local_fleet
 
@@ -33,8 +34,7 @@ async def test_no_part_is_left_behind(folder, check, device, transport, monkeypa
 async def test_pages_leave_while_later_chunks_are_computed(folder, check, transport):
     async with local_fleet(folder, chunk_size=40, kv_transport=transport) as fleet:
         runner, moving = fleet.engine("prefill").runner, threading.Event()
-        run = runner.run
-        runner.run = lambda plan, _: run(plan) if not plan[0].cached or moving.wait(20) else 1 / 0
+        before_forward(runner, lambda plan: not plan[0].cached or moving.wait(20) or 1 / 0)
         call = asyncio.create_task(check(fleet))
         two_pages = 2 * runner.cache.layout.page_bytes
         await until(lambda: fleet.moved("grpc") + fleet.moved("shm") == two_pages)
@@ -47,9 +47,8 @@ async def test_the_last_chunk_leaves_layer_by_layer(folder, check, device, monke
     monkeypatch.setattr(prefill, "ANNOUNCED_BYTES", 1)
     async with local_fleet(folder, kv_transport="grpc", device=device.type) as fleet:
         runner, moving = fleet.engine("prefill").runner, threading.Event()
-        fleet.engine("prefill").overlap = False  # or it would launch every layer first
-        *others, last = runner.model.blocks
-        runner.model.blocks[-1] = lambda *x: last(*x) if moving.wait(20) else 1 / 0
+        others = runner.model.blocks[:-1]
+        after_read(runner, lambda plan, tokens: tokens if moving.wait(20) else 1 / 0)
         call = asyncio.create_task(check(fleet))
         earlier = sum(
             part.unit_bytes * (5 if part.part.paged else 1)

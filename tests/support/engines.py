@@ -1,5 +1,7 @@
 """Engines in the test's own process, with NaN wherever they have not written."""
 
+from types import SimpleNamespace
+
 from disagg.common.settings import EngineConfig
 from disagg.engine.request import Failed, Request, Sampled
 from disagg.engine.startup.builder import start_engine
@@ -19,6 +21,42 @@ def make_engine(folder, **settings):
     engine, _ = start_engine(EngineConfig(str(folder), **SMALL | settings), folder)
     poison(engine.runner.cache)
     return engine
+
+
+def keep_device_busy(engine):
+    """No step has finished until it is waited for, as on a GPU that the host is ahead of."""
+    mark = engine.runner.mark
+    engine.runner.mark = lambda: SimpleNamespace(
+        query=lambda: False, synchronize=mark().synchronize
+    )
+
+
+def set_overlap(engine, overlap):
+    """With overlap, each step is also launched before the last is read."""
+    engine.overlap = overlap
+    if overlap:
+        keep_device_busy(engine)
+
+
+def before_forward(runner, hook):
+    """Calls hook(plan) before each forward pass."""
+    forward = runner.forward
+    runner.forward = lambda plan, **options: (hook(plan), forward(plan, **options))[1]
+
+
+def after_read(runner, change):
+    """Each step's tokens become change(plan, tokens)."""
+    sample = runner.sample
+
+    def changed(forward, draws):
+        output = sample(forward, draws)
+        return SimpleNamespace(
+            finished=output.finished,
+            deferred_logits=output.deferred_logits,
+            read=lambda: change(forward.plan, output.read()),
+        )
+
+    runner.sample = changed
 
 
 def request(prompt, max_tokens=6, **fields):

@@ -29,7 +29,7 @@ from disagg.v1.worker_pb2_grpc import (
 from disagg.worker.rank import load_rank
 from disagg.worker.server import Worker
 from disagg.worker.worker_rank import WorkerRank
-from tests.support.engines import SMALL, poison
+from tests.support.engines import SMALL, before_forward, poison
 from tests.support.tokenizer import END
 from tests.support.wire import Wire
 
@@ -72,12 +72,14 @@ class LocalFleet:
         folder, role = folder or self.folder, name.partition("-")[0]
         config = ServeConfig(str(folder), **self._settings | settings)
         rendezvous = Rendezvous.first(config.ranks(role), HOST) if config.ranks(role) > 1 else None
-        seats = [rendezvous._replace(rank=n, descriptor=None) for n in range(1, config.ranks(role))]
+        others_at = [
+            rendezvous._replace(rank=n, descriptor=None) for n in range(1, config.ranks(role))
+        ]
         worker, *others = await asyncio.gather(
             Worker.load(role, config, folder, self.credentials, rendezvous=rendezvous),
             *(
                 asyncio.to_thread(load_rank, role, config, folder, self.credentials, 1, None, s)
-                for s in seats
+                for s in others_at
             ),
         )
         self.workers[name] = worker
@@ -85,7 +87,7 @@ class LocalFleet:
         for rank in (worker.rank, *others):
             poison(rank.engine.runner.cache)
         prepare()
-        addresses = [await follower.listen(HOST) for follower in self.ranks[name]]
+        addresses = [await rank.listen(HOST) for rank in self.ranks[name]]
         endpoint = await worker.listen(HOST, port, addresses)
         self._ports[name] = int(endpoint.address.rpartition(":")[2])
         self.members[name] = Member(id=name, role=role, state=WORKER_STATE_READY, endpoint=endpoint)
@@ -94,8 +96,8 @@ class LocalFleet:
     async def kill(self, name):
         """Returns the port that it had. The gateway is not told."""
         await self.workers.pop(name).stop()
-        for follower in self.ranks.pop(name):
-            await follower.stop()
+        for rank in self.ranks.pop(name):
+            await rank.stop()
         return self._ports[name]
 
     async def wire_to(self, name):
@@ -112,13 +114,13 @@ class LocalFleet:
 
         def schedule():
             admitted, plan = Scheduler.schedule(scheduler)
-            return admitted, {r: work for r, work in plan.items() if r.output_length < tokens}
+            held = [r for r in plan if r.output_length + r.pending >= tokens]
+            return admitted, {r: work for r, work in plan.items() if r not in held}
 
         scheduler.schedule = schedule
 
     def slow_down(self, name, seconds=0.02):
-        runner = self.engine(name).runner
-        runner.run = lambda plan, _, real=runner.run: time.sleep(seconds) or real(plan)
+        before_forward(self.engine(name).runner, lambda plan: time.sleep(seconds))
 
     def script(self, text):
         """Every reply is now this text and then the end, as far as any mask allows."""

@@ -1,4 +1,4 @@
-"""Decode steps as CUDA graphs: one for each of a few batch sizes, all in one memory pool."""
+"""CUDA graphs of decode steps: one for each of a few batch sizes, in one memory pool."""
 
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
@@ -20,7 +20,7 @@ class _Captured(NamedTuple, Generic[Result]):
 
 
 def batch_sizes(most: int) -> list[int]:
-    """Powers of two, then 8 apart, then further: padding costs little beside the weights."""
+    """The batch sizes to capture: powers of two, then 8 apart, then further."""
     sizes = [1]
     while sizes[-1] < most:
         size = sizes[-1]
@@ -29,8 +29,8 @@ def batch_sizes(most: int) -> list[int]:
 
 
 class DecodeGraphs(Generic[Result]):
-    """For requests of `length` tokens each, as many and as long as fit `page_table`. `forward`
-    takes token numbers and their batch. A `sequel` is captured apart, to be replayed later."""
+    """Captures `forward`, which takes token numbers and their batch, for requests of `length`
+    tokens that fit `page_table`. A `sequel` is captured apart, to be replayed later."""
 
     @torch.inference_mode()
     def __init__(
@@ -59,7 +59,7 @@ class DecodeGraphs(Generic[Result]):
     def replay(
         self, tokens: np.ndarray, spans: Sequence[Span]
     ) -> tuple[Result, Callable[[], None]]:
-        """The result, with its padding, and the sequel. They are valid until the next replay."""
+        """Runs the graph. Returns its padded result and its sequel, valid until the next replay."""
         size = next(size for size in self._sizes if size >= len(spans))
         inputs, graph, result, sequel = self._captured[size]
         inputs.fill(tokens, spans)

@@ -1,4 +1,4 @@
-"""Rank 0's runner tells the other ranks all that it is told, as integers, and they follow."""
+"""The driver rank (rank 0) broadcasts each step to the worker ranks, which run it too."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ import numpy as np
 from disagg.distributed.process_group import ProcessGroup
 from disagg.engine.plan import UNREAD, Scoring, StepPlan, Work
 from disagg.engine.request import PromptLogprobArrays
-from disagg.engine.runner.model_runner import Launched, MaskedDraws, ModelRunner, OnLayers
+from disagg.engine.runner.model_runner import Forward, ModelRunner
 from disagg.kv_cache.pools import CachePools
 from disagg.models.model import Model
 
@@ -19,26 +19,24 @@ class DriverRunner(ModelRunner):
         super().__init__(model, cache, drafts)
         self._group = group
 
-    def launch(
-        self, plan: StepPlan, on_layers: OnLayers | None = None, masked: MaskedDraws | None = None
-    ) -> Launched:
-        self._tell([_STEP], *(part for work in plan for part in _encode(work)))
-        return super().launch(plan, on_layers, masked)
+    def forward(self, plan: StepPlan, mark_layers: bool = False) -> Forward:
+        self._broadcast([_STEP], *(part for work in plan for part in _encode(work)))
+        return super().forward(plan, mark_layers)
 
     def gather_pages(self, pages: Sequence[int], slot: int) -> None:
-        self._tell([_GATHER_PAGES, slot], pages)
+        self._broadcast([_GATHER_PAGES, slot], pages)
         super().gather_pages(pages, slot)
 
     def stop(self) -> None:
-        self._tell([_STOP])
+        self._broadcast([_STOP])
 
-    def _tell(self, *parts: Sequence[int]) -> None:
-        self._group.tell(np.concatenate([np.asarray(part, np.int32) for part in parts]))
+    def _broadcast(self, *parts: Sequence[int]) -> None:
+        self._group.send(np.concatenate([np.asarray(part, np.int32) for part in parts]))
 
 
 def run_worker_rank(runner: ModelRunner, group: ProcessGroup) -> None:
-    """Returns when the leader stops."""
-    while (message := group.hear())[0] != _STOP:
+    """Runs the driver's commands until it stops."""
+    while (message := group.receive())[0] != _STOP:
         if message[0] == _STEP:
             runner.launch(_decode(message[1:]))
         else:

@@ -1,4 +1,4 @@
-"""Launches the model's part of a step: as a graph if it only decodes, or else kernel by kernel."""
+"""The model's forward pass: a CUDA graph for a decode-only step, and eager otherwise."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,7 +12,8 @@ from disagg.engine.plan import StepPlan, draft_room
 from disagg.engine.runner.cuda_graphs import DecodeGraphs
 from disagg.engine.runner.inputs import Inputs, TokenTable
 from disagg.engine.sampling.prompt_logprobs import Scores, score, scored_rows
-from disagg.engine.speculative.proposer import Drafter, Verified
+from disagg.engine.speculative.proposer import Proposer
+from disagg.engine.speculative.verifier import TargetOutput, Verifier
 from disagg.kv_cache.pools import CachePools
 from disagg.models.model import Model
 from disagg.models.step import Snapshots
@@ -22,39 +23,47 @@ from disagg_kernels.batch import Batch, upload
 AfterLayers = Callable[[int], None]
 
 
-class Drafting(NamedTuple):
-    verified: Verified
+class Speculation(NamedTuple):
+    """What speculative decoding has left to do once a step is sampled."""
+
+    target: TargetOutput
     rows: Tensor  # of its tokens, those that are sampled after
-    launch: Callable[[], None]  # the draft layer
+    propose: Callable[[], None]  # launches the MTP layer
 
 
-class Forwarded(NamedTuple):
+class ForwardOutput(NamedTuple):
     logits: Tensor | None  # of the rows that are sampled after, if there are any
     slots: Tensor  # of those
     scores: Sequence[Scores] = ()
-    drafting: Drafting | None = None
+    speculation: Speculation | None = None
 
 
 class ForwardPass:
     def __init__(
-        self, model: Model, cache: CachePools, table: TokenTable, drafter: Drafter | None
+        self,
+        model: Model,
+        cache: CachePools,
+        table: TokenTable,
+        verifier: Verifier,
+        proposer: Proposer | None,
     ) -> None:
-        self._model, self._cache, self._table, self._drafter = model, cache, table, drafter
+        self._model, self._cache, self._table = model, cache, table
+        self._verifier, self._proposer = verifier, proposer
         self._graphs: DecodeGraphs[Any] | None = None
 
     @torch.inference_mode()
     def capture_graphs(self, max_model_len: int) -> None:
-        model, cache, drafter, depth = self._model, self._cache, self._drafter, self._table.depth
+        model, cache, proposer = self._model, self._cache, self._proposer
+        depth = self._table.depth
         pages = cache.layout.pages_for(max_model_len + draft_room(depth))
         table = torch.zeros(cache.slots, pages, dtype=torch.int32, device=model.device)
         capture = partial(DecodeGraphs, page_table=table, page_size=cache.layout.page_size)
 
-        def verify(numbers: Tensor, batch: Batch) -> Verified:
-            assert drafter
-            return drafter.verify(self._table[numbers], model.begin(batch, cache))
+        def verify(numbers: Tensor, batch: Batch) -> TargetOutput:
+            return self._verifier.verify(self._table[numbers], model.begin(batch, cache))
 
-        if drafter:
-            self._graphs = capture(verify, length=1 + depth, sequel=drafter.draft)
+        if proposer:
+            self._graphs = capture(verify, length=1 + depth, sequel=proposer.propose)
             return
         # Or each graph would keep logits of its own.
         shared = torch.empty(cache.slots, model.vocab_size, device=model.device)
@@ -66,43 +75,48 @@ class ForwardPass:
 
         self._graphs = capture(decode)
 
-    def launch(self, plan: StepPlan, inputs: Inputs, after_layers: AfterLayers | None) -> Forwarded:
-        """The logits are valid until the next launch."""
+    def launch(
+        self, plan: StepPlan, inputs: Inputs, after_layers: AfterLayers | None
+    ) -> ForwardOutput:
+        """Launches the model and its head. The logits are valid until the next launch."""
         if not (self._graphs and inputs.only_decodes):
             return self._launch_kernels(plan, inputs, after_layers)
-        (result, sequel), count = (
-            self._graphs.replay(inputs.numbers, inputs.spans),
-            len(inputs.rows),
-        )
-        if not self._drafter:
-            return Forwarded(*(column[:count] for column in result))
+        result, sequel = self._graphs.replay(inputs.numbers, inputs.spans)
+        count = len(inputs.rows)
+        if not self._proposer:
+            return ForwardOutput(*(column[:count] for column in result))
         rows, slots = upload([inputs.rows, inputs.slots], self._model.device)
         logits = self._model.logits(result.hidden[:count])
-        return Forwarded(logits, slots, drafting=Drafting(result, rows, sequel))
+        return ForwardOutput(logits, slots, speculation=Speculation(result, rows, sequel))
 
     def _launch_kernels(
         self, plan: StepPlan, inputs: Inputs, after: AfterLayers | None
-    ) -> Forwarded:
-        model, drafter, count = self._model, self._drafter, len(inputs.rows)
+    ) -> ForwardOutput:
+        model, proposer, count = self._model, self._proposer, len(inputs.rows)
         batch = Batch.build(inputs.spans, self._cache.layout.page_size, model.device)
         scored = scored_rows(plan, inputs.ends)
         arrays = inputs.numbers, np.concatenate([inputs.rows, *scored]), inputs.slots
         numbers, wanted, slots = upload(arrays, model.device)
-        ids, step = self._table[numbers], model.begin(batch, self._cache, self._saves(plan, batch))
-        drafting = None
-        if drafter:
-            verified = drafter.verify(ids, step, after)
+        ids, step = (
+            self._table[numbers],
+            model.begin(batch, self._cache, self._snapshots(plan, batch)),
+        )
+        speculation = None
+        if proposer:
+            target = self._verifier.verify(ids, step, after)
             after_chunks = np.array([work.following for work in plan])
             lasts, following = upload([inputs.ends - 1, after_chunks], model.device)
-            verified.following[lasts] = following.long()
-            drafting = Drafting(verified, wanted[:count], partial(drafter.draft, verified))
-            hidden = verified.hidden[wanted]
+            target.following[lasts] = following.long()
+            speculation = Speculation(target, wanted[:count], partial(proposer.propose, target))
+            hidden = target.hidden[wanted]
         else:
             hidden = model.forward(ids, step, wanted, after)
         scores = score(model, hidden[count:], plan) if scored else ()
-        return Forwarded(model.logits(hidden[:count]) if count else None, slots, scores, drafting)
+        return ForwardOutput(
+            model.logits(hidden[:count]) if count else None, slots, scores, speculation
+        )
 
-    def _saves(self, plan: StepPlan, batch: Batch) -> Snapshots | None:
+    def _snapshots(self, plan: StepPlan, batch: Batch) -> Snapshots | None:
         chunks = [work for work in plan if not work.decoding]
         if not batch.prefill or not any(work.save_offset for work in chunks):
             return None

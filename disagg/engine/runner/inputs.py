@@ -1,4 +1,4 @@
-"""A plan's tokens, as they are laid out for the device."""
+"""Lays out a step's input tokens for the device."""
 
 from itertools import chain
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disagg.engine.plan import AWAITED, StepPlan
+from disagg.engine.plan import PENDING, StepPlan
 from disagg_kernels.batch import Span
 
 
@@ -24,8 +24,9 @@ class Inputs(NamedTuple):
 
 
 class TokenTable:
-    """A step's inputs index it, so that they can name tokens which the host has not read. It has
-    every token id, then each slot's latest draw, and then each slot's drafts."""
+    """Token ids on the device, indexed by a step's inputs, so that a step can use tokens that the
+    host has not read. It has every token id, each slot's latest token, and each slot's draft
+    tokens."""
 
     def __init__(self, vocab_size: int, slots: int, drafts: int, device: torch.device) -> None:
         self.depth, self._first_latest, self._first_draft = drafts, vocab_size, vocab_size + slots
@@ -38,7 +39,8 @@ class TokenTable:
         return self._ids.index_select(0, numbers)
 
     def lay_out(self, plan: StepPlan) -> Inputs:
-        """A decoding request's drafts follow its token, and each of them is sampled after."""
+        """Builds a step's inputs. Draft tokens follow their request's token, and all are
+        sampled."""
         depth = self.depth
         spans = [Span(w.cached, len(w.tokens), w.pages, w.slot, w.decoding) for w in plan]
         runs = [work.tokens for work in plan]
@@ -49,8 +51,8 @@ class TokenTable:
                 spans[n] = span._replace(length=1 + depth, kept=0)
         numbers = np.fromiter(chain.from_iterable(runs), np.int32)
         slots, ends = np.array([s.slot for s in spans]), np.cumsum([s.length for s in spans])
-        awaited = numbers[ends - 1] == AWAITED
-        numbers[ends[awaited] - 1] = self._first_latest + slots[awaited]
+        pending = numbers[ends - 1] == PENDING
+        numbers[ends[pending] - 1] = self._first_latest + slots[pending]
         drawing = np.array([work.draw is not None for work in plan])
         rows, slots = ends[drawing] - 1, slots[drawing]
         if depth and (decoding := sum(span.decoding for span in spans)):

@@ -1,6 +1,7 @@
-"""Runs a step plan on one device."""
+"""The model runner: launches a step's forward pass and its sampling on one device."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -8,39 +9,48 @@ import torch
 from torch import Tensor
 
 from disagg.distributed.page_gather import gather_pages
-from disagg.engine.plan import LATE, Draw, StepPlan, Work
+from disagg.engine.plan import DEFERRED, Draw, StepPlan, Work
 from disagg.engine.request import Token
-from disagg.engine.runner.forward import ForwardPass
-from disagg.engine.runner.inputs import TokenTable
+from disagg.engine.runner.forward import ForwardOutput, ForwardPass
+from disagg.engine.runner.inputs import Inputs, TokenTable
 from disagg.engine.sampling.prompt_logprobs import Scores
 from disagg.engine.sampling.sampler import Sampler, Samples
-from disagg.engine.speculative.proposer import Accepted, Drafter, with_drafts
+from disagg.engine.speculative.proposer import Proposer
+from disagg.engine.speculative.verifier import Accepted, Verifier, with_drafts
 from disagg.kv_cache.pools import CachePools
 from disagg.models.model import Model
 from disagg_kernels.batch import upload
 
-Wait = Callable[[], None]
-# Told how many layers have been launched, and how to wait for them.
-OnLayers = Callable[[int, Wait], None]
-# Gives the step's draws with their masks. It is called once the model has been launched.
-MaskedDraws = Callable[[], list[Draw]]
+# A point in the device's stream of work. A CPU has always passed it.
+Marker = torch.cuda.Event | torch.cpu.Event
 
 
-class Launched(NamedTuple):
-    """A step that the device may still be running."""
+class Forward(NamedTuple):
+    """A forward pass that has been launched. It must be sampled before the next is launched."""
+
+    plan: StepPlan
+    inputs: Inputs
+    output: ForwardOutput
+    layer_markers: list[tuple[int, Marker]]  # each after so many layers
+
+
+class StepOutput(NamedTuple):
+    """The results of a launched step, on their way to the host."""
 
     samples: Samples | None
     draws: list[Draw]
-    wait: Wait
+    end: Marker
     scores: Sequence[Scores] = ()
     accepted: Accepted | None = None
-    late_logits: Sequence[Tensor] = ()  # of each LATE draw
+    deferred_logits: Mapping[int, Tensor] = MappingProxyType({})  # of each DEFERRED draw, by slot
+
+    def finished(self) -> bool:
+        return self.end.query()
 
     def read(self) -> list[Token | None]:
-        """A token for each work that draws, None if its logits were not finite. It waits for this
-        step, and not for any launched after it. The step's cache is then settled, but for that of
-        drafts."""
-        self.wait()
+        """A token for each work that samples, or None if its logits were not finite. It waits for
+        this step alone, whose KV cache is then written, except for that of draft tokens."""
+        self.end.synchronize()
         for slab in self.scores:
             slab.deliver()
         tokens = self.samples.read(self.draws) if self.samples else []
@@ -48,76 +58,85 @@ class Launched(NamedTuple):
 
 
 class ModelRunner:
-    """Each decoding request has so many `drafts` in a step."""
+    """Launches steps, in which each decoding request has `drafts` draft tokens. On a GPU, no
+    method but `run` waits for the device."""
 
     def __init__(self, model: Model, cache: CachePools, drafts: int = 0) -> None:
         self.model, self.cache, self.drafts = model, cache, drafts
         self._sampler = Sampler(cache.slots, model.vocab_size, model.device, model.pick_tokens)
         self._table = TokenTable(model.vocab_size, cache.slots, drafts, model.device)
-        self._drafter = Drafter(model, cache, self._table.drafts) if model.draft else None
-        self.forward = ForwardPass(model, cache, self._table, self._drafter)
+        self._verifier = Verifier(model, drafts)
+        proposer = Proposer(model, cache, self._table.drafts) if model.draft else None
+        self.forward_pass = ForwardPass(model, cache, self._table, self._verifier, proposer)
         self._stream = torch.cuda.current_stream() if cache.memory.is_cuda else None
-        # The hot rows' totals, on the host, as of a recent step.
+        # The host cache's hits and misses, as of a recent step.
         self.rows_selected = torch.zeros(2, dtype=torch.int64, pin_memory=cache.memory.is_cuda)
 
     @torch.inference_mode()
-    def launch(
-        self, plan: StepPlan, on_layers: OnLayers | None = None, masked: MaskedDraws | None = None
-    ) -> Launched:
-        """Queue the step. On a GPU nothing here waits for the device."""
-        cache, ranks, inputs = self.cache, self.model.ranks, self._table.lay_out(plan)
-        self._ready_slots(plan)
-        after_layers = (lambda layers: on_layers(layers, self.mark())) if on_layers else None
-        logits, slots, scores, drafting = self.forward.launch(plan, inputs, after_layers)
+    def forward(self, plan: StepPlan, mark_layers: bool = False) -> Forward:
+        """Launches the model. With `mark_layers`, a KV transfer can follow it layer by layer."""
+        inputs, markers = self._table.lay_out(plan), list[tuple[int, Marker]]()
+        self._prepare_slots(plan)
+        after_layers = (lambda n: markers.append((n, self.mark()))) if mark_layers else None
+        output = self.forward_pass.launch(plan, inputs, after_layers)
         self._save_states(w for w in plan if not (w.save_offset or (w.decoding and self.drafts)))
-
-        samples = accepted = None
-        draws, late = [work.draw for work in plan if work.draw], list[Tensor]()
-        if logits is not None:
-            if ranks.rank == 0:  # alone, since two ranks could round a draw differently
-                draws = masked() if masked else draws
-                draws = with_drafts(draws, plan, self.drafts) if self.drafts else draws
-                samples = self._sampler.sample(logits, draws, inputs.slots.tolist())
-                if masked and (rows := [row for row, draw in enumerate(draws) if draw is LATE]):
-                    late += logits[upload([np.array(rows)], logits.device)[0]].unbind()
-            ids = samples.ids if samples else slots.new_empty(len(slots), dtype=torch.int64)
-            self._table.latest[slots] = ranks.broadcast(ids, 0)
-            if drafting:
-                drafting.verified.following[drafting.rows] = ids
-        if self._drafter and drafting:
-            accepted = self._drafter.accept(drafting.verified, plan, samples)
-        if cache.device_buffer:
-            self.rows_selected.copy_(cache.device_buffer.totals, non_blocking=True)
-        samples = samples and samples.to_host()
-        launched = Launched(samples, draws, self.mark(), scores, accepted, late)
-        if drafting:
-            drafting.launch()
-            if not inputs.only_decodes:  # a prompt's draft cache is handed over too
-                return launched._replace(wait=self.mark())
-        return launched
+        return Forward(plan, inputs, output, markers)
 
     @torch.inference_mode()
-    def draw_late(self, works: Sequence[Work], logits: Sequence[Tensor]) -> Launched:
-        """The other ranks take no part: the host reads these tokens before any step uses them."""
+    def sample(self, forward: Forward, draws: list[Draw]) -> StepOutput:
+        """Launches the sampler, with a draw for each work that has one, and then the proposer."""
+        plan, inputs, (logits, slots, scores, speculation), _ = forward
+        ranks, samples, accepted, deferred = self.model.ranks, None, None, dict[int, Tensor]()
+        if logits is not None:
+            if ranks.rank == 0:  # alone, since two ranks could round a draw differently
+                draws = with_drafts(draws, plan, self.drafts) if self.drafts else draws
+                samples = self._sampler.sample(logits, draws, inputs.slots.tolist())
+                if rows := [row for row, draw in enumerate(draws) if draw is DEFERRED]:
+                    kept = logits[upload([np.array(rows)], logits.device)[0]]
+                    deferred = dict(zip(inputs.slots[rows].tolist(), kept, strict=True))
+            ids = samples.ids if samples else slots.new_empty(len(slots), dtype=torch.int64)
+            self._table.latest[slots] = ranks.broadcast(ids, 0)
+            if speculation:
+                speculation.target.following[speculation.rows] = ids
+        if speculation:
+            accepted = self._verifier.accept(speculation.target, plan, samples)
+        if self.cache.device_buffer:
+            self.rows_selected.copy_(self.cache.device_buffer.totals, non_blocking=True)
+        samples, end = samples and samples.to_host(), self.mark()
+        if speculation:
+            speculation.propose()
+            if not inputs.only_decodes:  # the MTP layer's KV cache of a prompt is transferred too
+                end = self.mark()
+        return StepOutput(samples, draws, end, scores, accepted, deferred)
+
+    @torch.inference_mode()
+    def sample_deferred(self, works: Sequence[Work], logits: Sequence[Tensor]) -> StepOutput:
+        """Samples from kept logits. The other ranks take no part, since the host reads these
+        tokens before any step uses them."""
         draws, slots = [work.draw for work in works if work.draw], [work.slot for work in works]
         samples = self._sampler.sample(torch.stack(list(logits)), draws, slots)
-        return Launched(samples.to_host(), draws, self.mark())
+        return StepOutput(samples.to_host(), draws, self.mark())
 
-    def run(self, plan: StepPlan, on_layers: OnLayers | None = None) -> list[Token | None]:
-        return self.launch(plan, on_layers).read()
+    def launch(self, plan: StepPlan) -> StepOutput:
+        """Launches a whole step, with the plan's own draws."""
+        return self.sample(self.forward(plan), [work.draw for work in plan if work.draw])
+
+    def run(self, plan: StepPlan) -> list[Token | None]:
+        return self.launch(plan).read()
 
     def gather_pages(self, pages: Sequence[int], slot: int) -> None:
+        """Completes an import: all-gathers the replicated pages, of which each rank has a share."""
         if self.model.ranks.size > 1:
             gather_pages(self.cache, self.model.ranks, pages, slot)
 
     def stop(self) -> None:
-        """There will be no more steps."""
+        """Called after the last step."""
 
-    def mark(self) -> Wait:
-        """For all that has been launched so far."""
-        return self._stream.record_event().synchronize if self._stream else lambda: None
+    def mark(self) -> Marker:
+        """A marker after all that has been launched so far."""
+        return self._stream.record_event() if self._stream else torch.cpu.Event()
 
-    def _ready_slots(self, plan: StepPlan) -> None:
+    def _prepare_slots(self, plan: StepPlan) -> None:
         cache = self.cache
         restored = [(cache.slots + w.restore, w.slot) for w in plan if w.restore is not None]
         cache.copy_states(restored)

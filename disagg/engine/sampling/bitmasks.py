@@ -1,81 +1,88 @@
-"""Gives constrained requests their masks without holding up the others.
+"""Builds the grammar bitmasks of structured output, while the device computes the logits.
 
-A mask follows from the token before it, and may take microseconds or milliseconds with no warning.
-So other threads compute them while the model runs, and the sampler waits only a share of a step. A
-request whose mask is late has its logits put by, and sits out steps until it can draw from them.
-A draft layer has by then been fed a guess at that token, which can cost a later draft but no token.
+A bitmask follows from the token before it, and may take microseconds or milliseconds. So threads
+build them, and the sampler waits only a share of a step. If one is late, that request's sampling is
+deferred: its logits are kept, and it sits out steps until its bitmask is ready. An MTP layer has by
+then been fed a guess at that token, which can cost a later draft token but never changes output.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from disagg.engine.plan import LATE, Draw, Work
-from disagg.engine.request import Request, Token
+from disagg.engine.plan import DEFERRED, Draw, Work
+from disagg.engine.request import Request
 
-# Of a step's time. On a GPU the wait is hidden behind the model; on a CPU it is added.
-HIDDEN_SHARE, ADDED_SHARE = 0.4, 0.04
+# The sampler's longest wait, as a share of a step. A GPU runs the model meanwhile; a CPU does not.
+WAIT_SHARE = {"cuda": 0.4, "cpu": 0.04}
 THREADS = 4
 
 
-class Late(NamedTuple):
+class Deferred(NamedTuple):
+    """A request's work whose token has yet to be sampled from these logits."""
+
     work: Work
     logits: Tensor
 
 
-class Masks:
-    def __init__(self, hidden: bool) -> None:
-        self.step_seconds = 0.0  # of the latest that only decoded
-        # Called, on another thread, when a late request can draw.
-        self.wake: Callable[[], object] = lambda: None
-        self.late: dict[Request, Late] = {}
-        self._share = HIDDEN_SHARE if hidden else ADDED_SHARE
-        self._threads = ThreadPoolExecutor(THREADS, "masks")
-        self._coming: dict[Request, Future[None]] = {}
+class Bitmasks:
+    """Every step passes through it. It does nothing for a request without a grammar."""
 
-    def begin(self, request: Request, awaited: Token | None = None) -> None:
-        """`awaited` is its last token, if the request has yet to be given that."""
-        assert request.grammar_state
-        unseen = [*request.tokens[request.prompt_length + request.grammar_state.length :]]
-        if awaited:
-            unseen.append(awaited.id)
-        if unseen:
-            self._coming[request] = self._threads.submit(request.grammar_state.advance, unseen)
+    def __init__(self, device: torch.device) -> None:
+        self.step_seconds = 0.0  # of the latest decode-only step
+        # Called, on another thread, when a deferred request can be sampled.
+        self.wake: Callable[[], object] = lambda: None
+        self.deferred: dict[Request, Deferred] = {}
+        self._share = WAIT_SHARE[device.type]
+        self._threads = ThreadPoolExecutor(THREADS, "bitmasks")
+
+    def start(self, request: Request) -> None:
+        """Begins the bitmask that follows the request's tokens, unless that has been done."""
+        state = request.grammar_state
+        assert state
+        if not state.advancing and (new := request.tokens[request.prompt_length + state.length :]):
+            state.advancing = self._threads.submit(state.advance, new)
 
     def draws(self, plan: Mapping[Request, Work]) -> list[Draw]:
-        """The plan's, each with its mask, or else LATE."""
-        coming = [future for request, future in self._coming.items() if request in plan]
-        wait(coming, self.step_seconds * self._share)
-        return [self._masked(request, work.draw) for request, work in plan.items() if work.draw]
+        """The plan's draws, each with its bitmask, or else DEFERRED."""
+        if structured := [r for r in plan if r.grammar_state and r.pending]:
+            for request in structured:
+                self.start(request)
+            futures = (r.grammar_state.advancing for r in structured if r.grammar_state)
+            wait(filter(None, futures), self.step_seconds * self._share)
+        return [_with_bitmask(request, work.draw) for request, work in plan.items() if work.draw]
 
-    def put_by(self, plan: Mapping[Request, Work], logits: Sequence[Tensor]) -> list[Request]:
-        """Those of the plan that were late, with a row of `logits` each."""
-        requests = [request for request in plan if request in self._coming]
-        for request, row in zip(requests, logits, strict=True):
-            self.late[request] = Late(plan[request], row)
-            self._coming[request].add_done_callback(lambda _: self.wake())
+    def defer(self, plan: Mapping[Request, Work], logits: Mapping[int, Tensor]) -> list[Request]:
+        """Keeps the logits of the DEFERRED draws, given by slot. Returns their requests."""
+        requests = [r for r, work in plan.items() if work.slot in logits] if logits else []
+        for request in requests:
+            self.deferred[request] = Deferred(plan[request], logits[plan[request].slot])
+            assert request.grammar_state and request.grammar_state.advancing
+            request.grammar_state.advancing.add_done_callback(lambda _: self.wake())
         return requests
 
-    def take_ready(self) -> dict[Request, Late]:
-        """The late requests that now have their masks. Those that have been removed are dropped."""
+    def take_ready(self) -> dict[Request, Deferred]:
+        """The deferred requests whose bitmasks are now ready. Removed ones are dropped."""
         ready = {}
-        for request, (work, logits) in list(self.late.items()):
+        for request, (work, logits) in list(self.deferred.items()):
             assert work.draw
-            if not request.awaited:
-                del self.late[request]
-                self._coming.pop(request).cancel()
-            elif (draw := self._masked(request, work.draw)) is not LATE:
-                del self.late[request]
-                ready[request] = Late(work._replace(draw=draw), logits)
+            if not request.pending:
+                del self.deferred[request]
+            elif (draw := _with_bitmask(request, work.draw)) is not DEFERRED:
+                del self.deferred[request]
+                ready[request] = Deferred(work._replace(draw=draw), logits)
         return ready
 
-    def _masked(self, request: Request, draw: Draw) -> Draw:
-        if not request.grammar_state:
-            return draw
-        if coming := self._coming.get(request):
-            if not coming.done():
-                return LATE
-            self._coming.pop(request).result()
-        return draw._replace(mask=request.grammar_state.mask)
+
+def _with_bitmask(request: Request, draw: Draw) -> Draw:
+    if not (state := request.grammar_state):
+        return draw
+    if state.advancing:
+        if not state.advancing.done():
+            return DEFERRED
+        state.advancing.result()
+        state.advancing = None
+    return draw._replace(mask=state.mask)

@@ -1,4 +1,4 @@
-"""The log-probabilities of a prompt's own tokens."""
+"""Prompt log-probabilities."""
 
 from typing import NamedTuple
 
@@ -15,19 +15,19 @@ SLAB_ROWS = 256
 
 
 class Scores(NamedTuple):
-    """One slab's, on their way to the host."""
+    """The prompt log-probabilities of up to SLAB_ROWS tokens, on their way to the host."""
 
     columns: list[Tensor]
     into: PromptLogprobArrays
 
     def deliver(self) -> None:
-        """Once the device has got this far."""
+        """Copies them into the request's arrays, once the step has finished."""
         for target, column in zip(self.into, self.columns, strict=True):
             target[:] = column.numpy()
 
 
 def scored_rows(plan: StepPlan, ends: np.ndarray) -> list[np.ndarray]:
-    """Of the step's tokens, for each chunk that is scored. `ends` are past each work's last."""
+    """The step's rows that need prompt log-probabilities, by chunk. `ends` is Inputs'."""
     return [
         end - len(work.tokens) + np.arange(len(work.scoring.following))
         for work, end in zip(plan, ends, strict=True)
@@ -36,7 +36,7 @@ def scored_rows(plan: StepPlan, ends: np.ndarray) -> list[np.ndarray]:
 
 
 def score(model: Model, hidden: Tensor, plan: StepPlan) -> list[Scores]:
-    """`hidden` has the `scored_rows`. Every rank has a share of the logits, so all call this."""
+    """Launches them from the `scored_rows` of `hidden`. Every rank must call it, for its logits."""
     scorings, slabs = [work.scoring for work in plan if work.scoring], []
     targets = upload([np.asarray(scoring.following) for scoring in scorings], model.device)
     chunks = hidden.split([len(ids) for ids in targets])

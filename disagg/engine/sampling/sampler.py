@@ -1,4 +1,4 @@
-"""Batched sampling on the device: bias, penalties, mask, temperature, top-k, top-p, min-p."""
+"""Batched sampling on the device: logit bias, penalties, bitmask, temperature, top-k/p, min-p."""
 
 from collections.abc import Callable, Sequence
 from math import isfinite
@@ -16,7 +16,7 @@ _GREEDY_BELOW = 1e-6
 
 
 class Samples(NamedTuple):
-    """Log-probabilities are the model's own, before any of the above."""
+    """Sampled tokens, with the model's own log-probabilities before any sampling parameter."""
 
     ids: Tensor  # [rows]
     sums: Tensor  # [rows] of the logits, which show whether all are finite
@@ -30,7 +30,7 @@ class Samples(NamedTuple):
         return Samples(ids, sums, (rest[0], rest[1], rest[2]) if rest else None)
 
     def read(self, draws: Sequence[Draw]) -> list[Token | None]:
-        """None stands for a row whose logits were not finite."""
+        """The token of each row, or None if its logits were not finite."""
         ids, sums = self.ids.tolist(), self.sums.tolist()
         chosen, values, top_ids = (
             (x.tolist() for x in self.logprobs) if self.logprobs else ([],) * 3
@@ -60,7 +60,8 @@ class Sampler:
         self._seen = torch.empty(slots, vocab_size, dtype=torch.int32, device=device)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw], slots: Sequence[int]) -> Samples:
-        """logits is [rows, vocabulary] in fp32, and is left as it is."""
+        """Samples a token from each row of `logits` [rows, vocabulary] fp32, which stays as it
+        is."""
         penalised = [row for row, d in enumerate(draws) if d.sampling.penalised]
         biased = [row for row, d in enumerate(draws) if d.sampling.logit_bias]
         scores = logits.clone() if penalised or biased else logits

@@ -1,4 +1,4 @@
-"""Names a sequence's whole pages by their content."""
+"""Content hashes of a sequence's full pages, by which the prefix cache finds them."""
 
 from collections.abc import Sequence
 from hashlib import sha256
@@ -13,8 +13,8 @@ def extend_hashes(
     salt: str,
     ahead: int = 0,
 ) -> list[bytes]:
-    """Adds those that `hashes` lacks. Each covers the salt, its page, every token before it, and
-    `ahead` tokens after it."""
+    """Appends the hashes that are missing. Each covers the salt, its page, every token before it,
+    and `ahead` tokens after it."""
     known, whole = len(hashes), (len(tokens) - ahead) // page_size
     if known < whole:
         content = np.asarray(

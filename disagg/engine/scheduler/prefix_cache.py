@@ -1,10 +1,10 @@
-"""What requests find in the cache, and what they leave there.
+"""Prefix cache: reuses the KV pages and state snapshots of earlier requests.
 
-Pages alone restore a model without per-request state. One with state can go on only from a
-*checkpoint*: a copy of its slot at a page boundary. They are scarce, so they are taken only at a
-prompt's last boundary, where it parts from an earlier one, and at a reply's latest boundary.
+A model with recurrent state can resume only from a snapshot: a copy of its slot at a page boundary.
+Snapshots are large, so they are taken only at a prompt's last boundary, where it diverges from an
+earlier prompt, and at a reply's latest boundary.
 
-Nothing is published until a later token has been drawn from finite logits.
+Nothing is published until a later token has been sampled from finite logits.
 """
 
 from dataclasses import dataclass, field
@@ -16,6 +16,8 @@ from disagg.kv_cache.shared_allocator import SharedAllocator
 
 
 class Match(NamedTuple):
+    """A request's cached prefix."""
+
     pages: list[int]  # every leading page that is cached, short of the last token
     usable: int  # as many of them as computing can go on from
     snapshot: int | None  # the state after those
@@ -26,18 +28,19 @@ NO_MATCH = Match([], 0, None)
 
 @dataclass
 class _Entry:
-    """An admitted request's dealings with the cache. Positions count tokens."""
+    """The prefix cache's record of a running request. Positions count tokens."""
 
     published_pages: int
-    restored_from: int | None = None  # a checkpoint, held until the first draw
-    wanted: list[int] = field(default_factory=list)  # positions to take checkpoints at
-    taken: list[tuple[int, int]] = field(default_factory=list)  # position, unpublished checkpoint
-    reply_hash: bytes = b""  # of the reply's latest checkpoint
+    restored_from: int | None = None  # a snapshot, held until the first draw
+    wanted: list[int] = field(default_factory=list)  # positions to take snapshots at
+    taken: list[tuple[int, int]] = field(default_factory=list)  # position, unpublished snapshot
+    reply_hash: bytes = b""  # of the reply's latest snapshot
 
 
 class PrefixCache:
-    """`snapshots` is None for a model without state. `saved_from` is its layout's. A draft layer
-    `reads_ahead`: a page then depends on the token after it too, and its key covers that."""
+    """Finds and publishes prefixes. `snapshots` is None for a model without recurrent state, and
+    `saved_from` is its layout's. An MTP layer `reads_ahead`: a page's hash then covers the next
+    token too."""
 
     def __init__(
         self,
@@ -63,8 +66,8 @@ class PrefixCache:
         return Match(pages, 0, None)
 
     def in_progress(self) -> list[tuple[int, bytes]]:
-        """The middle page, and its key, of each prompt that is being computed. A request that has
-        the same should wait: it will find most of that work done."""
+        """The middle page, and its hash, of each prompt that is being prefilled. A request that
+        shares it should wait, and will then find most of that work cached."""
         return [
             (middle, request.page_hashes[middle])
             for request, entry in self._entries.items()
@@ -79,7 +82,7 @@ class PrefixCache:
         )
 
     def admit(self, request: Request, match: Match) -> None:
-        """It holds its share of `match.pages`, and `computed` counts their tokens."""
+        """Starts a request's record. It already holds its share of `match.pages`."""
         size = self._page_size
         entry = self._entries[request] = _Entry(request.computed // size)
         if not request.runnable:  # its state comes from outside
@@ -92,15 +95,15 @@ class PrefixCache:
             entry.wanted = sorted(page * size for page in boundaries if page > match.usable)
 
     def reach(self, request: Request, count: int) -> int:
-        """How many of its next `count` tokens one step may compute. A chunk ends at a checkpoint,
-        unless that is its only one and the layers can save it in passing."""
+        """How many of the request's next `count` tokens one step may compute. A chunk ends at a
+        snapshot, unless that is its only one and the layers can save it mid-chunk."""
         offsets = [position - request.computed for position in self._entries[request].wanted]
         if len(offsets) == 1 and self._saved_from is not None and offsets[0] >= self._saved_from:
             return count
         return min([count, *offsets])
 
     def take_snapshot(self, request: Request, end: int, decoding: bool) -> tuple[int | None, int]:
-        """The `save` and `save_offset` of a step that ends at this position."""
+        """Allocates any snapshot due in a step that ends at `end`: its `save` and `save_offset`."""
         entry = self._entries[request]
         if entry.wanted and entry.wanted[0] <= end:
             position = entry.wanted.pop(0)
@@ -115,7 +118,7 @@ class PrefixCache:
         return snapshot, position - request.computed if position < end else 0
 
     def publish(self, request: Request) -> None:
-        """Every token that it has so far has its cache, and led to finite logits."""
+        """Makes the request's full pages and snapshots available to later requests."""
         entry, size, proven = (
             self._entries[request],
             self._page_size,
@@ -137,7 +140,7 @@ class PrefixCache:
                 entry.reply_hash = key
 
     def invalidate(self, request: Request) -> None:
-        """Its logits were not finite, so whatever it read is suspect."""
+        """Evicts all that a request read, after its logits were not finite."""
         self._pages.withdraw(request.pages)
         for key in request.page_hashes:
             self._withdraw_snapshot(key)

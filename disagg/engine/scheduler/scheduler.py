@@ -1,15 +1,15 @@
-"""Decides what runs. It holds integers and no tensors, so all of it is tested without a model.
+"""The scheduler: continuous batching, chunked prefill and preemption. Integers only, no tensors.
 
 A request holds its slot and pages from admission until it is removed or preempted. It shares the
-pages that it found in the prefix cache, and writes to none of those. One that is not runnable is
-being copied into or out of, or has a draw put by, and is never preempted.
+pages that it found in the prefix cache, and writes to none of those. One that is not runnable is in
+a KV transfer or has its sampling deferred, and is never preempted.
 
-A step may be scheduled before the last one's tokens are known. They are then *awaited*.
+A step may be scheduled before the last one's tokens are known. Those tokens are *pending*.
 """
 
 from collections import deque
 
-from disagg.engine.plan import AWAITED, Draw, Scoring, Work, draft_room
+from disagg.engine.plan import PENDING, Draw, Scoring, Work, draft_room
 from disagg.engine.request import Request, Route
 from disagg.engine.scheduler.prefix_cache import NO_MATCH, PrefixCache
 from disagg.kv_cache.allocator import Allocator
@@ -41,11 +41,11 @@ class Scheduler:
             self._evict(request)
         elif request in self.waiting:
             self.waiting.remove(request)
-        request.awaited = 0
+        request.pending = 0
 
     def resume(self, request: Request, computed: int, token: int | None) -> None:
-        """Run an imported request, whose first `computed` tokens now have their cache. With none,
-        it is admitted anew, since computing cannot go on from the pages that it shares."""
+        """Makes an imported request runnable, with KV cache for its first `computed` tokens. With
+        none, it is admitted anew, since prefill cannot resume from the pages that it shares."""
         request.route = Route.LOCAL
         if not computed:
             self._evict(request)
@@ -58,46 +58,46 @@ class Scheduler:
             request.tokens.append(token)
 
     def schedule(self) -> tuple[list[Request], dict[Request, Work]]:
-        """The requests newly admitted, and the next step."""
+        """Returns the newly admitted requests, and the next step."""
         self._grow()
         admitted = self._admit()
         decodes, prompts = {}, {}
         for request in self.admitted:
             if not self._wants_a_step(request) or self._pages_short(request):
                 continue
-            pending = len(request.tokens) + request.awaited - request.computed
-            if pending == 1 and request.output_length + request.awaited:
+            left = len(request.tokens) + request.pending - request.computed
+            if left == 1 and request.output_length + request.pending:
                 decodes[request] = self._work(request, 1, decoding=True)
             else:
-                prompts[request] = pending
+                prompts[request] = left
         shares = _share_chunk(prompts, self._chunk_size)
         if self.prefixes:
             shares = {r: self.prefixes.reach(r, count) for r, count in shares.items()}
         return admitted, decodes | {r: self._work(r, n, decoding=False) for r, n in shares.items()}
 
     def advance(self, request: Request, work: Work) -> None:
-        """Record a step's work. The token that it draws is awaited."""
+        """Records a scheduled step. The token that it samples is pending."""
         request.computed, request.restore = request.computed + len(work.tokens), None
         request.has_decoded = work.decoding
         if work.draw:
-            request.awaited += 1
+            request.pending += 1
             request.sampler_primed, request.runnable = True, request.route is not Route.EXPORT
 
     def accept_draft(self, request: Request) -> None:
-        """The step has also computed the token last received, and drawn one more."""
+        """Records an accepted draft token: one more token computed, and one more pending."""
         request.computed += 1
-        request.awaited += 1
+        request.pending += 1
 
     def receive(self, request: Request, token: int | None) -> None:
-        """None: the logits were not finite."""
+        """Appends a pending token. None means that the logits were not finite."""
         if self.prefixes and request in self.admitted:
             (self.prefixes.invalidate if token is None else self.prefixes.publish)(request)
         if token is not None:
             request.tokens.append(token)
-            request.awaited -= 1
+            request.pending -= 1
 
     def _grow(self) -> None:
-        """The oldest requests take the pages they need from the youngest, so one always ends."""
+        """Allocates pages for the next tokens. The oldest requests preempt the youngest."""
         running = deque(request for request in self.admitted if self._wants_a_step(request))
         while running:
             request = running.popleft()
@@ -108,9 +108,9 @@ class Scheduler:
                 request.pages += self.pages.take(short)
 
     def _admit(self) -> list[Request]:
-        """In order of arrival, but for those that wait for a prefix which is being computed."""
+        """Admits in order of arrival, skipping requests whose prefix is being prefilled."""
         admitted, passed_over, in_progress = [], [], None
-        while self.waiting and self.slots.free and not (request := self.waiting[0]).awaited:
+        while self.waiting and self.slots.free and not (request := self.waiting[0]).pending:
             if self.prefixes and not request.scoring:
                 in_progress = self.prefixes.in_progress() if in_progress is None else in_progress
                 if self.prefixes.shares_prefix(request, in_progress):
@@ -149,13 +149,13 @@ class Scheduler:
 
     def _work(self, request: Request, count: int, decoding: bool) -> Work:
         end, draw = request.computed + count, None
-        if end == len(request.tokens) + request.awaited:
+        if end == len(request.tokens) + request.pending:
             prime = request.sampling.penalised and not request.sampler_primed
             history = request.tokens if prime else None
-            number = request.output_length + request.awaited
+            number = request.output_length + request.pending
             draw = Draw(request.sampling, number, request.logprobs, history)
-        tokens = [AWAITED] if request.awaited else request.tokens[request.computed : end]
-        # Where a step with drafts ends is not known, so its checkpoint is of where it begins.
+        tokens = [PENDING] if request.pending else request.tokens[request.computed : end]
+        # Where a step with drafts ends is not known, so its snapshot is of where it begins.
         at = request.computed if decoding and self._drafts else end
         save, offset = None, 0
         if self.prefixes:
@@ -184,16 +184,16 @@ class Scheduler:
         return self._drafts
 
     def _wants_a_step(self, request: Request) -> bool:
-        return request.runnable and request.output_length + request.awaited < request.max_tokens
+        return request.runnable and request.output_length + request.pending < request.max_tokens
 
     def _pages_short(self, request: Request) -> int:
-        length = len(request.tokens) + request.awaited
+        length = len(request.tokens) + request.pending
         if self._drafts and request.output_length and request.computed + 1 == length:
             length += draft_room(self._drafts)
         return -(-length // self._page_size) - len(request.pages)
 
     def _preempt(self, request: Request) -> None:
-        """Its cache is computed again, here, when it returns."""
+        """Frees a request's KV cache, which is recomputed when it is admitted again."""
         self._evict(request)
         self.waiting.appendleft(request)
         self.preemptions += 1
@@ -215,15 +215,15 @@ def _scoring(request: Request, end: int) -> Scoring | None:
     return Scoring(following, request.prompt_logprobs.rows(request.computed, end))
 
 
-def _share_chunk(pending: dict[Request, int], budget: int) -> dict[Request, int]:
-    """The oldest prompt is sure of half the chunk, so it never starves. The rest goes to those
-    nearest their end, so a short prompt does not wait behind a whole long one."""
-    shares = dict.fromkeys(pending, 0)
-    if oldest := next(iter(pending), None):
-        shares[oldest] = min(pending[oldest], -(-budget // 2))
+def _share_chunk(left: dict[Request, int], budget: int) -> dict[Request, int]:
+    """Divides a step's prefill budget. The oldest prompt gets half, so it never starves. The rest
+    goes to those nearest their end, so a short prompt does not wait behind a long one."""
+    shares = dict.fromkeys(left, 0)
+    if oldest := next(iter(left), None):
+        shares[oldest] = min(left[oldest], -(-budget // 2))
         budget -= shares[oldest]
-    for request in sorted(pending, key=pending.__getitem__):
-        more = min(pending[request] - shares[request], budget)
+    for request in sorted(left, key=left.__getitem__):
+        more = min(left[request] - shares[request], budget)
         shares[request] += more
         budget -= more
     return {request: count for request, count in shares.items() if count}

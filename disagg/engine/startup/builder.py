@@ -1,4 +1,4 @@
-"""Builds an engine from its configuration: device, kernels, weights, then the cache."""
+"""Builds an engine from its settings: device, kernels, weights, then the KV cache."""
 
 import logging
 import time
@@ -41,8 +41,8 @@ def start_engine(
     allocate: Allocate = private_memory,
     rendezvous: Rendezvous | None = None,
 ) -> tuple[Engine, LoadedModel]:
-    """`gpu_share` is this worker's part of a GPU that several share. With a `rendezvous` it is one
-    rank, and only rank 0's engine is to be stepped."""
+    """Loads the model and builds an engine around it. `gpu_share` is its part of a shared GPU. With
+    a `rendezvous` it is one rank, and only the driver rank's engine is stepped."""
     config = config if decodes else replace(config, host_cache_gib=None)
     device = choose_device(config.device)
     group = ProcessGroup(rendezvous, device) if rendezvous else None
@@ -62,7 +62,7 @@ def start_engine(
         for line in kernels.describe() if not (rendezvous and rendezvous.rank) else ():
             log.info("kernels: %s", line)
         _check_kernels(kernels, config)
-        engine = _around(loaded.model, config, gpu_share, decodes, allocate, group)
+        engine = _build_engine(loaded.model, config, gpu_share, decodes, allocate, group)
     except BackendError as error:
         raise ConfigError(str(error)) from None
     except torch.OutOfMemoryError as error:
@@ -89,7 +89,7 @@ def _check_kernels(kernels: Kernels, config: EngineConfig) -> None:
         log.info("kernels: %d cases agree with their references (%.1f s)", cases, seconds)
 
 
-def _around(
+def _build_engine(
     model: Model,
     config: EngineConfig,
     gpu_share: float,
@@ -102,13 +102,13 @@ def _around(
     drafts = config.speculative_tokens if decodes else 0
     seqs = config.max_seqs or MOST_SEQS
     budget, step_bytes = measure_budget(model, layout, chunk_size, seqs, drafts, gpu_share)
-    budget = group.least(budget) if group else budget
+    budget = group.minimum(budget) if group else budget
     sizes = size_cache(config, layout, model.max_positions, budget)
     pages, slots, max_model_len, snapshots, _ = sizes
     check_host_memory(host_bytes := pages * layout.host_page_bytes)
     cache = CachePools(layout, pages, slots, model.device, snapshots, allocate, 1 + drafts)
     log.info(
-        "%s on %s; cache for %d tokens, %d requests and %d checkpoints, %d MiB%s",
+        "%s on %s; cache for %d tokens, %d requests and %d snapshots, %d MiB%s",
         str(model.dtype).removeprefix("torch."),
         model.device.type,
         pages * layout.page_size,
@@ -126,14 +126,14 @@ def _around(
     # The reference backend reads lengths on the host, so its steps cannot be replayed.
     capturable = group.capturable if group else model.device.type == "cuda"
     if decodes and capturable and not model.kernels.uses("reference"):
-        runner.forward.capture_graphs(max_model_len)
+        runner.forward_pass.capture_graphs(max_model_len)
     # PyTorch keeps this block and cuts steps' tensors from it, so none has to ask the driver.
     torch.empty(step_bytes, dtype=torch.uint8, device=model.device)
     return Engine(runner, chunk_size, max_model_len, not config.no_prefix_cache, group)
 
 
 def model_settings(config: EngineConfig) -> dict[str, Any]:
-    """What a model is built with, whether it is loaded or only outlined."""
+    """The settings that a model is built with, whether it is loaded or only outlined."""
     return dict(
         kv_cache_dtype=config.kv_cache_dtype,
         kv_scale_format=config.kv_scale_format,
@@ -150,7 +150,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(name: str, on_cpu: bool, document: Mapping[str, Any]) -> torch.dtype:
-    """Most CPUs multiply bf16 far more slowly than fp32. `document` is config.json."""
+    """Resolves --dtype; `document` is config.json. Most CPUs are far faster in fp32 than bf16."""
     if name == "auto":
         stored = document.get("dtype") or document.get("torch_dtype")
         name = "float32" if on_cpu or stored == "float32" else "bfloat16"

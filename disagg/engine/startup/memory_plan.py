@@ -1,4 +1,4 @@
-"""What a worker would hold, worked out from config.json alone."""
+"""The memory plan of `--dry-run`: what a rank would hold, from config.json alone."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ STEP_VECTORS = 64
 
 
 class MemoryPlan(NamedTuple):
-    """Bytes are those of one rank, except for `moved_bytes`."""
+    """A worker's predicted memory use. Bytes are one rank's, except for `moved_bytes`."""
 
     dtype: torch.dtype
     memory_bytes: int
@@ -47,7 +47,7 @@ def plan_memory(
     ranks: int = 1,
     memory_bytes: int | None = None,
 ) -> MemoryPlan:
-    """For a GPU to each rank, unless the device is `cpu`. `memory_bytes` is each rank's."""
+    """Plans for a GPU of `memory_bytes` to each rank, unless the device is `cpu`."""
     on_cpu = config.device == "cpu"
     model = outline_model(
         document,

@@ -1,4 +1,4 @@
-"""How much memory is left for the cache, once the model and its largest step have theirs."""
+"""Memory profiling: what is left for the KV cache after the weights and the largest step."""
 
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ class Budget(NamedTuple):
 def measure_budget(
     model: Model, layout: CacheLayout, chunk: int, seqs: int, drafts: int, gpu_share: float
 ) -> Budget:
-    """On a GPU this is the warm-up too."""
+    """Measures the memory for the KV cache. On a GPU this is the warm-up too."""
     if model.device.type != "cuda":
         return Budget(CPU_CACHE_BYTES)
     step_bytes = _step_bytes(model, layout, chunk, seqs, drafts)
@@ -35,7 +35,7 @@ def measure_budget(
 
 
 def check_host_memory(nbytes: int) -> None:
-    """Pinning too much would not fail, but get a process killed."""
+    """Refuses a host cache larger than free memory: pinning it would get a process killed."""
     if nbytes > (available := psutil.virtual_memory().available):
         raise ConfigError(
             f"--host-cache-gib: the cache needs {nbytes >> 20} MiB of this host's memory for each "

@@ -1,4 +1,4 @@
-"""How much cache a worker gets."""
+"""Divides the KV cache's memory between pages, request slots and state snapshots."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from disagg.kv_cache.host import DeviceBuffer
 from disagg.kv_cache.parts import CacheLayout
 
 MOST_SEQS, MOST_SNAPSHOTS = 256, 4096
-# Of the budget. Slots get more when each has hot rows, and pages are the smaller for it.
+# Of the budget. Slots get more when each has a device buffer, and pages are the smaller for it.
 STATE_SHARE, HOST_CACHE_SHARE, SNAPSHOT_SHARE = 0.3, 0.4, 0.2
 
 
@@ -24,7 +24,7 @@ class Sizes(NamedTuple):
 
 
 def size_cache(config: EngineConfig, layout: CacheLayout, positions: int, budget: int) -> Sizes:
-    """`budget` bytes of the device go to whatever the configuration leaves open."""
+    """Gives `budget` bytes of the device to whatever sizes the settings leave open."""
     context, room = config.max_model_len or positions, draft_room(config.speculative_tokens)
     if context > positions:
         raise ConfigError(f"--max-model-len {context} is past the model's {positions} positions")
@@ -52,7 +52,7 @@ def size_cache(config: EngineConfig, layout: CacheLayout, positions: int, budget
     if layout.on_host:
         pages = _within_host(config, layout, pages)
     if (capacity := pages * layout.page_size - room) < 1:
-        kept = f" and {snapshots} checkpoints" if snapshots else ""
+        kept = f" and {snapshots} snapshots" if snapshots else ""
         raise ConfigError(
             f"{max(budget, 0) >> 20} MiB is left for the cache, too little for {slots} requests"
             f"{kept}: lower --max-seqs, --state-checkpoints or --chunk-size, or set --cache-tokens"

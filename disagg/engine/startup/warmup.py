@@ -1,4 +1,4 @@
-"""Runs the largest steps once on a scratch cache: kernels compile, and their memory is seen."""
+"""Warm-up: runs the largest steps once, so that kernels compile and peak memory is known."""
 
 from disagg.engine.plan import Draw, Scoring, Work, draft_room
 from disagg.engine.request import PromptLogprobArrays, SamplingParams
@@ -15,7 +15,7 @@ _COSTLIEST = SamplingParams(temperature=1.0, top_p=0.9, min_p=0.01, repetition_p
 def warm_up(
     model: Model, layout: CacheLayout, chunk_size: int, max_seqs: int, drafts: int = 0
 ) -> None:
-    """Every request here has page 0 and slot 0; only the shapes matter."""
+    """Runs the steps on a scratch cache of one page and one slot; only the shapes matter."""
     cache = CachePools(
         layout, pages=1, slots=1, device=model.device, snapshots=1, queries=1 + drafts
     )
@@ -39,7 +39,7 @@ def warm_up(
     decode = work(_HISTORY_TOKENS, 1, decoding=True)
     longest = work(_HISTORY_TOKENS, chunk_size, decoding=False)
     scoring = Scoring(longest.tokens, PromptLogprobArrays.blank(chunk_size, alternatives=1))
-    # Requests cannot share a slot's hot rows, so there the others are padding.
+    # Requests cannot share a slot's device buffer, so there the others are padding.
     other = decode._replace(cached=-1, slot=-1) if cache.device_buffer else decode
     runner.run([decode] + [other] * (max_seqs - 2) + [longest._replace(scoring=scoring)])
     for count in range(_SHAPE_STEP, chunk_size + 1, _SHAPE_STEP):

@@ -1,4 +1,4 @@
-"""What a transport is: a way to read a peer's pool without the peer's engine taking part."""
+"""The transport interface: reads a peer's KV cache without the peer's engine taking part."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,11 +16,10 @@ class Source(Protocol):
     by_layer: bool  # whether it is slow enough to be worth starting during the last chunk
 
     def split(self, runs: Runs) -> list[Runs]:
-        """Into the share of each copy."""
+        """Divides byte ranges into copies."""
 
     def begin(self, runs: Runs, guard: WriteGuard) -> Callable[[], None] | None:
-        """Does what of a copy takes no time. Gives the rest, which blocks, and may raise
-        TransferError."""
+        """Starts a copy. Returns any blocking remainder, which may raise TransferError."""
 
     def close(self) -> None:
-        """Blocks. No landing of a copy is open any more."""
+        """Closes the transport, blocking. Every WriteGuard of its copies is already closed."""

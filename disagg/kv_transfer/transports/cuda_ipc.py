@@ -1,4 +1,4 @@
-"""Maps one process's GPU memory into another. It needs NVIDIA's bindings; failures are OSErrors."""
+"""CUDA IPC: maps another process's GPU memory. It needs cuda-bindings; failures are OSErrors."""
 
 import ctypes
 from collections.abc import Callable
@@ -21,7 +21,7 @@ def export(memory: Tensor) -> CudaIpc:
 
 
 def map_peer(exported: CudaIpc, nbytes: int) -> tuple[int, Callable[[], None]]:
-    """The memory's address here, and how to unmap it. Until then it outlives its owner."""
+    """Returns the memory's address here, and how to unmap it. Until then it outlives its owner."""
     if len(exported.handle) != _HANDLE_BYTES:
         raise OSError("that is no CUDA IPC handle")
     handle = driver.CUipcMemHandle()

@@ -1,5 +1,5 @@
-"""Frames on the wire. Each is a valid Frame message, but is written and read by hand: protobuf
-would copy the payload twice at each end while holding the GIL."""
+"""The gRPC transport's checksummed frames. Each is a valid Frame message, but is encoded by hand:
+protobuf would copy the payload twice at each end while holding the GIL."""
 
 import ctypes
 
@@ -20,7 +20,7 @@ _blank_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssi
 
 
 def read_seed(request: bytes) -> int:
-    """A frame of any other read then fails its checksum, as does one whose request was damaged."""
+    """A read's checksum seed, so that a frame of another or a corrupted read is refused."""
     return xxhash.xxh3_64_intdigest(request) >> 1
 
 
@@ -35,7 +35,8 @@ def encode_frame(payload: np.ndarray, seed: int) -> bytes:
 
 
 def decode_frame(frame: bytes, size: int, seed: int) -> np.ndarray:
-    """The payload, as a view of `frame`. Its size and seed follow from the frames before it."""
+    """Checks a frame, and returns its payload as a view. `size` and `seed` are the expected
+    ones."""
     if len(frame) != _HEAD_BYTES + size + _TAIL_BYTES or not frame.startswith(_head(size)):
         raise TransferError("corrupt", "a frame has the wrong length")
     payload = memoryview(frame)[_HEAD_BYTES:-_TAIL_BYTES]

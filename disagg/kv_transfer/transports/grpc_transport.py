@@ -38,7 +38,7 @@ SERVER_THREADS = 64
 
 
 class MemoryService:
-    """It knows no request. Whether the bytes were worth having is for Prefill.Run to say."""
+    """Serves reads of the KV cache. Prefill.Run says whether the bytes belong to a request."""
 
     def __init__(self, copier: Copier, pool_id: bytes) -> None:
         self._copier, self._pool_id = copier, pool_id
@@ -81,7 +81,7 @@ class GrpcSource:
             self._free.put(connection)
 
     def split(self, runs: Runs) -> list[Runs]:
-        """Into whole rounds of the connections, so that they end together."""
+        """Divides byte ranges into whole rounds of the connections, so that they end together."""
         runs = runs.cut(FRAME_BYTES)
         total, most = int(runs.sizes.sum()), STAGING_BYTES - FRAME_BYTES
         reads = CONNECTIONS * -(-total // (CONNECTIONS * most))
@@ -119,7 +119,7 @@ class GrpcSource:
 
 
 def receive(frames: Iterator[bytes], seed: int, into: np.ndarray) -> None:
-    """Returns only if exactly the right frames came."""
+    """Copies a read's frames `into` a buffer. Raises unless exactly the right ones came."""
     start = 0
     for frame in frames:
         if start >= len(into):

@@ -1,4 +1,4 @@
-"""The transports of one host: the receiver maps the sender's pool, and copies straight out of it.
+"""The IPC transport within one host: the receiver maps the sender's KV cache, and copies from it.
 
 A CPU's pool is a memory file, which has no name to leave behind. A GPU's is mapped by CUDA IPC.
 """
@@ -38,7 +38,7 @@ def boot_id() -> str:
 
 
 class Export:
-    """The sender's side. Unless `mappable`, its pool can be read only over gRPC."""
+    """Makes the sender's KV cache readable by peers: over gRPC, and by IPC if `mappable`."""
 
     def __init__(self, mappable: bool) -> None:
         self.pool, self._mappable = Pool(id=secrets.token_bytes(16)), mappable
@@ -54,7 +54,7 @@ class Export:
         return torch.frombuffer(memory, dtype=torch.uint8)
 
     def describe(self, cache: CachePools) -> None:
-        """Completes `pool`, but for its address. The cache came from `allocate`."""
+        """Fills in `pool`, except its address, for a cache that came from `allocate`."""
         pool = self.pool
         pool.pages, pool.states, pool.boot_id = cache.map.pages, cache.map.states, boot_id()
         cache.memory[: len(pool.id)] = torch.tensor(list(pool.id), dtype=torch.uint8)
@@ -68,7 +68,7 @@ class Export:
 
 
 class IpcSource:
-    """Raises OSError if the pool cannot be mapped from this process."""
+    """A peer's KV cache, mapped into this process. Raises OSError if it cannot be."""
 
     lanes, by_layer = 1, False
 

@@ -40,7 +40,7 @@ def _build(root: Scope, config: Fields) -> Model:
 
     def block(scope: Scope) -> Block:
         mixer = attention(scope.at("self_attn"))
-        kind = HyperBlock if scope.layer in layers else Block  # a draft layer has one stream
+        kind = HyperBlock if scope.layer in layers else Block  # an MTP layer has one stream
         return kind(scope, config, mixer, feed_forward(scope, config, limit))
 
     return Model(root, config, block, streams=config.count("hc_mult"), draft=MtpSpec(block))

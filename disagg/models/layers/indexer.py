@@ -20,7 +20,7 @@ def own_indexers(config: Fields, sparse: list[bool]) -> list[bool]:
     """Which layers run their own indexer.
 
     For each layer, whether it runs an indexer rather than reusing the previous layer's. The
-    last entry is for a draft layer.
+    last entry is for an MTP layer.
     """
     meanings = {"full": True, "shared": False, "F": True, "S": False}
     listed = config.per_layer("indexer_types", meanings)
@@ -73,7 +73,7 @@ class Indexer:
                 "index_kpool_compress_ape", self._pool, dim, dtype=torch.float32
             )
         if self._pool > 1:
-            # It is empty at a page's end, so a checkpoint needs nothing of it.
+            # It is empty at a page's end, so a snapshot needs nothing of it.
             shape = 2, self._pool, dim
             self.parts.append(CachePart("index_pending", shape, scope.dtype, None, saved_from=1))
 

@@ -84,7 +84,7 @@ def feed_forward(
     listed = config.per_layer("mlp_layer_types", {"dense": False, "sparse": True})
     leading_dense = config.count("first_k_dense_replace", least=0)
     scope = layer.at("mlp", "block_sparse_moe")
-    # A draft layer, which comes after the list, is of the last kind.
+    # An MTP layer, which comes after the list, is of the last kind.
     sparse = listed[min(layer.layer, len(listed) - 1)] if listed else layer.layer >= leading_dense
     if sparse:
         return LatentMoe(scope, config, limit, latent) if latent else Moe(scope, config, limit)

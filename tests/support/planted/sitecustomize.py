@@ -26,9 +26,9 @@ def plant():
     from disagg.engine.runner.model_runner import ModelRunner
     from disagg.kv_transfer.receiver import Receiver
 
-    run, settled = ModelRunner.run, Receiver.settled
+    forward, settled = ModelRunner.forward, Receiver.settled
 
-    def faulty_run(self, plan, *rest):
+    def faulty_forward(self, plan, **options):
         for work in plan:
             whole_prompt = list(work.tokens) if work.draw and not work.cached else None
             if whole_prompt == DEADLY:
@@ -38,14 +38,14 @@ def plant():
             midway = work.draw.number > 3 if work.decoding else work.cached
             while midway and held_at("decode" if work.decoding else "prefill"):
                 time.sleep(0.02)
-        return run(self, plan, *rest)
+        return forward(self, plan, **options)
 
     async def faulty_settled(self, seconds):
         while held_at("transfer"):
             await asyncio.sleep(0.02)
         return await settled(self, seconds)
 
-    ModelRunner.run, Receiver.settled = faulty_run, faulty_settled
+    ModelRunner.forward, Receiver.settled = faulty_forward, faulty_settled
 
 
 def import_module(name, package=None, real=importlib.import_module):
