@@ -79,10 +79,10 @@ def test_a_backend_that_cannot_serve_is_an_error(monkeypatch):
     with pytest.raises(BackendError, match="unknown kernel operation 'kda'"):
         Kernels(CPU, "auto", {"kda": "triton"})
     with pytest.raises(BackendError, match="conv has no backend 'magic'"):
-        Kernels(CPU, "magic")
+        Kernels(CPU, "magic").bind(backends.OPERATIONS["conv"])
     monkeypatch.delenv("TRITON_INTERPRET")
     with pytest.raises(BackendError, match="triton cannot serve conv on cpu: it needs a GPU"):
-        Kernels(CPU, "triton")
+        Kernels(CPU, "triton").bind(backends.OPERATIONS["conv"])
 
 
 def test_a_fixed_batch_is_refilled_in_place(device):
