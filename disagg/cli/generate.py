@@ -56,10 +56,8 @@ def generate(
                 shown = "".join(f"{t} " for t in response.token_ids) if tokens else response.text
                 print(shown, end="", flush=True)
         except RequestError as error:
-            where = (
-                f"{address} is unavailable: " if error.code == grpc.StatusCode.UNAVAILABLE else ""
-            )
-            raise DisaggError(where + error.message) from None
+            down = error.code == grpc.StatusCode.UNAVAILABLE
+            raise DisaggError(f"{address} is unavailable: " * down + error.message) from None
         except ValueError as error:  # a number too large for its field
             raise DisaggError(str(error)) from None
     print(flush=True)

@@ -34,10 +34,8 @@ def share_of(config: ServeConfig, gpus: int, cores: int) -> Share:
 def share_in_pools(
     config: ServeConfig, nodes: Sequence[Mapping[str, float]], threads_per_core: int
 ) -> Share:
-    """A rank's resources with node pools: what the most crowded node can give.
-
-    A node's `prefill` and `decode` Ray resources count the ranks that divide it.
-    """
+    """A rank's resources with node pools: what the most crowded node can give. A node's `prefill`
+    and `decode` Ray resources count the ranks that divide it."""
     pooled = [(node, sum(node.get(role, 0) for role in ROLES)) for node in nodes]
     pooled = [(node, ranks) for node, ranks in pooled if ranks]
     gpus = [int(node.get("GPU", 0)) for node, _ in pooled]

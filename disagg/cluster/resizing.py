@@ -17,11 +17,9 @@ class Retire(NamedTuple):
 
 
 def next_move(fleet: Fleet, has_room: bool) -> Add | Retire | None:
-    """The worker to add or retire next, or None until a worker's state changes.
-
-    A rolling restart starts each new worker before it retires an old one if there is room for
-    one more, and after it if not.
-    """
+    """The worker to add or retire next, or None until a worker's state changes. A rolling restart
+    starts each new worker before it retires an old one if there is room for one more, and after it
+    if not."""
     staying = [m for m in fleet.workers if m.state != WORKER_STATE_DRAINING]
     for role in ROLES:
         pool = [member for member in staying if member.role == role]

@@ -1,7 +1,9 @@
 """Prometheus metrics. Each process has its own registry; the gateway serves them together."""
 
-from collections.abc import Mapping, Sequence
-from typing import Literal, get_args
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import chain
+from typing import Literal, TypeVar, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.core import GaugeMetricFamily
@@ -13,46 +15,46 @@ ROW_SOURCES = ("device", "host")
 Transport = Literal["grpc", "shm", "cuda_ipc"]
 TransferFailure = Literal["corrupt", "mismatch", "refused", "stalled", "unreachable"]
 
-_SECONDS = tuple(m * 10.0**e for e in range(-3, 3) for m in (1, 2.5, 5))
+M = TypeVar("M", bound=Counter | Gauge | Histogram)
+_SOURCES = ("cached", "transferred", "local")
+_Seconds = partial(Histogram, buckets=[m * 10.0**e for e in range(-3, 3) for m in (1, 2.5, 5)])
+_Tokens = partial(Histogram, buckets=range(1, 10))
 
 
-class GatewayMetrics:
+class _Metrics:
+    """Metrics in a registry of their own, whose names all begin with `disagg_`."""
+
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
+        self.registry = CollectorRegistry()
 
-        def seconds(name: str, about: str, *labels: str) -> Histogram:
-            return Histogram(name, about, labels, registry=registry, buckets=_SECONDS)
+    def _add(self, kind: Callable[..., M], name: str, about: str, **labels: Sequence[str]) -> M:
+        """Each label's values start at 0, since rate() misses a series that first appears at 1."""
+        metric = kind(name, about, list(labels), namespace="disagg", registry=self.registry)
+        for value in chain(*labels.values()):
+            metric.labels(value)
+        return metric
 
-        def counter(name: str, about: str, *labels: str) -> Counter:
-            return Counter(name, about, labels, registry=registry)
 
-        self.stages = seconds("disagg_stage_seconds", "Time of a request in each stage.", "stage")
-        self.first_token = seconds(
-            "disagg_time_to_first_token_seconds", "Time from arrival to the first token."
-        )
-        self.inter_token = seconds("disagg_inter_token_seconds", "Time between two tokens.")
-        self.request = seconds("disagg_request_seconds", "Time from arrival to the last token.")
-        self.requests = counter("disagg_requests_total", "Requests that ended.", "outcome")
-        self.generated_tokens = counter("disagg_generated_tokens_total", "Tokens sent to clients.")
-        self.prompt_tokens = counter(
-            "disagg_prompt_tokens_total", "Prompt tokens, by where they were computed.", "source"
-        )
-        self.migrations = counter("disagg_migrations_total", "Requests moved after a failure.")
-        self.worker_restarts = counter("disagg_worker_restarts_total", "Workers restarted.")
-        self.ready = Gauge("disagg_gateway_ready", "1 while /ready is 200.", registry=registry)
-        self.controller_connected = Gauge(
-            "disagg_controller_connected", "1 while the controller is heard.", registry=registry
-        )
-        _start_at_zero(self.stages, STAGES)
-        _start_at_zero(self.requests, OUTCOMES)
-        _start_at_zero(self.prompt_tokens, ("cached", "transferred", "local"))
+class GatewayMetrics(_Metrics):
+    def __init__(self) -> None:
+        super().__init__()
+        add = self._add
+        self.stages = add(_Seconds, "stage_seconds", "A request's time by stage.", stage=STAGES)
+        self.first_token = add(_Seconds, "time_to_first_token_seconds", "Time to first token.")
+        self.inter_token = add(_Seconds, "inter_token_seconds", "Inter-token latency.")
+        self.request = add(_Seconds, "request_seconds", "Time from arrival to the last token.")
+        self.requests = add(Counter, "requests_total", "Requests that ended.", outcome=OUTCOMES)
+        self.generated_tokens = add(Counter, "generated_tokens_total", "Tokens sent to clients.")
+        self.prompt_tokens = add(Counter, "prompt_tokens_total", "Prompt tokens.", source=_SOURCES)
+        self.migrations = add(Counter, "migrations_total", "Requests moved after a failure.")
+        self.worker_restarts = add(Counter, "worker_restarts_total", "Workers restarted.")
+        self.ready = add(Gauge, "gateway_ready", "1 while /ready is 200.")
+        self.controller_connected = add(Gauge, "controller_connected", "1 while it is reachable.")
 
 
 def fleet_metrics(states: Sequence[tuple[str, str]], wanted: Mapping[str, int]) -> list[Metric]:
     """Gauges of the number of workers, from each worker's (role, state)."""
-    present = GaugeMetricFamily(
-        "disagg_workers", "Workers in each state.", labels=["role", "state"]
-    )
+    present = GaugeMetricFamily("disagg_workers", "Workers by state.", labels=["role", "state"])
     asked = GaugeMetricFamily("disagg_workers_wanted", "Workers asked for.", labels=["role"])
     for role, count in sorted(wanted.items()):
         asked.add_metric([role], count)
@@ -61,63 +63,25 @@ def fleet_metrics(states: Sequence[tuple[str, str]], wanted: Mapping[str, int]) 
     return [present, asked]
 
 
-class WorkerMetrics:
+class WorkerMetrics(_Metrics):
     """A worker's metrics. The gateway adds the labels `role` and `worker`."""
 
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        self.transfer_bytes = Counter(
-            "disagg_kv_transfer_bytes_total",
-            "KV cache bytes received; senders do not count them.",
-            ["transport"],
-            registry=registry,
+        super().__init__()
+        add, transports, reasons = self._add, get_args(Transport), get_args(TransferFailure)
+        self.transfer_bytes = add(
+            Counter, "kv_transfer_bytes_total", "KV cache bytes received.", transport=transports
         )
-        self.transfer_failures = Counter(
-            "disagg_kv_transfer_failures_total",
-            "KV transfers that failed.",
-            ["reason"],
-            registry=registry,
+        self.transfer_failures = add(
+            Counter, "kv_transfer_failures_total", "KV transfers that failed.", reason=reasons
         )
-        self.preemptions = Counter(
-            "disagg_preemptions_total", "Requests that were preempted.", registry=registry
+        self.preemptions = add(Counter, "preemptions_total", "Requests that were preempted.")
+        self.waiting = add(Gauge, "requests_waiting", "Requests in the queue.")
+        self.running = add(Gauge, "requests_running", "Requests with KV cache.")
+        self.cache_usage = add(Gauge, "cache_usage_ratio", "Share held by requests.", pool=())
+        self.prefix_cache = add(Gauge, "prefix_cache_ratio", "Share kept for reuse.", pool=())
+        self.step = add(_Seconds, "step_seconds", "Step time.", phase=("prefill", "decode"))
+        self.acceptance = add(_Tokens, "acceptance_length", "Tokens from a speculative step.")
+        self.selected_rows = add(
+            Counter, "host_cache_rows_total", "Latents that decoding selected.", source=ROW_SOURCES
         )
-        self.waiting = Gauge("disagg_requests_waiting", "Requests in the queue.", registry=registry)
-        self.running = Gauge("disagg_requests_running", "Requests with cache.", registry=registry)
-        self.cache_usage = Gauge(
-            "disagg_cache_usage_ratio", "Share held by requests.", ["pool"], registry=registry
-        )
-        self.prefix_cache = Gauge(
-            "disagg_prefix_cache_ratio",
-            "Share that only the prefix cache keeps.",
-            ["pool"],
-            registry=registry,
-        )
-        self.step = Histogram(
-            "disagg_step_seconds",
-            "Time of an engine step; one with any prompt tokens counts as prefill.",
-            ["phase"],
-            registry=registry,
-            buckets=_SECONDS,
-        )
-        self.acceptance = Histogram(
-            "disagg_acceptance_length",
-            "Tokens that a request got from a speculative decoding step.",
-            registry=registry,
-            buckets=range(1, 10),
-        )
-        self.selected_rows = Counter(
-            "disagg_host_cache_rows_total",
-            "Latents that decoding selected, by where they were found.",
-            ["source"],
-            registry=registry,
-        )
-        _start_at_zero(self.selected_rows, ROW_SOURCES)
-        _start_at_zero(self.step, ("prefill", "decode"))
-        _start_at_zero(self.transfer_bytes, get_args(Transport))
-        _start_at_zero(self.transfer_failures, get_args(TransferFailure))
-
-
-def _start_at_zero(metric: Counter | Histogram, labels: tuple[str, ...]) -> None:
-    """Creates each labelled series, since rate() misses one that first appears at 1."""
-    for label in labels:
-        metric.labels(label)

@@ -46,10 +46,6 @@ class Ranks:
         if not 0 <= self.rank < self.size:
             raise ConfigError(f"there is no rank {self.rank} in a group of {self.size}")
 
-    @staticmethod
-    def of(group: dist.ProcessGroup) -> "Ranks":
-        return Ranks(group.rank(), group.size(), group)
-
     def share(self, whole: int, what: str) -> Share:
         if whole % self.size:
             raise ConfigError(f"--tensor-parallel {self.size} does not divide the {whole} {what}")

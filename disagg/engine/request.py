@@ -68,9 +68,7 @@ class Request:
     # An import that finds at least this many of its tokens cached is computed here instead.
     local_from: int | None = None
     grammar_state: GrammarState | None = None
-    prompt_logprobs: PromptLogprobArrays | None = (
-        None  # whole once the first token has been sampled
-    )
+    prompt_logprobs: PromptLogprobArrays | None = None  # complete after the first token
 
     # The scheduler's.
     computed: int = 0  # tokens whose cache exists

@@ -6,9 +6,9 @@ never freed under a step that uses it.
 
 import asyncio
 import queue
-import threading
 import time
 from collections.abc import Callable
+from threading import Thread
 
 import torch
 
@@ -20,10 +20,33 @@ from disagg.engine.request import Event, Request, Sampled
 HOLD_SECONDS_A_REQUEST, MOST_HOLD_SECONDS = 0.0004, 0.05
 
 
-class EngineThread:
+class StepThread:
+    """Runs a rank's step loop on a daemon thread. `ended` gives the error that ended it, if any."""
+
+    def __init__(self, steps: Callable[[], None], cpu_threads: int | None) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[Exception | None] = self._loop.create_future()
+        self._thread = Thread(None, self._run, "engine", (steps, cpu_threads), daemon=True)
+        self._thread.start()
+
+    def _run(self, steps: Callable[[], None], cpu_threads: int | None) -> None:
+        failure = None
+        try:
+            if cpu_threads:
+                torch.set_num_threads(cpu_threads)
+            steps()
+        except Exception as error:
+            failure = error
+        self._loop.call_soon_threadsafe(self._end, failure)
+
+    def _end(self, failure: Exception | None) -> None:
+        if not self.ended.done():
+            self.ended.set_result(failure)
+
+
+class EngineThread(StepThread):
     def __init__(self, engine: Engine, cpu_threads: int | None = None) -> None:
         self.engine = engine
-        self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         engine.bitmasks.wake = lambda: self._commands.put(lambda: None)
         self._inboxes: dict[Request, asyncio.Queue[Event]] = {}
@@ -31,9 +54,7 @@ class EngineThread:
         self._release: asyncio.TimerHandle | None = None
         self._released_at = 0.0
         self._step_began: float | None = None
-        # Gives None after `stop`, or the error that ended the engine.
-        self.ended: asyncio.Future[Exception | None] = self._loop.create_future()
-        threading.Thread(target=self._run, args=(cpu_threads,), name="engine", daemon=True).start()
+        super().__init__(self._steps, cpu_threads)
 
     @property
     def open_requests(self) -> int:
@@ -74,28 +95,17 @@ class EngineThread:
         self._commands.put(None)
         await self.ended
 
-    def _run(self, cpu_threads: int | None) -> None:
-        failure = None
-        try:
-            if cpu_threads:
-                torch.set_num_threads(cpu_threads)
-            idle = True
-            while self._run_commands(wait=idle):
-                idle, self._step_began = True, time.monotonic()
-                for events in self.engine.step():
-                    idle = False
-                    if events:
-                        self._loop.call_soon_threadsafe(self._deliver, events)
-                self._step_began = None
-            if not self.ended.done():
-                self.engine.runner.stop()
-        except Exception as error:
-            failure = error
-        self._loop.call_soon_threadsafe(self._end, failure)
-
-    def _end(self, failure: Exception | None) -> None:
+    def _steps(self) -> None:
+        idle = True
+        while self._run_commands(wait=idle):
+            idle, self._step_began = True, time.monotonic()
+            for events in self.engine.step():
+                idle = False
+                if events:
+                    self._loop.call_soon_threadsafe(self._deliver, events)
+            self._step_began = None
         if not self.ended.done():
-            self.ended.set_result(failure)
+            self.engine.runner.stop()
 
     def _run_commands(self, wait: bool) -> bool:
         """Carry out the waiting commands; False means stop."""

@@ -1,10 +1,8 @@
-"""A reference-counted allocator with LRU eviction, for the prefix cache's pages and snapshots."""
+"""A reference-counted allocator with LRU eviction, for pages, slots and state snapshots."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
-
-from disagg.kv_cache.allocator import Allocator
 
 
 class SharedAllocator:
@@ -13,7 +11,7 @@ class SharedAllocator:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._blank = Allocator(capacity)
+        self._blank = list(range(capacity))[::-1]  # a stack, so a CPU touches little memory
         self._holders: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # oldest first
         self._unit_of: dict[bytes, int] = {}
@@ -33,9 +31,9 @@ class SharedAllocator:
         return len(self._idle)
 
     def take(self, count: int) -> list[int]:
-        while self._blank.free < count:
+        while len(self._blank) < count:
             self.withdraw([next(iter(self._idle))])
-        units = self._blank.take(count)
+        units = [self._blank.pop() for _ in range(count)]
         self._holders.update(dict.fromkeys(units, 1))
         return units
 
@@ -56,15 +54,13 @@ class SharedAllocator:
 
     def release(self, units: Sequence[int]) -> None:
         """Drops a reference to each. A sequence's last page is evicted first."""
-        blank = []
         for unit in reversed(units):
             if holders := self._holders.pop(unit) - 1:  # a release too many raises
                 self._holders[unit] = holders
             elif unit in self._key_of:
                 self._idle[unit] = None
             else:
-                blank.append(unit)
-        self._blank.release(blank[::-1])
+                self._blank.append(unit)
 
     def publish(self, key: bytes, unit: int) -> None:
         """Files a held unit under a key, replacing any other."""
@@ -78,4 +74,4 @@ class SharedAllocator:
                 del self._unit_of[self._key_of.pop(unit)]
             if unit in self._idle:
                 del self._idle[unit]
-                self._blank.release([unit])
+                self._blank.append(unit)

@@ -66,8 +66,7 @@ class PendingCopies:
         self._left = np.ones(rows.shape[1], bool)
 
     def take(self, pages: int, layers: float) -> Runs:
-        """Removes and returns the copies of the first `pages` pages and the first `layers`
-        layers."""
+        """Removes and returns the copies of the first `pages` pages and `layers` layers."""
         ready = ((self._rows[0] < layers) | (self._rows[1] < pages)) & self._left
         self._left ^= ready
         taken = self._rows[2:].compress(ready, axis=1)

@@ -12,7 +12,7 @@ from disagg.kv_transfer import errors
 from disagg.kv_transfer.checksum import EventChecksum
 from disagg.kv_transfer.errors import TransferError
 from disagg.kv_transfer.manifest import CacheLocation
-from disagg.kv_transfer.rank_receiver import RankReceiver, start_of
+from disagg.kv_transfer.rank_receiver import RankReceiver
 from disagg.kv_transfer.receiver import OnMoved, Receiver, receiving
 from disagg.kv_transfer.senders import Senders
 from disagg.v1.worker_pb2 import FirstToken, PrefillEvent, PrefillRequest, ReceiveStart
@@ -40,7 +40,8 @@ async def pull(
         async with AsyncExitStack() as stack:
             own = receiving(senders, address, manifest, location, on_moved)
             receivers: list[Receiver | RankReceiver] = [await stack.enter_async_context(own)]
-            for other in rank_receivers(start_of(address, manifest, location), on_moved):
+            start = ReceiveStart(address=address, manifest=manifest, **location._asdict())
+            for other in rank_receivers(start, on_moved):
                 stack.push_async_callback(other.close)
                 receivers.append(other)
             while (event := await call.expect("ready", "first_token")).HasField("ready"):

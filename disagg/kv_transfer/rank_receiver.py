@@ -14,7 +14,7 @@ from disagg.kv_transfer.errors import TransferError
 from disagg.kv_transfer.manifest import CacheLocation
 from disagg.kv_transfer.receiver import OnMoved, receiving
 from disagg.kv_transfer.senders import Senders
-from disagg.v1.worker_pb2 import Manifest, Ready, ReceiveCommand, ReceiveReport, ReceiveStart
+from disagg.v1.worker_pb2 import Ready, ReceiveCommand, ReceiveReport, ReceiveStart
 from disagg.v1.worker_pb2_grpc import RankStub
 
 
@@ -61,10 +61,6 @@ class RankReceiver:
         for transport, count in report.moved_bytes.items():
             on_moved(cast(Transport, transport), count)
         return report
-
-
-def start_of(address: str, manifest: Manifest, location: CacheLocation) -> ReceiveStart:
-    return ReceiveStart(address=address, manifest=manifest, **location._asdict())
 
 
 async def receive_for_driver(senders: Senders, context: grpc.aio.ServicerContext) -> ReceiveReport:

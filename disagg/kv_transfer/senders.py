@@ -31,12 +31,8 @@ class Senders:
     def __init__(
         self, copier: Copier, credentials: ClusterCredentials, may_map: bool, rank: int
     ) -> None:
-        self.rank = rank
-        self.copier, self.channels, self._credentials = (
-            copier,
-            rpc.Channels(credentials),
-            credentials,
-        )
+        self.rank, self.copier, self._credentials = rank, copier, credentials
+        self.channels = rpc.Channels(credentials)
         self._boot_id = boot_id() if may_map else ""
         self._known: dict[bytes, _Sender] = {}
         self._watches: set[asyncio.Task[None]] = set()

@@ -1,44 +1,20 @@
 """An HTTP client for a gateway's admin routes: status, metrics, scale and restart."""
 
-import http.client
-import json
-import socket
+import contextlib
 import ssl
 import time
-import urllib.error
-import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import httpx
 
 from disagg.common.credentials import checked_key, read_secret
 from disagg.common.errors import DisaggError
 from disagg.launcher.local_secret import local_port, own_secret_file
 
 DEFAULT_ADDRESS = "127.0.0.1:8000"
-TIMEOUT_SECONDS, POLL_SECONDS = 30, 0.25
-
-
-class _UnixSocketHandler(urllib.request.BaseHandler):
-    """Opens `unix:PATH/ROUTE`."""
-
-    def __init__(self, tls: ssl.SSLContext | None) -> None:
-        self._tls = tls
-
-    def unix_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
-        path, _, route = request.full_url.removeprefix("unix:").rpartition("/")
-        stream = socket.socket(socket.AF_UNIX)
-        stream.settimeout(TIMEOUT_SECONDS)
-        stream.connect(path)
-        connection = http.client.HTTPConnection("localhost")
-        connection.sock = stream
-        if self._tls:
-            connection.sock = self._tls.wrap_socket(stream, server_hostname="localhost")
-        headers = dict(request.header_items(), Connection="close")
-        connection.request(request.get_method(), f"/{route}", request.data, headers)
-        if (answer := connection.getresponse()).status >= 400:
-            raise urllib.error.HTTPError(path, answer.status, answer.reason, answer.headers, answer)
-        return answer
+TIMEOUT, POLL_SECONDS = 30, 0.25
 
 
 class GatewayHttp:
@@ -61,10 +37,13 @@ class GatewayHttp:
 
     def ask(self, route: str, key: str | None, body: dict[str, int] | None = None) -> Any:
         """The JSON answer to a GET, or to a POST if there is a body."""
-        return self._call(route, key, body, json.load)
+        try:
+            return self._call(route, key, body).json()
+        except ValueError:
+            raise DisaggError(f"no gateway answers at {self.url}: the answer is not JSON") from None
 
     def metrics(self) -> str:
-        return self._call("metrics", None, None, lambda response: response.read().decode())
+        return self._call("metrics", None, None).text
 
     def cluster_secret(self, file: Path | None) -> str:
         """The secret in `file`, or else that of this user's own service at this address."""
@@ -91,30 +70,22 @@ class GatewayHttp:
             shown, status = states, self.ask("status", secret)
         yield "{prefill} prefill and {decode} decode workers are ready".format(**status["wanted"])
 
-    def _call(
-        self, route: str, key: str | None, body: dict[str, int] | None, read: Callable[[Any], Any]
-    ) -> Any:
-        url, data = f"{self.url}/{route}", None if body is None else json.dumps(body).encode()
-        proxies = urllib.request.ProxyHandler({} if local_port(url) else None)
-        opener = urllib.request.build_opener(
-            proxies, urllib.request.HTTPSHandler(context=self._tls), _UnixSocketHandler(self._tls)
-        )
+    def _call(self, route: str, key: str | None, body: dict[str, int] | None) -> httpx.Response:
+        url, path = f"{self.url}/{route}", self.url.removeprefix("unix:")
+        transport, target = None, url
+        if path != self.url:
+            transport = httpx.HTTPTransport(self._tls or True, uds=path)
+            target = f"{'https' if self._tls else 'http'}://localhost/{route}"
+        headers = {"Authorization": f"Bearer {checked_key(key, '--api-key')}"} if key else {}
+        tls, proxied = self._tls or ssl.create_default_context(), not local_port(url)
         try:
-            request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-            if key:
-                bearer = f"Bearer {checked_key(key, '--api-key')}"
-                request.add_unredirected_header("Authorization", bearer)
-            with opener.open(request, timeout=TIMEOUT_SECONDS) as response:
-                return read(response)
-        except urllib.error.HTTPError as error:
-            raise DisaggError(f"{url}: {_error_message(error)}") from None
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            reason = getattr(error, "reason", error)
-            raise DisaggError(f"no gateway answers at {url}: {reason}") from None
-
-
-def _error_message(error: urllib.error.HTTPError) -> str:
-    try:
-        return str(json.load(error)["error"]["message"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return f"{error.code} {error.reason}"
+            with httpx.Client(verify=tls, transport=transport, trust_env=proxied) as client:
+                method = "GET" if body is None else "POST"
+                answer = client.request(method, target, json=body, headers=headers, timeout=TIMEOUT)
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise DisaggError(f"no gateway answers at {url}: {error}") from None
+        if answer.is_success:
+            return answer
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            raise DisaggError(f"{url}: {answer.json()['error']['message']}")
+        raise DisaggError(f"{url}: {answer.status_code} {answer.reason_phrase}")

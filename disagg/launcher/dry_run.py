@@ -7,7 +7,7 @@ from functools import cache
 from disagg.common import hub
 from disagg.common.errors import ConfigError
 from disagg.common.settings import ROLES, ServeConfig
-from disagg.engine.startup.memory_plan import MemoryPlan, plan_memory
+from disagg.engine.startup.memory_plan import MemoryPlan
 from disagg.models.loader import read_family
 
 REQUEST_TOKENS = 8192
@@ -20,10 +20,8 @@ def dry_run(
     gpu_memory_gib: float | None = None,
 ) -> bool:
     """Prints the memory plan, and returns whether a request of this length fits on every worker.
-
-    The request is by default of 8,192 tokens, or the longest allowed if that is less. The memory
-    is by default this machine's GPU's, or else an H100's.
-    """
+    The request is by default of 8,192 tokens, or the longest allowed if that is less. The memory is
+    by default this machine's GPU's, or else an H100's."""
     if request_tokens is not None and request_tokens < 1:
         raise ConfigError(f"--request-tokens must be at least 1, not {request_tokens}")
     if gpu_memory_gib is not None and not 0 < gpu_memory_gib < math.inf:
@@ -36,7 +34,7 @@ def dry_run(
     @cache
     def plan(ranks: int, host_cache_gib: int | None) -> MemoryPlan:
         settings = replace(config, host_cache_gib=host_cache_gib)
-        return plan_memory(document, settings, tokens, ranks=ranks, memory_bytes=memory)
+        return MemoryPlan(document, settings, tokens, ranks=ranks, memory_bytes=memory)
 
     plans = {
         role: plan(config.ranks(role), config.host_cache_gib if role == "decode" else None)

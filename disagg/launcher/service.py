@@ -58,10 +58,8 @@ def serve_until_signalled(
 
 
 def run_service(config: ServeConfig, work: Work, *, brief: bool = True) -> Any:
-    """Starts a service, runs `work` once every worker is ready, and stops the service.
-
-    SIGINT and SIGTERM drain it and raise KeyboardInterrupt. `brief` logs as text, and no requests.
-    """
+    """Starts a service, runs `work` once every worker is ready, and stops the service. SIGINT and
+    SIGTERM drain it and raise KeyboardInterrupt. `brief` logs as text, and no requests."""
     if brief:
         config = replace(config, log_format="text", no_request_log=True)
     config = with_log_format(config)

@@ -8,12 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disagg.distributed.tensor_parallel import ONE_RANK, Ranks
-from disagg.models import unimplemented
-from disagg.models.loader import cache_format_for, read_family
+from disagg.models.loader import build_model
 from disagg.models.model import Model
 from disagg.models.quantization.declared import outline_quantized
-from disagg.models.quantization.scheme import quantizes_while_loading, read_scheme
 from disagg.models.scope import Scope
 from disagg_kernels.backends import Kernels
 
@@ -22,39 +19,12 @@ _STORED = {"float32": torch.float32, "float16": torch.float16}
 
 
 def outline_model(
-    document: Mapping[str, Any],
-    dtype: torch.dtype,
-    *,
-    kv_cache_dtype: str = "auto",
-    kv_scale_format: str = "auto",
-    quantization: str | None = None,
-    ranks: Ranks = ONE_RANK,
-    drafts: bool = False,
-    on_host: bool = False,
-    kernels: Kernels | None = None,
+    document: Mapping[str, Any], dtype: torch.dtype, kernels: Kernels | None = None, **settings: Any
 ) -> Model:
-    """Builds what load_model would from this config.json, with meta tensors. It refuses the same
-    configs and settings, in the same words."""
-    family, config = read_family(document)
-    unimplemented.check_before_loading(config, family.activations)
-    scheme = read_scheme(config)
-    stored = document.get("dtype") or document.get("torch_dtype")
-    kernels = kernels or Kernels(torch.device("cpu"))
-    root = Scope(
-        _Shapes(_STORED.get(str(stored), torch.bfloat16)),
-        kernels,
-        _META,
-        dtype,
-        cache_format_for(family, kernels, kv_cache_dtype, kv_scale_format),
-        ranks=ranks,
-        read_quantized=partial(outline_quantized, scheme),
-        to_fp8=quantizes_while_loading(quantization, scheme),
-        drafts=drafts,
-        on_host=on_host,
-    )
-    model = family.build(root, config)
-    unimplemented.check_unread_keys(config)
-    return model
+    """Builds what load_model would from this config.json, with meta tensors."""
+    stored = _STORED.get(str(document.get("dtype") or document.get("torch_dtype")), torch.bfloat16)
+    root = Scope(_Shapes(stored), kernels or Kernels(torch.device("cpu")), _META, dtype)
+    return build_model(document, root, outline_quantized, **settings)[0]
 
 
 def held_bytes(model: Model) -> int:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,6 @@ from torch import Tensor
 
 from disagg.common import hub
 from disagg.common.errors import ModelError
-from disagg.distributed.tensor_parallel import ONE_RANK, Ranks
 from disagg.kv_cache.format import CacheFormat, choose_format
 from disagg.models import unimplemented
 from disagg.models.checkpoint import FLOATS, Checkpoint
@@ -40,48 +40,40 @@ def load_model(
     dtype: torch.dtype,
     kernels: Kernels,
     on_progress: Callable[[float], None] | None = None,
-    *,
+    **settings: Any,
+) -> LoadedModel:
+    """Loads this rank's shard, with no collective. The digests are those of the whole model."""
+    document, checkpoint = hub.read_json(folder / "config.json"), Checkpoint(folder, on_progress)
+    root = Scope(checkpoint, kernels, device, dtype)
+    read = partial(read_quantized, checkpoint)
+    model, config, root = build_model(document, root, read, **settings)
+    unimplemented.check_unread_tensors(checkpoint.unread(), len(model.blocks))
+    digest = xxhash.xxh3_128_hexdigest(json.dumps(config.read(), sort_keys=True).encode())
+    suffix = "+fp8" if root.to_fp8 else ""
+    return LoadedModel(model, checkpoint.digest() + suffix, digest + suffix, root.cache_format)
+
+
+def build_model(
+    document: Mapping[str, Any],
+    root: Scope,
+    read: Callable[..., Any],
     kv_cache_dtype: str = "auto",
     kv_scale_format: str = "auto",
     quantization: str | None = None,
-    ranks: Ranks = ONE_RANK,
-    drafts: bool = False,
-    on_host: bool = False,
-) -> LoadedModel:
-    """Loads this rank's shard of the model. It calls no collective, and the digests are those of
-    the whole model."""
-    family, config = read_family(hub.read_json(folder / "config.json"))
+    **settings: Any,
+) -> tuple[Model, Fields, Scope]:
+    """Builds config.json's model. `read` reads quantized weights; `settings` are Scope's fields."""
+    family, config = read_family(document)
     unimplemented.check_before_loading(config, family.activations)
-    cache_format = cache_format_for(family, kernels, kv_cache_dtype, kv_scale_format)
-    scheme = read_scheme(config)
-    to_fp8 = quantizes_while_loading(quantization, scheme)
-    checkpoint = Checkpoint(folder, on_progress)
-    root = Scope(
-        checkpoint,
-        kernels,
-        device,
-        dtype,
-        cache_format,
-        ranks=ranks,
-        read_quantized=partial(read_quantized, checkpoint, scheme),
-        to_fp8=to_fp8,
-        drafts=drafts,
-        on_host=on_host,
-    )
+    e4m3, scheme = e4m3_of(root.kernels.device), read_scheme(config)
+    cache_format = choose_format(kv_cache_dtype, kv_scale_format, family.scale_format, e4m3)
+    if cache_format.in_8_bits:
+        root.kernels.require_fp8(f"--kv-cache-dtype {kv_cache_dtype}")
+    root = replace(root, cache_format=cache_format, read_quantized=partial(read, scheme))
+    root = replace(root, to_fp8=quantizes_while_loading(quantization, scheme), **settings)
     model = family.build(root, config)
     unimplemented.check_unread_keys(config)
-    unimplemented.check_unread_tensors(checkpoint.unread(), len(model.blocks))
-    settings = xxhash.xxh3_128_hexdigest(json.dumps(config.read(), sort_keys=True).encode())
-    suffix = "+fp8" if to_fp8 else ""
-    return LoadedModel(model, checkpoint.digest() + suffix, settings + suffix, cache_format)
-
-
-def cache_format_for(family: Family, kernels: Kernels, dtype: str, scales: str) -> CacheFormat:
-    """Resolves --kv-cache-dtype and --kv-scale-format for the kernels' device."""
-    cache_format = choose_format(dtype, scales, family.scale_format, e4m3_of(kernels.device))
-    if cache_format.in_8_bits:
-        kernels.require_fp8(f"--kv-cache-dtype {dtype}")
-    return cache_format
+    return model, config, root
 
 
 def read_family(document: Mapping[str, Any]) -> tuple[Family, Fields]:

@@ -11,42 +11,19 @@ log = logging.getLogger(__name__)
 
 # Keys known to change the mathematics, with the values at which they change nothing. A family
 # that implements one reads it, and is then not held to this table.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "alibi": (False,),
-    "attention_bias": (False,),
-    "attention_chunk_size": (),
-    "attention_multiplier": (),
-    "attn_logit_softcapping": (),
-    "attn_res_block_size": (0,),
-    "clip_qkv": (),
-    "embedding_multiplier": (1,),
-    "final_logit_softcapping": (),
-    "gate_lower_bound": (),
-    "hc_mult": (1,),
-    "index_kpool": (1,),
-    "index_topk": (),
-    "is_causal": (True,),
-    "latent_moe_use_norm": (False,),
-    "logit_scale": (1,),
-    "logits_scaling": (1,),
-    "mla_use_nope": (False,),
-    "mla_use_output_gate": (False,),
-    "mlp_bias": (False,),
-    "moe_layer_freq": (1,),
-    "moe_router_activation_func": ("sigmoid",),
-    "partial_rotary_factor": (1,),
-    "residual_multiplier": (1,),
-    "rope_interleave": (False,),
-    "rope_interleaved": (False,),
-    "routed_expert_hidden_size": (),
-    "scoring_func": ("sigmoid",),
-    "sliding_window": (),
-    "swiglu_limit": (),
-    "topk_method": ("noaux_tc",),
-    "use_full_rank_gate": (False,),
-    "use_qk_norm": (False,),
-    "use_sliding_window": (False,),
+_KEYS_BY_NEUTRAL_VALUES: dict[tuple[Any, ...], str] = {
+    (): "attention_chunk_size attention_multiplier attn_logit_softcapping clip_qkv index_topk "
+    "final_logit_softcapping gate_lower_bound routed_expert_hidden_size sliding_window "
+    "swiglu_limit",
+    (False,): "alibi attention_bias attn_res_block_size latent_moe_use_norm mla_use_nope "
+    "mla_use_output_gate mlp_bias rope_interleave rope_interleaved use_full_rank_gate use_qk_norm "
+    "use_sliding_window",
+    (1,): "embedding_multiplier hc_mult index_kpool is_causal logit_scale logits_scaling "
+    "moe_layer_freq partial_rotary_factor residual_multiplier",
+    ("sigmoid",): "moe_router_activation_func scoring_func",
+    ("noaux_tc",): "topk_method",
 }
+_NEUTRAL = {key: values for values, keys in _KEYS_BY_NEUTRAL_VALUES.items() for key in keys.split()}
 # Training settings, bookkeeping, and values that follow from others.
 _HARMLESS = re.compile(
     r"_.*|.*_token_id|.*dropout|.*aux.*|.*dtype|transformers.*|architectures|auto_map|model_type|"

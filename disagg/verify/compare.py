@@ -111,9 +111,7 @@ def against_transformers(
     folder: Path, groups: list[list[Run]], device: str, dtype: str, rounded: bool = False
 ) -> list[Check]:
     """Compares each group of runs with transformers, which is given the tokens that they chose.
-
-    transformers has no 8-bit path, so the error of a `rounded` run is reported with no limit.
-    """
+    transformers has no 8-bit path, so the error of a `rounded` run is reported with no limit."""
     from disagg.verify.reference import oracle_logprobs
 
     runs = [run for group in groups for run in group]

@@ -46,13 +46,8 @@ def _bind_kernels(config: ServeConfig, device: torch.device) -> Kernels:
     document = hub.read_config(config.model) if config.model else {}
     dtype = choose_dtype(config.dtype, device.type == "cpu", document)
     if config.model:
-        outline_model(
-            document,
-            dtype,
-            ranks=Ranks(0, config.tensor_parallel),
-            kernels=kernels,
-            **model_settings(config),
-        )
+        ranks = Ranks(0, config.tensor_parallel)
+        outline_model(document, dtype, kernels, ranks=ranks, **model_settings(config))
     else:
         for op, traits in survey(device, dtype):
             kernels.bind(op, **traits)

@@ -119,7 +119,6 @@ async def _read(context: grpc.aio.ServicerContext) -> PrefillRequest | None:
 
 
 async def _write(context: grpc.aio.ServicerContext, message: bytes) -> None:
-    """Writes a message. Raises TimeoutError, which frees the KV cache, if the caller stops
-    reading."""
+    """Writes a message. If the caller stops reading, a TimeoutError frees the KV cache."""
     async with asyncio.timeout(errors.STALL_SECONDS):
         await context.write(message)

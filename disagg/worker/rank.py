@@ -1,8 +1,7 @@
 """One rank of a worker: an engine, and its end of the KV transfers."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from disagg.common import rpc
 from disagg.common.credentials import ClusterCredentials
@@ -41,22 +40,15 @@ def load_rank(
     config: EngineConfig,
     folder: Path,
     credentials: ClusterCredentials,
-    gpu_share: float,
-    on_progress: Callable[[float], None] | None,
-    rendezvous: Rendezvous | None,
+    rendezvous: Rendezvous | None = None,
+    **options: Any,
 ) -> Rank:
     """Loads a rank, blocking. With a rendezvous, it waits for the worker's other ranks."""
     maps = config.kv_transport == "auto"
     export = Export(mappable=maps) if role == "prefill" else None
     allocate = export.allocate if export else private_memory
     engine, loaded = start_engine(
-        config,
-        folder,
-        gpu_share,
-        on_progress,
-        decodes=not export,
-        allocate=allocate,
-        rendezvous=rendezvous,
+        config, folder, decodes=not export, allocate=allocate, rendezvous=rendezvous, **options
     )
     cache = engine.runner.cache
     copier, identity = Copier(cache), fingerprint(loaded, cache.layout)

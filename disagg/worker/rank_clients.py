@@ -26,8 +26,7 @@ class RankClients:
         self._watches: list[asyncio.Task[None]] = []
 
     async def attend(self, addresses: Sequence[str]) -> None:
-        """Connects to ranks 1 and up. A call stays open to each, whose keepalives detect its
-        loss."""
+        """Opens a lasting call to each of ranks 1 and up, whose keepalives detect its loss."""
         for rank, address in enumerate(addresses, 1):
             self._channels.append(rpc.Channel(address, self._credentials))
             call = RankStub(self._channels[-1]).Attend(AttendRequest())

@@ -3,14 +3,14 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from disagg.common import rpc
 from disagg.common.credentials import ClusterCredentials
 from disagg.common.errors import ModelError
 from disagg.common.settings import EngineConfig, Role
-from disagg.distributed.process_group import Rendezvous
 from disagg.engine.thread import EngineThread
 from disagg.v1 import worker_pb2_grpc
 from disagg.v1.controller_pb2 import Endpoint
@@ -33,14 +33,12 @@ class Worker:
         config: EngineConfig,
         credentials: ClusterCredentials,
         cpu_threads: int | None,
-        grammars: Grammars | None = None,
+        grammars: Grammars,
     ) -> None:
         self.rank, self.thread = rank, EngineThread(rank.engine, cpu_threads)
-        self._jobs = jobs = Jobs(self.thread, config.max_queue, grammars or Grammars())
-        self._rank_clients, self._pools = (
-            RankClients(credentials, self.thread.abandon),
-            list[Pool](),
-        )
+        self._jobs = jobs = Jobs(self.thread, config.max_queue, grammars)
+        self._rank_clients = RankClients(credentials, self.thread.abandon)
+        self._pools: list[Pool] = []
         self._listener = rpc.Listener.internal(credentials)
         self._server = self._listener.server
         worker_pb2_grpc.add_WorkerServicer_to_server(StatusService(jobs), self._server)
@@ -57,13 +55,10 @@ class Worker:
         config: EngineConfig,
         folder: Path,
         credentials: ClusterCredentials,
-        gpu_share: float = 1.0,
         cpu_threads: int | None = None,
-        on_progress: Callable[[float], None] | None = None,
-        rendezvous: Rendezvous | None = None,
+        **options: Any,
     ) -> "Worker":
-        arguments = role, config, folder, credentials, gpu_share, on_progress, rendezvous
-        rank = await asyncio.to_thread(load_rank, *arguments)
+        rank = await asyncio.to_thread(load_rank, role, config, folder, credentials, **options)
         vocab_size = rank.engine.runner.model.vocab_size
         grammars = await asyncio.to_thread(Grammars.read, folder, vocab_size)
         return cls(rank, config, credentials, cpu_threads, grammars)

@@ -11,7 +11,7 @@ from disagg.common import hub
 from disagg.common.errors import ConfigError, ModelError
 from disagg.common.settings import EngineConfig, ServeConfig
 from disagg.distributed.tensor_parallel import Ranks
-from disagg.engine.startup.memory_plan import plan_memory
+from disagg.engine.startup.memory_plan import MemoryPlan
 from disagg.launcher.dry_run import dry_run
 from disagg.models.loader import load_model
 from disagg_kernels.backends import Kernels
@@ -39,7 +39,7 @@ def loaded_bytes(folder, dtype, ranks, **settings):
 
 def check(folder, dtype="float32", ranks=1, **settings):
     config = EngineConfig(str(folder), dtype=dtype, **settings)
-    found = plan_memory(hub.read_config(str(folder)), config, 100, ranks=ranks)
+    found = MemoryPlan(hub.read_config(str(folder)), config, 100, ranks=ranks)
     assert found.weight_bytes == loaded_bytes(folder, getattr(torch, dtype), ranks, **settings)
 
 
@@ -61,7 +61,7 @@ def test_weight_bytes_of_quantized_checkpoints(tmp_path, scheme):
 def test_a_draft_layer_and_a_host_cache(drafting, capsys):
     folder, settings = drafting("glm5_next"), dict(speculative_tokens=2, host_cache_gib=1)
     config = ServeConfig(str(folder), **SMALL, **settings)
-    found = plan_memory(hub.read_config(str(folder)), config, 100)
+    found = MemoryPlan(hub.read_config(str(folder)), config, 100)
     assert found.weight_bytes == loaded_bytes(folder, torch.float32, 1, drafts=True)
     cache = make_engine(folder, **settings).runner.cache
     staged = 1024 * 32 * 4  # one layer's latents, of the longest context
@@ -81,7 +81,7 @@ async def test_cache_and_moved_bytes_are_a_real_fleets(checkpoint):
         labels = {"transport": "grpc"}
         moved = engine.metrics.registry.get_sample_value("disagg_kv_transfer_bytes_total", labels)
     document, config = hub.read_config(str(folder)), EngineConfig(str(folder), **SMALL)
-    one, two = (plan_memory(document, config, 71, ranks=ranks) for ranks in (1, 2))
+    one, two = (MemoryPlan(document, config, 71, ranks=ranks) for ranks in (1, 2))
     assert one.moved_bytes == two.moved_bytes == one.request_bytes == moved
     assert one.cache_bytes == sum(tensor.nbytes for tensor in engine.runner.cache.tensors)
     assert two.token_bytes == one.token_bytes and two.state_bytes < 0.6 * one.state_bytes

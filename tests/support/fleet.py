@@ -78,7 +78,7 @@ class LocalFleet:
         worker, *others = await asyncio.gather(
             Worker.load(role, config, folder, self.credentials, rendezvous=rendezvous),
             *(
-                asyncio.to_thread(load_rank, role, config, folder, self.credentials, 1, None, s)
+                asyncio.to_thread(load_rank, role, config, folder, self.credentials, s)
                 for s in others_at
             ),
         )

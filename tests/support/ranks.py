@@ -78,4 +78,6 @@ def _join(store, rank, size):
 
 
 def _score_in_group(folder, tokens, settings):
-    return score(folder, tokens, Ranks.of(dist.group.WORLD), **settings)
+    return score(
+        folder, tokens, Ranks(dist.get_rank(), dist.get_world_size(), dist.group.WORLD), **settings
+    )

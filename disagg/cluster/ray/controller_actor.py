@@ -24,10 +24,8 @@ OWNER_CHECK_SECONDS = 1.0
 
 
 def controller_actor(template: WorkerSpec, owner: PlacementGroup) -> Any:
-    """Starts the controller's actor, detached, so that it can clean up after a killed command.
-
-    Ray removes the placement group `owner` when the command ends, which is how the actor knows.
-    """
+    """Starts the controller's actor, detached, so that it can clean up after a killed command. Ray
+    removes the placement group `owner` when the command ends, which is how the actor knows."""
     options = ray.remote(ControllerActor).options(
         name=NAME, lifetime="detached", max_restarts=-1, num_cpus=0, resources=ON_THE_HEAD
     )

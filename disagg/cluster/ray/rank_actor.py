@@ -33,12 +33,11 @@ async def start_ranks(actors: list[Any], store_address: str) -> list[str]:
 
     async def start(rank: int, actor: Any) -> str:
         try:
-            address, error = await actor.start.remote(store_address)
-        except ray.exceptions.RayError as death:
-            error = f"rank {rank} failed to start: {one_line(death)}"
-        if error:
-            raise DisaggError(error)
-        return address
+            return await actor.start.remote(store_address)
+        except ray.exceptions.RayError as error:
+            if isinstance(cause := getattr(error, "cause", None), DisaggError):
+                raise cause from None
+            raise DisaggError(f"rank {rank} failed to start: {one_line(error)}") from None
 
     return await asyncio.gather(*(start(rank, actor) for rank, actor in enumerate(actors, 1)))
 
@@ -48,14 +47,8 @@ class RankActor:
         log_to_stderr(f"{spec.id}.{rank}", spec.config)
         self._spec, self._rank = spec, rank
 
-    async def start(self, store_address: str) -> tuple[str, str]:
-        """Loads the rank. Returns (address, error), of which one is empty."""
-        try:
-            return await self._start(store_address), ""
-        except DisaggError as error:
-            return "", str(error)
-
-    async def _start(self, store_address: str) -> str:
+    async def start(self, store_address: str) -> str:
+        """Loads the rank, and returns its address."""
         spec, host = self._spec, ray.util.get_node_ip_address()
         prepare_process()
         await asyncio.to_thread(importlib.import_module, "disagg.worker.worker_rank")
@@ -65,8 +58,8 @@ class RankActor:
 
         rendezvous = Rendezvous(self._rank, spec.ranks, host, store_address)
         folder = await asyncio.to_thread(spec.local_folder)
-        arguments = spec.role, spec.config, folder, spec.credentials, spec.share.gpus
-        rank = await asyncio.to_thread(load_rank, *arguments, None, rendezvous)
+        arguments = spec.role, spec.config, folder, spec.credentials, rendezvous
+        rank = await asyncio.to_thread(load_rank, *arguments, gpu_share=spec.share.gpus)
         tune_process()
         self._worker_rank = WorkerRank(rank, spec.credentials, spec.share.cpu_threads)
         self._worker_rank.ended.add_done_callback(_exit)

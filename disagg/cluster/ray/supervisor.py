@@ -163,11 +163,9 @@ class WorkerSupervisor:
             self.status = WorkerStatus()
 
     async def _watch_heartbeat(self, address: str) -> str:
-        """Returns the reason, once the worker has died, frozen or hung.
-
-        Its heartbeat may pause for as long as a step may last. A process that does not even answer
-        gRPC's pings is frozen or cut off.
-        """
+        """Returns the reason, once the worker has died, frozen or hung. Its heartbeat may pause for
+        as long as a step may last. A process that does not even answer gRPC's pings is frozen or
+        cut off."""
         hung = f"has hung for {self._timeout} s (--step-timeout-seconds); killing it"
         channel = self._channels.to(address)
         while (answer := await channel.dial(RECONNECT_SECONDS)) == "answered":

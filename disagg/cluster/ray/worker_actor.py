@@ -45,10 +45,8 @@ def find_actor(name: str) -> Any:
 
 class WorkerActor:
     def __new__(cls, *arguments: object) -> "WorkerActor":
-        """Installs the SIGTERM handler, since only this method runs on the main thread.
-
-        Ray's own handler waits for every call to the actor, and `live` never ends.
-        """
+        """Installs the SIGTERM handler, since only this method runs on the main thread. Ray's own
+        handler waits for every call to the actor, and `live` never ends."""
         actor = super().__new__(cls)
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, lambda *_: actor._on_sigterm())
@@ -97,12 +95,15 @@ class WorkerActor:
         self._rank_actors = rank_actors(spec)
         # Imported here, so that the command and the controller never load torch.
         server = await asyncio.to_thread(importlib.import_module, "disagg.worker.server")
-        rendezvous = server.Rendezvous.first(spec.ranks, host) if self._rank_actors else None
+        from disagg.distributed.process_group import Rendezvous
+
+        rendezvous = Rendezvous.first(spec.ranks, host) if self._rank_actors else None
 
         async def load() -> None:
             folder, (gpus, threads) = await asyncio.to_thread(spec.local_folder), spec.share
-            arguments = spec.role, spec.config, folder, spec.credentials, gpus, threads
-            self._worker: Worker = await server.Worker.load(*arguments, self._report, rendezvous)
+            arguments = spec.role, spec.config, folder, spec.credentials, threads
+            options = dict(gpu_share=gpus, on_progress=self._report, rendezvous=rendezvous)
+            self._worker: Worker = await server.Worker.load(*arguments, **options)
 
         # The first rank to fail ends the start, since the others would wait for it for ever.
         starts = start_ranks(self._rank_actors, rendezvous.store_address if rendezvous else "")

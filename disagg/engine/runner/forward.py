@@ -97,10 +97,8 @@ class ForwardPass:
         scored = scored_rows(plan, inputs.ends)
         arrays = inputs.numbers, np.concatenate([inputs.rows, *scored]), inputs.slots
         numbers, wanted, slots = upload(arrays, model.device)
-        ids, step = (
-            self._table[numbers],
-            model.begin(batch, self._cache, self._snapshots(plan, batch)),
-        )
+        step = model.begin(batch, self._cache, self._snapshots(plan, batch))
+        ids = self._table[numbers]
         speculation = None
         if proposer:
             target = self._verifier.verify(ids, step, after)

@@ -39,8 +39,7 @@ class TokenTable:
         return self._ids.index_select(0, numbers)
 
     def lay_out(self, plan: StepPlan) -> Inputs:
-        """Builds a step's inputs. Draft tokens follow their request's token, and all are
-        sampled."""
+        """Builds a step's inputs. Draft tokens follow their request's token."""
         depth = self.depth
         spans = [Span(w.cached, len(w.tokens), w.pages, w.slot, w.decoding) for w in plan]
         runs = [work.tokens for work in plan]

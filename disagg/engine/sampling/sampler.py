@@ -60,8 +60,7 @@ class Sampler:
         self._seen = torch.empty(slots, vocab_size, dtype=torch.int32, device=device)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw], slots: Sequence[int]) -> Samples:
-        """Samples a token from each row of `logits` [rows, vocabulary] fp32, which stays as it
-        is."""
+        """Samples from each row of fp32 `logits` [rows, vocabulary], which it does not change."""
         penalised = [row for row, d in enumerate(draws) if d.sampling.penalised]
         biased = [row for row, d in enumerate(draws) if d.sampling.logit_bias]
         scores = logits.clone() if penalised or biased else logits

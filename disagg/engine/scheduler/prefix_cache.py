@@ -119,11 +119,8 @@ class PrefixCache:
 
     def publish(self, request: Request) -> None:
         """Makes the request's full pages and snapshots available to later requests."""
-        entry, size, proven = (
-            self._entries[request],
-            self._page_size,
-            len(request.tokens) - self._ahead,
-        )
+        entry, size = self._entries[request], self._page_size
+        proven = len(request.tokens) - self._ahead
         self._end_restoring(entry)
         if proven // size > entry.published_pages:
             page_hashes = self._hashes(request)

@@ -12,7 +12,6 @@ from collections import deque
 from disagg.engine.plan import PENDING, Draw, Scoring, Work, draft_room
 from disagg.engine.request import Request, Route
 from disagg.engine.scheduler.prefix_cache import NO_MATCH, PrefixCache
-from disagg.kv_cache.allocator import Allocator
 from disagg.kv_cache.shared_allocator import SharedAllocator
 
 
@@ -21,7 +20,7 @@ class Scheduler:
         self, pages: int, slots: int, page_size: int, chunk_size: int, drafts: int = 0
     ) -> None:
         self._drafts = drafts
-        self.pages, self.slots = SharedAllocator(pages), Allocator(slots)
+        self.pages, self.slots = SharedAllocator(pages), SharedAllocator(slots)
         self.prefixes: PrefixCache | None = None
         self._page_size, self._chunk_size = page_size, chunk_size
         self.waiting: deque[Request] = deque()
@@ -126,11 +125,8 @@ class Scheduler:
     def _allocate(self, request: Request) -> bool:
         match = self.prefixes.match(request) if self.prefixes and not request.scoring else NO_MATCH
         route, enough = request.route, request.local_from
-        if (
-            route is Route.IMPORT
-            and enough is not None
-            and match.usable * self._page_size >= enough
-        ):
+        cached = match.usable * self._page_size
+        if route is Route.IMPORT and enough is not None and cached >= enough:
             route = Route.LOCAL
         shared = match.pages if route is Route.IMPORT else match.pages[: match.usable]
         needed = self._pages_short(request) - len(shared)
@@ -160,21 +156,11 @@ class Scheduler:
         save, offset = None, 0
         if self.prefixes:
             save, offset = self.prefixes.take_snapshot(request, at, decoding)
-        return Work(
-            tokens,
-            request.computed,
-            request.pages,
-            request.slot,
-            decoding,
-            draw,
-            request.restore,
-            save,
-            offset,
-            scoring=None if decoding else _scoring(request, end),
-            following=0 if draw else request.tokens[end],
-            drafts=self._usable_drafts(request) if self._drafts and request.has_decoded else 0,
-            first_decoding=decoding and not request.has_decoded,
-        )
+        place = tokens, request.computed, request.pages, request.slot
+        scoring = None if decoding else _scoring(request, end)
+        drafts = self._usable_drafts(request) if self._drafts and request.has_decoded else 0
+        ahead = 0 if draw else request.tokens[end], drafts, decoding and not request.has_decoded
+        return Work(*place, decoding, draw, request.restore, save, offset, scoring, *ahead)
 
     def _usable_drafts(self, request: Request) -> int:
         if request.sampling.penalised or request.grammar_state:  # a draw needs the token before it

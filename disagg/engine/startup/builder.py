@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,15 +51,8 @@ def start_engine(
         kernels = Kernels(device, config.kernels, config.kernel)
         document = hub.read_json(folder / "config.json")
         dtype = choose_dtype(config.dtype, device.type == "cpu", document)
-        loaded = load_model(
-            folder,
-            device,
-            dtype,
-            kernels,
-            on_progress,
-            ranks=group.ranks if group else ONE_RANK,
-            **model_settings(config),
-        )
+        settings = model_settings(config) | {"ranks": group.ranks if group else ONE_RANK}
+        loaded = load_model(folder, device, dtype, kernels, on_progress, **settings)
         for line in kernels.describe() if not (rendezvous and rendezvous.rank) else ():
             log.info("kernels: %s", line)
         _check_kernels(kernels, config)
@@ -107,22 +101,13 @@ def _build_engine(
     pages, slots, max_model_len, snapshots, _ = sizes
     check_host_memory(host_bytes := pages * layout.host_page_bytes)
     cache = CachePools(layout, pages, slots, model.device, snapshots, allocate, 1 + drafts)
-    log.info(
-        "%s on %s; cache for %d tokens, %d requests and %d snapshots, %d MiB%s",
-        str(model.dtype).removeprefix("torch."),
-        model.device.type,
-        pages * layout.page_size,
-        slots,
-        snapshots,
-        sizes.device_bytes >> 20,
-        f" and {host_bytes >> 20} MiB on the host" if host_bytes else "",
-    )
-    leads = group and not group.rank
-    runner = (
-        DriverRunner(model, cache, drafts, group)
-        if group and leads
-        else ModelRunner(model, cache, drafts)
-    )
+    held = f"{pages * layout.page_size} tokens, {slots} requests and {snapshots} snapshots"
+    size = f"{sizes.device_bytes >> 20} MiB"
+    size += f" and {host_bytes >> 20} MiB on the host" if host_bytes else ""
+    dtype = str(model.dtype).removeprefix("torch.")
+    log.info("%s on %s; KV cache for %s, %s", dtype, model.device.type, held, size)
+    kind = partial(DriverRunner, group=group) if group and not group.rank else ModelRunner
+    runner = kind(model, cache, drafts)
     # The reference backend reads lengths on the host, so its steps cannot be replayed.
     capturable = group.capturable if group else model.device.type == "cuda"
     if decodes and capturable and not model.kernels.uses("reference"):

@@ -1,7 +1,7 @@
 """The memory plan of `--dry-run`: what a rank would hold, from config.json alone."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 import torch
@@ -20,78 +20,50 @@ H100_BYTES = 79 << 30
 STEP_VECTORS = 64
 
 
-class MemoryPlan(NamedTuple):
-    """A worker's predicted memory use. Bytes are one rank's, except for `moved_bytes`."""
+class MemoryPlan:
+    """A worker's predicted memory use, with a GPU of `memory_bytes` to each rank unless the device
+    is `cpu`. Bytes are one rank's, except for `moved_bytes`."""
 
-    dtype: torch.dtype
-    memory_bytes: int
-    weight_bytes: int
-    working_bytes: int  # an estimate: one step, the sampler, the CUDA context and a margin
-    token_bytes: int  # of paged cache
-    state_bytes: int  # of one request
-    request_bytes: int  # its pages and its state
-    moved_bytes: int  # what all ranks together receive of it, with replicated parts once
-    cache_bytes: int
-    cache_tokens: int
-    slots: int
-    snapshots: int  # states that the prefix cache may keep
-    obstacle: str | None  # why the request would not fit
-    host_bytes: int  # of the cache, besides `cache_bytes`
+    def __init__(
+        self,
+        document: Mapping[str, Any],
+        config: EngineConfig,
+        request_tokens: int,
+        ranks: int = 1,
+        memory_bytes: int | None = None,
+    ) -> None:
+        on_cpu = config.device == "cpu"
+        self.dtype = dtype = choose_dtype(config.dtype, on_cpu, document)
+        model = outline_model(document, dtype, ranks=Ranks(0, ranks), **model_settings(config))
+        layout, whole = (model.cache_layout(config.page_size, whole=w) for w in (False, True))
+        default = psutil.virtual_memory().total // ranks if on_cpu else _gpu_bytes()
+        self.memory_bytes = memory = memory_bytes or default
+        chunk = config.chunk_size or CHUNK_SIZES["cpu" if on_cpu else "cuda"]
+        # An estimate of one step, the sampler, the CUDA context and a margin.
+        self.working_bytes = chunk * STEP_VECTORS * model.hidden_size * dtype.itemsize
+        self.working_bytes += (config.max_seqs or MOST_SEQS) * model.vocab_size * 4
+        if not on_cpu:
+            self.working_bytes += GPU_UNSEEN_BYTES + memory - int(memory * GPU_USABLE)
+        self.weight_bytes, self.state_bytes = held_bytes(model), layout.slot_bytes
+        self.token_bytes = layout.page_bytes // layout.page_size
+        self.request_bytes, self.moved_bytes = (
+            x.pages_for(request_tokens) * x.page_bytes + x.slot_bytes for x in (layout, whole)
+        )
 
-
-def plan_memory(
-    document: Mapping[str, Any],
-    config: EngineConfig,
-    request_tokens: int,
-    *,
-    ranks: int = 1,
-    memory_bytes: int | None = None,
-) -> MemoryPlan:
-    """Plans for a GPU of `memory_bytes` to each rank, unless the device is `cpu`."""
-    on_cpu = config.device == "cpu"
-    model = outline_model(
-        document,
-        choose_dtype(config.dtype, on_cpu, document),
-        ranks=Ranks(0, ranks),
-        **model_settings(config),
-    )
-    layout, weights = model.cache_layout(config.page_size), held_bytes(model)
-    whole = model.cache_layout(config.page_size, whole=True)
-    memory = memory_bytes or (psutil.virtual_memory().total // ranks if on_cpu else _gpu_bytes())
-    chunk = config.chunk_size or CHUNK_SIZES["cpu" if on_cpu else "cuda"]
-    working = chunk * STEP_VECTORS * model.hidden_size * model.dtype.itemsize
-    working += (config.max_seqs or MOST_SEQS) * model.vocab_size * 4
-    if not on_cpu:
-        working += GPU_UNSEEN_BYTES + memory - int(memory * GPU_USABLE)
-    left, request_pages = memory - weights - working, layout.pages_for(request_tokens)
-
-    budget = min(left, CPU_CACHE_BYTES) if on_cpu else left
-    sizes, obstacle = Sizes(0, 0, 0, 0, 0), None
-    try:
-        sizes = size_cache(config, layout, model.max_positions, budget)
-        if request_tokens > sizes.max_model_len:
-            obstacle = f"a request can have at most {sizes.max_model_len:,} tokens"
-    except ConfigError as error:
-        obstacle = str(error)
-    pages, slots, _, snapshots, cache = sizes
-    if cache > left:
-        obstacle = f"each rank is {(cache - left) / 2**30:,.2f} GiB short"
-    return MemoryPlan(
-        model.dtype,
-        memory,
-        weights,
-        working,
-        layout.page_bytes // layout.page_size,
-        layout.slot_bytes,
-        request_pages * layout.page_bytes + layout.slot_bytes,
-        request_pages * whole.page_bytes + whole.slot_bytes,
-        cache,
-        pages * layout.page_size,
-        slots,
-        snapshots,
-        obstacle,
-        pages * layout.host_page_bytes,
-    )
+        left = memory - self.weight_bytes - self.working_bytes
+        budget, sizes = min(left, CPU_CACHE_BYTES) if on_cpu else left, Sizes(0, 0, 0, 0, 0)
+        self.obstacle: str | None = None  # why the request would not fit
+        try:
+            sizes = size_cache(config, layout, model.max_positions, budget)
+            if request_tokens > sizes.max_model_len:
+                self.obstacle = f"a request can have at most {sizes.max_model_len:,} tokens"
+        except ConfigError as error:
+            self.obstacle = str(error)
+        pages, self.slots, _, self.snapshots, self.cache_bytes = sizes
+        self.cache_tokens = pages * layout.page_size
+        self.host_bytes = pages * layout.host_page_bytes  # besides `cache_bytes`
+        if self.cache_bytes > left:
+            self.obstacle = f"each rank is {(self.cache_bytes - left) / 2**30:,.2f} GiB short"
 
 
 def _gpu_bytes() -> int:

@@ -33,10 +33,8 @@ def size_cache(config: EngineConfig, layout: CacheLayout, positions: int, budget
         slot_bytes += DeviceBuffer(
             part, 1, 1 + config.speculative_tokens, torch.device("meta")
         ).nbytes
-        share, taken = (
-            HOST_CACHE_SHARE,
-            layout.pages_for(context) * part.unit_bytes,
-        )  # a chunk's context
+        share = HOST_CACHE_SHARE
+        taken = layout.pages_for(context) * part.unit_bytes  # a chunk's context
     slots = config.max_seqs or max(1, min(MOST_SEQS, int(budget * share) // max(slot_bytes, 1)))
     snapshots = _count_snapshots(config, layout, budget)
     taken += slots * slot_bytes + snapshots * layout.slot_bytes

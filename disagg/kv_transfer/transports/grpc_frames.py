@@ -35,8 +35,7 @@ def encode_frame(payload: np.ndarray, seed: int) -> bytes:
 
 
 def decode_frame(frame: bytes, size: int, seed: int) -> np.ndarray:
-    """Checks a frame, and returns its payload as a view. `size` and `seed` are the expected
-    ones."""
+    """Checks a frame against the expected `size` and `seed`, and returns a view of its payload."""
     if len(frame) != _HEAD_BYTES + size + _TAIL_BYTES or not frame.startswith(_head(size)):
         raise TransferError("corrupt", "a frame has the wrong length")
     payload = memoryview(frame)[_HEAD_BYTES:-_TAIL_BYTES]

@@ -17,11 +17,8 @@ from disagg_kernels.rope import rope
 
 
 def own_indexers(config: Fields, sparse: list[bool]) -> list[bool]:
-    """Which layers run their own indexer.
-
-    For each layer, whether it runs an indexer rather than reusing the previous layer's. The
-    last entry is for an MTP layer.
-    """
+    """Which layers run their own indexer. For each layer, whether it runs an indexer rather than
+    reusing the previous layer's. The last entry is for an MTP layer."""
     meanings = {"full": True, "shared": False, "F": True, "S": False}
     listed = config.per_layer("indexer_types", meanings)
     pattern = config.per_layer("index_topk_pattern", meanings)

@@ -16,12 +16,9 @@ from disagg_kernels.rope import rope_cache_write
 
 
 class Mla:
-    """An MLA layer.
-
-    It is sparse if a query reads only so many `selected` rows; without an indexer, those of the
-    previous layer. Most families fix the eps of the two latent norms at 1e-6, whatever rms_norm_eps
-    says. `pairs` is that of the model's rotation, if it has one.
-    """
+    """An MLA layer. It is sparse if a query reads only so many `selected` rows; without an indexer,
+    those of the previous layer. Most families fix the eps of the two latent norms at 1e-6, whatever
+    rms_norm_eps says. `pairs` is that of the model's rotation, if it has one."""
 
     def __init__(
         self,

@@ -30,11 +30,9 @@ _IGNORING = "ignore", "ignored_layers", "modules_to_not_convert", "exclude_modul
 
 
 class Scheme(NamedTuple):
-    """The formats that a checkpoint declares, and the modules that each applies to.
-
-    Loading takes each matrix in whichever of the formats its tensors have. The patterns of
-    module names serve only to foretell that without the tensors.
-    """
+    """The formats that a checkpoint declares, and the modules that each applies to. Loading takes
+    each matrix in whichever of the formats its tensors have. The patterns of module names serve
+    only to foretell that without the tensors."""
 
     targets: _Targets
     ignored: tuple[str, ...] = ()
