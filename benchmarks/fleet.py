@@ -42,7 +42,7 @@ class Load:
         self._service, self._client, self._vocab_size, self._shrink = service, client, vocab, shrink
         self._rng = np.random.default_rng(0)
 
-    async def hand_over(self) -> Figures:
+    async def kv_transfer(self) -> Figures:
         """The delay is the gap before the second token, less a later gap."""
         replies = [await self._ask(self._prompt(8192), 34) for _ in range(8)][1:]
         steps = [(r.arrivals[-1] - r.arrivals[1]) / (len(r.arrivals) - 2) for r in replies]
@@ -134,7 +134,7 @@ class Load:
 
 WORKLOADS: dict[str, Callable[[Load], Awaitable[Figures]]] = {
     method.__name__: method
-    for method in (Load.hand_over, Load.interference, Load.agent, Load.throughput, Load.growth)
+    for method in (Load.kv_transfer, Load.interference, Load.agent, Load.throughput, Load.growth)
 }
 
 

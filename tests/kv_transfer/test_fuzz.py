@@ -73,7 +73,7 @@ class Replay:
         pass
 
 
-class HandOver:
+class Transfer:
     """The real two ends, with no socket between them."""
 
     def __init__(self, monkeypatch):
@@ -128,9 +128,9 @@ class HandOver:
 @pytest.fixture
 def run(monkeypatch):
     async def prepared(test):
-        hand_over = HandOver(monkeypatch)
-        assert await hand_over.accepts()
-        await test(hand_over)
+        transfer = Transfer(monkeypatch)
+        assert await transfer.accepts()
+        await test(transfer)
 
     return lambda test: asyncio.run(prepared(test))
 
@@ -171,7 +171,7 @@ def flip(message, bit):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("rounds", [200, pytest.param(5_000, marks=pytest.mark.slow)])
 def test_random_damage(run, seed, rounds):
-    async def test(hand_over):
+    async def test(transfer):
         rng, accepted = random.Random(seed), 0
         for _ in range(rounds):
             damage = rng.choice(
@@ -181,22 +181,22 @@ def test_random_damage(run, seed, rounds):
                     dict(request=lambda message: mutated(rng, [message])[0]),
                 ]
             )
-            accepted += await hand_over.accepts(**damage)
+            accepted += await transfer.accepts(**damage)
         assert 0 < accepted < rounds / 2  # some changes are harmless, such as repeated news
 
     run(test)
 
 
 def test_every_single_bit_of_the_events_a_frame_and_a_read(run):
-    async def test(hand_over):
+    async def test(transfer):
         messages = events()
         for at, message in enumerate(messages):
             for bit in range(8 * len(message)):
                 damaged = [*messages[:at], flip(message, bit), *messages[at + 1 :]]
-                assert not await hand_over.accepts(damaged)
+                assert not await transfer.accepts(damaged)
         for bit in range(8 * 46):
-            assert not await hand_over.accepts(frames=lambda f, n=bit: [flip(f[0], n), *f[1:]])
-            assert not await hand_over.accepts(request=lambda m, n=bit: flip(m, n))
+            assert not await transfer.accepts(frames=lambda f, n=bit: [flip(f[0], n), *f[1:]])
+            assert not await transfer.accepts(request=lambda m, n=bit: flip(m, n))
 
     run(test)
 
@@ -213,15 +213,15 @@ def test_every_single_bit_of_the_events_a_frame_and_a_read(run):
     ],
 )
 def test_manifests_whose_checksums_are_right_and_whose_claims_are_not(run, lie):
-    async def test(hand_over):
-        assert not await hand_over.accepts(events(lie))
+    async def test(transfer):
+        assert not await transfer.accepts(events(lie))
 
     run(test)
 
 
 def test_a_read_stays_inside_the_pool_and_the_staging_buffer(run):
-    async def test(hand_over):
-        end, most = hand_over.end, STAGING_BYTES
+    async def test(transfer):
+        end, most = transfer.end, STAGING_BYTES
         for offsets, sizes in [
             ([-1], [8]),
             ([end - 7], [8]),
@@ -234,14 +234,14 @@ def test_a_read_stays_inside_the_pool_and_the_staging_buffer(run):
             offsets, sizes = (np.array(x, "<i8").tobytes() for x in (offsets, sizes))
             request = ReadRequest(pool_id=POOL.id, offsets=offsets, sizes=sizes)
             with pytest.raises(rpc.CallError):
-                next(hand_over.memory.read(request.SerializeToString()))
+                next(transfer.memory.read(request.SerializeToString()))
 
     run(test)
 
 
 def test_a_cache_computed_for_another_prompt_is_refused(run):
-    async def test(hand_over):
+    async def test(transfer):
         other = Job(tokens=range(1, 10), prompt_length=9, max_tokens=4, logprobs=1)
-        assert not await hand_over.accepts(asked=PrefillRequest(job=other))
+        assert not await transfer.accepts(asked=PrefillRequest(job=other))
 
     run(test)

@@ -32,7 +32,7 @@ def test_the_serving_benchmark_runs_as_documented(checkpoint, pytestconfig):
 
 @pytest.mark.slow
 def test_the_fleet_benchmark_runs_as_documented(checkpoint, pytestconfig):
-    workloads = "hand_over", "interference", "agent", "throughput", "growth"
+    workloads = "kv_transfer", "interference", "agent", "throughput", "growth"
     model = checkpoint("kimi_linear")
     flags = "--shrink", "512", "--", "--page-size", "16"
     done = benchmark(pytestconfig, "benchmarks/fleet.py", model, *workloads, *flags)
