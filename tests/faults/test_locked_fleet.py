@@ -1,15 +1,12 @@
-"""Every door shut at once, on a real fleet that then loses a worker."""
+"""API keys, TLS and mutual TLS together, on a real fleet that then loses a worker."""
 
 import json
 import os
 import signal
-import stat
 
-import grpc
 import pytest
 
 from disagg.client import Client, RequestError
-from disagg.launcher.local_secret import secret_file
 from tests.support.certificates import issue
 from tests.support.service import alive, disagg, serving
 from tests.support.tokenizer import with_tokenizer
@@ -17,10 +14,6 @@ from tests.support.tokenizer import with_tokenizer
 pytestmark = pytest.mark.faults
 
 KEY, SECRET, PROMPT = "the-api-key", "the-secret-of-the-cluster", "a private matter"
-
-
-def shared_secret(service):
-    return secret_file(int(service.http_address.rpartition(":")[2]))
 
 
 def test_a_locked_fleet_serves_fails_over_and_tells_nothing(checkpoint, tmp_path):
@@ -64,21 +57,10 @@ def test_a_locked_fleet_serves_fails_over_and_tells_nothing(checkpoint, tmp_path
         )
         assert scaled.returncode == 0, scaled
 
-        assert not shared_secret(service).exists()
+        assert not service.secret_file().exists()
         processes = alive(service.descendants())
         commands = " ".join(word for process in processes for word in process.cmdline())
         told = service.output() + commands + service.get("metrics", ca)[1] + json.dumps(status)
         assert "moving it" in told and "disagg_migrations_total 1.0" in told
         assert not any(private in told for private in (KEY, SECRET, PROMPT))
         assert not any(KEY in process.environ().values() for process in processes)
-
-
-def test_the_controller_needs_the_secret_which_only_this_user_can_read(checkpoint):
-    with serving(checkpoint("llama"), "--prefill", 0) as service:
-        controller = service.status()["controller"]
-        assert stat.S_IMODE(shared_secret(service).stat().st_mode) == 0o600
-        with grpc.insecure_channel(controller["address"]) as channel:
-            for method in ("Watch", "Scale", "Restart"):
-                call = channel.unary_stream(f"/disagg.v1.Controller/{method}")(b"")
-                assert call.code() == grpc.StatusCode.UNAUTHENTICATED
-    assert not shared_secret(service).exists()

@@ -1,4 +1,4 @@
-"""Losing the command itself, or Ray's head."""
+"""Stopping or losing the command itself, and losing Ray's head."""
 
 import psutil
 import pytest
@@ -9,12 +9,24 @@ from tests.support.service import alive, serving, wait_for
 pytestmark = pytest.mark.faults
 
 
+@pytest.fixture(scope="module")
+def cluster():
+    with ray_cluster() as cluster:
+        yield cluster
+
+
+def test_joining_a_cluster_leaves_it_running_and_empty(checkpoint, cluster):
+    with serving(checkpoint("llama"), *cluster.flags, **cluster.environment) as service:
+        assert service.client.generate([1, 2], max_tokens=2).usage.transferred_tokens == 2
+        workers = [psutil.Process(worker["pid"]) for worker in service.workers().values()]
+        assert set(workers) < set(cluster.process.children(recursive=True))
+    wait_for(lambda: not alive(workers))
+    assert cluster.leftovers() == 0
+
+
 @pytest.mark.parametrize("with_controller", [False, True], ids=["alone", "with the controller"])
-def test_a_killed_command_leaves_nothing_on_a_cluster(checkpoint, with_controller):
-    with (
-        ray_cluster() as cluster,
-        serving(checkpoint("llama"), *cluster.flags, **cluster.environment) as service,
-    ):
+def test_a_killed_command_leaves_nothing_on_a_cluster(checkpoint, cluster, with_controller):
+    with serving(checkpoint("llama"), *cluster.flags, **cluster.environment) as service:
         status = service.status()
         controller, *workers = (
             psutil.Process(actor["pid"]) for actor in (status["controller"], *status["workers"])

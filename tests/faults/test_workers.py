@@ -4,6 +4,7 @@ restart. How soon each fault is noticed is measured by benchmarks/chaos.py."""
 import os
 import re
 import signal
+import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -11,6 +12,7 @@ import psutil
 import pytest
 
 from disagg.client import RequestError
+from tests.oracle.tiny_models import prompt
 from tests.support.faults import CASES, DEADLY, HOLDS_THE_GIL, rigged
 from tests.support.service import alive, wait_for
 
@@ -24,6 +26,7 @@ def shared(checkpoint, tmp_path_factory):
     flags = "--max-seqs", SLOTS, "--step-timeout-seconds", 30
     with rigged(checkpoint("glm5_next"), tmp_path_factory.mktemp("faults"), *flags) as rig:
         yield rig
+    assert not rig.service.secret_file().exists()
 
 
 @pytest.fixture
@@ -70,6 +73,33 @@ def test_streams_outlive_a_worker(rig, stage, victim, sent):
     if victim == "prefill-0":
         assert sum(not usage.transferred_tokens for usage in usages) >= SLOTS
     wait_for(lambda: not alive([process]) and restarts(rig) == before + 1)
+
+
+def test_a_stream_outlives_the_loss_of_every_worker(rig):
+    options, before = dict(prompt=prompt(30), seed=1, temperature=0.8, max_tokens=60), restarts(rig)
+    client = rig.service.client
+    expected = client.generate(**options).token_ids
+    with rig.holding("decode") as reached:
+        stream = client.stream(**options)
+        responses = [next(stream), next(stream)]
+        reached()
+        for pid in rig.pids().values():
+            os.kill(pid, signal.SIGKILL)
+        wait_for(lambda: rig.service.get("ready")[0] == 503)
+    responses += stream
+    assert [token for response in responses for token in response.token_ids] == expected
+    assert responses[-1].finish.usage.migrations == 1
+    rig.service.wait_until_idle()
+    assert client.generate(prompt(30), max_tokens=2).usage.transferred_tokens == 30
+    assert restarts(rig) == before + 2
+
+
+def test_the_controller_needs_the_secret_which_only_this_user_can_read(rig):
+    assert stat.S_IMODE(rig.service.secret_file().stat().st_mode) == 0o600
+    with grpc.insecure_channel(rig.service.status()["controller"]["address"]) as channel:
+        for method in ("Watch", "Scale", "Restart"):
+            call = channel.unary_stream(f"/disagg.v1.Controller/{method}")(b"")
+            assert call.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
 def test_a_long_step_is_not_a_freeze_though_it_holds_the_gil(rig):

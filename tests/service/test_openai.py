@@ -1,11 +1,13 @@
-"""Trained weights, through OpenAI's client."""
+"""Trained weights, against transformers and through OpenAI's client."""
 
 import json
 
 import jsonschema
 import openai
 import pytest
+import transformers
 
+from disagg.common import hub
 from tests.support.service import serving
 
 pytestmark = pytest.mark.slow
@@ -27,12 +29,41 @@ WEATHER = {"name": "get_weather", "description": "The weather in a city.", "para
 
 
 @pytest.fixture(scope="module")
-def chat():
+def service():
     with serving(SMOLLM2, "--device", "cpu") as service:
-        client = openai.OpenAI(base_url=f"http://{service.http_address}/v1", api_key="none")
-        yield lambda messages, **options: client.chat.completions.create(
-            model=SMOLLM2, messages=messages, seed=0, **options
-        )
+        yield service
+
+
+@pytest.fixture
+def chat(service):
+    client = openai.OpenAI(base_url=f"http://{service.http_address}/v1", api_key="none")
+    return lambda messages, **options: client.chat.completions.create(
+        model=SMOLLM2, messages=messages, seed=0, **options
+    )
+
+
+def test_smollm2_says_what_transformers_says(service):
+    folder = hub.locate(SMOLLM2)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    questions = [
+        "What is the capital of France?",
+        "Write 你好 and an emoji.",
+        "Count: " + "one two " * 300,
+    ]
+    for prompt in [*([{"role": "user", "content": q}] for q in questions), "Once upon a time"]:
+        if isinstance(prompt, str):
+            inputs = tokenizer(prompt, return_tensors="pt")
+        else:
+            inputs = tokenizer.apply_chat_template(
+                prompt, add_generation_prompt=True, return_tensors="pt"
+            )
+        length = inputs["input_ids"].shape[1]
+        expected = model.generate(**inputs, max_new_tokens=40, do_sample=False)[0, length:]
+        completion = service.client.generate(prompt, temperature=0, max_tokens=40)
+        assert completion.token_ids == expected.tolist()
+        assert completion.text == tokenizer.decode(expected, skip_special_tokens=True)
+        assert completion.usage.transferred_tokens == length
 
 
 def test_fifty_sampled_replies_are_valid(chat):

@@ -1,4 +1,4 @@
-"""--tensor-parallel with real Ray actors."""
+"""--tensor-parallel from end to end."""
 
 import re
 
@@ -6,6 +6,7 @@ import pytest
 
 from tests.oracle import kimi_k3, quantized_models, tiny_models
 from tests.oracle.tiny_models import assert_completion_matches, prompt
+from tests.support.fleet import GREEDY, local_fleet, on_a_loop
 from tests.support.service import disagg, serving
 
 pytestmark = pytest.mark.slow
@@ -34,10 +35,11 @@ def test_a_size_that_does_not_divide_is_one_line(checkpoint):
     assert "--tensor-parallel 3 does not divide the 4 attention heads" in result.stderr
 
 
-def test_kimi_k3_with_mxfp4_experts(tmp_path):
+@on_a_loop
+async def test_kimi_k3_with_mxfp4_experts(tmp_path):
     folder, twin = quantized_models.make(kimi_k3.make(tmp_path / "k3"), tmp_path, "mxfp4")
-    with serving(folder, "--tensor-parallel", 2, "--device", "cpu") as service:
-        completion = service.client.generate(prompt(70), temperature=0, max_tokens=6, logprobs=5)
+    async with local_fleet(folder, tensor_parallel=2) as fleet:
+        completion = await fleet.client.generate(prompt(70), **GREEDY)
     assert_completion_matches(kimi_k3.load(twin), prompt(70), completion)
 
 

@@ -55,11 +55,13 @@ class Rig:
                     return
 
         with ThreadPoolExecutor(clients) as pool:
+            (self._folder / "slow").touch()  # or the traffic takes the cores from the restarts
             futures = [pool.submit(client, number) for number in range(clients)]
             try:
                 yield usages
             finally:
                 done.set()
+                (self._folder / "slow").unlink()
             for future in futures:
                 future.result()
 

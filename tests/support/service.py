@@ -16,6 +16,7 @@ import urllib.request
 import psutil
 
 from disagg.client import Client
+from disagg.launcher.local_secret import secret_file
 
 DISAGG = [sys.executable, "-m", "disagg"]
 
@@ -33,10 +34,12 @@ def disagg(*arguments, **environment):
 
 
 def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
+    """Asks less often as the wait grows: most conditions cost several processes some work."""
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < seconds
+        time.sleep(min(0.05 + waited / 20, 0.25))
     return result
 
 
@@ -90,6 +93,10 @@ class Service:
             return status["settled"] and set(held) == {("ready", 0, 0)}
 
         wait_for(idle)
+
+    def secret_file(self):
+        """Where it leaves a random cluster secret for this user's other commands."""
+        return secret_file(int(self.http_address.rpartition(":")[2]))
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)

@@ -1,7 +1,8 @@
 """Loaded into a service's workers through PYTHONPATH. Files in a folder steer their faults.
 
 A worker that comes to the stage `prefill`, `transfer`, `decode` or `load` waits while a file of
-that name exists, and leaves `reached` beside it. Two prompts of one token are special.
+that name exists, and leaves `reached` beside it. While a file `slow` exists, each step
+pauses. Two prompts of one token are special.
 """
 
 import asyncio
@@ -29,6 +30,8 @@ def plant():
     forward, settled = ModelRunner.forward, Receiver.settled
 
     def faulty_forward(self, plan, **options):
+        if (FOLDER / "slow").exists():
+            time.sleep(0.1)
         for work in plan:
             whole_prompt = list(work.tokens) if work.draw and not work.cached else None
             if whole_prompt == DEADLY:
