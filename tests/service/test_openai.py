@@ -12,7 +12,6 @@ from tests.support.service import serving
 
 pytestmark = pytest.mark.slow
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PERSON = {
     "type": "object",
     "properties": {
@@ -29,21 +28,21 @@ WEATHER = {"name": "get_weather", "description": "The weather in a city.", "para
 
 
 @pytest.fixture(scope="module")
-def service():
-    with serving(SMOLLM2, "--device", "cpu") as service:
+def service(smollm2):
+    with serving(smollm2, "--device", "cpu") as service:
         yield service
 
 
 @pytest.fixture
-def chat(service):
+def chat(smollm2, service):
     client = openai.OpenAI(base_url=f"http://{service.http_address}/v1", api_key="none")
     return lambda messages, **options: client.chat.completions.create(
-        model=SMOLLM2, messages=messages, seed=0, **options
+        model=smollm2, messages=messages, seed=0, **options
     )
 
 
-def test_smollm2_says_what_transformers_says(service):
-    folder = hub.locate(SMOLLM2)
+def test_smollm2_says_what_transformers_says(smollm2, service):
+    folder = hub.locate(smollm2)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
     questions = [

@@ -17,20 +17,19 @@ from tests.support.service import disagg, serving
 
 pytestmark = pytest.mark.slow
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[2]
 
 
-def test_with_pools_only_the_workers_fetch_the_weights(tmp_path, monkeypatch):
+def test_with_pools_only_the_workers_fetch_the_weights(smollm2, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    folder = hub.locate(SMOLLM2, weights=False)
+    folder = hub.locate(smollm2, weights=False)
     assert (folder / "tokenizer.json").exists() and not list(folder.glob("*.safetensors"))
-    config = ServeConfig(SMOLLM2, ray_address="auto", pools=True)
+    config = ServeConfig(smollm2, ray_address="auto", pools=True)
     spec = WorkerSpec("decode-0", "decode", config, folder, Share(0, 1), ClusterCredentials())
     assert hub.weight_files(spec.local_folder()) == [folder / "model.safetensors"]
 
 
-def test_the_demo():
+def test_the_demo(smollm2):
     result = disagg("demo")
     assert result.returncode == 0, result
     for shown in ("Paris", "transfer", "bytes of cache moved", "ok       against transformers"):
