@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from disagg.common.memory_file import memory_file
 from disagg.distributed.tensor_parallel import Ranks
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class Rendezvous(NamedTuple):
     def first(cls, size: int, host: str) -> "Rendezvous":
         """The driver rank's. A TCP store does DNS lookups, so a local run uses a memory file."""
         if host in ("127.0.0.1", "::1"):
-            descriptor = os.memfd_create("disagg-ranks")
+            descriptor = memory_file("disagg-ranks")
             return cls(0, size, host, f"/proc/{os.getpid()}/fd/{descriptor}", descriptor)
         # Left to itself, the store would listen on every interface.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -8,6 +8,7 @@ import logging
 import mmap
 import os
 import secrets
+import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -19,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from disagg.common.memory_file import memory_file
 from disagg.common.metrics import Transport
 from disagg.kv_cache.pools import CachePools, private_memory
 from disagg.kv_transfer.copier import Copier, WriteGuard
@@ -44,9 +46,9 @@ class Export:
         self.pool, self._mappable = Pool(id=secrets.token_bytes(16)), mappable
 
     def allocate(self, nbytes: int, device: torch.device) -> Tensor:
-        if device.type != "cpu" or not self._mappable or not hasattr(os, "memfd_create"):
+        if device.type != "cpu" or not self._mappable or sys.platform != "linux":
             return private_memory(nbytes, device)
-        descriptor = os.memfd_create(_file_name(self.pool))
+        descriptor = memory_file(_file_name(self.pool))
         os.ftruncate(descriptor, nbytes)
         memory = mmap.mmap(descriptor, nbytes)
         weakref.finalize(memory, os.close, descriptor)
