@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt
 from pydantic.dataclasses import dataclass
 
 from disagg.common.errors import ConfigError
+from disagg.common.layout import Layout
 from disagg.common.settings_base import Group, Settings, setting
 from disagg.common.settings_file import read_settings
 
@@ -205,6 +206,26 @@ class ServeConfig(GatewayConfig, EngineConfig):
         None, Group.PARALLELISM, "Overrides --tensor-parallel for prefill workers.")
     decode_tensor_parallel: Count | None = setting(
         None, Group.PARALLELISM, "Overrides --tensor-parallel for decode workers.")
+    data_parallel: Count = setting(
+        1, Group.PARALLELISM, "Data-parallel attention: groups of ranks in each worker, which have "
+        "their own requests and KV cache and share the experts.", verify=True)
+    prefill_data_parallel: Count | None = setting(
+        None, Group.PARALLELISM, "Overrides --data-parallel for prefill workers.")
+    decode_data_parallel: Count | None = setting(
+        None, Group.PARALLELISM, "Overrides --data-parallel for decode workers.")
+    pipeline_parallel: Count = setting(
+        1, Group.PARALLELISM, "Pipeline stages in each worker.", verify=True)
+    prefill_pipeline_parallel: Count | None = setting(
+        None, Group.PARALLELISM, "Overrides --pipeline-parallel for prefill workers.")
+    decode_pipeline_parallel: Count | None = setting(
+        None, Group.PARALLELISM, "Overrides --pipeline-parallel for decode workers.")
+    expert_parallel: bool = setting(
+        False, Group.PARALLELISM, "Give each rank whole experts, not a shard of every expert.",
+        verify=True)
+    prefill_expert_parallel: bool = setting(
+        False, Group.PARALLELISM, "--expert-parallel for prefill workers only.")
+    decode_expert_parallel: bool = setting(
+        False, Group.PARALLELISM, "--expert-parallel for decode workers only.")
 
     def __post_init__(self) -> None:
         if self.pools and not self.ray_address:
@@ -216,9 +237,15 @@ class ServeConfig(GatewayConfig, EngineConfig):
     def workers(self, role: Role) -> int:
         return getattr(self, role)
 
+    def layout(self, role: Role) -> Layout:
+        """The parallel layout of each worker of this role."""
+        own = (getattr(self, f"{role}_{kind}_parallel") for kind in Layout._fields)
+        shared = (getattr(self, f"{kind}_parallel") for kind in Layout._fields)
+        return Layout._make(a or b for a, b in zip(own, shared, strict=True))
+
     def ranks(self, role: Role) -> int:
         """Ranks in each worker of this role."""
-        return getattr(self, f"{role}_tensor_parallel") or self.tensor_parallel
+        return self.layout(role).ranks
 
     def most_workers(self, role: Role) -> int | None:
         """The autoscaler's upper limit, or None if the role is not autoscaled."""
