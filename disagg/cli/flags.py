@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from disagg.common.settings_base import Group, Settings, about, choices, flag
+from disagg.common.settings_base import Group, JsonObject, Settings, about, choices, flag
 
 
 def declared(config: type[Settings]) -> list[Field[Any]]:
@@ -18,9 +18,8 @@ def declared(config: type[Settings]) -> list[Field[Any]]:
 def describe(field: Field[Any]) -> tuple[str, str, str]:
     """A setting's metavar, help and default, as `--help` and the docs show them."""
     info, allowed = about(field), ", ".join(map(str, choices(field.type)))
-    metavar = info.metavar or (
-        "N" if "int" in str(field.type) or type(field.default) is int else "TEXT"
-    )
+    is_number = "int" in str(field.type) or type(field.default) is int
+    metavar = info.metavar or ("JSON" if field.type is JsonObject else "N" if is_number else "TEXT")
     text = info.help + f" One of {allowed}." * bool(allowed) + " Repeatable." * _repeats(field)
     default = (
         "" if field.default is False or field.default in (MISSING, None, ()) else field.default
@@ -42,7 +41,7 @@ def with_flags(settings: list[Field[Any]]) -> Callable[[Any], Any]:
 
 
 def _repeats(field: Field[Any]) -> bool:
-    return field.default == () or field.default_factory is dict
+    return field.default == () or (field.default_factory is dict and field.type is not JsonObject)
 
 
 def _parameter(field: Field[Any]) -> inspect.Parameter:

@@ -21,6 +21,11 @@ def locate(model: str, revision: str | None = None, *, weights: bool = True) -> 
     return folder.absolute()
 
 
+def locate_tokenizer(name: str) -> Path:
+    """The folder of --tokenizer, downloaded if need be. It need not hold a model."""
+    return _local_folder(name) or _from_hub(name, None, weights=False)
+
+
 def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
     """The model's config.json. Nothing else is downloaded, or need be there."""
     if folder := _local_folder(model):

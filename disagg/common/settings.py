@@ -14,7 +14,7 @@ from pydantic.dataclasses import dataclass
 
 from disagg.common.errors import ConfigError
 from disagg.common.layout import Layout
-from disagg.common.settings_base import Group, Settings, setting
+from disagg.common.settings_base import Group, JsonObject, Settings, setting
 from disagg.common.settings_file import read_settings
 
 Role = Literal["prefill", "decode"]
@@ -33,6 +33,12 @@ def parse_kernels(value: Any) -> dict[str, str]:
         if "=" not in str(item):
             raise ConfigError(f"--kernel takes OP=BACKEND, not {item!r}")
     return dict(str(item).split("=", 1) for item in items)
+
+
+def _absolute_if_folder(name: Any) -> Any:
+    """Workers may have another working directory."""
+    folder = Path(str(name)).expanduser()
+    return str(folder.absolute()) if name and folder.is_dir() else name
 
 
 Count = Annotated[int, Field(ge=1)]
@@ -63,17 +69,26 @@ class EngineConfig(_SharedConfig):
     quantization: Literal["fp8"] | None = setting(
         None, Group.MODEL, "Quantize a 16-bit checkpoint while loading it.",
         shown_default="the checkpoint's", verify=True)
+    hf_overrides: JsonObject = setting(
+        {}, Group.MODEL, "Keys that replace those of config.json.", verify=True)
+    tokenizer: Annotated[str, BeforeValidator(_absolute_if_folder)] | None = setting(
+        None, Group.MODEL, "A Hugging Face name or a folder with another tokenizer and chat "
+        "template.", shown_default="the model's")
 
     kernels: Literal["auto", "reference", "triton", "aiter"] = setting(
         "auto", Group.KERNELS, "The backend of all operations.", verify=True)
     kernel: Annotated[dict[str, str], BeforeValidator(parse_kernels)] = setting(
         {}, Group.KERNELS, "The backend of one operation.", metavar="OP=BACKEND", verify=True)
+    enforce_eager: bool = setting(False, Group.KERNELS, "Use no CUDA graphs.", verify=True)
 
     page_size: Annotated[PageSize, _AS_NUMBER] = setting(
         64, Group.KV_CACHE, "Tokens in a KV cache page (block).", verify=True)
     cache_tokens: Count | None = setting(
         None, Group.KV_CACHE, "The size of each worker's KV cache, in tokens.",
         shown_default="what is left of the GPU's memory, or of 1.5 GiB on a CPU", verify=True)
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = setting(
+        0.92, Group.KV_CACHE, "The share of each GPU's memory to use; ranks on one GPU divide it.",
+        metavar="SHARE", expected="above 0 and at most 1", verify=True)
     kv_cache_dtype: Literal["auto", "fp8", "fp8_ds_mla"] = setting(
         "auto", Group.KV_CACHE, "The KV cache's format; auto follows --dtype.", verify=True)
     kv_scale_format: Literal["auto", "pow2_fp32", "arbitrary_fp32"] = setting(
@@ -118,6 +133,10 @@ class GatewayConfig(_SharedConfig):
         None, Group.LISTENERS, "A Unix socket in place of the gRPC port.", metavar="PATH")
     http_socket: str | None = setting(
         None, Group.LISTENERS, "A Unix socket in place of the HTTP port.", metavar="PATH")
+
+    seed: NonNegativeInt | None = setting(
+        None, Group.MODEL, "Seeds the sampling of requests that have no seed, in their order of "
+        "arrival.", shown_default="a random one")
 
     drain_seconds: NonNegativeInt = setting(
         30, Group.FAILOVER, "Time for running requests to finish when a worker or gateway stops.")

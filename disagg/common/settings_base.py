@@ -1,11 +1,12 @@
 """How a setting is declared and validated. The settings themselves are in settings.py."""
 
 import dataclasses
+import json
 from collections.abc import Callable
 from enum import Enum
-from typing import Any, Literal, NamedTuple, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
-from pydantic import ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import BeforeValidator, ConfigDict, ValidationError, ValidationInfo, field_validator
 from pydantic.dataclasses import dataclass
 
 from disagg.common.errors import ConfigError
@@ -16,9 +17,17 @@ _EXPECTED = {
     "float_": "a number",
     "bool_": "true or false",
     "string_": "text",
+    "dict_": "a JSON object",
+    "value_error": "valid JSON ({error})",
     "greater_than_equal": "at least {ge}",
     "less_than_equal": "at most {le}",
 }
+
+
+# A flag gives it as JSON text, and a file as that or as a mapping.
+JsonObject = Annotated[
+    dict[str, Any], BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)
+]
 
 
 class Group(Enum):

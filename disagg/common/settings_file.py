@@ -5,18 +5,22 @@ the model name `1.10` into a float, and `0100` into 64.
 """
 
 import difflib
-from collections.abc import Collection
+import json
+from collections.abc import Mapping
+from dataclasses import Field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from disagg.common.errors import ConfigError
+from disagg.common.settings_base import JsonObject
 
 _NULLS = ("", "~", "null", "Null", "NULL")
+_MOST_NESTED = 6
 
 
-def read_settings(file: Path | None, names: Collection[str]) -> dict[str, Any]:
+def read_settings(file: Path | None, fields: Mapping[str, Field[Any]]) -> dict[str, Any]:
     """The values that the file sets. Errors never quote a line, which may hold an API key."""
     if file is None or (document := _parse(file)) is None or _plain(document) is None:
         return {}
@@ -26,12 +30,12 @@ def read_settings(file: Path | None, names: Collection[str]) -> dict[str, Any]:
     for key, node in document.value:
         where = f"{file}, line {key.start_mark.line + 1}"
         name = str(_plain(key)).strip().lstrip("-").replace("-", "_").lower()
-        if name not in names:
-            nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
+        if name not in fields:
+            nearest = difflib.get_close_matches(name, fields, n=1, cutoff=0)[0]
             raise ConfigError(f"{where}: unknown key {key.value!r}; did you mean {nearest!r}?")
         if name in values:
             raise ConfigError(f"{where}: {name} is given twice")
-        values[name] = _plain(node)
+        values[name] = _plain(node, as_json=fields[name].type is JsonObject)
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -49,12 +53,23 @@ def _parse(file: Path) -> yaml.Node | None:
         ) from None
 
 
-def _plain(node: yaml.Node, depth: int = 0) -> Any:
-    """A node as text, None, or lists and mappings of them."""
-    if depth > 2:  # also stops a recursive alias
+def _plain(node: yaml.Node, depth: int = 0, as_json: bool = False) -> Any:
+    """A node as text, None, or lists and mappings of them. A JSON object declares no types, so
+    there an unquoted number or boolean is one."""
+    if depth > _MOST_NESTED:  # also stops a recursive alias
         raise ConfigError(f"line {node.start_mark.line + 1} is nested deeper than any setting")
-    if isinstance(node, yaml.ScalarNode):
-        return None if node.value in _NULLS and not node.style else node.value
     if isinstance(node, yaml.SequenceNode):
-        return [_plain(item, depth + 1) for item in node.value]
-    return {str(_plain(key, depth + 1)): _plain(item, depth + 1) for key, item in node.value}
+        return [_plain(item, depth + 1, as_json) for item in node.value]
+    if isinstance(node, yaml.MappingNode):
+        return {str(_plain(k, depth + 1)): _plain(v, depth + 1, as_json) for k, v in node.value}
+    if isinstance(node, yaml.ScalarNode) and node.style:  # quoted
+        return node.value
+    return None if node.value in _NULLS else json_or_text(node.value) if as_json else node.value
+
+
+def json_or_text(text: str) -> Any:
+    """The value that unquoted text stands for in a JSON object."""
+    try:
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except ValueError:
+        return text

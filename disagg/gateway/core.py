@@ -1,6 +1,7 @@
 """The request path that every API shares: admission, tokenization, routing and failover."""
 
 import asyncio
+import random
 import time
 import uuid
 
@@ -36,6 +37,7 @@ class GatewayCore:
             credentials, config.worker_wait_seconds, self.metrics.worker_restarts
         )
         self._admission, self._last_try = Admission(config.max_queue), asyncio.Lock()
+        self._seeds = None if config.seed is None else random.Random(config.seed)
         self.metrics.controller_connected.set_function(lambda: self.fleet.connected)
 
     @property
@@ -54,6 +56,8 @@ class GatewayCore:
 
         `size` is the request's size in bytes, which ByteSize would serialise it to find."""
         request.request_id = request.request_id or uuid.uuid4().hex
+        if self._seeds and not request.sampling.HasField("seed"):
+            request.sampling.seed = self._seeds.getrandbits(64)
         outcome, details = "error", dict[str, object]()
         try:
             finish = await self._generate(request, size, send)

@@ -9,6 +9,8 @@ from typing import Any
 
 from disagg.common import hub
 from disagg.common.errors import ModelError
+from disagg.common.overlay import overlay
+from disagg.common.settings import ServeConfig
 from disagg.gateway.chat.renderer import ChatRenderer, renderer_for
 from disagg.tokenizer import tiktoken_model
 from disagg.tokenizer.tokenizer import Tokenizer, read_tokenizer
@@ -68,6 +70,13 @@ class ModelInfo:
                 return cls.read(Path(folder), packed.name)
         except OSError as error:
             raise ModelError(f"cannot unpack the model's tokenizer: {error}") from None
+
+
+def load_model_info(folder: Path, config: ServeConfig) -> tuple[ModelInfo, ModelFiles]:
+    """The model as the settings have it, and the same packed for sidecars."""
+    name, template = config.served_model_name or config.model, config.chat_template
+    with overlay(folder, config.hf_overrides, config.tokenizer) as files:
+        return ModelInfo.read(files, name, template), pack_model_files(files, name, template)
 
 
 def pack_model_files(folder: Path, name: str, chat_template: str | None = None) -> ModelFiles:

@@ -6,6 +6,7 @@ from functools import cache
 
 from disagg.common import hub
 from disagg.common.errors import ConfigError
+from disagg.common.overlay import with_overrides
 from disagg.common.settings import ROLES, ServeConfig
 from disagg.engine.startup.memory_plan import MemoryPlan
 from disagg.models.loader import read_family
@@ -26,7 +27,7 @@ def dry_run(
         raise ConfigError(f"--request-tokens must be at least 1, not {request_tokens}")
     if gpu_memory_gib is not None and not 0 < gpu_memory_gib < math.inf:
         raise ConfigError(f"--gpu-memory must be a positive number of GiB, not {gpu_memory_gib}")
-    document = hub.read_config(config.model)
+    document = with_overrides(hub.read_config(config.model), config.hf_overrides)
     positions = read_family(document)[1].count("max_position_embeddings")
     tokens = request_tokens or min(REQUEST_TOKENS, config.max_model_len or positions)
     memory = math.ceil(gpu_memory_gib * 2**30) if gpu_memory_gib else None

@@ -23,13 +23,13 @@ from disagg.common.settings import API_KEY_VARIABLE, ServeConfig
 from disagg.gateway.api.authentication import Authentication
 from disagg.gateway.api.listeners import check_listeners, check_port
 from disagg.gateway.api.status import requests_are_open
-from disagg.gateway.model_info import ModelInfo, pack_model_files
+from disagg.gateway.model_info import ModelInfo, load_model_info
 from disagg.gateway.routing.registry import WorkerRegistry
 from disagg.gateway.server import Gateway
 from disagg.launcher.config_watch import resize_with_the_file
 from disagg.launcher.local_secret import shared_with_this_user
 from disagg.launcher.signals import SIGNALS, cancel_on_signals
-from disagg.v1.controller_pb2 import WORKER_STATE_FAILED, WORKER_STATE_READY
+from disagg.v1.controller_pb2 import WORKER_STATE_FAILED, WORKER_STATE_READY, ModelFiles
 
 log = logging.getLogger(__name__)
 
@@ -70,12 +70,11 @@ def run_service(config: ServeConfig, work: Work, *, brief: bool = True) -> Any:
     if not config.ray_address:
         check_port("127.0.0.1", config.controller_port, "--controller-port")
     folder = hub.locate(config.model, weights=not config.pools)
-    name = config.served_model_name or config.model
-    model_info = ModelInfo.read(folder, name, config.chat_template)
+    model_info, files = load_model_info(folder, config)
     try:
         with ray_session(config.ray_address):
             try:
-                return uvloop.run(_run(config, folder, model_info, auth, work))
+                return uvloop.run(_run(config, folder, model_info, files, auth, work))
             finally:
                 for number in SIGNALS:  # a second signal must not cut the clean-up short
                     signal.signal(number, signal.SIG_IGN)
@@ -87,13 +86,17 @@ def run_service(config: ServeConfig, work: Work, *, brief: bool = True) -> Any:
 
 
 async def _run(
-    config: ServeConfig, folder: Path, model_info: ModelInfo, auth: Authentication, work: Work
+    config: ServeConfig,
+    folder: Path,
+    model_info: ModelInfo,
+    files: ModelFiles,
+    auth: Authentication,
+    work: Work,
 ) -> Any:
     from disagg.cluster.ray.fleet import drain_fleet, run_fleet  # imports Ray, after the session
 
     cancel_on_signals()
     gateway = Gateway(model_info, config, auth)
-    files = pack_model_files(folder, model_info.name, config.chat_template)
     try:
         await gateway.listen()  # first, so that /health answers while nodes are awaited
         async with run_fleet(config, folder, files, auth.cluster) as controller:

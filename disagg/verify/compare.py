@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from disagg.common import hub
+from disagg.common.overlay import overlay, with_overrides
 from disagg.common.settings import ServeConfig
 from disagg.launcher.service import run_service
 from disagg.v1.controller_pb2 import Endpoint
@@ -47,7 +48,7 @@ class Check(NamedTuple):
 def run_verification(config: ServeConfig) -> bool:
     """Starts a service, prints each check, and returns whether all passed."""
     folder = hub.locate(config.model)
-    document = hub.read_json(folder / "config.json")
+    document = with_overrides(hub.read_json(folder / "config.json"), config.hf_overrides)
     text = document.get("text_config") or document
     top_k = text.get("index_topk") or 0
     if config.chunk_size is None and text.get("max_position_embeddings", math.inf) <= SHORT_CONTEXT:
@@ -67,7 +68,8 @@ def run_verification(config: ServeConfig) -> bool:
     elif importlib.util.find_spec("transformers"):
         rounded = config.kv_cache_dtype != "auto" or bool(config.quantization)
         rounded |= _rounds_inputs(document, worker)
-        checks += against_transformers(folder, [split], worker.device, worker.dtype, rounded)
+        with overlay(folder, config.hf_overrides) as files:
+            checks += against_transformers(files, [split], worker.device, worker.dtype, rounded)
     else:
         print("transformers is not installed (the `verify` extra), so it was not compared")
     for check in checks:

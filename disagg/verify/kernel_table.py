@@ -6,6 +6,7 @@ import torch
 
 from disagg.common import hub
 from disagg.common.errors import ConfigError
+from disagg.common.overlay import with_overrides
 from disagg.common.settings import ServeConfig
 from disagg.distributed.tensor_parallel import Ranks
 from disagg.engine.startup.builder import choose_device, choose_dtype, model_settings
@@ -44,6 +45,7 @@ def print_kernel_table(config: ServeConfig) -> bool:
 def _bind_kernels(config: ServeConfig, device: torch.device) -> Kernels:
     kernels = Kernels(device, config.kernels, config.kernel)
     document = hub.read_config(config.model) if config.model else {}
+    document = with_overrides(document, config.hf_overrides)
     dtype = choose_dtype(config.dtype, device.type == "cpu", document)
     if config.model:
         ranks = Ranks(0, config.tensor_parallel)

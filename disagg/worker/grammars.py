@@ -10,7 +10,9 @@ from llguidance.tiktoken import lltokenizer_from_encoding
 
 from disagg.common import hub
 from disagg.common.errors import ModelError
+from disagg.common.overlay import overlay
 from disagg.common.rpc import CallError
+from disagg.common.settings import EngineConfig
 from disagg.engine.sampling.grammar import GrammarState
 from disagg.tokenizer import tiktoken_model
 from disagg.v1.worker_pb2 import Job
@@ -23,6 +25,11 @@ class Grammars:
     def __init__(self, tokenizer: LLTokenizer | None = None, lack: str = "no tokenizer") -> None:
         self._tokenizer, self._lack = tokenizer, lack
         self._threads = ThreadPoolExecutor(THREADS, "grammars")
+
+    @classmethod
+    def load(cls, config: EngineConfig, folder: Path, vocab_size: int) -> "Grammars":
+        with overlay(folder, config.hf_overrides, config.tokenizer) as files:
+            return cls.read(files, vocab_size)
 
     @classmethod
     def read(cls, folder: Path, vocab_size: int) -> "Grammars":

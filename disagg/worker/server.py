@@ -60,7 +60,7 @@ class Worker:
     ) -> "Worker":
         rank = await asyncio.to_thread(load_rank, role, config, folder, credentials, **options)
         vocab_size = rank.engine.runner.model.vocab_size
-        grammars = await asyncio.to_thread(Grammars.read, folder, vocab_size)
+        grammars = await asyncio.to_thread(Grammars.load, config, folder, vocab_size)
         return cls(rank, config, credentials, cpu_threads, grammars)
 
     async def listen(self, host: str, port: int = 0, ranks: Sequence[str] = ()) -> Endpoint:

@@ -12,6 +12,7 @@ import torch
 
 from disagg.common import hub
 from disagg.common.errors import ConfigError
+from disagg.common.overlay import overlay
 from disagg.common.settings import EngineConfig
 from disagg.distributed.process_group import ProcessGroup, Rendezvous
 from disagg.distributed.tensor_parallel import ONE_RANK
@@ -49,10 +50,11 @@ def start_engine(
     group = ProcessGroup(rendezvous, device) if rendezvous else None
     try:
         kernels = Kernels(device, config.kernels, config.kernel)
-        document = hub.read_json(folder / "config.json")
-        dtype = choose_dtype(config.dtype, device.type == "cpu", document)
         settings = model_settings(config) | {"ranks": group.ranks if group else ONE_RANK}
-        loaded = load_model(folder, device, dtype, kernels, on_progress, **settings)
+        with overlay(folder, config.hf_overrides) as files:
+            document = hub.read_json(files / "config.json")
+            dtype = choose_dtype(config.dtype, device.type == "cpu", document)
+            loaded = load_model(files, device, dtype, kernels, on_progress, **settings)
         for line in kernels.describe() if not (rendezvous and rendezvous.rank) else ():
             log.info("kernels: %s", line)
         _check_kernels(kernels, config)
@@ -95,7 +97,8 @@ def _build_engine(
     chunk_size = config.chunk_size or CHUNK_SIZES[model.device.type]
     drafts = config.speculative_tokens if decodes else 0
     seqs = config.max_seqs or MOST_SEQS
-    budget, step_bytes = measure_budget(model, layout, chunk_size, seqs, drafts, gpu_share)
+    share = gpu_share * config.gpu_memory_utilization
+    budget, step_bytes = measure_budget(model, layout, chunk_size, seqs, drafts, share)
     budget = group.minimum(budget) if group else budget
     sizes = size_cache(config, layout, model.max_positions, budget)
     pages, slots, max_model_len, snapshots, _ = sizes
@@ -110,7 +113,7 @@ def _build_engine(
     runner = kind(model, cache, drafts)
     # The reference backend reads lengths on the host, so its steps cannot be replayed.
     capturable = group.capturable if group else model.device.type == "cuda"
-    if decodes and capturable and not model.kernels.uses("reference"):
+    if decodes and capturable and not (config.enforce_eager or model.kernels.uses("reference")):
         runner.forward_pass.capture_graphs(max_model_len)
     # PyTorch keeps this block and cuts steps' tensors from it, so none has to ask the driver.
     torch.empty(step_bytes, dtype=torch.uint8, device=model.device)

@@ -10,7 +10,7 @@ from disagg.common.errors import ConfigError
 from disagg.common.settings import EngineConfig
 from disagg.distributed.tensor_parallel import Ranks
 from disagg.engine.startup.builder import CHUNK_SIZES, choose_dtype, model_settings
-from disagg.engine.startup.profiling import CPU_CACHE_BYTES, GPU_UNSEEN_BYTES, GPU_USABLE
+from disagg.engine.startup.profiling import CPU_CACHE_BYTES, GPU_UNSEEN_BYTES
 from disagg.engine.startup.sizing import MOST_SEQS, Sizes, size_cache
 from disagg.models.footprint import held_bytes, outline_model
 
@@ -43,7 +43,9 @@ class MemoryPlan:
         self.working_bytes = chunk * STEP_VECTORS * model.hidden_size * dtype.itemsize
         self.working_bytes += (config.max_seqs or MOST_SEQS) * model.vocab_size * 4
         if not on_cpu:
-            self.working_bytes += GPU_UNSEEN_BYTES + memory - int(memory * GPU_USABLE)
+            self.working_bytes += (
+                GPU_UNSEEN_BYTES + memory - int(memory * config.gpu_memory_utilization)
+            )
         self.weight_bytes, self.state_bytes = held_bytes(model), layout.slot_bytes
         self.token_bytes = layout.page_bytes // layout.page_size
         self.request_bytes, self.moved_bytes = (

@@ -11,7 +11,6 @@ from disagg.kv_cache.parts import CacheLayout
 from disagg.models.model import Model
 
 CPU_CACHE_BYTES = 3 << 29
-GPU_USABLE = 0.92
 GPU_UNSEEN_BYTES = 2 << 30  # the CUDA context, graphs, transfer buffers, scratch at long contexts
 
 
@@ -30,7 +29,7 @@ def measure_budget(
     # Graphs have memory of their own, which is no trifle once they hold inputs for a commit.
     graph_bytes = _step_bytes(model, layout, 1, seqs, drafts) if drafts else 0
     (free, total), held = torch.cuda.mem_get_info(), torch.cuda.memory_reserved()
-    left = int(min(total * GPU_USABLE * gpu_share - held, free)) - GPU_UNSEEN_BYTES
+    left = int(min(total * gpu_share - held, free)) - GPU_UNSEEN_BYTES
     return Budget(left - step_bytes - graph_bytes - seqs * model.vocab_size * 4, step_bytes)
 
 
