@@ -69,6 +69,17 @@ class ProcessGroup:
         dist.all_reduce(tensor, dist.ReduceOp.MIN, self._hosts)
         return int(tensor)
 
+    def all_gather_text(self, text: str) -> list[str]:
+        """Every rank's text, in rank order."""
+        data = torch.from_numpy(np.frombuffer(text.encode(), np.uint8).copy())
+        lengths = [torch.tensor([0]) for _ in range(self.size)]
+        dist.all_gather(lengths, torch.tensor([len(data)]), self._hosts)
+        padded = torch.zeros(max(map(int, lengths)) + 1, dtype=torch.uint8)
+        padded[: len(data)] = data
+        rows = [torch.empty_like(padded) for _ in lengths]
+        dist.all_gather(rows, padded, self._hosts)
+        return [row[:n].numpy().tobytes().decode() for row, n in zip(rows, lengths, strict=True)]
+
     def send(self, message: np.ndarray) -> None:
         """Broadcasts int32s from the driver rank, which the others `receive`."""
         self._hosts.broadcast(torch.tensor([len(message)]), 0).wait()

@@ -5,29 +5,36 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from disagg.common import hub
 from disagg.common.errors import ModelError
+from disagg.models.weights_digest import AllGather, WeightFile, WeightsDigest, digest_of, one_rank
 
-_WINDOWS, _WINDOW_BYTES = 4, 64 << 10
 # Pages that were read count as this process's memory until their file is closed.
 _MOST_MAPPED_BYTES = 256 << 20
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, on_progress: Callable[[float], None] | None = None) -> None:
-        self._tensors: dict[str, Path] = {}
-        for path in hub.weight_files(folder):
-            self._tensors |= dict.fromkeys(_open(path).keys(), path)
+    """With `all_gather`, the constructor and `digest` are collectives of a worker's ranks."""
+
+    def __init__(
+        self,
+        folder: Path,
+        on_progress: Callable[[float], None] | None = None,
+        all_gather: AllGather = one_rank,
+    ) -> None:
+        self._tensors: dict[str, WeightFile] = {}
+        for file in map(WeightFile, hub.weight_files(folder)):
+            self._tensors |= dict.fromkeys(_open(file).keys(), file)
         self._modules = {module for name in self._tensors for module in _modules_above(name)}
-        self._open_files: dict[Path, Any] = {}
+        self._open_files: dict[WeightFile, Any] = {}
         self._mapped_bytes = 0
         self._on_progress = on_progress
-        self._digests: dict[str, bytes] = {}
+        self._read: set[str] = set()
+        self._digest = WeightsDigest(self._tensors, all_gather)
 
     def has(self, prefix: str) -> bool:
         """Whether there is a tensor or a module of this name."""
@@ -50,46 +57,42 @@ class Checkpoint:
             raise ModelError(f"tensor {name} has shape {list(tensor.shape)}, not {list(shape)}")
         if tensor.dtype not in dtypes:
             raise ModelError(f"tensor {name} is {tensor.dtype}, which is not implemented")
-        self._digests[name] = _sample_digest(tensor)
+        self._read.add(name)
+        self._digest.add(name)
         if self._on_progress:
-            self._on_progress(len(self._digests) / len(self._tensors))
+            self._on_progress(len(self._read) / len(self._tensors))
         return tensor.view(shape)
 
     def unread(self) -> list[str]:
-        return sorted(self._tensors.keys() - self._digests.keys())
+        """The tensors that this rank has not read; after `digest`, those that no rank has."""
+        return sorted(self._tensors.keys() - self._read)
 
     def digest(self) -> str:
-        """Tells checkpoints apart by the tensors read, however they are sharded."""
-        pieces = (name.encode() + digest for name, digest in sorted(self._digests.items()))
-        return xxhash.xxh3_128_hexdigest(b"".join(pieces))
+        """Of every tensor that any rank has read. Call it once, when they have all been copied."""
+        hashes = self._digest.finish()
+        self._read.update(hashes)
+        return digest_of(hashes)
 
     def _file_of(self, name: str) -> Any:
         if name not in self._tensors:
             raise ModelError(f"the checkpoint has no tensor {name}")
         if self._mapped_bytes > _MOST_MAPPED_BYTES:
             self._open_files, self._mapped_bytes = {}, 0  # a view keeps its own file mapped
-        path = self._tensors[name]
-        if path not in self._open_files:
-            self._open_files[path] = _open(path)
-        return self._open_files[path]
+        file = self._tensors[name]
+        if file not in self._open_files:
+            self._open_files[file] = _open(file)
+        return self._open_files[file]
 
 
-def _open(path: Path) -> Any:
+def _open(file: WeightFile) -> Any:
     try:
-        return safe_open(path, "pt")
+        return safe_open(file.path, "pt")
     except (OSError, SafetensorError) as error:
-        raise ModelError(f"cannot read {path}: {error}") from None
+        raise ModelError(f"cannot read {file.path}: {error}") from None
+    finally:
+        file.check_unchanged()
 
 
 def _modules_above(name: str) -> Iterator[str]:
     while name := name.rpartition(".")[0]:
         yield name
-
-
-def _sample_digest(tensor: Tensor) -> bytes:
-    """All of a small tensor and evenly spaced windows of a large one, so that a rank which loads
-    only its share can still compute it."""
-    data = tensor.flatten().view(torch.uint8).numpy()
-    stride = max(_WINDOW_BYTES, (len(data) - _WINDOW_BYTES) // (_WINDOWS - 1))
-    windows = (data[n * stride :][:_WINDOW_BYTES].tobytes() for n in range(_WINDOWS))
-    return xxhash.xxh3_128_digest(b"".join(windows))

@@ -23,6 +23,7 @@ from disagg.models.model import Model
 from disagg.models.quantization.scheme import quantizes_while_loading, read_scheme
 from disagg.models.quantization.stored import read_quantized
 from disagg.models.scope import Scope
+from disagg.models.weights_digest import AllGather, one_rank
 from disagg_kernels.backends import Kernels
 from disagg_kernels.targets import e4m3_of
 
@@ -40,17 +41,20 @@ def load_model(
     dtype: torch.dtype,
     kernels: Kernels,
     on_progress: Callable[[float], None] | None = None,
+    all_gather: AllGather = one_rank,
     **settings: Any,
 ) -> LoadedModel:
-    """Loads this rank's shard, with no collective. The digests are those of the whole model."""
-    document, checkpoint = hub.read_json(folder / "config.json"), Checkpoint(folder, on_progress)
+    """Loads this rank's shard, with the digests of what all the ranks of `all_gather` load."""
+    document = hub.read_json(folder / "config.json")
+    checkpoint = Checkpoint(folder, on_progress, all_gather)
     root = Scope(checkpoint, kernels, device, dtype)
     read = partial(read_quantized, checkpoint)
     model, config, root = build_model(document, root, read, **settings)
+    weights = checkpoint.digest()
     unimplemented.check_unread_tensors(checkpoint.unread(), len(model.blocks))
     digest = xxhash.xxh3_128_hexdigest(json.dumps(config.read(), sort_keys=True).encode())
     suffix = "+fp8" if root.to_fp8 else ""
-    return LoadedModel(model, checkpoint.digest() + suffix, digest + suffix, root.cache_format)
+    return LoadedModel(model, weights + suffix, digest + suffix, root.cache_format)
 
 
 def build_model(

@@ -24,6 +24,7 @@ from disagg.engine.startup.sizing import MOST_SEQS, size_cache
 from disagg.kv_cache.pools import Allocate, CachePools, private_memory
 from disagg.models.loader import LoadedModel, load_model
 from disagg.models.model import Model
+from disagg.models.weights_digest import one_rank
 from disagg_kernels.backends import BackendError, Kernels
 from disagg_kernels.checks import check_kernels
 from disagg_kernels.targets import target_of
@@ -54,7 +55,8 @@ def start_engine(
         with overlay(folder, config.hf_overrides) as files:
             document = hub.read_json(files / "config.json")
             dtype = choose_dtype(config.dtype, device.type == "cpu", document)
-            loaded = load_model(files, device, dtype, kernels, on_progress, **settings)
+            gather = group.all_gather_text if group else one_rank
+        loaded = load_model(files, device, dtype, kernels, on_progress, gather, **settings)
         for line in kernels.describe() if not (rendezvous and rendezvous.rank) else ():
             log.info("kernels: %s", line)
         _check_kernels(kernels, config)
