@@ -26,7 +26,8 @@ class Completion:
         self.job, self.usage = job, pb.Usage(prompt_tokens=job.prompt_length)
         self._metrics, self._arrived = metrics, arrived
         stops, self._stop_tokens = request.stopping.stop, set(job.stop_tokens)
-        self._text = ReplyText(tokenizer, job.tokens, stops, parser) if tokenizer else None
+        streams = request.chat.stream_tool_calls
+        self._text = tokenizer and ReplyText(tokenizer, job.tokens, stops, parser, streams)
         self._seconds = {"tokenize": tokenize_seconds, "prefill": 0.0, "transfer": 0.0}
         self._first_token_at = self._last_token_at = 0.0
 
@@ -57,6 +58,7 @@ class Completion:
             finish = pb.FINISH_REASON_STOP if text.ended else finish
         if finish:
             response.finish.CopyFrom(self._finish(finish))
+            response.finish.stop_string = text.stop_string if text else ""
         return response
 
     def count_migration(self) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 import uuid
+from collections.abc import Callable
 
 import grpc
 
@@ -51,16 +52,23 @@ class GatewayCore:
     def model_info(self, model_info: ModelInfo) -> None:
         self._model_info = model_info
 
-    async def generate(self, request: GenerateRequest, size: int, send: Send) -> Finish:
+    async def generate(
+        self,
+        request: GenerateRequest,
+        size: int,
+        send: Send,
+        on_accepted: Callable[[], None] = lambda: None,
+    ) -> Finish:
         """Streams a request's responses to `send`, or raises CallError. Cancel it to abort.
 
-        `size` is the request's size in bytes, which ByteSize would serialise it to find."""
+        `size` is the request's size in bytes, which ByteSize would serialise it to find.
+        `on_accepted` is called whenever a worker has taken the request into its queue."""
         request.request_id = request.request_id or uuid.uuid4().hex
         if self._seeds and not request.sampling.HasField("seed"):
             request.sampling.seed = self._seeds.getrandbits(64)
         outcome, details = "error", dict[str, object]()
         try:
-            finish = await self._generate(request, size, send)
+            finish = await self._generate(request, size, send, on_accepted)
             outcome = "stop" if finish.reason == FINISH_REASON_STOP else "length"
             details = {field.name: count for field, count in finish.usage.ListFields()}
             details |= {f"{s}_seconds": round(finish.stage_seconds[s], 4) for s in STAGES}
@@ -79,7 +87,9 @@ class GatewayCore:
             )
             request_log.info("request ended", extra=extra)
 
-    async def _generate(self, request: GenerateRequest, size: int, send: Send) -> Finish:
+    async def _generate(
+        self, request: GenerateRequest, size: int, send: Send, on_accepted: Callable[[], None]
+    ) -> Finish:
         arrived = time.perf_counter()
         if (limits := self.fleet.limits) is None:
             with self._admission.waiting():
@@ -91,5 +101,5 @@ class GatewayCore:
             request, job, model_info.tokenizer, self.metrics, arrived, seconds, parser
         )
         return await FailoverStream(
-            self.fleet, epoch, self._admission, self._last_try, completion, send
+            self.fleet, epoch, self._admission, self._last_try, completion, send, on_accepted
         ).run()

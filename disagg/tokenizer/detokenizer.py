@@ -47,15 +47,16 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = list(stops)
         self._held = ""
-        self.stopped = False
+        self.matched = ""  # the stop string that was found
 
     def push(self, text: str) -> str:
         """Returns the text before any stop string. A suffix that could start one is held back."""
         text = self._held + text
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.matched, self._held = text[start:end], ""
+            return text[:start]
         safe = 0 if self._stops else len(text)
         while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self._stops):
             safe += 1

@@ -45,8 +45,8 @@ def test_stop_strings_wherever_the_text_is_cut(seed):
         stops = ["".join(rng.choices("abc", k=rng.randint(2, 5))) for _ in range(2)]
         ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
         stream, shown, rest = StopFilter(stops), "", text
-        while rest and not stream.stopped:
+        while rest and not stream.matched:
             cut = rng.randint(0, 4)
             shown, rest = shown + stream.push(rest[:cut]), rest[cut:]
-        assert stream.stopped == bool(ends)
+        assert stream.matched == (text[min(ends)[1] : min(ends)[0]] if ends else "")
         assert shown + stream.flush() == (text[: min(ends)[1]] if ends else text)

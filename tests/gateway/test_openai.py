@@ -331,7 +331,7 @@ async def test_a_drain_finishes_what_it_can_and_fails_the_rest(folder):
 
 @on_a_loop
 async def test_a_stream_is_not_silent_while_a_call_is_held_back(folder, monkeypatch):
-    monkeypatch.setattr(sse, "KEEPALIVE_SECONDS", 0)
+    monkeypatch.setattr(sse, "KEEPALIVE_SECONDS", 0.001)
     async with serving(folder) as (fleet, client):
         fleet.script(CALL.format("a", "Oslo"))
         fleet.slow_down("decode", 0.005)

@@ -1,13 +1,15 @@
 """Runs the GenerateRequests of one HTTP request together, and drains them at shutdown."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import groupby
 
 from disagg.common.rpc import CallError
 from disagg.gateway.api.errors import ApiError
 from disagg.gateway.core import GatewayCore
 from disagg.gateway.routing.failover import Send
-from disagg.v1.inference_pb2 import GenerateRequest, GenerateResponse, Usage
+from disagg.v1.inference_pb2 import Finish, GenerateRequest, GenerateResponse, Usage
 
 _STOPPING = "the gateway is shutting down"
 
@@ -18,12 +20,33 @@ class BatchRunner:
         self._running: dict[asyncio.Timeout, asyncio.Event] = {}  # each is set when it ends
 
     async def run(
-        self, batch: Iterable[tuple[GenerateRequest, int, Send]], params: Mapping[str, str]
+        self,
+        batch: Sequence[tuple[GenerateRequest, int, Send]],
+        params: Mapping[str, str],
+        accepted: asyncio.Event | None = None,
     ) -> list[Usage]:
-        """Calls `GatewayCore.generate` with each entry. The first failure cancels the others."""
+        """Calls `GatewayCore.generate` with each entry. The first failure cancels the others.
+
+        Sets `accepted` once workers have accepted every entry. Nothing is sent before that, so
+        that the refusal of any entry is the refusal of the whole request."""
         if self._draining:
             raise ApiError(_STOPPING, status=503)
-        tasks = [asyncio.create_task(self._core.generate(*entry)) for entry in batch]
+        pending, all_accepted = set(range(len(batch))), accepted or asyncio.Event()
+
+        def accept(index: int) -> None:
+            pending.discard(index)
+            if not pending:
+                all_accepted.set()
+
+        async def generate(index: int, request: GenerateRequest, size: int, send: Send) -> Finish:
+            async def send_when_accepted(response: GenerateResponse) -> None:
+                await all_accepted.wait()
+                await send(response)
+
+            own_send = send_when_accepted if accepted else send
+            return await self._core.generate(request, size, own_send, partial(accept, index))
+
+        tasks = [asyncio.create_task(generate(n, *entry)) for n, entry in enumerate(batch)]
         deadline = asyncio.timeout(None)
         try:
             async with deadline:
@@ -49,10 +72,15 @@ class BatchRunner:
 
 
 def merge_responses(responses: list[GenerateResponse]) -> GenerateResponse:
-    """Joins a stream's responses into one, for a non-streaming reply."""
+    """Joins a stream's responses into one, for a non-streaming reply. Calls become whole."""
     merged = GenerateResponse()
     for response in responses:
         merged.MergeFrom(response)
     merged.text = "".join(response.text for response in responses)
     merged.reasoning = "".join(response.reasoning for response in responses)
+    for _, run in groupby(merged.tool_call_deltas, lambda delta: delta.index):
+        deltas = list(run)
+        arguments = "".join(delta.arguments for delta in deltas)
+        merged.tool_calls.add(id=deltas[0].id, name=deltas[0].name, arguments=arguments)
+    merged.ClearField("tool_call_deltas")
     return merged

@@ -1,14 +1,16 @@
-"""Server-sent events (SSE) for streaming responses."""
+"""Server-sent events (SSE) for streaming responses, with keep-alives."""
 
 import asyncio
+import contextlib
 import time
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 from aiohttp import web
 
 from disagg.gateway.chat import json_text
 
-# A tool call is buffered until it is complete, and a proxy may close an idle connection.
+# Clients and proxies close a connection that stays silent while its request queues or prefills.
 KEEPALIVE_SECONDS = 5.0
 _HEADERS = {
     "Content-Type": "text/event-stream",
@@ -16,23 +18,62 @@ _HEADERS = {
     "X-Accel-Buffering": "no",
 }
 
+Event = dict[str, Any]
+
 
 class EventStream:
-    """An SSE response. Headers wait for the first event, so an earlier error keeps its status."""
+    """An SSE response. As a context manager, it sends keep-alives once `accepted` is set.
 
-    def __init__(self, request: web.Request) -> None:
-        self.response = web.StreamResponse(headers=_HEADERS)
-        self._request, self._lock, self._written_at = request, asyncio.Lock(), time.monotonic()
+    Headers wait for the first event or keep-alive, so a refusal keeps its HTTP status: raise it
+    unless `response.prepared`. Give `accepted` to `BatchRunner.run`, which sets it."""
 
-    async def send(self, events: list[dict[str, Any]], *raw: str) -> None:
-        """Sends JSON events and then `raw` ones. With neither, it may send a keep-alive."""
+    def __init__(
+        self,
+        request: web.Request,
+        named: bool = False,
+        opening: Sequence[Event] = (),
+        keepalive: Event | None = None,
+    ) -> None:
+        """If `named`, each event has its "type" in an `event:` line. The `opening` events go out
+        with the headers. Without a `keepalive` event, a comment is sent."""
+        self.response, self.accepted = web.StreamResponse(headers=_HEADERS), asyncio.Event()
+        self._request, self._named, self._opening = request, named, opening
+        self._keepalive = self._format([keepalive]) if keepalive else ": working\n\n"
+        self._lock, self._written_at = asyncio.Lock(), time.monotonic()
+
+    async def __aenter__(self) -> Self:
+        self._timer = asyncio.create_task(self._keep_alive())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._timer.cancel()
+
+    async def send(self, events: Sequence[Event], *raw: str) -> None:
+        """Sends JSON events and then `raw` ones."""
+        if events or raw:
+            await self._write(self._format(events) + "".join(f"data: {line}\n\n" for line in raw))
+
+    def _format(self, events: Sequence[Event]) -> str:
         # Only ASCII: some clients would take U+2028 or U+0085 for the end of a line.
-        lines = [json_text.dumps(e, ensure_ascii=True, separators=(",", ":")) for e in events]
-        text = "".join(f"data: {line}\n\n" for line in (*lines, *raw))
-        if not text and time.monotonic() - self._written_at < KEEPALIVE_SECONDS:
-            return
+        return "".join(
+            (f"event: {event['type']}\n" if self._named else "")
+            + f"data: {json_text.dumps(event, ensure_ascii=True, separators=(',', ':'))}\n\n"
+            for event in events
+        )
+
+    async def _write(self, text: str) -> None:
         async with self._lock:
             if not self.response.prepared:
                 await self.response.prepare(self._request)
-            await self.response.write(text.encode() or b": working\n\n")
+                text = self._format(self._opening) + text
+            await self.response.write(text.encode())
         self._written_at = time.monotonic()
+
+    async def _keep_alive(self) -> None:
+        await self.accepted.wait()
+        with contextlib.suppress(ConnectionError):  # the client has disconnected
+            while True:
+                last = self._written_at
+                await asyncio.sleep(last + KEEPALIVE_SECONDS - time.monotonic())
+                if self._written_at == last:
+                    await self._write(self._keepalive)

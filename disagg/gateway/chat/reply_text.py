@@ -19,12 +19,18 @@ class ReplyText:
         prompt: Sequence[int],
         stops: Sequence[str],
         parser: ReplyParser | None,
+        stream_calls: bool = False,
     ) -> None:
         parts = tokenizer.split("\n".join(parser.markers)) if parser else []
         shown = frozenset(part for part in parts if isinstance(part, int))
         self._detokenizer = Detokenizer(tokenizer, prompt, shown)
         self._stops, self._parser = StopFilter(stops), parser
+        self._stream_calls, self._calls = stream_calls, 0
         self.ended = False  # by a stop string, or by the one call that was allowed
+
+    @property
+    def stop_string(self) -> str:
+        return self._stops.matched
 
     def push(self, token: int, response: GenerateResponse) -> None:
         self._parse(self._detokenizer.push(token), response)
@@ -41,12 +47,17 @@ class ReplyText:
             self._emit(self._parser.push(text), response)
         else:
             response.text += self._stops.push(text)
-            self.ended = self._stops.stopped
+            self.ended = bool(self.stop_string)
 
     def _emit(self, parsed: Parsed, response: GenerateResponse) -> None:
         response.reasoning += parsed.reasoning
         response.text += self._stops.push(parsed.content)
         for name, arguments in parsed.calls:
             call_id = f"call_{uuid.uuid4().hex[:24]}"
-            response.tool_calls.add(id=call_id, name=name, arguments=json_text.dumps(arguments))
-        self.ended = self._stops.stopped or bool(self._parser and self._parser.done)
+            call = dict(id=call_id, name=name, arguments=json_text.dumps(arguments))
+            if self._stream_calls:
+                response.tool_call_deltas.add(index=self._calls, **call)
+            else:
+                response.tool_calls.add(**call)
+            self._calls += 1
+        self.ended = bool(self.stop_string or (self._parser and self._parser.done))

@@ -44,9 +44,11 @@ class FailoverStream:
         last_try: asyncio.Lock,
         completion: Completion,
         send: Send,
+        on_accepted: Callable[[], None],
     ) -> None:
         self._fleet, self._admission, self._last_try = fleet, admission, last_try
         self._epoch, self._completion, self._send = epoch, completion, send
+        self._on_accepted = on_accepted
         self._failures, self._accepted, self._holds_lock = 0, False, False
         self._waiting_since = time.monotonic()
         self._page_hashes: list[int] = []
@@ -108,6 +110,8 @@ class FailoverStream:
         prompt_load = {member.id: began_with - cached for member in prefillers[:1]}
         router.load.update({decoder.id: 1, **prompt_load})
         try:
+            if rpc.ACCEPTED in await call.initial_metadata():
+                self._on_accepted()
             async for event in call:
                 router.load.subtract(prompt_load)
                 prompt_load.clear()

@@ -66,9 +66,10 @@ class ChatChoice(Choice):
             deltas.append(_reasoning(response))
         if response.text:
             deltas.append({"content": response.text})
-        for call in response.tool_calls:
-            deltas.append({"tool_calls": [{"index": self._calls} | _call(call)]})
-            self._calls += 1
+        for piece in response.tool_call_deltas:
+            call = _call(piece) if piece.id else {"function": {"arguments": piece.arguments}}
+            deltas.append({"tool_calls": [{"index": piece.index} | call]})
+            self._calls = piece.index + 1
         entries = [self._entry(None, None, delta=delta) for delta in deltas]
         if self._logprobs and response.token_ids:
             entries = entries or [self._entry(None, None, delta={})]
@@ -97,6 +98,7 @@ def usage_of(batch: Batch, usages: list[pb.Usage]) -> Json:
         completion_tokens=output,
         total_tokens=prompt + output,
         prompt_tokens_details={"cached_tokens": cached},
+        completion_tokens_details={"reasoning_tokens": sum(u.reasoning_tokens for u in usages)},
     )
 
 
@@ -105,7 +107,7 @@ def _reasoning(response: pb.GenerateResponse) -> Json:
     return dict(reasoning_content=response.reasoning, reasoning=response.reasoning)
 
 
-def _call(call: pb.ToolCall) -> Json:
+def _call(call: pb.ToolCall | pb.ToolCallDelta) -> Json:
     return dict(
         id=call.id, type="function", function=dict(name=call.name, arguments=call.arguments)
     )

@@ -243,6 +243,7 @@ class ChatRequest(BaseRequest):
             parallel_tool_calls=self.parallel_tool_calls,
             template_kwargs=self._template_kwargs(),
             parse_reply=True,
+            stream_tool_calls=True,
         )
         yield pb.GenerateRequest(chat=chat, logprobs=self.top_logprobs if self.logprobs else None)
 

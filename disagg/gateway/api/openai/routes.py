@@ -89,7 +89,8 @@ class OpenAiRoutes:
 
         with contextlib.suppress(ConnectionError):  # the client has disconnected
             try:
-                usage = await self._generate(batch, choices, send)
+                async with events:
+                    usage = await self._generate(batch, choices, send, events.accepted)
                 last = [head | dict(choices=[], usage=usage)] if batch.include_usage else []
             except ApiError as error:
                 if not events.response.prepared:
@@ -98,6 +99,8 @@ class OpenAiRoutes:
             await events.send(last, "[DONE]")
         return events.response
 
-    async def _generate(self, batch: Batch, choices: list[Choice], send: Send) -> Json:
+    async def _generate(
+        self, batch: Batch, choices: list[Choice], send: Send, accepted: asyncio.Event | None = None
+    ) -> Json:
         entries = [(choice.request, choice.size, partial(send, choice)) for choice in choices]
-        return usage_of(batch, await self._runner.run(entries, batch.params))
+        return usage_of(batch, await self._runner.run(entries, batch.params, accepted))
