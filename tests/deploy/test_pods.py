@@ -67,7 +67,7 @@ def test_the_pods_serve_resize_and_stop(checkpoint, tmp_path):
         wait_for(lambda: head.passes("gateway", "readiness"), 240)
         assert prefill.passes("ray", "liveness") and decode.passes("ray", "readiness")
         assert ready_hosts() == [("decode", decode.address), ("prefill", prefill.address)]
-        assert [p for p in prefill.running["ray"].processes() if "WorkerRank" in str(p.cmdline())]
+        assert [p for p in prefill.running["ray"].processes() if "RankActor" in str(p.cmdline())]
 
         test = node.start("test", objects["Pod", "disagg-test"]["spec"], "127.0.0.13")
         assert test.running["generate"].process.wait(60) == 0
