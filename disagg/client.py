@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     """
 
     max_tokens: int | None
+    min_tokens: int | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
@@ -48,6 +49,10 @@ class Options(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     prompt_logprobs: int | None
     json_schema: str | Mapping[str, Any] | None
+    choice: Sequence[str] | None
+    regex: str | None
+    grammar: str | None
+    priority: int | None
     # These are Chat's.
     tools: Sequence[pb.Tool | Mapping[str, Any]] | None
     tool_choice: str | None  # "auto", "none" or "required"
@@ -192,7 +197,7 @@ def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
 
 
 def _as_field(name: str, value: Any) -> Any:
-    if name == "stop" and isinstance(value, str):
+    if name in ("stop", "choice") and isinstance(value, str):
         return [value]
     if name == "tool_choice":
         return "TOOL_CHOICE_" + ("UNSPECIFIED" if value == "auto" else str(value).upper())

@@ -91,7 +91,7 @@ def test_values_are_read_as_their_keys_declare(tmp_path, encoding):
         "no",
         max_seqs=100,
         max_queue=1000,
-        served_model_name="1.10",
+        served_model_name=("1.10",),
         api_key=("12345",),
         allow_unauthenticated=True,
     )

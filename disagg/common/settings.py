@@ -21,6 +21,14 @@ Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = get_args(Role)
 PageSize = Literal[16, 32, 64, 128]
 PAGE_SIZES: tuple[int, ...] = get_args(PageSize)
+# vLLM's names.
+ToolCallParser = Literal[
+    "auto", "deepseek_v3", "deepseek_v31", "deepseek_v32", "glm45", "glm47", "hermes", "kimi_k2",
+    "kimi_k3",
+]  # fmt: skip
+ReasoningParser = Literal[
+    "auto", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "kimi_k3", "qwen3"
+]
 API_KEY_VARIABLE = "DISAGG_API_KEY"  # unlike a flag, the environment is hidden from other users
 
 
@@ -43,7 +51,10 @@ def _absolute_if_folder(name: Any) -> Any:
 
 Count = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=0, le=65535)]
-Strings = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
+Strings = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda v: (v,) if isinstance(v, str) else v, str | list[str]),
+]
 # Flags and YAML values arrive as text, which pydantic does not convert for a Literal of numbers.
 _AS_NUMBER = BeforeValidator(lambda v: int(v) if str(v).strip().isdecimal() else v)
 
@@ -195,10 +206,22 @@ class SidecarConfig(GatewayConfig):
 class ServeConfig(GatewayConfig, EngineConfig):
     """Settings of `disagg serve`: those of the gateway, the engines and the fleet."""
 
-    served_model_name: str | None = setting(
-        None, Group.MODEL, "The model's name in the APIs.", shown_default="MODEL")
+    served_model_name: Strings = setting(
+        (), Group.MODEL, "A name of the model in the APIs; replies carry the first.",
+        shown_default="MODEL", metavar="NAME", expected="a name or a list of names")
     chat_template: str | None = setting(
         None, Group.MODEL, "A Jinja chat template.", shown_default="the model's", metavar="FILE")
+    default_chat_template_kwargs: JsonObject = setting(
+        {}, Group.MODEL, "Chat template variables, unless a request sets them.")
+    tool_call_parser: ToolCallParser = setting(
+        "auto", Group.MODEL, "The format of tool calls; auto finds it from the chat template.")
+    reasoning_parser: ReasoningParser = setting(
+        "auto", Group.MODEL, "Says that the model reasons, even if its chat template does not.")
+    generation_config: str = setting(
+        "auto", Group.MODEL, "The source of sampling defaults: auto for the checkpoint, vllm for "
+        "neutral values, or a folder with a generation_config.json.")
+    override_generation_config: JsonObject = setting(
+        {}, Group.MODEL, "Sampling defaults, and max_new_tokens to cap every reply.")
 
     prefill: NonNegativeInt = setting(
         1, Group.FLEET, "Prefill workers; with 0, the decode workers also prefill.")

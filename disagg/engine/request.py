@@ -25,6 +25,8 @@ class SamplingParams(NamedTuple):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: LogitBias | None = None
+    min_tokens: int = 0
+    stop_bias: LogitBias | None = None  # bars the stop tokens, until there are `min_tokens`
 
     @property
     def penalised(self) -> bool:
@@ -64,6 +66,7 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None
     route: Route = Route.LOCAL
+    priority: int = 0  # lower values are admitted first, and preempted last
     salt: str = ""  # only requests with the same share a prefix
     # An import that finds at least this many of its tokens cached is computed here instead.
     local_from: int | None = None

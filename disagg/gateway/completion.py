@@ -48,7 +48,8 @@ class Completion:
         for token in event.token_ids:
             response.token_ids.append(token)
             if text and token not in self._stop_tokens:
-                text.push(token, response)
+                count = self.usage.completion_tokens + len(response.token_ids)
+                text.push(token, response, may_stop=count > self.job.min_tokens)
                 if text.ended:
                     break
         response.logprobs.extend(event.logprobs[: len(response.token_ids)])

@@ -1,8 +1,7 @@
 """Validates and tokenizes a GenerateRequest into a worker's Job."""
 
-import math
 import secrets
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from typing import NamedTuple
 
 import grpc
@@ -13,6 +12,7 @@ from disagg.gateway.chat.prompt import Prompt, chat_prompt, text_prompt
 from disagg.gateway.chat.reply_parser import ReplyParser
 from disagg.gateway.errors import ContextLengthError, FieldError
 from disagg.gateway.model_info import ModelInfo
+from disagg.gateway.sampling_defaults import check_ranges
 from disagg.tokenizer.tokenizer import Tokenizer
 from disagg.v1.inference_pb2 import GenerateRequest, Sampling
 from disagg.v1.worker_pb2 import Job
@@ -27,15 +27,6 @@ MAX_ID_LENGTH = 4096
 USUAL_CHARS_PER_TOKEN, MAX_CHARS_PER_TOKEN = 6, 32
 PIECE_CHARACTERS = 1 << 20
 _TOKENS_ADDED_BY_A_CUT = 64  # an upper bound
-
-_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
-    "temperature": (lambda x: x >= 0, "at least 0"),
-    "top_p": (lambda x: 0 < x <= 1, "above 0 and at most 1"),
-    "min_p": (lambda x: 0 <= x <= 1, "between 0 and 1"),
-    "repetition_penalty": (lambda x: x > 0, "above 0"),
-    "presence_penalty": (lambda x: -2 <= x <= 2, "between -2 and 2"),
-    "frequency_penalty": (lambda x: -2 <= x <= 2, "between -2 and 2"),
-}
 
 
 class Limits(NamedTuple):
@@ -65,12 +56,21 @@ def prepare(
     _check_logprobs(request, len(tokens), limits)
     _check_bias(request.sampling.logit_bias, limits)
     if prompt.grammar and stopping.ignore_eos:
-        raise FieldError("stopping.ignore_eos", "cannot go with a schema, whose output has to end")
+        raise FieldError(
+            "stopping.ignore_eos", "cannot go with structured output, which has to end"
+        )
+    max_tokens = _max_tokens(request, len(tokens), limits.max_model_len)
+    max_tokens = min(max_tokens, model_info.max_new_tokens or max_tokens)
+    if stopping.min_tokens > max_tokens:
+        detail = f"is {stopping.min_tokens}; the reply can have at most {max_tokens} tokens"
+        raise FieldError("stopping.min_tokens", detail)
     job = Job(
         request_id=request.request_id,
         tokens=tokens,
         prompt_length=len(tokens),
-        max_tokens=_max_tokens(request, len(tokens), limits.max_model_len),
+        max_tokens=max_tokens,
+        min_tokens=stopping.min_tokens,
+        priority=request.priority,
         sampling=_sampling(request.sampling, model_info),
         stop_tokens={
             *stopping.stop_token_ids,
@@ -182,10 +182,7 @@ def _sampling(requested: Sampling, model_info: ModelInfo) -> Sampling:
     sampling = Sampling(seed=secrets.randbits(64))
     sampling.MergeFrom(model_info.sampling_defaults)
     sampling.MergeFrom(requested)
-    for name, (allowed, limit) in _RANGES.items():
-        value = getattr(sampling, name)
-        if not (math.isfinite(value) and allowed(value)):
-            raise FieldError(f"sampling.{name}", f"is {value:g}; it must be finite and {limit}")
+    check_ranges(sampling)
     return sampling
 
 

@@ -48,12 +48,13 @@ class StopFilter:
         self._stops = list(stops)
         self._held = ""
         self.matched = ""  # the stop string that was found
+        self.armed = True  # if not, a stop string that ends in the pushed text is plain text
 
     def push(self, text: str) -> str:
         """Returns the text before any stop string. A suffix that could start one is held back."""
-        text = self._held + text
-        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if matches:
+        held, text = len(self._held), self._held + text
+        found = ((text.find(stop, max(0, held - len(stop) + 1)), stop) for stop in self._stops)
+        if self.armed and (matches := [(at + len(stop), at) for at, stop in found if at >= 0]):
             end, start = min(matches)
             self.matched, self._held = text[start:end], ""
             return text[:start]

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64isagg/v1/controller.proto\x12\tdisagg.v1\"\x1f\n\x0cWatchRequest\x12\x0f\n\x07release\x18\x01 \x01(\t\"\x16\n\x14GetModelFilesRequest\"\x89\x01\n\nModelFiles\x12\x0c\n\x04name\x18\x01 \x01(\t\x12/\n\x05\x66iles\x18\x02 \x03(\x0b\x32 .disagg.v1.ModelFiles.FilesEntry\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"P\n\x0cScaleRequest\x12\x14\n\x07prefill\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x06\x64\x65\x63ode\x18\x02 \x01(\rH\x01\x88\x01\x01\x42\n\n\x08_prefillB\t\n\x07_decode\"\x10\n\x0eRestartRequest\"\xfd\x02\n\x05\x46leet\x12\"\n\x07workers\x18\x01 \x03(\x0b\x32\x11.disagg.v1.Member\x12*\n\x05pools\x18\x02 \x03(\x0b\x32\x1b.disagg.v1.Fleet.PoolsEntry\x12\x36\n\x0b\x66ingerprint\x18\x03 \x03(\x0b\x32!.disagg.v1.Fleet.FingerprintEntry\x12-\n\ncontroller\x18\x04 \x01(\x0b\x32\x19.disagg.v1.ControllerInfo\x12\x0f\n\x07version\x18\x05 \x01(\x04\x12\x14\n\x0cmodel_digest\x18\x06 \x01(\t\x12\x0e\n\x06opened\x18\x07 \x01(\x08\x12\x0f\n\x07release\x18\x08 \x01(\t\x1a\x41\n\nPoolsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.disagg.v1.PoolSize:\x02\x38\x01\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\")\n\x08PoolSize\x12\x0e\n\x06wanted\x18\x01 \x01(\r\x12\r\n\x05least\x18\x02 \x01(\r\"@\n\x0e\x43ontrollerInfo\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x10\n\x08restarts\x18\x03 \x01(\r\"\xb5\x01\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12%\n\x05state\x18\x03 \x01(\x0e\x32\x16.disagg.v1.WorkerState\x12\x10\n\x08restarts\x18\x04 \x01(\r\x12\x10\n\x08progress\x18\x05 \x01(\x02\x12\r\n\x05\x65rror\x18\x06 \x01(\t\x12%\n\x08\x65ndpoint\x18\x07 \x01(\x0b\x32\x13.disagg.v1.Endpoint\x12\x10\n\x08outdated\x18\x08 \x01(\x08\"\xbb\x02\n\x08\x45ndpoint\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x12\n\nchunk_size\x18\x05 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\r\n\x05\x64type\x18\x07 \x01(\t\x12\x39\n\x0b\x66ingerprint\x18\x08 \x03(\x0b\x32$.disagg.v1.Endpoint.FingerprintEntry\x12\x11\n\tpage_size\x18\t \x01(\r\x12\x14\n\x0cprefix_pages\x18\n \x01(\r\x12\x15\n\rfollower_pids\x18\x0b \x03(\r\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01J\x04\x08\x0c\x10\r*\x92\x01\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15WORKER_STATE_STARTING\x10\x01\x12\x16\n\x12WORKER_STATE_READY\x10\x02\x12\x17\n\x13WORKER_STATE_FAILED\x10\x03\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x04\x32\xf7\x01\n\nController\x12\x34\n\x05Watch\x12\x17.disagg.v1.WatchRequest\x1a\x10.disagg.v1.Fleet0\x01\x12G\n\rGetModelFiles\x12\x1f.disagg.v1.GetModelFilesRequest\x1a\x15.disagg.v1.ModelFiles\x12\x32\n\x05Scale\x12\x17.disagg.v1.ScaleRequest\x1a\x10.disagg.v1.Fleet\x12\x36\n\x07Restart\x12\x19.disagg.v1.RestartRequest\x1a\x10.disagg.v1.Fleetb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64isagg/v1/controller.proto\x12\tdisagg.v1\"\x1f\n\x0cWatchRequest\x12\x0f\n\x07release\x18\x01 \x01(\t\"\x16\n\x14GetModelFilesRequest\"\x9a\x01\n\nModelFiles\x12\x0c\n\x04name\x18\x01 \x01(\t\x12/\n\x05\x66iles\x18\x02 \x03(\x0b\x32 .disagg.v1.ModelFiles.FilesEntry\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\x0f\n\x07options\x18\x04 \x01(\t\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"P\n\x0cScaleRequest\x12\x14\n\x07prefill\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x06\x64\x65\x63ode\x18\x02 \x01(\rH\x01\x88\x01\x01\x42\n\n\x08_prefillB\t\n\x07_decode\"\x10\n\x0eRestartRequest\"\xfd\x02\n\x05\x46leet\x12\"\n\x07workers\x18\x01 \x03(\x0b\x32\x11.disagg.v1.Member\x12*\n\x05pools\x18\x02 \x03(\x0b\x32\x1b.disagg.v1.Fleet.PoolsEntry\x12\x36\n\x0b\x66ingerprint\x18\x03 \x03(\x0b\x32!.disagg.v1.Fleet.FingerprintEntry\x12-\n\ncontroller\x18\x04 \x01(\x0b\x32\x19.disagg.v1.ControllerInfo\x12\x0f\n\x07version\x18\x05 \x01(\x04\x12\x14\n\x0cmodel_digest\x18\x06 \x01(\t\x12\x0e\n\x06opened\x18\x07 \x01(\x08\x12\x0f\n\x07release\x18\x08 \x01(\t\x1a\x41\n\nPoolsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.disagg.v1.PoolSize:\x02\x38\x01\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\")\n\x08PoolSize\x12\x0e\n\x06wanted\x18\x01 \x01(\r\x12\r\n\x05least\x18\x02 \x01(\r\"@\n\x0e\x43ontrollerInfo\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x10\n\x08restarts\x18\x03 \x01(\r\"\xb5\x01\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12%\n\x05state\x18\x03 \x01(\x0e\x32\x16.disagg.v1.WorkerState\x12\x10\n\x08restarts\x18\x04 \x01(\r\x12\x10\n\x08progress\x18\x05 \x01(\x02\x12\r\n\x05\x65rror\x18\x06 \x01(\t\x12%\n\x08\x65ndpoint\x18\x07 \x01(\x0b\x32\x13.disagg.v1.Endpoint\x12\x10\n\x08outdated\x18\x08 \x01(\x08\"\xbb\x02\n\x08\x45ndpoint\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x12\n\nchunk_size\x18\x05 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\r\n\x05\x64type\x18\x07 \x01(\t\x12\x39\n\x0b\x66ingerprint\x18\x08 \x03(\x0b\x32$.disagg.v1.Endpoint.FingerprintEntry\x12\x11\n\tpage_size\x18\t \x01(\r\x12\x14\n\x0cprefix_pages\x18\n \x01(\r\x12\x15\n\rfollower_pids\x18\x0b \x03(\r\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01J\x04\x08\x0c\x10\r*\x92\x01\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15WORKER_STATE_STARTING\x10\x01\x12\x16\n\x12WORKER_STATE_READY\x10\x02\x12\x17\n\x13WORKER_STATE_FAILED\x10\x03\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x04\x32\xf7\x01\n\nController\x12\x34\n\x05Watch\x12\x17.disagg.v1.WatchRequest\x1a\x10.disagg.v1.Fleet0\x01\x12G\n\rGetModelFiles\x12\x1f.disagg.v1.GetModelFilesRequest\x1a\x15.disagg.v1.ModelFiles\x12\x32\n\x05Scale\x12\x17.disagg.v1.ScaleRequest\x1a\x10.disagg.v1.Fleet\x12\x36\n\x07Restart\x12\x19.disagg.v1.RestartRequest\x1a\x10.disagg.v1.Fleetb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,36 +39,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FLEET_FINGERPRINTENTRY']._serialized_options = b'8\001'
   _globals['_ENDPOINT_FINGERPRINTENTRY']._loaded_options = None
   _globals['_ENDPOINT_FINGERPRINTENTRY']._serialized_options = b'8\001'
-  _globals['_WORKERSTATE']._serialized_start=1334
-  _globals['_WORKERSTATE']._serialized_end=1480
+  _globals['_WORKERSTATE']._serialized_start=1351
+  _globals['_WORKERSTATE']._serialized_end=1497
   _globals['_WATCHREQUEST']._serialized_start=41
   _globals['_WATCHREQUEST']._serialized_end=72
   _globals['_GETMODELFILESREQUEST']._serialized_start=74
   _globals['_GETMODELFILESREQUEST']._serialized_end=96
   _globals['_MODELFILES']._serialized_start=99
-  _globals['_MODELFILES']._serialized_end=236
-  _globals['_MODELFILES_FILESENTRY']._serialized_start=192
-  _globals['_MODELFILES_FILESENTRY']._serialized_end=236
-  _globals['_SCALEREQUEST']._serialized_start=238
-  _globals['_SCALEREQUEST']._serialized_end=318
-  _globals['_RESTARTREQUEST']._serialized_start=320
-  _globals['_RESTARTREQUEST']._serialized_end=336
-  _globals['_FLEET']._serialized_start=339
-  _globals['_FLEET']._serialized_end=720
-  _globals['_FLEET_POOLSENTRY']._serialized_start=603
-  _globals['_FLEET_POOLSENTRY']._serialized_end=668
-  _globals['_FLEET_FINGERPRINTENTRY']._serialized_start=670
-  _globals['_FLEET_FINGERPRINTENTRY']._serialized_end=720
-  _globals['_POOLSIZE']._serialized_start=722
-  _globals['_POOLSIZE']._serialized_end=763
-  _globals['_CONTROLLERINFO']._serialized_start=765
-  _globals['_CONTROLLERINFO']._serialized_end=829
-  _globals['_MEMBER']._serialized_start=832
-  _globals['_MEMBER']._serialized_end=1013
-  _globals['_ENDPOINT']._serialized_start=1016
-  _globals['_ENDPOINT']._serialized_end=1331
-  _globals['_ENDPOINT_FINGERPRINTENTRY']._serialized_start=670
-  _globals['_ENDPOINT_FINGERPRINTENTRY']._serialized_end=720
-  _globals['_CONTROLLER']._serialized_start=1483
-  _globals['_CONTROLLER']._serialized_end=1730
+  _globals['_MODELFILES']._serialized_end=253
+  _globals['_MODELFILES_FILESENTRY']._serialized_start=209
+  _globals['_MODELFILES_FILESENTRY']._serialized_end=253
+  _globals['_SCALEREQUEST']._serialized_start=255
+  _globals['_SCALEREQUEST']._serialized_end=335
+  _globals['_RESTARTREQUEST']._serialized_start=337
+  _globals['_RESTARTREQUEST']._serialized_end=353
+  _globals['_FLEET']._serialized_start=356
+  _globals['_FLEET']._serialized_end=737
+  _globals['_FLEET_POOLSENTRY']._serialized_start=620
+  _globals['_FLEET_POOLSENTRY']._serialized_end=685
+  _globals['_FLEET_FINGERPRINTENTRY']._serialized_start=687
+  _globals['_FLEET_FINGERPRINTENTRY']._serialized_end=737
+  _globals['_POOLSIZE']._serialized_start=739
+  _globals['_POOLSIZE']._serialized_end=780
+  _globals['_CONTROLLERINFO']._serialized_start=782
+  _globals['_CONTROLLERINFO']._serialized_end=846
+  _globals['_MEMBER']._serialized_start=849
+  _globals['_MEMBER']._serialized_end=1030
+  _globals['_ENDPOINT']._serialized_start=1033
+  _globals['_ENDPOINT']._serialized_end=1348
+  _globals['_ENDPOINT_FINGERPRINTENTRY']._serialized_start=687
+  _globals['_ENDPOINT_FINGERPRINTENTRY']._serialized_end=737
+  _globals['_CONTROLLER']._serialized_start=1500
+  _globals['_CONTROLLER']._serialized_end=1747
 # @@protoc_insertion_point(module_scope)

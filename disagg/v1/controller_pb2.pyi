@@ -31,7 +31,7 @@ class GetModelFilesRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ModelFiles(_message.Message):
-    __slots__ = ("name", "files", "digest")
+    __slots__ = ("name", "files", "digest", "options")
     class FilesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -42,10 +42,12 @@ class ModelFiles(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
     name: str
     files: _containers.ScalarMap[str, bytes]
     digest: str
-    def __init__(self, name: _Optional[str] = ..., files: _Optional[_Mapping[str, bytes]] = ..., digest: _Optional[str] = ...) -> None: ...
+    options: str
+    def __init__(self, name: _Optional[str] = ..., files: _Optional[_Mapping[str, bytes]] = ..., digest: _Optional[str] = ..., options: _Optional[str] = ...) -> None: ...
 
 class ScaleRequest(_message.Message):
     __slots__ = ("prefill", "decode")

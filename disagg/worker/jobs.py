@@ -3,7 +3,7 @@
 import asyncio
 import time
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -26,6 +26,9 @@ from disagg.engine.thread import EngineThread
 from disagg.v1.inference_pb2 import PromptLogprobs, Sampling, TokenLogprobs
 from disagg.v1.worker_pb2 import Job
 from disagg.worker.grammars import Grammars
+
+# A stop token's bias under min_tokens. It is finite, so a grammar that allows no other can end.
+BARRED = -1e30
 
 
 @dataclass
@@ -50,27 +53,12 @@ class Jobs:
     ) -> Iterator[tuple[Request, asyncio.Queue[Event]]]:
         if self.draining:
             raise CallError(grpc.StatusCode.UNAVAILABLE, "this worker is draining")
-        tokens = np.asarray(job.tokens, np.uint32)  # a list of a long prompt takes 10 ms
-        self._check(job, tokens, route)
+        self._check(job, route)
         if not accepted_before:
             self._check_queue()
-        request = Request(
-            tokens=array("I", tokens.tobytes()),
-            prompt_length=job.prompt_length,
-            max_tokens=job.max_tokens,
-            sampling=_sampling(job.sampling),
-            stop_tokens=frozenset(job.stop_tokens),
-            logprobs=job.logprobs if job.HasField("logprobs") else None,
-            route=route,
-            salt=job.cache_salt,
-            local_from=local_from,
-            grammar_state=grammar_state,
-        )
-        if job.HasField("prompt_logprobs") and not request.output_length:
-            request.prompt_logprobs = PromptLogprobArrays.blank(
-                len(tokens) - 1, job.prompt_logprobs
-            )
-        about = fields(request_id=job.request_id, route=route.name.lower(), tokens=len(tokens))
+        request = request_of(job, grammar_state, self.thread.engine.runner.model.vocab_size)
+        request.route, request.local_from = route, local_from
+        about = fields(request_id=job.request_id, route=route.name.lower(), tokens=len(job.tokens))
         request_log.info("request taken", extra=about)
         inbox = self.thread.add(request)
         try:
@@ -84,12 +72,13 @@ class Jobs:
         else:
             self.thread.remove(request)
 
-    def _check(self, job: Job, tokens: np.ndarray, route: Route) -> None:
+    def _check(self, job: Job, route: Route) -> None:
         engine = self.thread.engine
         total = job.prompt_length + job.max_tokens
         if not 0 < job.prompt_length <= len(job.tokens) < total:
             raise CallError(grpc.StatusCode.INVALID_ARGUMENT, "the job has nothing to generate")
-        if max([tokens.max(), *job.sampling.logit_bias]) >= engine.runner.model.vocab_size:
+        highest = np.asarray(job.tokens, np.uint32).max()
+        if max([highest, *job.sampling.logit_bias]) >= engine.runner.model.vocab_size:
             raise CallError(grpc.StatusCode.INVALID_ARGUMENT, "a token is outside the vocabulary")
         needed = len(job.tokens) if route is Route.EXPORT else total
         if needed > engine.max_model_len:
@@ -105,11 +94,35 @@ class Jobs:
             raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
 
 
-def _sampling(message: Sampling) -> SamplingParams:
-    values = {name: getattr(message, name) for name in SamplingParams._fields}
-    bias = dict(values.pop("logit_bias"))
+def request_of(job: Job, grammar_state: GrammarState | None, vocab_size: int) -> Request:
+    tokens = np.asarray(job.tokens, np.uint32)  # a list of a long prompt takes 10 ms
+    request = Request(
+        tokens=array("I", tokens.tobytes()),
+        prompt_length=job.prompt_length,
+        max_tokens=job.max_tokens,
+        sampling=_sampling(job, vocab_size),
+        stop_tokens=frozenset(job.stop_tokens),
+        logprobs=job.logprobs if job.HasField("logprobs") else None,
+        priority=job.priority,
+        salt=job.cache_salt,
+        grammar_state=grammar_state,
+    )
+    if job.HasField("prompt_logprobs") and not request.output_length:
+        request.prompt_logprobs = PromptLogprobArrays.blank(len(tokens) - 1, job.prompt_logprobs)
+    return request
+
+
+def _sampling(job: Job, vocab_size: int) -> SamplingParams:
+    values = {name: getattr(job.sampling, name) for name in Sampling.DESCRIPTOR.fields_by_name}
+    values["logit_bias"] = _bias(job.sampling.logit_bias)
+    barred = {token: BARRED for token in job.stop_tokens if job.min_tokens and token < vocab_size}
+    return SamplingParams(**values, min_tokens=job.min_tokens, stop_bias=_bias(barred))
+
+
+def _bias(by_token: Mapping[int, float]) -> LogitBias | None:
+    bias = dict(by_token)
     arrays = np.array(list(bias), np.int64), np.array(list(bias.values()), np.float32)
-    return SamplingParams(**values, logit_bias=LogitBias(*arrays) if bias else None)
+    return LogitBias(*arrays) if bias else None
 
 
 def prompt_logprobs_of(request: Request) -> PromptLogprobs | None:

@@ -2,8 +2,8 @@ from disagg.engine.request import Request, Route
 from disagg.engine.scheduler.scheduler import Scheduler
 
 
-def add(scheduler, length, max_tokens=5, route=Route.LOCAL):
-    request = Request([0] * length, length, max_tokens, route=route)
+def add(scheduler, length, max_tokens=5, **fields):
+    request = Request([0] * length, length, max_tokens, **fields)
     scheduler.add(request)
     return request
 
@@ -68,3 +68,23 @@ def test_the_youngest_gives_way():
     assert step(scheduler) == [(1, True)] and list(scheduler.waiting) == [younger]
     scheduler.remove(older)
     assert step(scheduler) == [(5, False)]
+
+
+def test_priority_orders_the_queue_and_picks_the_victim():
+    scheduler = Scheduler(pages=2, slots=2, page_size=4, chunk_size=99)
+    background = add(scheduler, 3, priority=1)
+    step(scheduler)
+    urgent = add(scheduler, 4, priority=-1)
+    step(scheduler)
+    late, first, second = (add(scheduler, 8, priority=p) for p in (1, 0, 0))
+    assert step(scheduler) == [(1, True)] and list(scheduler.admitted) == [urgent]
+    assert list(scheduler.waiting) == [first, second, background, late]
+
+
+def test_priority_comes_before_length_in_a_chunk():
+    scheduler = Scheduler(pages=99, slots=9, page_size=4, chunk_size=8)
+    add(scheduler, 99)
+    step(scheduler)
+    short, urgent = add(scheduler, 4), add(scheduler, 40, priority=-1)
+    step(scheduler)
+    assert (short.computed, urgent.computed) == (0, 4)

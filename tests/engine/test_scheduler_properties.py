@@ -44,7 +44,7 @@ class World:
         tokens = (earlier + [rng.randrange(1000) for _ in range(length)])[:length]
         self.histories.append(tokens)
         request = Request(tokens, length, rng.randint(2, room - length), route=rng.choice([*Route]))
-        request.local_from = rng.choice([None, 1, 6])
+        request.local_from, request.priority = rng.choice([None, 1, 6]), length % 3
         request.sampling = SamplingParams(
             repetition_penalty=rng.choice([1, 2]) if self.drafts else 2
         )
@@ -159,6 +159,8 @@ class World:
         assert sorted(map(id, [*scheduler.waiting, *scheduler.admitted])) == sorted(
             map(id, self.live)
         )
+        priorities = [request.priority for request in scheduler.waiting]
+        assert priorities == sorted(priorities)
         assert not any(request.pages or request.slot >= 0 for request in scheduler.waiting)
         pages = [page for request in scheduler.admitted for page in request.pages]
         slots = [request.slot for request in scheduler.admitted]

@@ -219,7 +219,7 @@ REFUSED = [
     ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
     ({"audio": {"voice": "a"}}, "audio"),
     ({"best_of": 3}, "best_of"),
-    ({"min_tokens": 3}, "min_tokens"),
+    ({"min_tokens": 99}, "min_tokens"),
     ({"max_tokens": True}, "max_tokens"),
     ({"stop_token_ids": [-1]}, "stop_token_ids"),
     ({"messages": [5]}, "messages[0]"),

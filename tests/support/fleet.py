@@ -15,7 +15,7 @@ from disagg.common.settings import ServeConfig
 from disagg.distributed.process_group import Rendezvous
 from disagg.engine.scheduler.scheduler import Scheduler
 from disagg.gateway.api.authentication import Authentication
-from disagg.gateway.model_info import ModelInfo
+from disagg.gateway.model_info import load_model_info
 from disagg.gateway.server import Gateway
 from disagg.kv_transfer.transports.grpc_transport import READ
 from disagg.v1.controller_pb2 import WORKER_STATE_READY, Fleet, Member
@@ -63,8 +63,10 @@ class LocalFleet:
     def __init__(self, folder, settings):
         self.folder, self._settings = folder, SMALL | dict(grpc_port=0, http_port=0) | settings
         self.workers, self.ranks, self.members, self._ports = {}, {}, {}, {}
-        config = ServeConfig(str(folder), **self._settings)
-        self.gateway = Gateway(ModelInfo.read(folder, "tiny"), config, Authentication.read(config))
+        config = ServeConfig(str(folder), **{"served_model_name": "tiny"} | self._settings)
+        self.gateway = Gateway(
+            load_model_info(folder, config)[0], config, Authentication.read(config)
+        )
         self.credentials = self.gateway.auth.cluster
         self.cleanup = contextlib.AsyncExitStack()
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from disagg.engine.plan import Draw
-from disagg.engine.request import Token
+from disagg.engine.request import LogitBias, Token
 from disagg_kernels.sampling import Rule, Rules
 
 _GREEDY_BELOW = 1e-6
@@ -62,10 +62,15 @@ class Sampler:
     def sample(self, logits: Tensor, draws: Sequence[Draw], slots: Sequence[int]) -> Samples:
         """Samples from each row of fp32 `logits` [rows, vocabulary], which it does not change."""
         penalised = [row for row, d in enumerate(draws) if d.sampling.penalised]
-        biased = [row for row, d in enumerate(draws) if d.sampling.logit_bias]
-        scores = logits.clone() if penalised or biased else logits
-        if biased:
-            self._add_bias(scores, draws)
+        biases = [(row, bias) for row, d in enumerate(draws) if (bias := d.sampling.logit_bias)]
+        biases += [
+            (row, bias)
+            for row, d in enumerate(draws)
+            if d.number < d.sampling.min_tokens and (bias := d.sampling.stop_bias)
+        ]
+        scores = logits.clone() if penalised or biases else logits
+        if biases:
+            self._add_biases(scores, biases)
         if penalised:
             for row in penalised:
                 self._prime(slots[row], draws[row])
@@ -82,10 +87,9 @@ class Sampler:
             logprobs = everything.gather(1, ids[:, None])[:, 0], top.values, top.indices
         return Samples(ids, logits.sum(1), logprobs)
 
-    def _add_bias(self, scores: Tensor, draws: Sequence[Draw]) -> None:
-        biases = {row: bias for row, d in enumerate(draws) if (bias := d.sampling.logit_bias)}
-        places = np.concatenate([row * scores.shape[1] + bias.ids for row, bias in biases.items()])
-        values = np.concatenate([bias.values for bias in biases.values()])
+    def _add_biases(self, scores: Tensor, biases: list[tuple[int, LogitBias]]) -> None:
+        places = np.concatenate([row * scores.shape[1] + bias.ids for row, bias in biases])
+        values = np.concatenate([bias.values for _, bias in biases])
         scores.view(-1).index_add_(0, self._upload(places), self._upload(values))
 
     def _prime(self, slot: int, draw: Draw) -> None:

@@ -7,12 +7,16 @@ a KV transfer or has its sampling deferred, and is never preempted.
 A step may be scheduled before the last one's tokens are known. Those tokens are *pending*.
 """
 
+from bisect import insort_left, insort_right
 from collections import deque
+from operator import attrgetter
 
 from disagg.engine.plan import PENDING, Draw, Scoring, Work, draft_room
 from disagg.engine.request import Request, Route
 from disagg.engine.scheduler.prefix_cache import NO_MATCH, PrefixCache
 from disagg.kv_cache.shared_allocator import SharedAllocator
+
+_PRIORITY = attrgetter("priority")
 
 
 class Scheduler:
@@ -23,7 +27,7 @@ class Scheduler:
         self.pages, self.slots = SharedAllocator(pages), SharedAllocator(slots)
         self.prefixes: PrefixCache | None = None
         self._page_size, self._chunk_size = page_size, chunk_size
-        self.waiting: deque[Request] = deque()
+        self.waiting: deque[Request] = deque()  # by priority, then arrival
         self.admitted: dict[Request, None] = {}  # oldest first
         self.preemptions = 0
 
@@ -33,7 +37,7 @@ class Scheduler:
         self.prefixes = PrefixCache(self.pages, self._page_size, snapshots, saved_from, reads_ahead)
 
     def add(self, request: Request) -> None:
-        self.waiting.append(request)
+        insort_right(self.waiting, request, key=_PRIORITY)
 
     def remove(self, request: Request) -> None:
         if request in self.admitted:
@@ -47,8 +51,7 @@ class Scheduler:
         none, it is admitted anew, since prefill cannot resume from the pages that it shares."""
         request.route = Route.LOCAL
         if not computed:
-            self._evict(request)
-            self.waiting.appendleft(request)
+            self._requeue(request)
         else:
             request.computed, request.runnable = computed, True
             if self.prefixes:
@@ -96,8 +99,9 @@ class Scheduler:
             request.pending -= 1
 
     def _grow(self) -> None:
-        """Allocates pages for the next tokens. The oldest requests preempt the youngest."""
-        running = deque(request for request in self.admitted if self._wants_a_step(request))
+        """Allocates pages for the next tokens. The victim of a preemption is the request with the
+        highest priority value, and the youngest of those."""
+        running = deque(sorted(filter(self._wants_a_step, self.admitted), key=_PRIORITY))
         while running:
             request = running.popleft()
             short = self._pages_short(request)
@@ -107,7 +111,7 @@ class Scheduler:
                 request.pages += self.pages.take(short)
 
     def _admit(self) -> list[Request]:
-        """Admits in order of arrival, skipping requests whose prefix is being prefilled."""
+        """Admits in the queue's order, skipping requests whose prefix is being prefilled."""
         admitted, passed_over, in_progress = [], [], None
         while self.waiting and self.slots.free and not (request := self.waiting[0]).pending:
             if self.prefixes and not request.scoring:
@@ -180,9 +184,12 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         """Frees a request's KV cache, which is recomputed when it is admitted again."""
-        self._evict(request)
-        self.waiting.appendleft(request)
+        self._requeue(request)
         self.preemptions += 1
+
+    def _requeue(self, request: Request) -> None:
+        self._evict(request)
+        insort_left(self.waiting, request, key=_PRIORITY)
 
     def _evict(self, request: Request) -> None:
         del self.admitted[request]
@@ -203,12 +210,13 @@ def _scoring(request: Request, end: int) -> Scoring | None:
 
 def _share_chunk(left: dict[Request, int], budget: int) -> dict[Request, int]:
     """Divides a step's prefill budget. The oldest prompt gets half, so it never starves. The rest
-    goes to those nearest their end, so a short prompt does not wait behind a long one."""
+    goes by priority, then to those nearest their end, so that a short prompt does not wait behind
+    a long one."""
     shares = dict.fromkeys(left, 0)
     if oldest := next(iter(left), None):
         shares[oldest] = min(left[oldest], -(-budget // 2))
         budget -= shares[oldest]
-    for request in sorted(left, key=left.__getitem__):
+    for request in sorted(left, key=lambda r: (r.priority, left[r])):
         more = min(left[request] - shares[request], budget)
         shares[request] += more
         budget -= more

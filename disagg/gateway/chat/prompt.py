@@ -11,8 +11,10 @@ from disagg.gateway.chat.formats.conversation import ChatError, Message
 from disagg.gateway.chat.formats.parameters import arguments_schema
 from disagg.gateway.chat.formats.template import Arguments
 from disagg.gateway.chat.grammars import schemas
+from disagg.gateway.chat.grammars.constraints import Constraint, has_constraint, read_constraint
 from disagg.gateway.chat.grammars.reply_grammar import Thinking, ToolSpec, reply_grammar
 from disagg.gateway.chat.grammars.schemas import Schema, SchemaError
+from disagg.gateway.chat.renderer import RESERVED_VARIABLES
 from disagg.gateway.chat.reply_parser import ReplyParser
 from disagg.gateway.errors import FieldError
 from disagg.gateway.model_info import ModelInfo
@@ -20,7 +22,6 @@ from disagg.tokenizer.tokenizer import Piece, Tokenizer
 from disagg.v1 import inference_pb2 as pb
 
 MAX_TOOLS, MAX_TOOL_NAME_LENGTH = 1024, 256
-_RESERVED_VARIABLES = "messages", "tools", "add_generation_prompt", "continue_final_message"
 
 
 class Prompt(NamedTuple):
@@ -43,7 +44,7 @@ def chat_prompt(request: pb.GenerateRequest, model_info: ModelInfo, tokenizer: T
         rendered = model_info.render_chat(_messages(chat), tools, _variables(chat))
     text = rendered if isinstance(rendered, str) else "".join(piece.text for piece in rendered)
     prompt = Prompt(text, None if isinstance(rendered, str) else rendered)
-    if not (chat.parse_reply or tools or request.json_schema):
+    if not (chat.parse_reply or tools or request.json_schema or has_constraint(request)):
         return prompt
     if tools and chat.tool_choice == pb.TOOL_CHOICE_NONE:
         first, *rest = tokenizer.split(fmt.calls_open)
@@ -80,7 +81,7 @@ def _grammar(
     tools = [t for t in chat.tools if t.name in parameters and chat.required_tool in ("", t.name)]
     if not (forced or schema is not None or any(tool.strict for tool in tools)):
         return ""
-    content: Schema | Literal["any", "none"]
+    content: Schema | Constraint | Literal["any", "none"]
     content = "none" if forced else "any" if schema is None else schema
     if schema is not None and tools:
         _content_grammar(schema)  # alone first, so that its errors do not name the tools
@@ -93,7 +94,9 @@ def _grammar(
     return grammar
 
 
-def _content_schema(request: pb.GenerateRequest) -> Schema | None:
+def _content_schema(request: pb.GenerateRequest) -> Schema | Constraint | None:
+    if has_constraint(request):
+        return read_constraint(request)
     if not request.json_schema:
         return None
     with _as_field_error("json_schema"):
@@ -101,7 +104,9 @@ def _content_schema(request: pb.GenerateRequest) -> Schema | None:
     return _object("json_schema", request.json_schema)
 
 
-def _content_grammar(schema: Schema) -> str:
+def _content_grammar(schema: Schema | Constraint) -> str:
+    if isinstance(schema, Constraint):
+        return schema.lark
     with _as_field_error("json_schema"):
         schemas.check_grammar(grammar := "start: " + schemas.json_rule(schema))
     return grammar
@@ -166,7 +171,7 @@ def _tools(chat: pb.Chat) -> list[dict[str, Any]]:
 
 def _variables(chat: pb.Chat) -> dict[str, Any]:
     variables = _object("chat.template_kwargs", chat.template_kwargs or "{}")
-    if taken := [name for name in _RESERVED_VARIABLES if name in variables]:
+    if taken := [name for name in RESERVED_VARIABLES if name in variables]:
         raise FieldError("chat.template_kwargs", f"cannot set {taken[0]}")
     return variables
 

@@ -1,7 +1,7 @@
 """Selects a model's chat template, and renders messages into a prompt."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,6 +14,8 @@ from disagg.gateway.chat.formats.base import ReplyFormat
 from disagg.gateway.chat.formats.conversation import ChatError, Messages, Tools
 from disagg.gateway.chat.formats.template import Template
 from disagg.tokenizer.tokenizer import Piece
+
+RESERVED_VARIABLES = "messages", "tools", "add_generation_prompt", "continue_final_message"
 
 Render = Callable[[Messages, Tools, Mapping[str, Any]], str | list[Piece]]
 _BUILT_IN_RENDERERS: dict[str, Render] = {
@@ -29,6 +31,7 @@ class ChatRenderer:
     with_tools: Render
     may_think: bool = False  # even if the prompt has not opened the reasoning
     knows_developer: bool = False
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of the template's variables
 
     def __call__(
         self, messages: Messages, tools: Tools = (), variables: Mapping[str, Any] | None = None
@@ -40,23 +43,29 @@ class ChatRenderer:
         messages = conversation.with_results_in_order(messages)
         if self.fmt.numbers_calls:
             messages = conversation.with_numbered_calls(messages)
-        variables = dict(variables or {})
-        for name, other in (("thinking", "enable_thinking"), ("enable_thinking", "thinking")):
-            if other in variables:  # families differ in what they call it
-                variables.setdefault(name, variables[other])
+        variables = _with_both_names(self.defaults) | _with_both_names(variables or {})
         return (self.with_tools if tools else self.plain)(messages, tools, variables)
 
 
-def renderer_for(family: str, folder: Path, template_file: str | None) -> ChatRenderer:
+def _with_both_names(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """Families differ in what they call the switch for reasoning."""
+    names = "thinking", "enable_thinking"
+    implied = {n: variables[given] for given in names if given in variables for n in names}
+    return {**implied, **variables}
+
+
+def renderer_for(
+    family: str, folder: Path, template_file: str | None, fmt: ReplyFormat | None = None
+) -> ChatRenderer:
     """Uses --chat-template, else the checkpoint's template, else a built-in renderer."""
     settings = hub.read_json(folder / "tokenizer_config.json", optional=True)
     sources = _templates(folder, settings, template_file)
     if (source := sources.get("default")) is None:
         missing = _refusing(f"this {family} checkpoint has no chat template; give --chat-template")
         render = _BUILT_IN_RENDERERS.get(family, missing)
-        return ChatRenderer(format_for(family, ""), render, render)
+        return ChatRenderer(fmt or format_for(family, ""), render, render)
     tool_source = sources.get("tool_use", source)
-    fmt = format_for(family, tool_source)
+    fmt = fmt or format_for(family, tool_source)
     try:
         templates = {text: Template(text, settings, fmt) for text in {source, tool_source}}
     except jinja2.TemplateSyntaxError as error:

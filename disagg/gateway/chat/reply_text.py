@@ -32,7 +32,8 @@ class ReplyText:
     def stop_string(self) -> str:
         return self._stops.matched
 
-    def push(self, token: int, response: GenerateResponse) -> None:
+    def push(self, token: int, response: GenerateResponse, may_stop: bool = True) -> None:
+        self._stops.armed = may_stop
         self._parse(self._detokenizer.push(token), response)
 
     def flush(self, response: GenerateResponse) -> None:

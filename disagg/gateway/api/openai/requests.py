@@ -16,7 +16,9 @@ from disagg.gateway.api.body import (
     parse_body,
 )
 from disagg.gateway.api.errors import ApiError
+from disagg.gateway.api.openai import structured_outputs
 from disagg.gateway.api.openai.messages import Message, Tool
+from disagg.gateway.api.openai.structured_outputs import StructuredOutputs
 from disagg.gateway.chat import json_text
 from disagg.gateway.validation import MAX_BIASES
 from disagg.v1 import inference_pb2 as pb
@@ -25,7 +27,7 @@ MAX_N, MAX_CHOICES, MAX_TOTAL_BYTES = 128, 1024, 256 << 20
 
 _IGNORED = (
     "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
-    "prompt_cache_retention", "prompt_cache_options", "prediction", "priority", "request_id",
+    "prompt_cache_retention", "prompt_cache_options", "prediction", "request_id",
     "tool_stream",
 )  # fmt: skip
 # Options that are not implemented, each with the value at which it does nothing.
@@ -111,6 +113,8 @@ class BaseRequest(Body, extra="allow"):
     ignore_eos: bool = False
     cache_salt: str = ""
     response_format: Annotated[ResponseFormat | None, _EMPTY_IS_ABSENT] = None
+    structured_outputs: Annotated[StructuredOutputs | None, _EMPTY_IS_ABSENT] = None
+    priority: Int = Field(0, ge=-1 << 63, lt=1 << 63)
     n: Int = Field(1, ge=1, le=MAX_N)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -118,7 +122,7 @@ class BaseRequest(Body, extra="allow"):
     @field_validator("model")
     @classmethod
     def _is_served(cls, name: str, info: ValidationInfo) -> str:
-        return name and check_model(name, str(info.context))
+        return name and check_model(name, tuple(info.context or ()))
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -131,10 +135,10 @@ class BaseRequest(Body, extra="allow"):
         return bias
 
     @classmethod
-    def parse(cls, source: bytes, served_model: str) -> Batch:
+    def parse(cls, source: bytes, served_names: tuple[str, ...]) -> Batch:
         """Parses a body, or raises ApiError. It touches no shared state."""
         try:
-            return parse_body(cls, source, served_model)._batch()
+            return parse_body(cls, source, served_names)._batch()
         except RecursionError:
             raise ApiError("the body is nested too deeply") from None
 
@@ -153,18 +157,14 @@ class BaseRequest(Body, extra="allow"):
                 choice.MergeFrom(prompt)
                 if self.seed is not None:
                     choice.sampling.seed = (self.seed + index) % (1 << 64)
+        params = self.PARAMS | (structured_outputs.PARAMS if self.structured_outputs else {})
         usage, echo = self.stream_options.include_usage, getattr(self, "echo", False)
-        return Batch(choices, sizes, self.n, self.stream, usage, echo, max_tokens == 0, self.PARAMS)
+        return Batch(choices, sizes, self.n, self.stream, usage, echo, max_tokens == 0, params)
 
     def _prompts(self) -> Iterator[pb.GenerateRequest]:
         raise NotImplementedError
 
     def _shared(self, max_tokens: int | None) -> pb.GenerateRequest:
-        # Load generators send min_tokens with ignore_eos, where it has no effect.
-        if self.min_tokens and (self.stop or self.stop_token_ids or not self.ignore_eos):
-            raise ApiError("min_tokens is not supported", "min_tokens", code=UNSUPPORTED)
-        if self.min_tokens > (max_tokens or 0):
-            raise ApiError(f"min_tokens must be from 0 to {max_tokens or 0}", "min_tokens")
         for name, value in (self.model_extra or {}).items():
             no_op = self.n if name == "best_of" else _NO_OPS.get(name)
             if name not in _IGNORED and value != no_op:
@@ -172,12 +172,21 @@ class BaseRequest(Body, extra="allow"):
         sampling = self.model_dump(include=set(pb.Sampling.DESCRIPTOR.fields_by_name) - {"seed"})
         sampling["top_k"] = self.top_k and max(self.top_k, 0)  # -1 means all, as 0 does
         sampling["logit_bias"] = {int(token): bias or 0 for token, bias in self.logit_bias.items()}
-        stops = self.model_dump(include={"stop", "stop_token_ids", "ignore_eos"})
+        stops = self.model_dump(include={"stop", "stop_token_ids", "ignore_eos", "min_tokens"})
         return pb.GenerateRequest(
             sampling=pb.Sampling(**sampling),
             stopping=pb.Stopping(max_tokens=max_tokens, **stops),
             cache_salt=self.cache_salt,
-            json_schema=self.response_format.schema_text() if self.response_format else "",
+            priority=self.priority,
+            **self._structure(),
+        )
+
+    def _structure(self) -> dict[str, Any]:
+        schema = self.response_format.schema_text() if self.response_format else ""
+        if schema and self.structured_outputs:
+            raise ApiError("give structured_outputs or response_format", "structured_outputs")
+        return (
+            self.structured_outputs.fields() if self.structured_outputs else {"json_schema": schema}
         )
 
 
@@ -262,8 +271,10 @@ class ChatRequest(BaseRequest):
         return json_text.dumps(variables) if variables else ""
 
 
-def check_model(name: str, served: str) -> str:
-    if name != served:
-        message = f"the model {name[:200]} does not exist here; this service has {served}"
+def check_model(name: str, served: tuple[str, ...]) -> str:
+    if name not in served:
+        message = (
+            f"the model {name[:200]} does not exist here; this service has {', '.join(served)}"
+        )
         raise ApiError(message, "model", 404, "model_not_found")
     return name

@@ -34,20 +34,21 @@ class OpenAiRoutes:
         ]
 
     async def _models(self, request: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": [self._description()]})
+        models = list(map(self._description, self._core.model_info.names))
+        return web.json_response({"object": "list", "data": models})
 
     async def _model(self, request: web.Request) -> web.Response:
-        check_model(request.match_info["name"], self._core.model_info.name)
-        return web.json_response(self._description())
+        name = check_model(request.match_info["name"], self._core.model_info.names)
+        return web.json_response(self._description(name))
 
-    def _description(self) -> Json:
+    def _description(self, name: str) -> Json:
         limits = self._core.fleet.limits
-        model = dict(id=self._core.model_info.name, object="model", created=self._started)
+        model = dict(id=name, object="model", created=self._started)
         return model | dict(owned_by="disagg", max_model_len=limits and limits.max_model_len)
 
     async def _complete(self, request: web.Request, is_chat: bool) -> web.StreamResponse:
         source, model = await request.read(), self._core.model_info
-        parse = partial((ChatRequest if is_chat else CompletionRequest).parse, source, model.name)
+        parse = partial((ChatRequest if is_chat else CompletionRequest).parse, source, model.names)
         try:
             batch = await asyncio.to_thread(parse) if len(source) > LARGE_BYTES else parse()
         except ApiError:

@@ -21,19 +21,19 @@ class Lark:
 
     def literal(self, text: str) -> str:
         parts = self._tokenizer.split(text)
-        return " ".join(f"<[{p}]>" if isinstance(p, int) else _quoted(p) for p in parts)
+        return " ".join(f"<[{p}]>" if isinstance(p, int) else quoted(p) for p in parts)
 
     def until(self, marker: str) -> str:
         """Matches any text up to and including the first `marker`."""
         first, *rest = self._tokenizer.split(marker)
         if isinstance(first, str) and not rest:
-            return self._define("text", f"{ANY_TEXT} {_quoted(first)}", "[lazy]")
+            return self._define("text", f"{ANY_TEXT} {quoted(first)}", "[lazy]")
         lead = first if isinstance(first, str) else ""
-        text = self._define("TEXT", f"{self.without(marker)} {_quoted(lead) if lead else ''}")
+        text = self._define("TEXT", f"{self.without(marker)} {quoted(lead) if lead else ''}")
         return f"{text} {self.literal(marker[len(lead) :])}"
 
     def without(self, marker: str) -> str:
-        return self._define("TEXT", f"{ANY_TEXT} & ~({ANY_TEXT} {_quoted(marker)} {ANY_TEXT})")
+        return self._define("TEXT", f"{ANY_TEXT} & ~({ANY_TEXT} {quoted(marker)} {ANY_TEXT})")
 
     def json(self, schema: Schema, strict: bool) -> str:
         return self.rule(json_rule(schema, strict))
@@ -66,5 +66,5 @@ class Lark:
         return self._rules.setdefault((body, how), f"{kind}_{len(self._rules)}")
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

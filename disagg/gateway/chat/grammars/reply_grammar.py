@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from disagg.gateway.chat.formats.base import ReplyFormat
+from disagg.gateway.chat.grammars.constraints import Constraint
 from disagg.gateway.chat.grammars.lark import Lark
 from disagg.gateway.chat.grammars.schemas import Schema
 from disagg.tokenizer.tokenizer import Tokenizer
@@ -23,13 +24,15 @@ def reply_grammar(
     fmt: ReplyFormat,
     tokenizer: Tokenizer,
     thinking: Thinking,
-    content: Schema | Literal["any", "none"],
+    content: Schema | Constraint | Literal["any", "none"],
     tools: Sequence[ToolSpec],
     one_call: bool,
 ) -> str:
     lark, endings = Lark(tokenizer), []
     if isinstance(content, dict):
         endings.append(f"{lark.json(content, strict=True)} {lark.literal(fmt.content_close)}")
+    elif isinstance(content, Constraint):
+        endings.append(f"{lark.rule(content.rule)} {lark.literal(fmt.content_close)}")
     if tools and content == "any":
         endings += _after_any_content(lark, fmt, tools, one_call)
     elif tools:
