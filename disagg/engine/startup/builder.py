@@ -56,7 +56,7 @@ def start_engine(
             document = hub.read_json(files / "config.json")
             dtype = choose_dtype(config.dtype, device.type == "cpu", document)
             gather = group.all_gather_text if group else one_rank
-        loaded = load_model(files, device, dtype, kernels, on_progress, gather, **settings)
+            loaded = load_model(files, device, dtype, kernels, on_progress, gather, **settings)
         for line in kernels.describe() if not (rendezvous and rendezvous.rank) else ():
             log.info("kernels: %s", line)
         _check_kernels(kernels, config)
