@@ -32,6 +32,7 @@ class Options(TypedDict, total=False):
 
     max_tokens: int | None
     min_tokens: int | None
+    max_tokens_is_ceiling: bool | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None

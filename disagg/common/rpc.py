@@ -13,6 +13,7 @@ from urllib.parse import quote
 import grpc
 
 from disagg.common.credentials import CLUSTER_TLS_NAME, ClusterCredentials, KeyCheck, TlsFiles
+from disagg.common.logs import fields, request_log
 
 MAX_MESSAGE_BYTES = 64 << 20
 # A worker's initial metadata once it has taken a request; a call that fails without it never ran.
@@ -171,6 +172,8 @@ class _AuthInterceptor(grpc.aio.ServerInterceptor):
         authorization = _authorization(call.invocation_metadata)
         if call.method.startswith(self._public) or self._key_check.accepts(authorization):
             return await continuation(call)
+        cause = self._key_check.complaint
+        request_log.warning("request refused", extra=fields(path=call.method[:300], cause=cause))
         # As a stream it fits every kind of method, and the request is never read.
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 

@@ -14,6 +14,7 @@ from disagg.common.metrics import STAGES, GatewayMetrics
 from disagg.common.rpc import CallError
 from disagg.common.settings import GatewayConfig
 from disagg.gateway.completion import Completion
+from disagg.gateway.errors import loggable_cause
 from disagg.gateway.model_info import ModelInfo
 from disagg.gateway.routing.admission import Admission
 from disagg.gateway.routing.failover import FailoverStream, Send
@@ -75,7 +76,7 @@ class GatewayCore:
             return finish
         except CallError as error:
             outcome = _OUTCOMES.get(error.code, "error")
-            details = {"status": error.code.name}  # its message may quote the request
+            details = {"status": error.code.name, "cause": loggable_cause(error)}
             raise
         except (asyncio.CancelledError, ConnectionError):
             outcome = "cancelled"

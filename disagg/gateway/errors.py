@@ -15,3 +15,12 @@ class FieldError(CallError):
 
 class ContextLengthError(FieldError):
     """The prompt, or the prompt plus max_tokens, exceeds max_model_len."""
+
+
+def loggable_cause(error: CallError) -> str:
+    """An error's message, without what a chat template or the grammar engine said after a colon:
+    that may quote a prompt or a reply."""
+    if not isinstance(error, FieldError):
+        return str(error).partition(": ")[0]
+    quoted = error.__context__ if error.detail.startswith(":") else None
+    return f"{error.field}: {type(quoted).__name__}" if quoted else str(error)

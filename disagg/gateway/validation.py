@@ -168,13 +168,13 @@ def _max_tokens(request: GenerateRequest, prompt_length: int, context: int) -> i
     max_tokens = request.stopping.max_tokens
     if max_tokens == 0:
         raise FieldError("stopping.max_tokens", "must be at least 1")
-    if prompt_length + max_tokens > context:
+    if prompt_length + max_tokens > context and not request.stopping.max_tokens_is_ceiling:
         raise ContextLengthError(
             "stopping.max_tokens",
             f"is {max_tokens} and the prompt has {prompt_length} tokens; "
             f"max_model_len is {context}",
         )
-    return max_tokens
+    return min(max_tokens, context - prompt_length)
 
 
 def _sampling(requested: Sampling, model_info: ModelInfo) -> Sampling:

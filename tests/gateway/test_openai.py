@@ -75,7 +75,7 @@ async def test_chat_is_the_same_over_either_api(folder):
         choice = await both_ways(client, **CHAT, user="me", metadata={"a": "b"}, store=False)
         assert (choice.message.content, choice.finish_reason) == (expected[0].text, "length")
 
-        parts = [{"type": "text", "text": text} for text in HELLO[0]["content"].partition(" ")]
+        parts = [{"type": "text", "text": HELLO[0]["content"]}]
         request = CHAT | dict(messages=[{"role": "user", "content": parts}], n=2)
         request |= dict(logprobs=True, top_logprobs=2)
         reply = await create(**request)
@@ -220,6 +220,11 @@ REFUSED = [
     ({"audio": {"voice": "a"}}, "audio"),
     ({"best_of": 3}, "best_of"),
     ({"min_tokens": 99}, "min_tokens"),
+    ({"bad_words": ["a"]}, "bad_words"),
+    ({"guided_regex": "a"}, "guided_regex"),
+    ({"prompt_logprobs": 0}, "prompt_logprobs"),
+    ({"add_generation_prompt": False}, "add_generation_prompt"),
+    ({"reasoning": {"max_tokens": 9}}, "reasoning.max_tokens"),
     ({"max_tokens": True}, "max_tokens"),
     ({"stop_token_ids": [-1]}, "stop_token_ids"),
     ({"messages": [5]}, "messages[0]"),
@@ -238,7 +243,7 @@ async def test_a_request_past_the_context_has_the_code_that_agents_look_for(fold
         chat, complete = client.chat.completions.create, client.completions.create
         long, oversized = "Hello there. " * 9999, "a" * (2 << 20)
         for param, create, fields in (
-            ("max_tokens", chat, CHAT | {"max_tokens": 9999}),
+            ("max_tokens", complete, {"model": "tiny", "prompt": "a", "max_tokens": 9999}),
             ("messages", chat, CHAT | {"messages": [{"role": "user", "content": long}]}),
             ("messages", chat, CHAT | {"messages": [{"role": "user", "content": oversized}]}),
             ("prompt", complete, {"model": "tiny", "prompt": long}),

@@ -70,7 +70,10 @@ def http_app(
         except web.RequestPayloadError:
             failure = ApiError("the body does not match its Content-Encoding or its length")
         headers = {"WWW-Authenticate": "Bearer"} if failure.status == 401 else None
-        return web.json_response(failure.body(), status=failure.status, headers=headers)
+        failure.log(request.path)
+        is_anthropic = request.path.startswith("/v1/messages")
+        body = failure.anthropic_body() if is_anthropic else failure.body()
+        return web.json_response(body, status=failure.status, headers=headers)
 
     app = web.Application(middlewares=[authenticate_and_report], client_max_size=MAX_MESSAGE_BYTES)
     app.add_routes(
@@ -87,8 +90,9 @@ def _check_key(request: web.Request, auth: Authentication) -> None:
     if route in _PUBLIC_ROUTES:
         return
     key_check = auth.cluster.key_check if route in _ADMIN_ROUTES else auth.api
-    authorization = request.headers.get("Authorization", "")
-    if not (key_check.accepts(authorization) or auth.cluster.key_check.accepts(authorization)):
+    headers = request.headers  # Anthropic's clients send x-api-key, and may send both
+    given = headers.get("Authorization", ""), f"Bearer {headers.get('x-api-key', '')}"
+    if not any(key_check.accepts(key) or auth.cluster.key_check.accepts(key) for key in given):
         raise CallError(grpc.StatusCode.UNAUTHENTICATED, key_check.complaint)
 
 

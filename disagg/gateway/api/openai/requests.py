@@ -8,38 +8,43 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 from disagg.gateway.api.body import (
     UINT32,
     UNSUPPORTED,
-    Body,
     Count,
     Float32,
     Int,
     Items,
     parse_body,
 )
+from disagg.gateway.api.content import refuse_attachments
 from disagg.gateway.api.errors import ApiError
 from disagg.gateway.api.openai import structured_outputs
 from disagg.gateway.api.openai.messages import Message, Tool
 from disagg.gateway.api.openai.structured_outputs import StructuredOutputs
+from disagg.gateway.api.tolerance import Tolerant, Unsupported
 from disagg.gateway.chat import json_text
 from disagg.gateway.validation import MAX_BIASES
 from disagg.v1 import inference_pb2 as pb
 
 MAX_N, MAX_CHOICES, MAX_TOTAL_BYTES = 128, 1024, 256 << 20
 
-_IGNORED = (
-    "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
-    "prompt_cache_retention", "prompt_cache_options", "prediction", "request_id",
-    "tool_stream",
-)  # fmt: skip
-# Options that are not implemented, each with the value at which it does nothing.
+# Options of OpenAI, vLLM and SGLang that would change the result and are not implemented, each
+# with the value at which it does nothing. Any other unknown option is ignored.
 _NO_OPS: dict[str, Any] = dict(
-    suffix="", echo=False, modalities=["text"], verbosity="medium", functions=[],
-    function_call="none", use_beam_search=False, length_penalty=1, skip_special_tokens=True,
-    include_stop_str_in_output=False, add_generation_prompt=True, continue_final_message=False,
-)  # fmt: skip
+    suffix="", echo=False, modalities=["text"], functions=[], function_call="none",
+    use_beam_search=False, length_penalty=1, skip_special_tokens=True, no_stop_trim=False,
+    spaces_between_special_tokens=True, include_stop_str_in_output=False, include_reasoning=True,
+    separate_reasoning=True, add_generation_prompt=True, continue_final_message=False,
+    bad_words=[], documents=[], logits_processors=[], return_token_ids=False,
+    return_tokens_as_token_ids=False, typical_p=1, top_a=0, min_new_tokens=0,
+) | dict.fromkeys((
+    "audio", "moderation", "allowed_token_ids", "truncate_prompt_tokens", "prompt_logprobs",
+    "prompt_embeds", "chat_template", "thinking_token_budget", "thinking_budget", "lora_path",
+    "structural_tag", "guided_json", "guided_regex", "guided_choice",
+    "guided_grammar", "json_schema", "regex", "ebnf", "grammar", "custom_logit_processor",
+))  # fmt: skip
 # This API's names for GenerateRequest's fields, where they differ.
 _PARAMS = dict(text="prompt", json_schema="response_format", prompt_logprobs="logprobs")
 _CHAT_PARAMS = _PARAMS | dict(chat="messages", prompt="messages", logprobs="top_logprobs")
-_TOOL_CHOICES = dict(
+TOOL_CHOICES = dict(
     auto=pb.TOOL_CHOICE_UNSPECIFIED, none=pb.TOOL_CHOICE_NONE, required=pb.TOOL_CHOICE_REQUIRED
 )
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -63,7 +68,7 @@ def _as_list(value: Any) -> Any:
     return [value] if value and isinstance(value, str) else value or []
 
 
-class JsonSchema(Body):
+class JsonSchema(Tolerant):
     definition: dict[str, Any] | None = Field(None, alias="schema")
 
 
@@ -81,19 +86,27 @@ class ResponseFormat(JsonSchema):
         return json_text.dumps(self.json_schema.definition)
 
 
-class StreamOptions(Body):
+class StreamOptions(Tolerant):
     include_usage: bool = False
 
 
-class Thinking(Body, extra="forbid"):
+class Thinking(Tolerant):
     type: Literal["enabled", "disabled"]
     clear_thinking: bool | None = None
+    budget_tokens: Unsupported = None
 
 
-class BaseRequest(Body, extra="allow"):
-    """The options that both routes take."""
+class Reasoning(Tolerant):
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: Unsupported = None
+
+
+class BaseRequest(Tolerant, extra="allow"):
+    """The options that every generating route takes."""
 
     PARAMS: ClassVar[dict[str, str]] = _PARAMS
+    NO_OPS: ClassVar[dict[str, Any]] = _NO_OPS | {"add_special_tokens": True}
 
     model: str = ""
     max_tokens: Count | None = None
@@ -165,10 +178,10 @@ class BaseRequest(Body, extra="allow"):
         raise NotImplementedError
 
     def _shared(self, max_tokens: int | None) -> pb.GenerateRequest:
-        for name, value in (self.model_extra or {}).items():
-            no_op = self.n if name == "best_of" else _NO_OPS.get(name)
-            if name not in _IGNORED and value != no_op:
-                raise ApiError(f"{name:.80} is not supported", name[:80], code=UNSUPPORTED)
+        extra = self.model_extra or {}
+        for name, no_op in (self.NO_OPS | {"best_of": self.n}).items():
+            if extra.get(name, no_op) != no_op:
+                raise ApiError(f"{name} is not supported", name, code=UNSUPPORTED)
         sampling = self.model_dump(include=set(pb.Sampling.DESCRIPTOR.fields_by_name) - {"seed"})
         sampling["top_k"] = self.top_k and max(self.top_k, 0)  # -1 means all, as 0 does
         sampling["logit_bias"] = {int(token): bias or 0 for token, bias in self.logit_bias.items()}
@@ -216,59 +229,86 @@ class CompletionRequest(BaseRequest):
             yield request
 
 
-class ChatRequest(BaseRequest):
-    """The body of POST /v1/chat/completions."""
+class BaseChatRequest(BaseRequest):
+    """The options that the chat, Responses and Messages APIs share."""
 
     PARAMS = _CHAT_PARAMS | {"chat.template_kwargs": "chat_template_kwargs"}
+    NO_OPS = _NO_OPS | {"add_special_tokens": False}
 
     max_tokens: Count | None = Field(None, ge=1)
+    chat_template_kwargs: dict[str, Any] = Field({})
+
+    def _chat_request(self, **chat: Any) -> pb.GenerateRequest:
+        return pb.GenerateRequest(
+            chat=dict(chat, parse_reply=True, stream_tool_calls=True),
+            stopping=pb.Stopping(max_tokens_is_ceiling=True),
+        )
+
+    def _template_kwargs(self, enabled: bool | None, effort: Effort | None, **more: Any) -> str:
+        """Turns the hosted APIs' reasoning switches into chat template variables."""
+        if enabled is None and effort:
+            enabled = effort != "none"
+        switches = dict(more, reasoning_effort=effort)
+        if "thinking" not in self.chat_template_kwargs:
+            switches["enable_thinking"] = enabled
+        variables = {name: value for name, value in switches.items() if value is not None}
+        variables |= self.chat_template_kwargs
+        return json_text.dumps(variables) if variables else ""
+
+
+class ChatRequest(BaseChatRequest):
+    """The body of POST /v1/chat/completions."""
+
     logprobs: bool = False
     top_logprobs: Count = 0
     messages: Items[Message]
     tools: Items[Tool] = Field([])
     tool_choice: str | Tool = "auto"
     parallel_tool_calls: bool | None = None
-    chat_template_kwargs: dict[str, Any] = Field({})
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
     enable_thinking: bool | None = None
     reasoning_effort: Effort | None = None
+    reasoning: Reasoning = Reasoning()
     thinking: Thinking | None = None
 
     @field_validator("tool_choice", mode="plain")
     @classmethod
     def _mode_or_function(cls, choice: Any) -> str | Tool:
-        if not isinstance(choice, dict) and str(choice) not in _TOOL_CHOICES:
-            raise ValueError(f"must be {', '.join(_TOOL_CHOICES)} or a function")
+        if not isinstance(choice, dict) and str(choice) not in TOOL_CHOICES:
+            raise ValueError(f"must be {', '.join(TOOL_CHOICES)} or a function")
         return Tool.model_validate(choice) if isinstance(choice, dict) else choice
 
     def _prompts(self) -> Iterator[pb.GenerateRequest]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
+        if not (self.add_generation_prompt or self.continue_final_message):
+            message = "add_generation_prompt can be false only with continue_final_message"
+            raise ApiError(message, "add_generation_prompt", code=UNSUPPORTED)
+        refuse_attachments(self.messages, "messages")
         choice = self.tool_choice
-        chat = dict(
+        request = self._chat_request(
             messages=map(Message.to_proto, self.messages),
             tools=map(Tool.definition, self.tools),
-            tool_choice=_TOOL_CHOICES["required" if isinstance(choice, Tool) else choice],
+            tool_choice=TOOL_CHOICES["required" if isinstance(choice, Tool) else choice],
             required_tool=choice.function.name if isinstance(choice, Tool) else "",
             parallel_tool_calls=self.parallel_tool_calls,
-            template_kwargs=self._template_kwargs(),
-            parse_reply=True,
-            stream_tool_calls=True,
+            continue_final_message=self.continue_final_message,
+            template_kwargs=self._switches(),
         )
-        yield pb.GenerateRequest(chat=chat, logprobs=self.top_logprobs if self.logprobs else None)
+        if self.logprobs:
+            request.logprobs = self.top_logprobs
+        yield request
 
-    def _template_kwargs(self) -> str:
-        """Turns the hosted APIs' reasoning switches into chat template variables."""
-        variables, enabled = dict(self.chat_template_kwargs), self.enable_thinking
-        if self.reasoning_effort:
-            variables.setdefault("reasoning_effort", self.reasoning_effort)
-            enabled = self.reasoning_effort != "none"
+    def _switches(self) -> str:
+        """The most specific switch wins: `thinking`, then an effort, then `enable_thinking`."""
+        effort, enabled = self.reasoning_effort or self.reasoning.effort, self.reasoning.enabled
         if self.thinking:
             enabled = self.thinking.type == "enabled"
-            if self.thinking.clear_thinking is not None:
-                variables.setdefault("clear_thinking", self.thinking.clear_thinking)
-        if enabled is not None and "thinking" not in variables:
-            variables.setdefault("enable_thinking", enabled)
-        return json_text.dumps(variables) if variables else ""
+        elif enabled is None and not effort:
+            enabled = self.enable_thinking
+        clear_thinking = self.thinking and self.thinking.clear_thinking
+        return self._template_kwargs(enabled, effort, clear_thinking=clear_thinking)
 
 
 def check_model(name: str, served: tuple[str, ...]) -> str:
