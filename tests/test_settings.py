@@ -9,7 +9,6 @@ from typer.testing import CliRunner
 
 from disagg.cli.main import app
 from disagg.cli.serve import gateway, serve
-from disagg.cluster.placement import Share, share_in_pools, share_of
 from disagg.common.credentials import read_keys
 from disagg.common.errors import ConfigError
 from disagg.common.settings import ServeConfig, SidecarConfig
@@ -141,27 +140,6 @@ def test_a_file_in_a_legacy_encoding_is_named(tmp_path):
 def test_mistakes_are_named(load, text, named):
     with pytest.raises(ConfigError, match=named):
         load(text, model="m")
-
-
-def test_workers_share_gpus_only_when_they_must():
-    assert share_of(ServeConfig("m"), gpus=2, cores=8).gpus == 1
-    assert share_of(ServeConfig("m"), gpus=1, cores=8).gpus == 0.5
-    assert share_of(ServeConfig("m", decode=2), gpus=1, cores=8).gpus == 0.3333
-    assert share_of(ServeConfig("m", device="cpu", decode=2), gpus=1, cores=8) == Share(0, 4)
-    with pytest.raises(ConfigError, match="no GPU"):
-        share_of(ServeConfig("m", device="cuda"), gpus=0, cores=8)
-
-
-def test_ranks_divide_the_most_crowded_node_of_the_pools():
-    def share(*nodes, **settings):
-        return share_in_pools(ServeConfig("m", **settings), [{"CPU": 2}, *nodes], 2)
-
-    roomy = {"GPU": 8, "CPU": 64, "decode": 8}
-    assert share(roomy, {"GPU": 1, "prefill": 1}).gpus == 1
-    assert share(roomy, {"GPU": 1, "prefill": 1, "decode": 1}).gpus == 0.5
-    assert share(roomy, device="cpu") == Share(0, 4)
-    with pytest.raises(ConfigError, match="no GPU on 1 of the pools' 2 nodes"):
-        share(roomy, {"CPU": 8, "prefill": 1})
 
 
 def test_every_flag_of_the_sidecar_is_a_key():

@@ -34,7 +34,7 @@ class Plan:
             "controller_port": 7000,
             "api_key_file": str(HOME / "api-key"),
             "cluster_secret_file": str(HOME / "cluster-secret"),
-            **{role: len(self.pools.get(role, ())) for role in ROLES if self.head},
+            **(self._sizes() if self.head else {}),
             **{str(key).replace("-", "_"): value for key, value in given},
             "pools": True,
             "watch_config": True,
@@ -45,8 +45,17 @@ class Plan:
         if self.settings.get("http_port") == 0 and not self.settings.get("http_socket"):
             raise ConfigError("http_port cannot be 0 here: nobody could learn which port it took")
         for role in ROLES:
-            if self.head and not self.pools.get(role) and (role == "decode" or self.settings[role]):
+            needed = role == "decode" or self.settings.get(role)
+            if self.head and needed and not self.pools.get(role):
                 raise ConfigError(f"the {role} pool has no host")
+
+    def _sizes(self) -> dict[str, int]:
+        """A worker for each host of a pool, on a cluster that will not grow. A lone prefill worker
+        is left unasked, so that placement may drop it if its host has room for only one worker."""
+        sizes = {role: len(self.pools.get(role, ())) for role in ROLES}
+        if sizes["prefill"] == 1:
+            del sizes["prefill"]
+        return {**sizes, "pool_nodes": len(set().union(*self.pools.values()))}
 
     @classmethod
     def read(cls) -> "Plan":
@@ -63,8 +72,11 @@ class Plan:
         own = [r for r in ROLES if address in map(socket.gethostbyname, self.pools.get(r, ()))]
         places = {}
         for role in own:
-            ranks = (config.most_workers(role) or config.workers(role)) * config.ranks(role)
-            places[role] = max(math.ceil(ranks / len(self.pools[role])), gpus // len(own), 1)
+            workers, ranks = config.most_workers(role) or config.workers(role), config.ranks(role)
+            part = workers / len(self.pools[role])
+            # Whole workers, if the host can hold one: placement does not split what fits a node.
+            asked = math.ceil(part * ranks) if 0 < gpus < ranks else math.ceil(part) * ranks
+            places[role] = max(asked, gpus // len(own), 1)
         return places
 
 

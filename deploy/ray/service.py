@@ -24,6 +24,7 @@ from disagg.common.rpc import join_address
 from disagg.common.settings import ROLES, Role, ServeConfig
 from disagg.gateway.api.listeners import socket_path
 from disagg.launcher.admin_client import GatewayHttp
+from disagg.launcher.config_watch import NOT_APPLIED
 
 SETTINGS, LOG, RECORD = HOME / "serve.yaml", HOME / "service.log", HOME / "service.json"
 SERVED = HOME / "served"  # exists once this supervisor's service has been ready
@@ -122,6 +123,8 @@ def _wait_until_served(
             for line in log:
                 if '"request_id"' not in line:
                     print(line, end="", flush=True)
+                if resized and NOT_APPLIED in line:
+                    raise DisaggError("the service refused the new size, and runs as it did")
             if not running:
                 raise DisaggError(f"the service did not start; its log is {LOG}")
             with contextlib.suppress(DisaggError):

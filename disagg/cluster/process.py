@@ -1,15 +1,33 @@
-"""Process-wide tuning of a worker: OpenMP, malloc, the GIL and garbage collection."""
+"""Process-wide set-up of a rank: its environment, malloc, the GIL and garbage collection."""
 
 import ctypes
 import gc
 import os
 import sys
+from collections.abc import Mapping
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
+# The variables of the collective and transport libraries, and of PyTorch's allocator.
+_FORWARDED = (
+    *("NCCL_", "RCCL_", "OFI_NCCL_", "GLOO_", "NVSHMEM_", "NIXL_", "UCX_", "FI_", "HSA_"),
+    *("TORCH_NCCL_", "TORCH_SYMM_MEM_", "TORCH_DISTRIBUTED_", "PYTORCH_"),
+    *("CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_LAUNCH_BLOCKING"),
+)
 
-def prepare_process() -> None:
+
+def forwarded_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """The command's variables that every rank gets, even from a Ray that was started earlier."""
+    return {
+        name: value
+        for name, value in environment.items()
+        if name.startswith(_FORWARDED) and name != "NCCL_HOSTID"  # which would make all nodes one
+    }
+
+
+def prepare_process(variables: Mapping[str, str]) -> None:
     """Sets what must be set before torch is imported."""
+    os.environ.update(variables)
     # Idle OpenMP threads spin for milliseconds by default, on cores that the other role needs.
     os.environ.setdefault("GOMP_SPINCOUNT", "500")
 

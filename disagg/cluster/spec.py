@@ -1,9 +1,10 @@
 """Start-up arguments of a worker's Ray actors."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from disagg.cluster.placement import Share
+from disagg.cluster.packing import Demand, Share
 from disagg.common import hub
 from disagg.common.credentials import ClusterCredentials
 from disagg.common.settings import Role, ServeConfig
@@ -14,8 +15,18 @@ class WorkerSpec(NamedTuple):
     role: Role
     config: ServeConfig
     folder: Path  # where the command found the model
-    share: Share  # of each rank
+    demands: Mapping[Role, Demand]
     credentials: ClusterCredentials
+    environment: Mapping[str, str] = {}  # the command's variables that its ranks need
+    node: str | None = None  # where placement wants it
+
+    @property
+    def demand(self) -> Demand:
+        return self.demands[self.role]
+
+    @property
+    def share(self) -> Share:
+        return self.demand.share
 
     @property
     def ranks(self) -> int:

@@ -5,7 +5,7 @@ validation follow from it. `make settings` then updates docs/settings.md and the
 """
 
 from collections.abc import Mapping
-from dataclasses import MISSING
+from dataclasses import MISSING, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -223,8 +223,9 @@ class ServeConfig(GatewayConfig, EngineConfig):
     override_generation_config: JsonObject = setting(
         {}, Group.MODEL, "Sampling defaults, and max_new_tokens to cap every reply.")
 
-    prefill: NonNegativeInt = setting(
-        1, Group.FLEET, "Prefill workers; with 0, the decode workers also prefill.")
+    prefill: NonNegativeInt | None = setting(
+        None, Group.FLEET, "Prefill workers; with 0, the decode workers also prefill.",
+        shown_default="1, or 0 if the GPUs hold only one worker of several ranks")
     decode: Count = setting(1, Group.FLEET, "Decode workers.")
     max_prefill: Count | None = setting(None, Group.FLEET, "Autoscale from --prefill up to this.")
     max_decode: Count | None = setting(None, Group.FLEET, "Autoscale from --decode up to this.")
@@ -237,6 +238,9 @@ class ServeConfig(GatewayConfig, EngineConfig):
         shown_default="start a private one", metavar="ADDRESS", verify=True)
     pools: bool = setting(
         False, Group.FLEET, "Node pools: put each rank on a node with its role as a Ray resource.")
+    pool_nodes: Count | None = setting(
+        None, Group.FLEET, "The pools have this many nodes in all: wait for them, and refuse "
+        "workers that do not fit.", shown_default="any number, so workers wait for more")
     controller_port: Port = setting(
         0, Group.FLEET, "The controller's port, for sidecars; 0 picks a free one.")
     step_timeout_seconds: Count = setting(
@@ -272,18 +276,27 @@ class ServeConfig(GatewayConfig, EngineConfig):
     def __post_init__(self) -> None:
         if self.pools and not self.ray_address:
             raise ConfigError("--pools needs --ray-address: a private Ray has one node")
+        if self.pool_nodes and not self.pools:
+            raise ConfigError("--pool-nodes needs --pools")
         for role in ROLES:
             if (most := self.most_workers(role)) and most < self.workers(role):
                 raise ConfigError(f"--max-{role} {most} is below --{role} {self.workers(role)}")
 
     def workers(self, role: Role) -> int:
-        return getattr(self, role)
+        return 1 if (count := getattr(self, role)) is None else count
 
     def layout(self, role: Role) -> Layout:
         """The parallel layout of each worker of this role."""
         own = (getattr(self, f"{role}_{kind}_parallel") for kind in Layout._fields)
         shared = (getattr(self, f"{kind}_parallel") for kind in Layout._fields)
         return Layout._make(a or b for a, b in zip(own, shared, strict=True))
+
+    def with_layouts(self, prefill: Layout, decode: Layout) -> "ServeConfig":
+        """These settings, with other parallel layouts."""
+        sizes: dict[str, Any] = {}
+        for prefix, layout in {"": Layout(), "prefill_": prefill, "decode_": decode}.items():
+            sizes |= {f"{prefix}{kind}_parallel": n for kind, n in layout._asdict().items()}
+        return replace(self, **sizes)
 
     def ranks(self, role: Role) -> int:
         """Ranks in each worker of this role."""

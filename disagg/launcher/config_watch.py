@@ -14,6 +14,7 @@ from disagg.v1.controller_pb2 import ScaleRequest
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
+NOT_APPLIED = "the configuration file is not applied"
 
 
 async def resize_with_the_file(
@@ -35,5 +36,5 @@ async def resize_with_the_file(
         except (ConfigError, CallError) as error:
             problem = str(error)
         if problem and problem != last_problem:
-            log.warning("the configuration file is not applied: %s", problem)
+            log.warning("%s: %s", NOT_APPLIED, problem)
         last_problem = problem

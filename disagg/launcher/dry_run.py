@@ -44,7 +44,7 @@ def dry_run(
     for role, each in plans.items():
         print(f"{role}: workers {config.workers(role)}, ranks in each {config.ranks(role)}")
         _describe(each, tokens)
-    moved = plans["decode"].moved_bytes if config.prefill else 0
+    moved = plans["decode"].moved_bytes if config.workers("prefill") else 0
     print(f"a prompt of {tokens:,} tokens moves {_size(moved)}")
     return not any(each.obstacle for each in plans.values())
 

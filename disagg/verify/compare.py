@@ -55,26 +55,32 @@ def run_verification(config: ServeConfig) -> bool:
         config = replace(config, chunk_size=max(1, text["max_position_embeddings"] // 16))
     config = replace(config, no_prefix_cache=True)  # or the second run would reuse the first
     worker, split, colocated = run_service(config, partial(run_both_ways, top_k=top_k))
-    lengths = ", ".join(str(len(run.prompt)) for run in split)
+    lengths = ", ".join(str(len(run.prompt)) for run in colocated)
     print(f"{worker.dtype} on {worker.device}; prompts of {lengths} tokens, {NEW_TOKENS} new each")
 
-    untransferred = sum(len(run.prompt) - run.transferred_tokens for run in split)
-    checks = [
-        Check("prompt tokens that were not transferred", untransferred, 0),
-        Check("against the colocated run, largest error", largest_gap(split, colocated), TOLERANCE),
-    ]
+    checks = []
+    if split:
+        untransferred = sum(len(run.prompt) - run.transferred_tokens for run in split)
+        gap = largest_gap(split, colocated)
+        checks.append(Check("prompt tokens that were not transferred", untransferred, 0))
+        checks.append(Check("against the colocated run, largest error", gap, TOLERANCE))
+    else:
+        print("the GPUs hold only one worker, so no KV transfer was checked")
     if lacking := transformers_lacks(document):
         print(f"transformers lacks {lacking}, so it was not compared")
     elif importlib.util.find_spec("transformers"):
         rounded = config.kv_cache_dtype != "auto" or bool(config.quantization)
         rounded |= _rounds_inputs(document, worker)
         with overlay(folder, config.hf_overrides) as files:
-            checks += against_transformers(files, [split], worker.device, worker.dtype, rounded)
+            runs = split or colocated
+            checks += against_transformers(files, [runs], worker.device, worker.dtype, rounded)
     else:
         print("transformers is not installed (the `verify` extra), so it was not compared")
     for check in checks:
         print(check)
-    return all(check.passed for check in checks)
+    if not checks:
+        print("nothing was compared")
+    return bool(checks) and all(check.passed for check in checks)
 
 
 def transformers_lacks(document: Mapping[str, Any]) -> str | None:

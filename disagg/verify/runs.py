@@ -27,9 +27,10 @@ class Run(NamedTuple):
 
 
 async def run_both_ways(gateway: Gateway, top_k: int) -> tuple[Endpoint, list[Run], list[Run]]:
-    """Runs each prompt disaggregated, then colocated; one at a time, so that both round alike."""
+    """Runs each prompt disaggregated, then colocated; one at a time, so that both round alike.
+    Where the GPUs hold only one worker, there are no disaggregated runs."""
     fleet = gateway.core.fleet
-    prefill, decode = (member.endpoint for member in fleet.members)
+    prefill, decode = fleet.members[0].endpoint, fleet.members[-1].endpoint
     longest = min(prefill.max_model_len, decode.max_model_len) - NEW_TOKENS
     # Odd, so that it ends inside a page and inside a group of the indexer's pooled keys.
     past_both = max(top_k, prefill.chunk_size) + 70 | 1
@@ -41,7 +42,8 @@ async def run_both_ways(gateway: Gateway, top_k: int) -> tuple[Endpoint, list[Ru
     rng = random.Random(0)
     lengths = sorted({past_both, top_k + 3, 67, 1}, reverse=True)
     prompts = [[rng.randrange(decode.vocab_size) for _ in range(n)] for n in lengths]
-    split = [await _run_prompt(gateway, decode, prefill.address, prompt) for prompt in prompts]
+    moved = prompts if len(fleet.members) > 1 else []
+    split = [await _run_prompt(gateway, decode, prefill.address, prompt) for prompt in moved]
     return decode, split, [await _run_prompt(gateway, decode, "", prompt) for prompt in prompts]
 
 

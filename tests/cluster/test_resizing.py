@@ -5,9 +5,8 @@ import random
 import pytest
 
 from disagg.cluster.autoscaling import Autoscaler, decode_load, prefill_load
-from disagg.cluster.placement import Share, capacity, share_of
 from disagg.cluster.resizing import Add, next_move
-from disagg.common.settings import ROLES, ServeConfig
+from disagg.common.settings import ROLES
 from disagg.v1.controller_pb2 import WORKER_STATE_DRAINING as DRAINING
 from disagg.v1.controller_pb2 import WORKER_STATE_READY as READY
 from disagg.v1.controller_pb2 import WORKER_STATE_STARTING as STARTING
@@ -126,9 +125,3 @@ def test_loads():
 def test_autoscaling(loads, workers, least, advice):
     scaler = Autoscaler(most=3, window=3)
     assert [scaler.advise(load, workers, least) for load in loads][-1] == advice
-
-
-def test_gpus_are_divided_for_the_largest_fleet():
-    share = share_of(ServeConfig("m", max_decode=5), gpus=2, cores=8)
-    assert (share.gpus, capacity(share, gpus=2)) == (0.3333, 6)
-    assert capacity(Share(0, 4), gpus=0) > 1e6

@@ -5,13 +5,16 @@ import json
 import re
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 import yaml
 
+from disagg.cluster.packing import pack
+from disagg.cluster.placement import name_workers, place
 from disagg.common.errors import ConfigError
 from disagg.common.metrics import GatewayMetrics, WorkerMetrics, fleet_metrics
-from disagg.common.settings import ServeConfig
+from disagg.common.settings import ROLES, ServeConfig
 from tests.support.hosts import ROOT
 
 # In a process of its own: Ray reads its switches as it is imported.
@@ -51,11 +54,33 @@ def test_hosts_take_a_rank_for_each_gpu_or_their_part_of_those_asked_for():
     pools = dict(prefill=["127.0.0.3"], decode=["127.0.0.3", "127.0.0.4"])
     plan = plan_for(pools=pools, serve={"model": "m", "decode-tensor-parallel": 2})
     config = ServeConfig(**plan.settings)
-    assert (config.prefill, config.decode) == (1, 2)
+    assert (config.workers("prefill"), config.decode, config.pool_nodes) == (1, 2, 2)
     assert plan.places(config, "127.0.0.2", gpus=8) == {}
     assert plan.places(config, "127.0.0.3", gpus=8) == dict(prefill=4, decode=4)
     assert plan.places(config, "127.0.0.4", gpus=8) == dict(decode=8)
     assert plan.places(config, "127.0.0.4", gpus=0) == dict(decode=2)
+
+
+def placed(gpus, pools, **serve):
+    """How many GPUs of which hosts each worker gets, as `ray up` would start the hosts."""
+    pools = {role: [f"127.0.0.{n}" for n in hosts] for role, hosts in pools.items()}
+    plan = plan_for(pools=pools, serve={"model": "m", **serve})
+    config = ServeConfig(**plan.settings)
+    nodes = {host[-1]: {"GPU": gpus, **plan.places(config, host, gpus)} for host in plan.hosts}
+    config, demands, _ = place(config, nodes)
+    found = pack(demands, nodes, name_workers({role: config.workers(role) for role in ROLES}))
+    return {name: Counter(node for node, _ in set(ranks)) for name, ranks in found.items()}
+
+
+def test_the_cluster_file_follows_placement():
+    one, apart = dict(prefill=[2], decode=[2]), dict(prefill=[2], decode=[3, 4])
+    assert placed(8, one, tensor_parallel=8) == {"decode-0": {"2": 8}}
+    assert placed(8, one, tensor_parallel=4) == {"prefill-0": {"2": 4}, "decode-0": {"2": 4}}
+    spanning = placed(8, apart, tensor_parallel=8, decode=1, decode_data_parallel=2)
+    assert spanning == {"prefill-0": {"2": 8}, "decode-0": {"3": 8, "4": 8}}
+    assert len(placed(4, apart, tensor_parallel=2, decode=3)) == 4
+    with pytest.raises(ConfigError, match=r"4 workers do not fit .* --prefill 1 --decode 2;"):
+        placed(8, apart, tensor_parallel=8, decode=3)
 
 
 @pytest.mark.parametrize(

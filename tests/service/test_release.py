@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from disagg.cluster.placement import Share
 from disagg.cluster.spec import WorkerSpec
 from disagg.common import hub
 from disagg.common.credentials import ClusterCredentials
@@ -25,7 +24,7 @@ def test_with_pools_only_the_workers_fetch_the_weights(smollm2, tmp_path, monkey
     folder = hub.locate(smollm2, weights=False)
     assert (folder / "tokenizer.json").exists() and not list(folder.glob("*.safetensors"))
     config = ServeConfig(smollm2, ray_address="auto", pools=True)
-    spec = WorkerSpec("decode-0", "decode", config, folder, Share(0, 1), ClusterCredentials())
+    spec = WorkerSpec("decode-0", "decode", config, folder, {}, ClusterCredentials())
     assert hub.weight_files(spec.local_folder()) == [folder / "model.safetensors"]
 
 

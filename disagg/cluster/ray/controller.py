@@ -15,13 +15,15 @@ import ray
 from disagg import __version__
 from disagg.cluster.autoscaling import Autoscaler, decode_load, prefill_load
 from disagg.cluster.handshake import check_gateway
-from disagg.cluster.placement import capacity
+from disagg.cluster.packing import Location, pack
+from disagg.cluster.placement import Placement, check_resize
 from disagg.cluster.ray.fleet_state import FleetState, saved_model_files
 from disagg.cluster.ray.nodes import leaving_nodes, node_resources, nodes_of
 from disagg.cluster.ray.supervisor import WorkerSupervisor
 from disagg.cluster.resizing import Add, next_move
 from disagg.cluster.spec import WorkerSpec
 from disagg.common import rpc
+from disagg.common.errors import ConfigError
 from disagg.common.settings import ROLES, Role
 from disagg.v1 import controller_pb2 as pb
 from disagg.v1.controller_pb2_grpc import add_ControllerServicer_to_server
@@ -114,47 +116,47 @@ class Controller:
         for role, count in asked.items():
             if (most := self._config.most_workers(role)) and count > most:
                 raise refuse(f"{role} is {count}, above --max-{role} {most}")
-        pools, ranks = self._fleet.pools, self._config.ranks
-        total = sum(asked.get(role, pools[role].wanted) * ranks(role) for role in ROLES)
-        unit = "workers" if max(map(ranks, ROLES)) == 1 else "ranks"
-        # A cluster that was joined may grow, and a waiting actor is what makes it.
-        if not self._config.ray_address and total > (room := self._capacity()):
-            raise refuse(
-                f"{total} {unit} do not fit: the GPUs were divided for {room:g} at the start. "
-                "Start with --max-prefill or --max-decode to leave room"
-            )
+        counts = {role: asked.get(role, self._fleet.pools[role].wanted) for role in ROLES}
+        if all(counts[role] <= self._fleet.pools[role].wanted for role in ROLES):
+            return
+        try:
+            check_resize(Placement(self._config, self._template.demands), node_resources(), counts)
+        except ConfigError as error:
+            raise refuse(str(error)) from None
 
-    def _capacity(self) -> float:
-        gpus = sum(node.get("GPU", 0) for node in node_resources())
-        return capacity(self._template.share, int(gpus))
+    def _locate(self, **more: Role) -> dict[str, list[Location]]:
+        """Where the workers run or are to run, and `more` of them if there is room."""
+        workers = {member.id: cast(Role, member.role) for member in self._fleet.workers}
+        running = {name: nodes for name in self._supervisors if (nodes := nodes_of(name))}
+        return pack(self._template.demands, node_resources(), workers | more, running)
 
     def _has_room(self) -> bool:
         """Whether one more worker of either role fits."""
-        roles = [cast(Role, member.role) for member in self._fleet.workers]
-        if self._config.pools:
-            nodes = node_resources()
-            return all(
-                (roles.count(role) + 1) * self._config.ranks(role)
-                <= sum(node.get(role, 0) for node in nodes)
-                for role in set(roles)
-            )
-        ranks = [self._config.ranks(role) for role in roles]
-        return sum(ranks) + max(ranks) <= self._capacity()
+        roles = {cast(Role, member.role) for member in self._fleet.workers}
+        return all(len(self._locate(spare=role)) > len(self._fleet.workers) for role in roles)
 
     def _resize(self) -> None:
-        workers = self._fleet.workers
+        workers, added = self._fleet.workers, []
         restarting = any(member.outdated for member in workers)
         while move := next_move(self._fleet, restarting and self._has_room()):
             if isinstance(move, Add):
-                member = workers.add(id=move.id, role=move.role)
-                self._state.set_state(member, pb.WORKER_STATE_STARTING)
-                self._adopt(member)
+                added.append(workers.add(id=move.id, role=move.role))
+                self._state.set_state(added[-1], pb.WORKER_STATE_STARTING)
             else:
                 log.info("draining %s", move.id)
                 self._supervisors[move.id].retire()
+        located = self._locate() if added else {}
+        for member in sorted(added, key=self._start_order):
+            self._adopt(member, located[member.id][0].node if member.id in located else None)
 
-    def _adopt(self, member: pb.Member) -> None:
-        spec = self._template._replace(id=member.id, role=cast(Role, member.role))
+    def _start_order(self, member: pb.Member) -> tuple[bool, bool, int]:
+        """Ray takes no preference for a worker of several bundles, so those get what the others
+        leave. Workers of one rank come last, since they fit any gap."""
+        demand = self._template.demands[cast(Role, member.role)]
+        return demand.ranks == 1, demand.bundles > 1, -demand.bundle
+
+    def _adopt(self, member: pb.Member, node: str | None = None) -> None:
+        spec = self._template._replace(id=member.id, role=cast(Role, member.role), node=node)
         supervisor = self._supervisors[member.id] = WorkerSupervisor(
             spec, member, self._state, self._channels
         )
@@ -172,7 +174,8 @@ class Controller:
             await asyncio.sleep(1)
             leaving = await asyncio.to_thread(leaving_nodes)
             for name, supervisor in self._supervisors.items() if leaving else ():
-                if supervisor.member.state != pb.WORKER_STATE_DRAINING and nodes_of(name) & leaving:
+                draining = supervisor.member.state == pb.WORKER_STATE_DRAINING
+                if not draining and leaving.intersection(nodes_of(name)):
                     log.info("draining %s, whose node is leaving", name)
                     supervisor.retire()
 

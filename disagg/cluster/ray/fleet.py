@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,9 @@ from typing import Any
 import psutil
 import ray
 
-from disagg.cluster.placement import Share, share_in_pools, share_of
+from disagg.cluster.packing import Nodes
+from disagg.cluster.placement import Placement, place
+from disagg.cluster.process import forwarded_variables
 from disagg.cluster.ray.controller_actor import (
     NAME,
     ON_THE_HEAD,
@@ -39,9 +42,15 @@ async def run_fleet(
     config: ServeConfig, folder: Path, files: ModelFiles, credentials: ClusterCredentials
 ) -> AsyncIterator[str]:
     """Starts the fleet, and yields the controller's address while the workers still load."""
-    share = await _share(config)
+    config, demands, warnings = await _place(config)
+    for warning in warnings:
+        log.warning("%s", warning)
+    variables = forwarded_variables(os.environ)
+    if variables and config.ray_address:
+        log.info("every rank gets this command's %s", ", ".join(sorted(variables)))
     # API keys never leave the gateway.
-    template = WorkerSpec("", "decode", replace(config, api_key=()), folder, share, credentials)
+    config = replace(config, api_key=())
+    template = WorkerSpec("", "decode", config, folder, demands, credentials, variables)
     owner = ray.util.placement_group([ON_THE_HEAD])
     save_model_files(files)
     controller, watchdog = controller_actor(template, owner), None
@@ -70,24 +79,27 @@ async def drain_fleet(seconds: float) -> None:
         await asyncio.wait_for(asyncio.gather(*drains, return_exceptions=True), seconds)
 
 
-async def _share(config: ServeConfig) -> Share:
+async def _place(config: ServeConfig) -> Placement:
     # Ray counts hyper-threads, which slow matrix products down.
     threads_per_core = max((psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or 1), 1)
-    if config.pools:
-        return share_in_pools(config, await _a_node_in_each_pool(config), threads_per_core)
-    nodes = node_resources()
-    gpus = int(sum(node.get("GPU", 0) for node in nodes))
-    return share_of(config, gpus, int(max(n.get("CPU", 1) for n in nodes)) // threads_per_core)
+    nodes = await _wait_for_the_pools(config) if config.pools else node_resources()
+    return place(config, nodes, threads_per_core)
 
 
-async def _a_node_in_each_pool(config: ServeConfig) -> list[dict[str, float]]:
+async def _wait_for_the_pools(config: ServeConfig) -> Nodes:
+    """Returns once each pool has a node, and there are --pool-nodes in all."""
     roles, seconds = [role for role in ROLES if config.workers(role)], 0
     while True:
         nodes = node_resources()
-        if not (empty := [role for role in roles if not any(role in node for node in nodes)]):
+        pooled = [node for node in nodes.values() if any(role in node for role in ROLES)]
+        if empty := [role for role in roles if not any(role in node for node in pooled)]:
+            awaited = f"a Ray node with the resource {', and one with '.join(empty)}"
+        elif len(pooled) < (config.pool_nodes or 0):
+            awaited = f"the pools' nodes: {len(pooled)} of {config.pool_nodes} have joined"
+        else:
             return nodes
         if seconds % REMINDER_SECONDS == 0:
-            log.info("waiting for a Ray node with the resource %s", ", and one with ".join(empty))
+            log.info("waiting for %s", awaited)
         await asyncio.sleep(1)
         seconds += 1
 

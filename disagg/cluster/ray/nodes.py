@@ -9,8 +9,11 @@ from disagg.cluster.ray.placement_groups import nodes_of_group
 from disagg.cluster.ray.worker_actor import find_actor
 
 
-def node_resources() -> list[dict[str, float]]:
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+def node_resources() -> dict[str, dict[str, float]]:
+    """By node id, for the nodes that live and are not leaving."""
+    leaving = leaving_nodes()
+    alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    return {name: alive[name] for name in sorted(alive.keys() - leaving)}
 
 
 def leaving_nodes() -> set[str]:
@@ -18,10 +21,12 @@ def leaving_nodes() -> set[str]:
     return set(state.get_draining_nodes())
 
 
-def nodes_of(worker: str) -> set[str]:
+def nodes_of(worker: str) -> list[str]:
+    """The node of each of a worker's bundles; none while it waits for room."""
+    if bundles := nodes_of_group(worker):
+        return bundles
     actor = find_actor(worker)
-    own = {_record(actor)["Address"]["NodeID"]} if actor and is_placed(actor) else set()
-    return own | nodes_of_group(worker)
+    return [_record(actor)["Address"]["NodeID"]] if actor and is_placed(actor) else []
 
 
 def is_placed(actor: Any) -> bool:

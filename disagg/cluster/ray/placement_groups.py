@@ -1,4 +1,8 @@
-"""Ray placement of a worker's ranks. Several ranks share a placement group with its name."""
+"""Ray placement of a worker's ranks. Several ranks share a placement group with its name.
+
+A bundle is a run of ranks that Ray must keep on one node. The node itself is only a preference, so
+that Ray can still move a worker whose node has died.
+"""
 
 import contextlib
 import logging
@@ -6,23 +10,41 @@ from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
 from disagg.cluster.spec import WorkerSpec
 
 
 def placement_of(spec: WorkerSpec, rank: int) -> dict[str, Any]:
     """The Ray options of a rank's actor."""
-    place: dict[str, float] = {spec.role: 1} if spec.config.pools else {}
-    options = {"num_cpus": 0, "num_gpus": spec.share.gpus, "resources": place}
-    if spec.ranks == 1:
-        return options | {"scheduling_strategy": "SPREAD"}
-    logging.getLogger("ray.actor").addFilter(_is_not_detached_warning)
-    if (group := _find_group(spec.id)) is None:
-        bundle = {"GPU": spec.share.gpus} if spec.share.gpus else {"CPU": 0.001}  # none is empty
-        bundles = [bundle | place] * spec.ranks
-        group = ray.util.placement_group(bundles, "PACK", name=spec.id, lifetime="detached")
-    return options | {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, rank)}
+    resources = dict(spec.demand.others)
+    strategy: Any = "SPREAD"
+    if spec.ranks > 1:
+        logging.getLogger("ray.actor").addFilter(_is_not_detached_warning)
+        group = _find_group(spec.id) or _create_group(spec)
+        strategy = PlacementGroupSchedulingStrategy(group, rank // spec.demand.bundle)
+    elif spec.node:
+        strategy = NodeAffinitySchedulingStrategy(spec.node, soft=True, _spill_on_unavailable=True)
+    return dict(
+        num_cpus=0,
+        num_gpus=spec.share.gpus,
+        memory=resources.pop("memory", None),
+        resources=resources,
+        scheduling_strategy=strategy,
+    )
+
+
+def _create_group(spec: WorkerSpec) -> PlacementGroup:
+    demand, gpus = spec.demand, spec.share.gpus
+    each = {**demand.others, **({"GPU": gpus} if gpus else {"CPU": 0.001})}  # none may be empty
+    bundle = {name: amount * demand.bundle for name, amount in each.items()}
+    strategy, node = ("STRICT_PACK", spec.node) if demand.bundles == 1 else ("PACK", None)
+    return ray.util.placement_group(
+        [bundle] * demand.bundles, strategy, spec.id, "detached", _soft_target_node_id=node
+    )
 
 
 def _is_not_detached_warning(record: logging.LogRecord) -> bool:
@@ -35,11 +57,11 @@ def remove_group(worker: str) -> None:
         ray.util.remove_placement_group(group)
 
 
-def nodes_of_group(worker: str) -> set[str]:
+def nodes_of_group(worker: str) -> list[str]:
+    """The node of each of the worker's bundles that has one."""
     group = _find_group(worker)
-    return set(
-        ray.util.placement_group_table(group)["bundles_to_node_id"].values() if group else ()
-    )
+    placed = ray.util.placement_group_table(group)["bundles_to_node_id"] if group else {}
+    return [node for _, node in sorted(placed.items()) if node]
 
 
 def _find_group(worker: str) -> PlacementGroup | None:

@@ -14,6 +14,7 @@ import ray
 
 from disagg.cluster.process import prepare_process, tune_process
 from disagg.cluster.ray.placement_groups import placement_of
+from disagg.cluster.ray.visible_gpus import visible_gpus
 from disagg.cluster.spec import WorkerSpec
 from disagg.common.errors import DisaggError, one_line
 from disagg.common.logs import log_to_stderr
@@ -50,7 +51,7 @@ class RankActor:
     async def start(self, store_address: str) -> str:
         """Loads the rank, and returns its address."""
         spec, host = self._spec, ray.util.get_node_ip_address()
-        prepare_process()
+        prepare_process({**spec.environment, **visible_gpus()})
         await asyncio.to_thread(importlib.import_module, "disagg.worker.worker_rank")
         from disagg.distributed.process_group import Rendezvous
         from disagg.worker.rank import load_rank

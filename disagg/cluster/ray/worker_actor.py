@@ -13,6 +13,7 @@ import ray
 from disagg.cluster.process import prepare_process, tune_process
 from disagg.cluster.ray.placement_groups import placement_of
 from disagg.cluster.ray.rank_actor import rank_actors, start_ranks
+from disagg.cluster.ray.visible_gpus import visible_gpus
 from disagg.cluster.spec import WorkerSpec
 from disagg.common.errors import DisaggError
 from disagg.common.logs import log_to_stderr
@@ -91,7 +92,7 @@ class WorkerActor:
 
     async def _start(self) -> Endpoint:
         spec, host = self._spec, ray.util.get_node_ip_address()
-        prepare_process()
+        prepare_process({**spec.environment, **visible_gpus()})
         self._rank_actors = rank_actors(spec)
         # Imported here, so that the command and the controller never load torch.
         server = await asyncio.to_thread(importlib.import_module, "disagg.worker.server")
