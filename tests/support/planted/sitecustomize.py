@@ -29,7 +29,7 @@ def plant():
 
     forward, settled = ModelRunner.forward, Receiver.settled
 
-    def faulty_forward(self, plan, **options):
+    def faulty_forward(self, plan, *rest, **options):
         if (FOLDER / "slow").exists():
             time.sleep(0.1)
         for work in plan:
@@ -41,7 +41,7 @@ def plant():
             midway = work.draw.number > 3 if work.decoding else work.cached
             while midway and held_at("decode" if work.decoding else "prefill"):
                 time.sleep(0.02)
-        return forward(self, plan, **options)
+        return forward(self, plan, *rest, **options)
 
     async def faulty_settled(self, seconds):
         while held_at("transfer"):
