@@ -38,7 +38,7 @@ def run_benchmark(
     before = read_counters(read_metrics()) if read_metrics else {}
     timings, seconds = asyncio.run(_send(connect, address, workload))
     figures = summarise(timings, seconds, targets)
-    figures["advice"] = "it needs --http-address"
+    figures["advice"] = "it needs the gateway's HTTP address as --address"
     if read_metrics:
         try:
             after, rate = read_counters(read_metrics()), target_rate or figures["requests_per_s"]

@@ -16,7 +16,8 @@ from disagg.bench.load import Workload
 from disagg.bench.run import check_outputs, run_benchmark
 from disagg.bench.summary import Targets
 from disagg.cli import options
-from disagg.client import DEFAULT_ADDRESS, AsyncClient
+from disagg.cli.address import grpc_target
+from disagg.client import AsyncClient
 from disagg.launcher.admin_client import GatewayHttp
 
 DEFAULT_CONCURRENCY = 16
@@ -27,9 +28,9 @@ def _count(text: str, least: int = 1) -> Any:
 
 
 def bench(
-    address: Annotated[str, Option(help="The gateway's gRPC address.")] = DEFAULT_ADDRESS,
+    address: options.AnyAddress = None,
     http_address: Annotated[
-        str | None, Option(help="Its HTTP address, whose metrics give advice on the fleet's size.")
+        str | None, Option(help="Where to read metrics, for advice. Default: an HTTP --address.")
     ] = None,
     requests: Annotated[int, _count("Conversations to send.")] = 64,
     concurrency: Annotated[
@@ -61,8 +62,10 @@ def bench(
         random.getrandbits(32) if seed is None else seed,
     )  # fmt: skip
     check_outputs(json_file, plot)
-    connect = partial(AsyncClient, address, api_key=api_key, tls=tls_ca or tls)
-    metrics = GatewayHttp(http_address, tls_ca).metrics if http_address else None
+    address, trust, http = grpc_target(address, tls, tls_ca)
+    connect = partial(AsyncClient, address, api_key=api_key, tls=trust)
+    http = GatewayHttp(http_address, tls_ca) if http_address else http
+    metrics = http.metrics if http else None
     targets = Targets(first_token_ms, inter_token_ms)
     timings, figures = run_benchmark(connect, address, metrics, workload, targets, target_rate)
     _show(figures)

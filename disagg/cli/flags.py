@@ -1,11 +1,13 @@
 """Turns the fields of a configuration class into a command's flags and help."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import MISSING, Field, fields
+from functools import update_wrapper
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from disagg.common.settings_base import Group, JsonObject, Settings, about, choices, flag
 
@@ -28,16 +30,27 @@ def describe(field: Field[Any]) -> tuple[str, str, str]:
 
 
 def with_flags(settings: list[Field[Any]]) -> Callable[[Any], Any]:
-    """Decorates a command that ends in `**flags`, which gets text, or None if a flag is absent."""
+    """Decorates a SettingsCommand that ends in `**flags`, which gets the settings that were given.
+    Typer shows their help, and supplies MODEL and those from the environment."""
 
     def decorate(command: Any) -> Any:
         *own, _ = inspect.signature(command).parameters.values()
-        parameters = [*own, *map(_parameter, settings)]
-        command.__signature__ = inspect.Signature(parameters)
-        command.__annotations__ = {each.name: each.annotation for each in parameters}
-        return command
+        first = inspect.Parameter("context", own[0].kind, annotation=Context)
+        parameters = [first, *own, *map(_parameter, settings)]
+
+        def run(context: Context, **values: Any) -> None:
+            command(**{name: x for name, x in values.items() if x is not None} | context.obj)
+
+        wrapper: Any = update_wrapper(run, command)
+        wrapper.__signature__ = inspect.Signature(parameters)
+        wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+        return wrapper
 
     return decorate
+
+
+def print_note(line: str) -> None:
+    print(f"note: {line}", file=sys.stderr)
 
 
 def _repeats(field: Field[Any]) -> bool:

@@ -7,7 +7,8 @@ import grpc
 from typer import Argument, Option
 
 from disagg.cli import options
-from disagg.client import DEFAULT_ADDRESS, Client, Prompt, RequestError
+from disagg.cli.address import grpc_target
+from disagg.client import Client, Prompt, RequestError
 from disagg.common.errors import DisaggError
 from disagg.common.metrics import STAGES
 from disagg.v1.inference_pb2 import Finish
@@ -15,9 +16,7 @@ from disagg.v1.inference_pb2 import Finish
 
 def generate(
     prompt: Annotated[str, Argument(help="What to say; - reads standard input.")],
-    address: Annotated[
-        str, Option(help="The gateway's gRPC address, or unix:PATH.")
-    ] = DEFAULT_ADDRESS,
+    address: options.AnyAddress = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     tokens: Annotated[bool, Option("--tokens", help="Read and print token ids.")] = False,
     system: Annotated[str | None, Option(help="A system message.")] = None,
@@ -36,8 +35,9 @@ def generate(
     text = sys.stdin.read() if prompt == "-" else prompt
     if raw + tokens + (system is not None) > 1:
         raise DisaggError("give only one of --raw, --tokens and --system")
+    target = grpc_target(address, tls, tls_ca)
     try:
-        client = Client(address, api_key=api_key, tls=tls_ca or tls)
+        client = Client(target.address, api_key=api_key, tls=target.tls)
     except (OSError, ValueError) as error:
         raise DisaggError(str(error)) from None
     with client:
@@ -57,7 +57,7 @@ def generate(
                 print(shown, end="", flush=True)
         except RequestError as error:
             down = error.code == grpc.StatusCode.UNAVAILABLE
-            raise DisaggError(f"{address} is unavailable: " * down + error.message) from None
+            raise DisaggError(f"{target.address} is unavailable: " * down + error.message) from None
         except ValueError as error:  # a number too large for its field
             raise DisaggError(str(error)) from None
     print(flush=True)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from disagg import __version__
+from disagg.cli.arguments import SettingsCommand
 from disagg.cli.bench import bench
 from disagg.cli.demo import demo
 from disagg.cli.generate import generate
@@ -22,8 +23,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+_CLASSES = dict(serve=SettingsCommand, gateway=SettingsCommand, verify=VerifyCommand)
 for command in (serve, gateway, generate, status, scale, restart, verify, bench, demo):
-    app.command(cls=VerifyCommand if command is verify else None)(command)
+    app.command(cls=_CLASSES.get(command.__name__))(command)
 
 
 def _print_version(asked: bool) -> None:

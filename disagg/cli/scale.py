@@ -21,23 +21,25 @@ def scale(
     address: options.HttpAddress = DEFAULT_ADDRESS,
     wait: Wait = True,
     cluster_secret_file: SecretFile = None,
+    tls: options.Tls = False,
     tls_ca: options.TlsCa = None,
 ) -> None:
     """Change the number of workers of a running service. No request is lost."""
     counts = {role: n for role, n in (("prefill", prefill), ("decode", decode)) if n is not None}
     if not counts:
         raise DisaggError("give --prefill, --decode or both")
-    _change(GatewayHttp(address, tls_ca), "scale", counts, cluster_secret_file, wait)
+    _change(GatewayHttp(address, tls_ca, tls), "scale", counts, cluster_secret_file, wait)
 
 
 def restart(
     address: options.HttpAddress = DEFAULT_ADDRESS,
     wait: Wait = True,
     cluster_secret_file: SecretFile = None,
+    tls: options.Tls = False,
     tls_ca: options.TlsCa = None,
 ) -> None:
     """Replace the workers of a running service, one at a time. No request is lost."""
-    _change(GatewayHttp(address, tls_ca), "restart", {}, cluster_secret_file, wait)
+    _change(GatewayHttp(address, tls_ca, tls), "restart", {}, cluster_secret_file, wait)
 
 
 def _change(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from disagg.cli import options
-from disagg.cli.flags import declared, with_flags
+from disagg.cli.flags import declared, print_note, with_flags
 from disagg.common.errors import ConfigError
 from disagg.common.settings import ServeConfig, SidecarConfig
 
@@ -30,8 +30,8 @@ def serve(
     ] = None,
     **flags: Any,
 ) -> None:
-    """Start prefill workers, decode workers and a gateway."""
-    settings = ServeConfig.load(config, flags)
+    """Start prefill workers, decode workers and a gateway. vLLM's flags work too."""
+    settings = ServeConfig.load(config, flags, print_note)
     if dry_run:
         from disagg.launcher.dry_run import dry_run as plan
 

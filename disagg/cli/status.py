@@ -25,10 +25,11 @@ def status(
     watch: Annotated[bool, Option("--watch", help="Keep it up to date, until Ctrl-C.")] = False,
     interval: Annotated[float, Option(min=0.1, max=3600, help="Seconds, for --watch.")] = 1.0,
     api_key: options.ApiKey = None,
+    tls: options.Tls = False,
     tls_ca: options.TlsCa = None,
 ) -> None:
     """Show the workers of a running service."""
-    gateway, console = GatewayHttp(address, tls_ca), Console()
+    gateway, console = GatewayHttp(address, tls_ca, tls), Console()
     document = gateway.ask("status", api_key)  # a wrong address or key ends even a watch
     if not watch:
         if as_json:

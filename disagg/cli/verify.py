@@ -4,15 +4,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Exit, Option
-from typer.core import TyperCommand
 
-from disagg.cli.flags import declared, with_flags
+from disagg.cli.arguments import SettingsCommand
+from disagg.cli.flags import declared, print_note, with_flags
 from disagg.common.errors import ConfigError
 from disagg.common.settings import ServeConfig
 from disagg.common.settings_base import about, choices
 
 
-class VerifyCommand(TyperCommand):
+class VerifyCommand(SettingsCommand):
     """--kernels without a backend stands for --kernel-table. Typer has no optional values."""
 
     def parse_args(self, context: Any, args: list[str]) -> list[str]:
@@ -42,10 +42,11 @@ def verify(
     **flags: Any,
 ) -> None:
     """Compare disaggregated, colocated and transformers' log-probabilities; fail if they differ."""
-    model = flags["model"]
-    if not (model or kernel_table or flags["kernels"] or flags["kernel"]):
+    model = flags.get("model")
+    if not (model or kernel_table or "kernels" in flags or "kernel" in flags):
         raise ConfigError("name a model, or check the kernels alone: disagg verify --kernels")
-    config = ServeConfig.load(None, flags | {"model": model or "", "grpc_port": 0, "http_port": 0})
+    fixed = dict(model=model or "", prefill=1, grpc_port=0, http_port=0)
+    config = ServeConfig.load(None, flags | fixed, print_note)
     if kernel_table or not model:
         from disagg.verify.kernel_table import print_kernel_table
 

@@ -18,6 +18,7 @@ from disagg.common.logs import fields, request_log
 MAX_MESSAGE_BYTES = 64 << 20
 # A worker's initial metadata once it has taken a request; a call that fails without it never ran.
 ACCEPTED = "disagg-accepted"
+GRPC_HEADER = "Disagg-Grpc-Address"  # on a gateway's answer to /health
 # Trailing metadata of a status that our code chose. gRPC uses the same codes for a lost connection.
 _VERDICT = "disagg-verdict"
 _LONGEST_DETAILS = 600  # escaped, a longer text could pass gRPC's 8 KiB limit on metadata

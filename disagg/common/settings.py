@@ -4,8 +4,10 @@ A field here is the only declaration of its setting: the flag, its help, the YAM
 validation follow from it. `make settings` then updates docs/settings.md and the Helm chart.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import MISSING, replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -15,7 +17,8 @@ from pydantic.dataclasses import dataclass
 from disagg.common.errors import ConfigError
 from disagg.common.layout import Layout
 from disagg.common.settings_base import Group, JsonObject, Settings, setting
-from disagg.common.settings_file import read_settings
+from disagg.common.settings_sources import Given
+from disagg.common.spellings import Note, silent
 
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -49,7 +52,18 @@ def _absolute_if_folder(name: Any) -> Any:
     return str(folder.absolute()) if name and folder.is_dir() else name
 
 
+def _with_suffix(value: Any) -> Any:
+    """As in vLLM, 128k is 128,000 and 128K is 131,072."""
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", str(value).strip())):
+        return value
+    return Decimal(found[1]) * dict(k=10**3, m=10**6, K=2**10, M=2**20)[found[2]]
+
+
 Count = Annotated[int, Field(ge=1)]
+# Tokens, or None for a size that is worked out.
+Tokens = Annotated[
+    Count | None, BeforeValidator(lambda v: None if v in ("auto", "-1", -1) else _with_suffix(v))
+]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Strings = Annotated[
     tuple[str, ...],
@@ -94,7 +108,7 @@ class EngineConfig(_SharedConfig):
 
     page_size: Annotated[PageSize, _AS_NUMBER] = setting(
         64, Group.KV_CACHE, "Tokens in a KV cache page (block).", verify=True)
-    cache_tokens: Count | None = setting(
+    cache_tokens: Tokens = setting(
         None, Group.KV_CACHE, "The size of each worker's KV cache, in tokens.",
         shown_default="what is left of the GPU's memory, or of 1.5 GiB on a CPU", verify=True)
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = setting(
@@ -116,13 +130,13 @@ class EngineConfig(_SharedConfig):
         "auto", Group.KV_CACHE, "The KV transfer's transport; auto uses shared memory or CUDA IPC "
         "on one host, and gRPC otherwise.")
 
-    chunk_size: Count | None = setting(
+    chunk_size: Tokens = setting(
         None, Group.SCHEDULING, "Chunked prefill: the most prompt tokens in one step.",
         shown_default="8192 on a GPU, 512 on a CPU", verify=True)
     max_seqs: Count | None = setting(
         None, Group.SCHEDULING, "Requests running at once on one worker.",
         shown_default="up to 256, with their state in 30% of the cache memory")
-    max_model_len: Count | None = setting(
+    max_model_len: Tokens = setting(
         None, Group.SCHEDULING, "The most tokens in a prompt and its completion.",
         shown_default="the model's, capped by the KV cache")
     local_prefill_below: NonNegativeInt | Literal["auto"] = setting(
@@ -196,10 +210,10 @@ class SidecarConfig(GatewayConfig):
     @classmethod
     def load(cls, file: Path | None, flags: Mapping[str, Any]) -> "SidecarConfig":
         """The YAML file's values, overridden by the flags that were given."""
-        values = read_settings(file, cls.__dataclass_fields__) | _given(flags)
-        if "controller" not in values:
+        given = Given(cls.__dataclass_fields__, file, flags)
+        if "controller" not in given.values:
             raise ConfigError("give --controller HOST:PORT, which `disagg status` shows")
-        return cls(**values)
+        return given.build(cls)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -307,19 +321,18 @@ class ServeConfig(GatewayConfig, EngineConfig):
         return getattr(self, f"max_{role}")
 
     @classmethod
-    def load(cls, file: Path | None, flags: Mapping[str, Any]) -> "ServeConfig":
-        """The YAML file's values, overridden by the flags that were given."""
-        values, given = read_settings(file, cls.__dataclass_fields__), _given(flags)
-        kernel = parse_kernels(values.get("kernel")) | parse_kernels(given.get("kernel"))
-        values |= given | {"kernel": kernel}
+    def load(
+        cls, file: Path | None, flags: Mapping[str, Any], note: Note = silent
+    ) -> "ServeConfig":
+        """The YAML file's values, overridden by the flags that were given. Either may use vLLM's
+        names; `note` gets a line for each that does not do what it does there."""
+        given = Given(cls.__dataclass_fields__, file, flags, note)
+        values, kernel = given.values, parse_kernels(given.in_file.get("kernel"))
+        values["kernel"] = kernel | parse_kernels(values.get("kernel"))
         if "model" not in values:
             raise ConfigError("name a model: disagg serve MODEL")
-        config = cls(**values)
+        config = given.build(cls)
         if config.watch_config and not file:
             raise ConfigError("--watch-config needs --config")
         return config
 # fmt: on
-
-
-def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value not in (None, (), [])}

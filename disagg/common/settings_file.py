@@ -6,8 +6,6 @@ the model name `1.10` into a float, and `0100` into 64.
 
 import difflib
 import json
-from collections.abc import Mapping
-from dataclasses import Field
 from pathlib import Path
 from typing import Any
 
@@ -15,27 +13,28 @@ import yaml
 
 from disagg.common.errors import ConfigError
 from disagg.common.settings_base import JsonObject
+from disagg.common.spellings import Fields, accepted_names
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _MOST_NESTED = 6
 
 
-def read_settings(file: Path | None, fields: Mapping[str, Field[Any]]) -> dict[str, Any]:
+def read_settings(file: Path | None, fields: Fields) -> dict[str, Any]:
     """The values that the file sets. Errors never quote a line, which may hold an API key."""
     if file is None or (document := _parse(file)) is None or _plain(document) is None:
         return {}
     if not isinstance(document, yaml.MappingNode):
         raise ConfigError(f"{file} must hold `key: value` lines")
-    values: dict[str, Any] = {}
+    names, values = accepted_names(fields), dict[str, Any]()
     for key, node in document.value:
         where = f"{file}, line {key.start_mark.line + 1}"
         name = str(_plain(key)).strip().lstrip("-").replace("-", "_").lower()
-        if name not in fields:
-            nearest = difflib.get_close_matches(name, fields, n=1, cutoff=0)[0]
+        if name not in names:
+            nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
             raise ConfigError(f"{where}: unknown key {key.value!r}; did you mean {nearest!r}?")
         if name in values:
             raise ConfigError(f"{where}: {name} is given twice")
-        values[name] = _plain(node, as_json=fields[name].type is JsonObject)
+        values[name] = _plain(node, as_json=name in fields and fields[name].type is JsonObject)
     return {name: value for name, value in values.items() if value is not None}
 
 

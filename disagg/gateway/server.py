@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import urllib.parse
 from pathlib import Path
 
 from aiohttp import web
@@ -36,6 +37,8 @@ class Gateway:
         app = http_app(self.core, auth, self._is_ready)
         self._batches = BatchRunner(self.core)
         app.add_routes(OpenAiRoutes(self.core, self._batches).routes())
+        app.on_response_prepare.append(self._name_grpc_address)
+        self.grpc_address = ""
         # A client that hangs up cancels its request; one that stops reading cannot delay a stop.
         self._http = web.AppRunner(
             app, access_log=None, logger=_http_log, handler_cancellation=True, shutdown_timeout=5
@@ -102,6 +105,11 @@ class Gateway:
             await self._grpc.listener.start_on_socket(path)
             return self._register_socket(path)
         return await self._grpc.listener.start(self._config.host, self._config.grpc_port)
+
+    async def _name_grpc_address(self, request: web.Request, response: web.StreamResponse) -> None:
+        """So that every command can be given the HTTP address."""
+        if request.path == "/health":
+            response.headers[rpc.GRPC_HEADER] = urllib.parse.quote(self.grpc_address, ":/[]")
 
     def _register_socket(self, path: Path) -> str:
         self._sockets.append(path)

@@ -3,6 +3,7 @@
 import contextlib
 import ssl
 import time
+import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import httpx
 
 from disagg.common.credentials import checked_key, read_secret
 from disagg.common.errors import DisaggError
+from disagg.common.rpc import GRPC_HEADER, join_address
 from disagg.launcher.local_secret import local_port, own_secret_file
 
 DEFAULT_ADDRESS = "127.0.0.1:8000"
@@ -20,12 +22,14 @@ TIMEOUT, POLL_SECONDS = 30, 0.25
 class GatewayHttp:
     """A gateway at HOST:PORT, a URL or unix:PATH."""
 
-    def __init__(self, address: str, tls_ca: Path | None) -> None:
+    def __init__(self, address: str, tls_ca: Path | None, tls: bool = False) -> None:
         complete = "://" in address or address.startswith("unix:")
-        scheme = "" if complete else "https://" if tls_ca else "http://"
+        scheme = "" if complete else "https://" if tls_ca or tls else "http://"
         self.url = scheme + address.rstrip("/")
+        if not self.url.startswith("unix:"):
+            self.url = self.url.removesuffix("/v1")  # an OpenAI client's base URL
         try:
-            self._tls = ssl.create_default_context(cafile=tls_ca) if tls_ca else None
+            self._tls = ssl.create_default_context(cafile=tls_ca) if tls_ca or tls else None
         except OSError as error:
             raise DisaggError(f"--tls-ca {tls_ca}: {error.strerror}") from None
 
@@ -44,6 +48,17 @@ class GatewayHttp:
 
     def metrics(self) -> str:
         return self._call("metrics", None, None).text
+
+    def grpc_address(self) -> str:
+        """Where the gateway's gRPC listens, as seen from here."""
+        told = urllib.parse.unquote(self._call("health", None, None).headers.get(GRPC_HEADER, ""))
+        if not told:
+            raise DisaggError(f"no gateway answers at {self.url}: it names no gRPC address")
+        if self.url.startswith("unix:") or (told.startswith("unix:") and local_port(self.url)):
+            return told
+        if told.startswith("unix:"):
+            raise DisaggError(f"the gateway at {self.url} serves gRPC only on its own host")
+        return join_address(httpx.URL(self.url).host, int(told.rpartition(":")[2]))
 
     def cluster_secret(self, file: Path | None) -> str:
         """The secret in `file`, or else that of this user's own service at this address."""
@@ -82,6 +97,9 @@ class GatewayHttp:
             with httpx.Client(verify=tls, transport=transport, trust_env=proxied) as client:
                 method = "GET" if body is None else "POST"
                 answer = client.request(method, target, json=body, headers=headers, timeout=TIMEOUT)
+        except httpx.RemoteProtocolError:
+            message = f"no gateway answers at {url}: give its HTTP address, not its gRPC one"
+            raise DisaggError(message) from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise DisaggError(f"no gateway answers at {url}: {error}") from None
         if answer.is_success:
