@@ -28,6 +28,7 @@ from disagg.cluster.ray.worker_actor import find_actor
 from disagg.cluster.spec import WorkerSpec
 from disagg.common.credentials import ClusterCredentials
 from disagg.common.errors import DisaggError
+from disagg.common.host_memory import available_memory
 from disagg.common.settings import ROLES, ServeConfig
 from disagg.v1.controller_pb2 import ModelFiles
 
@@ -83,6 +84,11 @@ async def _place(config: ServeConfig) -> Placement:
     # Ray counts hyper-threads, which slow matrix products down.
     threads_per_core = max((psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or 1), 1)
     nodes = await _wait_for_the_pools(config) if config.pools else node_resources()
+    if not config.ray_address:  # Ray knows a container's memory limit, but not a service's or job's
+        nodes = {
+            name: {**node, "memory": min(node["memory"], available_memory())}
+            for name, node in nodes.items()
+        }
     return place(config, nodes, threads_per_core)
 
 

@@ -1,10 +1,12 @@
 """Builds an engine from its settings: device, kernels, weights, then the KV cache."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from glob import glob
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,7 @@ from disagg_kernels.targets import target_of
 log = logging.getLogger(__name__)
 
 CHUNK_SIZES = {"cuda": 8192, "cpu": 512}
+GPU_FILES = "/dev/nvidia[0-9]*", "/dev/kfd"  # NVIDIA's devices, and ROCm's
 
 
 def start_engine(
@@ -134,9 +137,22 @@ def model_settings(config: EngineConfig) -> dict[str, Any]:
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
+    """Resolves --device. `auto` takes the CPU only on a machine that shows no GPU."""
+    if name == "cpu":
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    if name == "cuda":
         raise ConfigError(f"--device cuda: PyTorch {torch.__version__} finds no GPU")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+    hidden = any(
+        os.environ.get(f"{kind}_VISIBLE_DEVICES") in ("", "-1") for kind in ("CUDA", "HIP")
+    )
+    if not hidden and (files := [file for pattern in GPU_FILES for file in glob(pattern)]):
+        raise ConfigError(
+            f"this machine has a GPU ({files[0]}) that PyTorch {torch.__version__} cannot use: its "
+            "driver may be too old, or PyTorch built for another device. --device cpu does without"
+        )
+    return torch.device("cpu")
 
 
 def choose_dtype(name: str, on_cpu: bool, document: Mapping[str, Any]) -> torch.dtype:

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from disagg.common.errors import ConfigError
+from disagg.common.host_memory import available_memory
 from disagg.engine.startup.warmup import warm_up
 from disagg.kv_cache.parts import CacheLayout
 from disagg.models.model import Model
@@ -35,7 +35,7 @@ def measure_budget(
 
 def check_host_memory(nbytes: int) -> None:
     """Refuses a host cache larger than free memory: pinning it would get a process killed."""
-    if nbytes > (available := psutil.virtual_memory().available):
+    if nbytes > (available := available_memory()):
         raise ConfigError(
             f"--host-cache-gib: the cache needs {nbytes >> 20} MiB of this host's memory for each "
             f"decode rank, and {available >> 20} MiB is available"
