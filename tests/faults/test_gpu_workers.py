@@ -1,4 +1,4 @@
-"""Killing a worker whose GPU memory its peer has mapped."""
+"""Workers whose GPU memory a peer maps."""
 
 import re
 
@@ -6,11 +6,20 @@ import psutil
 import pytest
 import torch
 
-from tests.oracle.tiny_models import prompt
+from tests.oracle.tiny_models import assert_completion_matches, load, prompt
 from tests.support.engines import make_engine
 from tests.support.service import serving, wait_for
 
 pytestmark = [pytest.mark.faults, pytest.mark.gpu]
+
+
+def test_cuda_ipc_with_expandable_segments(checkpoint):
+    folder, settings = checkpoint("llama"), dict(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
+    with serving(folder, "--cache-tokens", 1024, **settings) as service:
+        completion = service.client.generate(prompt(70), temperature=0, max_tokens=8, logprobs=10)
+        metrics = service.get("metrics")[1]
+    assert re.search(r'transport="cuda_ipc",worker="decode-0"} [1-9]', metrics)
+    assert_completion_matches(load(folder), prompt(70), completion)
 
 
 def test_a_mapped_pool_does_not_block_the_restart(checkpoint):

@@ -1,6 +1,8 @@
 """CUDA IPC: maps another process's GPU memory. It needs cuda-bindings; failures are OSErrors."""
 
+import contextlib
 import ctypes
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +13,30 @@ from torch import Tensor
 from disagg.v1.worker_pb2 import CudaIpc
 
 _HANDLE_BYTES = 64
+
+
+class _DriverMemory:
+    """Memory from the driver itself, which a tensor can wrap and keep alive."""
+
+    def __init__(self, nbytes: int) -> None:
+        try:
+            (address,) = _call(driver.cuMemAlloc, nbytes)
+        except OSError as error:
+            raise torch.OutOfMemoryError(f"{error}; less than {nbytes >> 20} MiB is free") from None
+        weakref.finalize(self, _call, driver.cuMemFree, address).atexit = False
+        data = int(address), False
+        self.__cuda_array_interface__ = dict(shape=(nbytes,), typestr="|u1", data=data, version=2)
+
+
+def exportable_memory(nbytes: int, device: torch.device) -> Tensor:
+    """Memory that has an IPC handle. PyTorch's has none with `expandable_segments` or the
+    cudaMallocAsync backend, so it then comes from the driver."""
+    with contextlib.suppress(OSError):
+        export(memory := torch.empty(nbytes, dtype=torch.uint8, device=device))
+        return memory
+    del memory
+    torch.cuda.empty_cache()
+    return torch.as_tensor(_DriverMemory(nbytes), device=device)
 
 
 def export(memory: Tensor) -> CudaIpc:

@@ -46,6 +46,11 @@ class Export:
         self.pool, self._mappable = Pool(id=secrets.token_bytes(16)), mappable
 
     def allocate(self, nbytes: int, device: torch.device) -> Tensor:
+        if device.type == "cuda" and self._mappable and not torch.version.hip:
+            with contextlib.suppress(ImportError):  # `describe` warns
+                from disagg.kv_transfer.transports import cuda_ipc
+
+                return cuda_ipc.exportable_memory(nbytes, device)
         if device.type != "cpu" or not self._mappable or sys.platform != "linux":
             return private_memory(nbytes, device)
         descriptor = memory_file(_file_name(self.pool))
