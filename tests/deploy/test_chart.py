@@ -1,6 +1,7 @@
 """The chart, rendered and installed into a real API server. No pod starts there."""
 
 import json
+import re
 from dataclasses import fields
 from importlib import metadata
 from pathlib import Path
@@ -8,7 +9,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from disagg.common.settings import ServeConfig, SidecarConfig
+from disagg.cluster.packing import pack
+from disagg.cluster.placement import name_workers, place
+from disagg.common.settings import ROLES, ServeConfig, SidecarConfig
 from disagg.common.settings_base import choices
 from tests.support.hosts import ROOT, needs, needs_isolation
 from tests.support.kubernetes import CHART, api_server, pod_templates, rendered, run, sets
@@ -104,6 +107,8 @@ def test_the_api_server_would_notice_a_misspelt_field(cluster):
         ("model=", "name a model"),
         ("decode.replicas=0", "/decode/replicas"),
         ("prefill.replica=2", "replica"),
+        ("decode.tensorParallel=8,decode.dataParallel=2", "decode worker has 16 ranks"),
+        ("prefill.tensorParallel=8,gpusPerNode=4", "a node has 4 GPUs"),
         ("accelerator=tpu", "nvidia"),
         ("settings.pagesize=16", "pagesize"),
         ("settings.page_size=48", "page_size"),
@@ -132,6 +137,23 @@ def test_the_chart_agrees_with_the_code(tmp_path):
         (tmp_path / name).write_text(text)
     assert ServeConfig.load(tmp_path / "serve.yaml", {}).cache_tokens == 2_000_000
     assert SidecarConfig.load(tmp_path / "gateway.yaml", {"controller": "a:1"}).max_queue == 0
+
+
+def test_placement_gives_each_worker_a_pod_of_its_own(tmp_path):
+    prefill = "prefill.replicas=2", "prefill.tensorParallel=2", "prefill.pipelineParallel=2"
+    decode = "decode.tensorParallel=4", "decode.dataParallel=4", "decode.expertParallel=true"
+    objects, nodes = rendered("model=m", "gpusPerNode=16", *prefill, *decode), {}
+    for group in objects["RayCluster", "disagg"]["spec"]["workerGroupSpecs"]:
+        (container,) = group["template"]["spec"]["containers"]
+        gpus, others = re.search(r"-gpus=(\d+) --resources='(.*)'", container["args"][0]).groups()
+        assert container["resources"]["limits"] == {"nvidia.com/gpu": int(gpus)}
+        for n in range(group["replicas"]):
+            nodes[f"{group['groupName']}-{n}"] = {"GPU": int(gpus), **json.loads(others)}
+    (tmp_path / "serve.yaml").write_text(objects["ConfigMap", "disagg"]["data"]["serve.yaml"])
+    config = ServeConfig.load(tmp_path / "serve.yaml", dict(pools=True, ray_address="auto"))
+    assert [str(config.layout(role)) for role in ROLES] == ["TP2 x PP2", "DP4 x TP4 + EP"]
+    located = pack(place(config, nodes).demands, nodes, name_workers(dict(prefill=2, decode=1)))
+    assert located == {pod: [(pod, n) for n in range(node["GPU"])] for pod, node in nodes.items()}
 
 
 def test_secrets_of_your_own_are_used_and_never_copied():

@@ -2,6 +2,8 @@
 model: ""
 # nvidia, amd or cpu.
 accelerator: nvidia
+# The GPUs of your largest node. A worker is one pod, so it can have no more ranks than this.
+gpusPerNode: 8
 # Other keys of `disagg serve --config`, such as {kv_cache_dtype: fp8}.
 settings: {}
 
@@ -13,11 +15,14 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# A replica is one worker in one pod, with tensorParallel GPUs. With no prefill replica, decode
-# workers do both.
+# A replica is one worker in one pod, with a GPU for each of its dataParallel x tensorParallel x
+# pipelineParallel ranks. With no prefill replica, decode workers do both.
 prefill:
   replicas: 1
   tensorParallel: 1
+  dataParallel: 1
+  pipelineParallel: 1
+  expertParallel: false
   resources:
     requests: {cpu: 4, memory: 16Gi}
   nodeSelector: {}
@@ -26,6 +31,9 @@ prefill:
 decode:
   replicas: 1
   tensorParallel: 1
+  dataParallel: 1
+  pipelineParallel: 1
+  expertParallel: false
   resources:
     requests: {cpu: 4, memory: 16Gi}
   nodeSelector: {}

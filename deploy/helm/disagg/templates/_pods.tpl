@@ -80,8 +80,11 @@ ulimit -Sn 65536 || true; {{ . }} --node-ip-address=$POD_IP --num-cpus=$POD_CPUS
 {{- $own := dict
   "model" (required "name a model: --set model=NAME" .Values.model)
   "device" (eq .Values.accelerator "cpu" | ternary "cpu" "cuda")
-  "prefill_tensor_parallel" .Values.prefill.tensorParallel
-  "decode_tensor_parallel" .Values.decode.tensorParallel
   "drain_seconds" .Values.drainSeconds -}}
+{{- range $role := list "prefill" "decode" -}}
+{{- range $kind := list "tensor" "data" "pipeline" "expert" -}}
+{{- $_ := set $own (printf "%s_%s_parallel" $role $kind) (get (get $.Values $role) (printf "%sParallel" $kind)) -}}
+{{- end -}}
+{{- end -}}
 {{ merge $own .Values.settings | toYaml }}
 {{- end }}

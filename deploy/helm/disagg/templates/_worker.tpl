@@ -5,10 +5,14 @@
 {{- $pool := get $root.Values $role -}}
 {{- $resources := deepCopy $pool.resources -}}
 {{- $tolerations := $pool.tolerations -}}
+{{- $ranks := mul $pool.dataParallel $pool.tensorParallel $pool.pipelineParallel -}}
 {{- $gpus := 0 -}}
 {{- if ne $root.Values.accelerator "cpu" -}}
 {{- $gpu := printf "%s.com/gpu" $root.Values.accelerator -}}
-{{- $gpus = $pool.tensorParallel -}}
+{{- $gpus = $ranks -}}
+{{- if and $pool.replicas (gt $ranks (int $root.Values.gpusPerNode)) -}}
+{{- fail (printf "a %s worker has %d ranks, but it is one pod and a node has %d GPUs: lower its tensorParallel, dataParallel or pipelineParallel, or raise gpusPerNode. Workers that span nodes need `ray up` or a Ray cluster of your own" $role $ranks (int $root.Values.gpusPerNode)) -}}
+{{- end -}}
 {{- $resources = mergeOverwrite $resources (dict "limits" (dict $gpu $gpus)) -}}
 {{- $tolerations = append $tolerations (dict "key" $gpu "operator" "Exists" "effect" "NoSchedule") -}}
 {{- end -}}
@@ -25,7 +29,7 @@ spec:
       args:
         - >-
           {{ include "disagg.rayStart" "exec ray start --block --address=$FQ_RAY_IP:6379" }}
-          --num-gpus={{ $gpus }} --resources='{{ dict $role $pool.tensorParallel | toJson }}'
+          --num-gpus={{ $gpus }} --resources='{{ dict $role $ranks | toJson }}'
       env:
         {{- include "disagg.rayEnv" $root | nindent 8 }}
         # On SIGTERM Ray waits this long for the controller to drain the worker.
