@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -36,6 +36,9 @@ _SHARED = {
 _SERVER = _SHARED | {
     "grpc.http2.min_ping_interval_without_data_ms": 2000,
     "grpc.so_reuseport": 0,  # or a new server would share its port with a frozen one
+    # By default a burst of over 1,000 calls is cancelled in part. Our queues refuse with a cause.
+    "grpc.server.max_pending_requests": 1 << 16,
+    "grpc.server.max_pending_requests_hard_limit": 1 << 16,
 }
 _CHANNEL = _SHARED | {
     "grpc.initial_reconnect_backoff_ms": 100,
@@ -84,11 +87,16 @@ class Listener:
     """An asyncio gRPC server. Every service needs a key, except those listed as `public`."""
 
     def __init__(
-        self, key_check: KeyCheck, tls: TlsFiles | None, public: Collection[str] = ()
+        self,
+        key_check: KeyCheck,
+        tls: TlsFiles | None,
+        public: Collection[str] = (),
+        options: Mapping[str, int] = {},
     ) -> None:
         self._tls = tls
         self.server = grpc.aio.server(
-            interceptors=[_AuthInterceptor(key_check, public)], options=list(_SERVER.items())
+            interceptors=[_AuthInterceptor(key_check, public)],
+            options=list({**_SERVER, **options}.items()),
         )
 
     @classmethod

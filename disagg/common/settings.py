@@ -8,10 +8,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import MISSING, replace
 from decimal import Decimal
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field, NonNegativeInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, TypeAdapter
 from pydantic.dataclasses import dataclass
 
 from disagg.common.errors import ConfigError
@@ -59,6 +60,13 @@ def _with_suffix(value: Any) -> Any:
     return Decimal(found[1]) * dict(k=10**3, m=10**6, K=2**10, M=2**20)[found[2]]
 
 
+def _expand_json_lists(items: tuple[str, ...]) -> tuple[str, ...]:
+    """vLLM takes such a list as JSON."""
+    lists = (_JSON_LIST.validate_json(item) if item.startswith("[") else [item] for item in items)
+    return tuple(chain.from_iterable(lists))
+
+
+_JSON_LIST = TypeAdapter(list[str])
 Count = Annotated[int, Field(ge=1)]
 # Tokens, or None for a size that is worked out.
 Tokens = Annotated[
@@ -69,6 +77,7 @@ Strings = Annotated[
     tuple[str, ...],
     BeforeValidator(lambda v: (v,) if isinstance(v, str) else v, str | list[str]),
 ]
+StringsOrJson = Annotated[Strings, AfterValidator(_expand_json_lists)]
 # Flags and YAML values arrive as text, which pydantic does not convert for a Literal of numbers.
 _AS_NUMBER = BeforeValidator(lambda v: int(v) if str(v).strip().isdecimal() else v)
 
@@ -159,6 +168,13 @@ class GatewayConfig(_SharedConfig):
     http_socket: str | None = setting(
         None, Group.LISTENERS, "A Unix socket in place of the HTTP port.", metavar="PATH")
 
+    max_request_mib: Annotated[int, Field(ge=1, le=1024)] = setting(
+        16, Group.LISTENERS, "The largest HTTP body or gRPC message.")
+    request_memory_mib: Count | None = setting(
+        None, Group.LISTENERS, "The gateway's memory for all requests together; past it, they get "
+        "429.", shown_default="an eighth of its host's or container's memory, and at least 8 times "
+        "--max-request-mib")
+
     seed: NonNegativeInt | None = setting(
         None, Group.MODEL, "Seeds the sampling of requests that have no seed, in their order of "
         "arrival.", shown_default="a random one")
@@ -179,6 +195,13 @@ class GatewayConfig(_SharedConfig):
         None, Group.SECURITY, "API keys, one a line, in UTF-8.", metavar="FILE")
     allow_unauthenticated: bool = setting(
         False, Group.SECURITY, "Allow a --host beyond loopback with no API key.")
+    allowed_origins: StringsOrJson = setting(
+        (), Group.SECURITY, "A web origin whose pages may call the HTTP API (CORS), or * for all; "
+        "or a JSON list of them.", metavar="ORIGIN", expected="an origin or a list of origins")
+    allowed_hosts: StringsOrJson = setting(
+        (), Group.SECURITY, "A name that the Host header may have; * is a wildcard.",
+        metavar="NAME", expected="a name or a list of names",
+        shown_default="this host's own on loopback with no API key, and otherwise any")
     tls_cert: str | None = setting(
         None, Group.SECURITY, "A PEM certificate chain, for TLS on both ports.", metavar="FILE")
     tls_key: str | None = setting(None, Group.SECURITY, "The key of --tls-cert.", metavar="FILE")

@@ -5,6 +5,7 @@ import random
 import time
 import uuid
 from collections.abc import Callable
+from functools import partial
 
 import grpc
 
@@ -13,15 +14,20 @@ from disagg.common.logs import fields, request_log
 from disagg.common.metrics import STAGES, GatewayMetrics
 from disagg.common.rpc import CallError
 from disagg.common.settings import GatewayConfig
+from disagg.gateway.chat.reply_parser import ReplyParser
 from disagg.gateway.completion import Completion
 from disagg.gateway.errors import loggable_cause
 from disagg.gateway.model_info import ModelInfo
-from disagg.gateway.routing.admission import Admission
+from disagg.gateway.request_size import OBJECT_BYTES, Counts
+from disagg.gateway.routing.admission import Admission, Reservation
 from disagg.gateway.routing.failover import FailoverStream, Send
 from disagg.gateway.routing.registry import WorkerRegistry
-from disagg.gateway.validation import MAX_ID_LENGTH
+from disagg.gateway.validation import MAX_ID_LENGTH, Limits, prepare
 from disagg.v1.inference_pb2 import FINISH_REASON_STOP, Finish, GenerateRequest
+from disagg.v1.worker_pb2 import Job
 
+# A running request's memory, in bytes: its connections, and for each token, logprob or stop token.
+_REQUEST_BYTES, _TOKEN_BYTES, _STOP_TOKEN_BYTES = 64 << 10, 32, 128
 _OUTCOMES = {
     grpc.StatusCode.INVALID_ARGUMENT: "invalid",
     grpc.StatusCode.RESOURCE_EXHAUSTED: "refused",
@@ -38,7 +44,7 @@ class GatewayCore:
         self.fleet = WorkerRegistry(
             credentials, config.worker_wait_seconds, self.metrics.worker_restarts
         )
-        self._admission, self._last_try = Admission(config.max_queue), asyncio.Lock()
+        self.admission, self._last_try = Admission(config), asyncio.Lock()
         self._seeds = None if config.seed is None else random.Random(config.seed)
         self.metrics.controller_connected.set_function(lambda: self.fleet.connected)
 
@@ -92,15 +98,31 @@ class GatewayCore:
         self, request: GenerateRequest, size: int, send: Send, on_accepted: Callable[[], None]
     ) -> Finish:
         arrived = time.perf_counter()
-        if (limits := self.fleet.limits) is None:
-            with self._admission.waiting():
-                limits = await self.fleet.wait_until_ready()
-        began, model_info, epoch = time.perf_counter(), self.model_info, self.fleet.epoch
-        job, parser = await self._admission.tokenize(request, size, model_info, limits)
-        seconds = time.perf_counter() - began
-        completion = Completion(
-            request, job, model_info.tokenizer, self.metrics, arrived, seconds, parser
-        )
-        return await FailoverStream(
-            self.fleet, epoch, self._admission, self._last_try, completion, send, on_accepted
-        ).run()
+        weight = size + OBJECT_BYTES * len(request.chat.messages)
+        with Reservation(self.admission.memory) as memory:
+            memory.resize(_REQUEST_BYTES + size)
+            if (limits := self.fleet.limits) is None:
+                with self.admission.waiting():
+                    limits = await self.fleet.wait_until_ready()
+            began, model_info, epoch = time.perf_counter(), self.model_info, self.fleet.epoch
+            tokenize = partial(_tokenize, request, model_info, limits)
+            job, parser, held = await self.admission.tokenize(weight, tokenize)
+            memory.resize(memory.size + held)
+            seconds = time.perf_counter() - began
+            completion = Completion(
+                request, job, model_info.tokenizer, self.metrics, arrived, seconds, parser
+            )
+            return await FailoverStream(
+                self.fleet, epoch, self.admission, self._last_try, completion, send, on_accepted
+            ).run()
+
+
+def _tokenize(
+    request: GenerateRequest, model_info: ModelInfo, limits: Limits
+) -> tuple[Job, ReplyParser | None, int]:
+    """The job, its parser, and an estimate of the bytes that they hold while it runs."""
+    (counts := Counts()).add_json_fields(request)
+    job, parser = prepare(request, model_info, limits)
+    held = _TOKEN_BYTES * job.prompt_length * (1 + job.prompt_logprobs) + 4 * len(job.grammar)
+    held += _STOP_TOKEN_BYTES * len(job.stop_tokens) + OBJECT_BYTES * counts.objects
+    return job, parser, held

@@ -19,12 +19,18 @@ from disagg.gateway.api.listeners import socket_path
 from disagg.gateway.api.openai.routes import OpenAiRoutes
 from disagg.gateway.core import GatewayCore
 from disagg.gateway.model_info import ModelInfo
+from disagg.gateway.process import watch_descriptors
 from disagg.gateway.routing.controller_watch import watch_controller
 
 _http_log = logging.getLogger(__name__)
 # aiohttp would quote a malformed request, and with it any key or prompt. Its sender gets a 400.
 _MALFORMED = HttpProcessingError, web.RequestPayloadError
 _http_log.addFilter(lambda line: not (line.exc_info and isinstance(line.exc_info[1], _MALFORMED)))
+
+# Of a connection with no request. Load balancers close theirs at 60 s, and should be the first to.
+IDLE_SECONDS = 75
+_BACKLOG = 65535  # the kernel lowers it to net.core.somaxconn
+_READ_BUFFER_BYTES = 64 << 10
 
 
 class Gateway:
@@ -41,7 +47,13 @@ class Gateway:
         self.grpc_address = ""
         # A client that hangs up cancels its request; one that stops reading cannot delay a stop.
         self._http = web.AppRunner(
-            app, access_log=None, logger=_http_log, handler_cancellation=True, shutdown_timeout=5
+            app,
+            access_log=None,
+            logger=_http_log,
+            handler_cancellation=True,
+            shutdown_timeout=5,
+            keepalive_timeout=IDLE_SECONDS,
+            read_bufsize=_READ_BUFFER_BYTES,
         )
         self._draining = False
         self._tasks: list[asyncio.Task[None]] = []
@@ -63,6 +75,7 @@ class Gateway:
         except (OSError, RuntimeError) as error:
             raise ConfigError(f"cannot listen on {self._config.host}: {error}") from None
         self._tasks.append(asyncio.create_task(self._publish_health()))
+        self._tasks.append(asyncio.create_task(watch_descriptors()))
 
     def follow(self, controller: str) -> asyncio.Task[None]:
         """Starts watching a controller. The task ends only on an error."""
@@ -93,9 +106,11 @@ class Gateway:
         self.http_port: int | None = None
         if config.http_socket:
             path = socket_path(config.http_socket)
-            await web.UnixSite(self._http, path, ssl_context=tls).start()
+            await web.UnixSite(self._http, path, ssl_context=tls, backlog=_BACKLOG).start()
             return self._register_socket(path)
-        await web.TCPSite(self._http, config.host, config.http_port, ssl_context=tls).start()
+        await web.TCPSite(
+            self._http, config.host, config.http_port, ssl_context=tls, backlog=_BACKLOG
+        ).start()
         self.http_port = port = self._http.addresses[0][1]
         return rpc.join_address(config.host, port)
 

@@ -24,6 +24,7 @@ from disagg.gateway.api.authentication import Authentication
 from disagg.gateway.api.listeners import check_listeners, check_port
 from disagg.gateway.api.status import requests_are_open
 from disagg.gateway.model_info import ModelInfo, load_model_info
+from disagg.gateway.process import tune_process
 from disagg.gateway.routing.registry import WorkerRegistry
 from disagg.gateway.server import Gateway
 from disagg.launcher.config_watch import resize_with_the_file
@@ -96,6 +97,7 @@ async def _run(
     from disagg.cluster.ray.fleet import drain_fleet, run_fleet  # imports Ray, after the session
 
     cancel_on_signals()
+    tune_process()
     gateway = Gateway(model_info, config, auth)
     try:
         await gateway.listen()  # first, so that /health answers while nodes are awaited

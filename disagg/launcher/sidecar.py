@@ -11,6 +11,7 @@ from disagg.common.logs import log_to_stderr, with_log_format
 from disagg.common.settings import SidecarConfig
 from disagg.gateway.api.authentication import Authentication
 from disagg.gateway.api.listeners import check_listeners
+from disagg.gateway.process import tune_process
 from disagg.gateway.server import Gateway
 from disagg.launcher.local_secret import own_secret_file
 from disagg.launcher.signals import cancel_on_signals
@@ -42,6 +43,7 @@ async def _serve(
         on_ready(gateway)
 
     cancel_on_signals()
+    tune_process()
     gateway = Gateway(None, config, auth)
     announcing = asyncio.create_task(announce())
     try:

@@ -13,7 +13,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from disagg.client import RequestError
 from disagg.common.metrics import STAGES
-from disagg.common.rpc import MAX_MESSAGE_BYTES
 from tests.oracle.tiny_models import prompt
 from tests.support.engines import after_read
 from tests.support.fleet import get, local_fleet, on_a_loop, until
@@ -91,7 +90,7 @@ async def test_messages_that_are_no_request(folder):
             (b"\x12\x02\xff\xfe", Code.INVALID_ARGUMENT, "not UTF-8"),
             (b"\x12\x7fcut short", Code.INVALID_ARGUMENT, "no GenerateRequest"),
             (b"", Code.INVALID_ARGUMENT, "prompt is empty"),
-            (bytes(MAX_MESSAGE_BYTES + 1), Code.RESOURCE_EXHAUSTED, str(MAX_MESSAGE_BYTES)),
+            (bytes((16 << 20) + 1), Code.RESOURCE_EXHAUSTED, str(16 << 20)),
         ]
         for message, code, named in cases:
             call = generate(message)

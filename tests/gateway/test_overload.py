@@ -11,7 +11,7 @@ from disagg.client import AsyncClient, RequestError
 from disagg.common.rpc import CallError
 from disagg.gateway import validation
 from disagg.gateway.model_info import ModelInfo
-from disagg.gateway.routing import admission, failover
+from disagg.gateway.routing import failover
 from disagg.v1.inference_pb2 import GenerateRequest, Sampling, Stopping, TokenIds
 from disagg.v1.inference_pb2_grpc import InferenceStub
 from tests.oracle.tiny_models import prompt
@@ -98,9 +98,10 @@ async def test_a_client_that_stops_reading_holds_nothing_and_loses_nothing(folde
 
 
 @on_a_loop
-async def test_huge_prompts_queue_apart_and_within_a_bound(folder, monkeypatch):
-    monkeypatch.setattr(admission, "MAX_BACKLOG_BYTES", 40 * 100_100)
+async def test_huge_prompts_queue_apart_and_within_a_bound(folder):
     async with local_fleet(folder) as fleet:
+        # Forty fit, with their 64 KiB each, and so does a small one.
+        fleet.gateway.core.admission.memory.limit = 41 * (100_100 + (64 << 10)) - 50_000
         tokenizer, release = fleet.gateway.core.model_info.tokenizer, threading.Event()
 
         def encode(text, real=tokenizer.encode, **options):

@@ -10,6 +10,7 @@ from disagg.common import credentials
 from disagg.common.credentials import ClusterCredentials, KeyCheck, TlsFiles
 from disagg.common.errors import ConfigError
 from disagg.common.settings import GatewayConfig
+from disagg.gateway.api.origins import BrowserPolicy
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ class Authentication(NamedTuple):
     api: KeyCheck
     tls: TlsFiles | None
     cluster: ClusterCredentials
+    browsers: BrowserPolicy
 
     @classmethod
     def read(cls, config: GatewayConfig) -> "Authentication":
@@ -26,7 +28,8 @@ class Authentication(NamedTuple):
             keys += credentials.read_keys(Path(config.api_key_file))
         if tls := credentials.tls_files(config, "tls_cert", "tls_key"):
             tls.context()
-        if not (config.grpc_socket and config.http_socket) and not _is_loopback(config.host):
+        is_local = bool(config.grpc_socket and config.http_socket) or _is_loopback(config.host)
+        if not is_local:
             if not keys and not config.allow_unauthenticated:
                 raise ConfigError(
                     f"--host {config.host} lets other machines in: give --api-key or "
@@ -35,7 +38,8 @@ class Authentication(NamedTuple):
             if keys and not tls:
                 log.warning("API keys will cross the network in the clear; see --tls-cert")
         message = "the API key is missing or wrong; send it as `authorization: Bearer KEY`"
-        return cls(KeyCheck(keys, message), tls, ClusterCredentials.read(config))
+        browsers = BrowserPolicy(config, is_local and not keys and not config.http_socket)
+        return cls(KeyCheck(keys, message), tls, ClusterCredentials.read(config), browsers)
 
 
 def _is_loopback(host: str) -> bool:

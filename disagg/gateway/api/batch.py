@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from functools import partial
+from io import StringIO
 from itertools import groupby
 
 from disagg.common.rpc import CallError
 from disagg.gateway.api.errors import ApiError
 from disagg.gateway.core import GatewayCore
+from disagg.gateway.routing.admission import Reservation
 from disagg.gateway.routing.failover import Send
 from disagg.v1.inference_pb2 import Finish, GenerateRequest, GenerateResponse, Usage
 
@@ -71,16 +73,27 @@ class BatchRunner:
             await ended.wait()
 
 
-def merge_responses(responses: list[GenerateResponse]) -> GenerateResponse:
-    """Joins a stream's responses into one, for a non-streaming reply. Calls become whole."""
-    merged = GenerateResponse()
-    for response in responses:
-        merged.MergeFrom(response)
-    merged.text = "".join(response.text for response in responses)
-    merged.reasoning = "".join(response.reasoning for response in responses)
-    for _, run in groupby(merged.tool_call_deltas, lambda delta: delta.index):
-        deltas = list(run)
-        arguments = "".join(delta.arguments for delta in deltas)
-        merged.tool_calls.add(id=deltas[0].id, name=deltas[0].name, arguments=arguments)
-    merged.ClearField("tool_call_deltas")
-    return merged
+class WholeReply(Reservation):
+    """Collects one stream for a non-streaming reply. Leave its `with` block once that is sent."""
+
+    def __init__(self, core: GatewayCore) -> None:
+        super().__init__(core.admission.memory)
+        # Serialized, a response takes tens of bytes; as an object, hundreds.
+        self._serialized, self._text, self._reasoning = bytearray(), StringIO(), StringIO()
+
+    async def keep(self, response: GenerateResponse) -> None:
+        self._serialized += response.SerializeToString()
+        self._text.write(response.text)
+        self._reasoning.write(response.reasoning)
+        self.resize(2 * len(self._serialized))
+
+    def merged(self) -> GenerateResponse:
+        """The responses as one, in which calls are whole."""
+        merged = GenerateResponse.FromString(bytes(self._serialized))
+        merged.text, merged.reasoning = self._text.getvalue(), self._reasoning.getvalue()
+        for _, run in groupby(merged.tool_call_deltas, lambda delta: delta.index):
+            deltas = list(run)
+            arguments = "".join(delta.arguments for delta in deltas)
+            merged.tool_calls.add(id=deltas[0].id, name=deltas[0].name, arguments=arguments)
+        merged.ClearField("tool_call_deltas")
+        return merged

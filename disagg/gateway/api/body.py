@@ -12,8 +12,22 @@ Model = TypeVar("Model", bound=BaseModel)
 
 UINT32 = (1 << 32) - 1
 UNSUPPORTED = "unsupported_parameter"
+MAX_ITEMS = 65536
+
+
+def at_most(limit: int) -> BeforeValidator:
+    """Refuses a longer list before any of its items is converted."""
+
+    def check(items: Any) -> Any:
+        if isinstance(items, list) and len(items) > limit:
+            raise ValueError(f"has {len(items)} items; the limit is {limit}")
+        return items
+
+    return BeforeValidator(check)
+
+
 # Stops at the first bad item, so that a long list cannot cost an error for each.
-Items = Annotated[list[T], Field(fail_fast=True)]
+Items = Annotated[list[T], Field(fail_fast=True), at_most(MAX_ITEMS)]
 Int = Annotated[int, BeforeValidator(lambda x: int(x) if type(x) is float and x % 1 == 0 else x)]
 Count = Annotated[Int, Field(ge=0, le=UINT32)]
 Float32 = Annotated[float, Field(ge=-1e38, le=1e38)]

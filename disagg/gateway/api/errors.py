@@ -8,6 +8,7 @@ import grpc
 from disagg.common.logs import fields, request_log
 from disagg.common.rpc import CallError
 from disagg.gateway.errors import ContextLengthError, FieldError, loggable_cause
+from disagg.gateway.request_size import TooLarge
 
 _STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
@@ -45,6 +46,8 @@ class ApiError(Exception):
 
     @classmethod
     def _translate(cls, error: CallError, params: Mapping[str, str]) -> "ApiError":
+        if isinstance(error, TooLarge):
+            return cls(str(error), status=413)
         if not isinstance(error, FieldError) or error.field == "request_id":  # that is a header
             return cls(str(error), status=_STATUSES.get(error.code, 500))
         param = params.get(error.field, error.field.rpartition(".")[2])

@@ -7,12 +7,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import BaseModel, Field
 
-from disagg.common.rpc import MAX_MESSAGE_BYTES, CallError
+from disagg.common.rpc import CallError
 from disagg.gateway.api.authentication import Authentication
 from disagg.gateway.api.body import parse_body
 from disagg.gateway.api.errors import ApiError
+from disagg.gateway.api.reading import read_request
 from disagg.gateway.api.status import Exposition, fleet_status
 from disagg.gateway.core import GatewayCore
+from disagg.gateway.routing.admission import release
 from disagg.v1.controller_pb2 import RestartRequest, ScaleRequest
 
 MAX_WORKERS = 1024
@@ -49,7 +51,7 @@ def http_app(
         return web.Response(body=await exposition.text(), headers=_PROMETHEUS_HEADERS)
 
     async def scale(request: web.Request) -> web.Response:
-        await core.fleet.command("Scale", _scale_request(await request.read()))
+        await core.fleet.command("Scale", await read_request(core, request, _scale_request))
         return web.json_response(await fleet_status(core), status=202)
 
     async def restart(request: web.Request) -> web.Response:
@@ -59,13 +61,17 @@ def http_app(
     @web.middleware
     async def authenticate_and_report(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
+            auth.browsers.check(request)
+            if (answer := auth.browsers.preflight(request)) is not None:
+                return answer
             _check_key(request, auth)
             return await handler(request)
         except CallError as error:
             failure = ApiError.of(error)
+            release(error)
         except ApiError as error:
-            failure = error
-        except web.HTTPClientError as error:  # no such route or method, or too large a body
+            release(failure := error)
+        except web.HTTPClientError as error:  # no such route or method
             failure = ApiError(f"{request.method} {request.path}: {error.text}", None, error.status)
         except web.RequestPayloadError:
             failure = ApiError("the body does not match its Content-Encoding or its length")
@@ -75,7 +81,10 @@ def http_app(
         body = failure.anthropic_body() if is_anthropic else failure.body()
         return web.json_response(body, status=failure.status, headers=headers)
 
-    app = web.Application(middlewares=[authenticate_and_report], client_max_size=MAX_MESSAGE_BYTES)
+    app = web.Application(
+        middlewares=[authenticate_and_report], client_max_size=core.admission.max_request_bytes
+    )
+    app.on_response_prepare.append(auth.browsers.add_headers)
     app.add_routes(
         web.get(f"/{route.__name__}", route) for route in (health, ready, status, metrics)
     )

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, Self
 
 from aiohttp import web
 
-from disagg.gateway.chat import json_text
+from disagg.gateway.api.writing import in_turns, json_pieces
 
 # Clients and proxies close a connection that stays silent while its request queues or prefills.
 KEEPALIVE_SECONDS = 5.0
@@ -38,7 +39,7 @@ class EventStream:
         with the headers. Without a `keepalive` event, a comment is sent."""
         self.response, self.accepted = web.StreamResponse(headers=_HEADERS), asyncio.Event()
         self._request, self._named, self._opening = request, named, opening
-        self._keepalive = self._format([keepalive]) if keepalive else ": working\n\n"
+        self._keepalive = list(self._format([keepalive])) if keepalive else [": working\n\n"]
         self._lock, self._written_at = asyncio.Lock(), time.monotonic()
 
     async def __aenter__(self) -> Self:
@@ -51,22 +52,21 @@ class EventStream:
     async def send(self, events: Sequence[Event], *raw: str) -> None:
         """Sends JSON events and then `raw` ones."""
         if events or raw:
-            await self._write(self._format(events) + "".join(f"data: {line}\n\n" for line in raw))
+            await self._write(chain(self._format(events), (f"data: {line}\n\n" for line in raw)))
 
-    def _format(self, events: Sequence[Event]) -> str:
-        # Only ASCII: some clients would take U+2028 or U+0085 for the end of a line.
-        return "".join(
-            (f"event: {event['type']}\n" if self._named else "")
-            + f"data: {json_text.dumps(event, ensure_ascii=True, separators=(',', ':'))}\n\n"
-            for event in events
-        )
+    def _format(self, events: Sequence[Event]) -> Iterator[str]:
+        for event in events:
+            yield f"event: {event['type']}\ndata: " if self._named else "data: "
+            yield from json_pieces(event)
+            yield "\n\n"
 
-    async def _write(self, text: str) -> None:
+    async def _write(self, pieces: Iterable[str]) -> None:
         async with self._lock:
             if not self.response.prepared:
                 await self.response.prepare(self._request)
-                text = self._format(self._opening) + text
-            await self.response.write(text.encode())
+                pieces = chain(self._format(self._opening), pieces)
+            async for data, _ in in_turns(pieces):
+                await self.response.write(data)
         self._written_at = time.monotonic()
 
     async def _keep_alive(self) -> None:

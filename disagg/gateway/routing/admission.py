@@ -1,44 +1,104 @@
-"""Admission control: bounded queues for the tokenizer and for requests that await a worker."""
+"""Admission control: bounds the memory, the parsing and the waiting of all requests together."""
 
 import asyncio
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import resource
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Self, TypeVar
 
 import grpc
+import psutil
 
 from disagg.common.rpc import CallError
-from disagg.gateway.chat.reply_parser import ReplyParser
-from disagg.gateway.model_info import ModelInfo
-from disagg.gateway.validation import Limits, prepare
-from disagg.v1.inference_pb2 import GenerateRequest
-from disagg.v1.worker_pb2 import Job
+from disagg.common.settings import GatewayConfig
 
-# Large requests have threads of their own, so that a small one never waits behind them.
-LARGE_BYTES = 64 << 10
-LARGE_THREADS = 2
-MAX_BACKLOG_BYTES = 256 << 20
+T = TypeVar("T")
+
+# Each class of size has its own threads, so that a request never waits behind far larger ones.
+LARGE_BYTES, HUGE_BYTES = 64 << 10, 4 << 20
+_CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+
+
+class Budget:
+    """A number of bytes that requests share."""
+
+    def __init__(self, limit: int, complaint: str) -> None:
+        self.limit, self.used, self._complaint = limit, 0, complaint
+
+    def take(self, count: int) -> None:
+        if count > 0 and self.used + count > self.limit:
+            raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, self._complaint)
+        self.used += count
+
+
+class Reservation:
+    """One request's part of a budget, which it gives back on leaving the `with` block."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self.size = budget, 0
+
+    def resize(self, size: int) -> None:
+        self._budget.take(size - self.size)
+        self.size = size
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.resize(0)
 
 
 class Admission:
-    def __init__(self, max_queue: int) -> None:
-        self._max_queue = max_queue
-        self._large = ThreadPoolExecutor(LARGE_THREADS, "tokenizer")
-        self._backlog_bytes = self._waiting = 0
+    def __init__(self, config: GatewayConfig) -> None:
+        self.max_request_bytes = config.max_request_mib << 20
+        mib = config.request_memory_mib or max(_memory_limit() >> 23, 8 * config.max_request_mib)
+        full = f"the gateway's memory for requests is full (--request-memory-mib {mib})"
+        self.memory = Budget(mib << 20, full)
+        # Room for the largest request, whose objects count too.
+        room = self.max_request_bytes + (16 << 20)
+        self._huge = Budget(room, f"the queue of requests over {HUGE_BYTES >> 20} MiB is full")
+        # Parsing, which finds most faults, does not wait for tokenizing. Huge requests take turns
+        # at both, since either may take 20 times their size.
+        small, large, parser, huge = (ThreadPoolExecutor(n, "requests") for n in (4, 2, 1, 1))
+        self._tokenizers, self._parsers = (small, large, huge), (small, parser, huge)
+        self._max_queue, self._waiting = config.max_queue, 0
 
-    async def tokenize(
-        self, request: GenerateRequest, size: int, model_info: ModelInfo, limits: Limits
-    ) -> tuple[Job, ReplyParser | None]:
-        threads = self._large if size > LARGE_BYTES else None
-        if threads and self._backlog_bytes + size > MAX_BACKLOG_BYTES:
-            message = f"the tokenizer's queue is full ({MAX_BACKLOG_BYTES >> 20} MiB of prompts)"
-            raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
-        self._backlog_bytes += size
+    @contextmanager
+    def intake(self) -> Iterator[Callable[[int], None]]:
+        """Holds a body that is being read. Call what it yields with the size so far; that raises
+        CallError if there is no room."""
+        with Reservation(self.memory) as memory, Reservation(self._huge) as huge:
+
+            def resize(size: int) -> None:
+                memory.resize(size)
+                huge.resize(self._huge_share(size))
+
+            yield resize
+
+    async def parse(self, size: int, work: Callable[[], T]) -> T:
+        """Parses a request of this size, in a thread unless it is small."""
+        if size <= LARGE_BYTES:
+            return work()
+        with Reservation(self.memory) as memory:
+            memory.resize(size)
+            return await self._run(self._parsers, size, work)
+
+    async def tokenize(self, size: int, work: Callable[[], T]) -> T:
+        """Renders and tokenizes a request in a thread. The caller has reserved its memory."""
+        return await self._run(self._tokenizers, size, work)
+
+    async def _run(self, by_size: Sequence[Executor], size: int, work: Callable[[], T]) -> T:
+        threads = by_size[(size > LARGE_BYTES) + (size > HUGE_BYTES)]
+        pending = [work]  # a cancelled entry stays in the threads' queue, but its request must not
         try:
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(threads, prepare, request, model_info, limits)
+            with Reservation(self._huge) as huge:
+                huge.resize(self._huge_share(size))
+                loop = asyncio.get_running_loop()
+                return await loop.run_in_executor(threads, lambda: pending.pop()())
         finally:
-            self._backlog_bytes -= size
+            pending.clear()
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -51,3 +111,21 @@ class Admission:
             yield
         finally:
             self._waiting -= 1
+
+    def _huge_share(self, size: int) -> int:
+        return min(size, self._huge.limit) if size > HUGE_BYTES else 0
+
+
+def release(error: BaseException | None) -> None:
+    """Drops a refusal's tracebacks. Their frames hold the request, in reference cycles that the
+    garbage collector may not visit for a long time."""
+    while error:
+        error.__traceback__, error = None, error.__cause__ or error.__context__
+
+
+def _memory_limit() -> int:
+    """The least of the host's memory, the container's limit and the process's own."""
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)]
+    texts = [file.read_text().strip() for file in map(Path, _CGROUP_LIMITS) if file.exists()]
+    limits += [int(text) for text in texts if text.isdecimal()]
+    return min(limit for limit in (*limits, psutil.virtual_memory().total) if limit > 0)

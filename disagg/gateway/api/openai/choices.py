@@ -43,9 +43,12 @@ class TextChoice(Choice):
         echoing, self._started = self._batch.echo and not self._started, True
         text = (self._prompt_text() if echoing else "") + (response.text if shown else "")
         if self._logprobs:
-            prompt = prompt_logprobs(response.prompt_logprobs) if echoing else ()
-            output = output_logprobs(response) if shown else ()
-            logprobs = self._logprobs.for_completion(chain(prompt, output))
+            logprobs = self._logprobs.for_completion(
+                lambda: chain(
+                    prompt_logprobs(response.prompt_logprobs) if echoing else (),
+                    output_logprobs(response) if shown else (),
+                )
+            )
         finish = _finish(response)
         return self._entry(logprobs, finish if shown else finish and "length", text=text)
 

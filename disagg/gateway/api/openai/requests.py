@@ -24,7 +24,7 @@ from disagg.gateway.chat import json_text
 from disagg.gateway.validation import MAX_BIASES
 from disagg.v1 import inference_pb2 as pb
 
-MAX_N, MAX_CHOICES, MAX_TOTAL_BYTES = 128, 1024, 256 << 20
+MAX_N, MAX_CHOICES, MAX_TOTAL_BYTES = 128, 1024, 32 << 20
 
 # Options of OpenAI, vLLM and SGLang that would change the result and are not implemented, each
 # with the value at which it does nothing. Any other unknown option is ignored.
@@ -159,7 +159,8 @@ class BaseRequest(Tolerant, extra="allow"):
         max_tokens = self.max_completion_tokens or self.max_tokens
         shared, prompts = self._shared(1 if max_tokens == 0 else max_tokens), list(self._prompts())
         sizes = [prompt.ByteSize() + shared.ByteSize() for prompt in prompts]
-        if len(prompts) * self.n > MAX_CHOICES or sum(sizes) * self.n > MAX_TOTAL_BYTES:
+        count = len(prompts) * self.n
+        if count > MAX_CHOICES or (count > 1 and sum(sizes) * self.n > MAX_TOTAL_BYTES):
             limit = f"{MAX_CHOICES} choices and {MAX_TOTAL_BYTES >> 20} MiB"
             raise ApiError(f"n times the prompts is past the limit of {limit}", "n")
         choices = []

@@ -9,13 +9,14 @@ from functools import partial
 
 from aiohttp import web
 
-from disagg.gateway.api.batch import BatchRunner, merge_responses
+from disagg.gateway.api.batch import BatchRunner, WholeReply
 from disagg.gateway.api.errors import ApiError
 from disagg.gateway.api.openai.choices import ChatChoice, Choice, Json, TextChoice, usage_of
 from disagg.gateway.api.openai.requests import Batch, ChatRequest, CompletionRequest, check_model
+from disagg.gateway.api.reading import read_request
 from disagg.gateway.api.sse import EventStream
+from disagg.gateway.api.writing import write_json
 from disagg.gateway.core import GatewayCore
-from disagg.gateway.routing.admission import LARGE_BYTES
 from disagg.v1.inference_pb2 import GenerateResponse
 
 Send = Callable[[Choice, GenerateResponse], Awaitable[None]]
@@ -47,13 +48,8 @@ class OpenAiRoutes:
         return model | dict(owned_by="disagg", max_model_len=limits and limits.max_model_len)
 
     async def _complete(self, request: web.Request, is_chat: bool) -> web.StreamResponse:
-        source, model = await request.read(), self._core.model_info
-        parse = partial((ChatRequest if is_chat else CompletionRequest).parse, source, model.names)
-        try:
-            batch = await asyncio.to_thread(parse) if len(source) > LARGE_BYTES else parse()
-        except ApiError:
-            self._core.metrics.requests.labels("invalid").inc()
-            raise
+        model, body = self._core.model_info, ChatRequest if is_chat else CompletionRequest
+        batch = await read_request(self._core, request, lambda data: body.parse(data, model.names))
         reply_id = f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
         header = request.headers.get("X-Request-Id", "")
         for entry in batch.requests:
@@ -64,21 +60,16 @@ class OpenAiRoutes:
         choices = [choice(batch, n, model.tokenizer) for n in range(len(batch.requests))]
         if batch.stream:
             return await self._stream(batch, choices, head, EventStream(request))
-        return await self._respond(batch, choices, head)
+        return await self._respond(batch, choices, head, request)
 
-    async def _respond(self, batch: Batch, choices: list[Choice], head: Json) -> web.Response:
-        responses: dict[Choice, list[GenerateResponse]] = {choice: [] for choice in choices}
-
-        async def keep(choice: Choice, response: GenerateResponse) -> None:
-            responses[choice].append(response)
-
-        def reply() -> web.Response:
-            entries = [choice.whole(merge_responses(own)) for choice, own in responses.items()]
-            return web.json_response(head | dict(choices=entries, usage=usage))
-
-        usage = await self._generate(batch, choices, keep)
-        is_large = choices[0].request.HasField("logprobs")
-        return await asyncio.to_thread(reply) if is_large else reply()
+    async def _respond(
+        self, batch: Batch, choices: list[Choice], head: Json, request: web.Request
+    ) -> web.StreamResponse:
+        with contextlib.ExitStack() as stack:
+            replies = {choice: stack.enter_context(WholeReply(self._core)) for choice in choices}
+            usage = await self._generate(batch, choices, lambda c, sent: replies[c].keep(sent))
+            entries = (choice.whole(reply.merged()) for choice, reply in replies.items())
+            return await write_json(request, head | dict(choices=entries, usage=usage))
 
     async def _stream(
         self, batch: Batch, choices: list[Choice], head: Json, events: EventStream

@@ -1,0 +1,42 @@
+"""Process-wide set-up of a gateway: file descriptors, malloc, the GIL and garbage collection."""
+
+import asyncio
+import ctypes
+import errno
+import gc
+import logging
+import os
+import resource
+import sys
+
+log = logging.getLogger(__name__)
+
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
+_MOST_DESCRIPTORS = 1 << 20
+_CHECK_SECONDS, _REMINDER_SECONDS = 1, 60
+
+
+def tune_process() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_DESCRIPTORS)), hard))
+    # By default glibc keeps freed blocks of up to 32 MiB, and keeps them for each thread.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        mallopt(_M_ARENA_MAX, 2)
+    # The event loop waits this long for the GIL at each callback, while a thread renders a prompt.
+    sys.setswitchinterval(0.0005)
+    gc.collect()
+    gc.freeze()
+
+
+async def watch_descriptors() -> None:
+    """Logs when file descriptors run out, as libuv then drops new connections in silence."""
+    while True:
+        try:
+            os.close(os.open(os.devnull, os.O_RDONLY))
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+                log.error("out of file descriptors (ulimit -n %d): new connections fail", limit)
+                await asyncio.sleep(_REMINDER_SECONDS)
+        await asyncio.sleep(_CHECK_SECONDS)
