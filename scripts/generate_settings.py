@@ -1,4 +1,4 @@
-"""Writes docs/settings.md and the Helm chart's list of settings, from disagg/common/settings.py."""
+"""Writes docs/settings.md, the flag tables of docs/vllm.md and the Helm chart's settings."""
 
 import json
 import re
@@ -12,6 +12,8 @@ from pydantic import TypeAdapter
 from disagg.cli.flags import declared, describe
 from disagg.common.settings import ServeConfig, SidecarConfig
 from disagg.common.settings_base import Group, about, flag
+from disagg.common.spellings import parse_usage
+from disagg.common.vllm_flags import IGNORED, REFUSED, RENAMED, SHORT
 
 ROOT = Path(__file__).parents[1]
 CHART = ROOT / "deploy/helm/disagg"
@@ -28,6 +30,7 @@ These are the flags of `disagg serve`, `disagg gateway` and `disagg verify`.
 
 For `serve` and `gateway`, each is also a key of `--config FILE.yaml`, with underscores or dashes.
 A flag overrides the file. Numbers may be quoted. An unknown or repeated key is an error.
+[vLLM's names and forms](vllm.md#flags) work too, and so do sizes such as `128k`.
 
 ```yaml
 model: moonshotai/Kimi-Linear-48B-A3B-Instruct
@@ -94,10 +97,37 @@ def chart_configmap(text: str) -> str:
     return re.sub(r"(?<=pick \$settings )[^|]*", "".join(f'"{name}" ' for name in names), text)
 
 
+def vllm_page(text: str) -> str:
+    """docs/vllm.md, with new rows under the header of each table of flags."""
+    short = {long: f" (`{letters}`)" for letters, long in SHORT.items()}
+
+    def names(usage: str) -> str:
+        return ", ".join(f"`{f}`{short.get(f, '')}" for f in map(flag, parse_usage(usage)))
+
+    def cell(prose: str) -> str:
+        parts = prose.split("`")
+        parts[::2] = (re.sub(r"--[a-z-]+", r"`\g<0>`", part) for part in parts[::2])
+        return "`".join(parts)
+
+    tables = {
+        "| vLLM's flag | Sets |": [(names(old), cell(flag(new))) for old, new in RENAMED.items()],
+        "| vLLM's flags | Why |": [(names(rule.flags), cell(rule.text)) for rule in IGNORED],
+        "| vLLM's flags | What to do | Accepted values |": [
+            (names(rule.flags), cell(rule.text), ", ".join(rule.harmless)) for rule in REFUSED
+        ],
+    }
+    for header, rows in tables.items():
+        start = text.index("\n", text.index(header) + len(header) + 1) + 1
+        body = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+        text = text[:start] + body + text[text.index("\n\n", start - 1) + 1 :]
+    return text
+
+
 def generated() -> dict[Path, str]:
     schema, configmap = CHART / "values.schema.json", CHART / "templates/configmap.yaml"
     return {
         ROOT / "docs/settings.md": reference(),
+        ROOT / "docs/vllm.md": vllm_page((ROOT / "docs/vllm.md").read_text()),
         schema: chart_schema(schema.read_text()),
         configmap: chart_configmap(configmap.read_text()),
     }

@@ -1,0 +1,1 @@
+"""Offline inference: what `disagg.LLM` takes, runs and returns."""
