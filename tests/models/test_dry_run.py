@@ -125,6 +125,14 @@ def test_why_it_does_not_fit(checkpoint, capsys, settings, tokens, reason):
     assert reason in capsys.readouterr().out
 
 
+def test_gpu_memory_utilization_and_overrides_change_the_plan(config_only):
+    config = ServeConfig(config_only, prefill=0, quantization="fp8")
+    assert dry_run(config, gpu_memory_gib=79)
+    halved = replace(config, gpu_memory_utilization=0.5)
+    assert not dry_run(halved, gpu_memory_gib=79)
+    assert dry_run(replace(halved, hf_overrides={"moe_intermediate_size": 256}), gpu_memory_gib=79)
+
+
 def test_the_command(config_only):
     flags = "--dry-run", "--gpu-memory", 79, "--tensor-parallel"
     one, two = (disagg("serve", config_only, *flags, ranks) for ranks in (1, 2))

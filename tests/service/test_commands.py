@@ -26,12 +26,15 @@ if any("default_worker" in argument for argument in sys.orig_argv):
 def test_generate_and_status(checkpoint, tmp_path):
     folder = with_tokenizer(checkpoint("llama"), tmp_path / "model")
     (tmp_path / "serve.yaml").write_text("served_model_name: little\ndecode: 2\n")
-    with serving(folder, "--config", tmp_path / "serve.yaml") as service:
+    overrides = "--hf-overrides.max_position_embeddings", 99, "--max_num_seqs=3"
+    with serving(folder, "--config", tmp_path / "serve.yaml", *overrides) as service:
+        assert service.client.model_info().max_model_len == 99
         expected = service.client.generate("<user>hi<bot>", temperature=0, max_tokens=5)
         flags = "--address", service.grpc_address, "--temperature", 0, "--max-tokens", 5
         chat = disagg("generate", "hi", *flags)
         assert chat.stdout.splitlines() == (expected.text + "\n").splitlines()
         assert "13 tokens in (13 transferred), 5 out; tokenize" in chat.stderr
+        flags = "--address", service.http_address, *flags[2:]
         ids = disagg("generate", "--tokens", ",".join(map(str, b"<user>hi<bot>")), *flags)
         assert list(map(int, ids.stdout.split())) == expected.token_ids
         refused = disagg("generate", "--tokens", "999", *flags)
