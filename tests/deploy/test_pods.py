@@ -25,6 +25,7 @@ VALUES = (
     "prefill.tensorParallel=2",
     "prefill.resources.requests.cpu=1",
     "decode.resources.requests.cpu=1",
+    "drainSeconds=120",  # a loaded machine may take long over a reply
     "settings.cache_tokens=4096",
     "settings.step_timeout_seconds=120",
 )

@@ -48,9 +48,8 @@ def test_a_local_run_stays_on_loopback_and_drains_on_a_signal(checkpoint, tmp_pa
     # With -o, strace itself ignores the signal.
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-s", 0, "-e", calls, "-o", trace]
     command = [*strace, *DISAGG] if (traced := shutil.which("strace")) else DISAGG
-    with serving(
-        checkpoint("llama"), "--tensor-parallel", ranks, command=command, HOME=str(home)
-    ) as service:
+    flags = "--tensor-parallel", ranks, "--drain-seconds", 200  # a traced reply is slow
+    with serving(checkpoint("llama"), *flags, command=command, HOME=str(home)) as service:
         assert service.client.generate([1, 2, 3], max_tokens=3).usage.transferred_tokens == 3
         assert service.get("metrics")[0] == 200
         started = service.descendants()
