@@ -24,7 +24,6 @@ from disagg.common.settings import EngineConfig, ServeConfig
 from disagg.common.settings_base import Group, about
 from disagg.common.spellings import accepted_names
 from disagg.engine.startup.builder import start_engine
-from disagg.gateway.api.batch import merge_responses
 from disagg.gateway.api.errors import ApiError
 from disagg.gateway.api.openai.requests import BaseRequest, ChatRequest, CompletionRequest
 from disagg.gateway.model_info import load_model_info
@@ -42,7 +41,7 @@ Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
-_MODEL_DEFAULTS = SamplingParams(**dict[str, Any].fromkeys(NEUTRAL))
+_UNSET: dict[str, Any] = dict.fromkeys(NEUTRAL)  # which leaves the model's defaults
 _FIELDS = {
     name: field
     for name, field in ServeConfig.__dataclass_fields__.items()
@@ -130,7 +129,7 @@ class LLM:
     ) -> list[RequestOutput]:
         if (batches := self._batches) is None:
             raise ValueError("this LLM is closed")
-        params = _MODEL_DEFAULTS if params is None else params
+        params = SamplingParams(**_UNSET) if params is None else params
         groups: list[list[Entry]] = []
         for body, own in zip(bodies, _each("sampling_params", params, bodies), strict=True):
             try:
@@ -215,6 +214,7 @@ def _output(body: dict[str, Any], group: list[Entry], batches: Batches) -> Reque
     text = prompt if isinstance(prompt, str) else None
     output = RequestOutput(text, job.tokens[: job.prompt_length])
     for entry in group:
-        reply = merge_responses(entry.responses)
-        output.add(reply, entry.error, job.HasField("logprobs"), batches.model_info.tokenizer)
+        output.add(
+            entry.reply(), entry.error, job.HasField("logprobs"), batches.model_info.tokenizer
+        )
     return output

@@ -6,12 +6,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from io import StringIO
 
 from disagg.common.metrics import GatewayMetrics
 from disagg.common.rpc import CallError
 from disagg.engine.engine import Engine
 from disagg.engine.request import Admitted, Event, Failed, Request, Sampled
-from disagg.gateway.api.batch import merge_responses
 from disagg.gateway.completion import Completion
 from disagg.gateway.model_info import ModelInfo
 from disagg.gateway.validation import Limits, prepare
@@ -28,9 +28,20 @@ class Entry:
     """A validated request, and its reply so far."""
 
     completion: Completion
-    responses: list[GenerateResponse] = field(default_factory=list)
+    merged: GenerateResponse = field(default_factory=GenerateResponse)  # but for its strings
+    text: StringIO = field(default_factory=StringIO)
+    reasoning: StringIO = field(default_factory=StringIO)
     cached_tokens: int = 0
     error: str = ""
+
+    def add(self, response: GenerateResponse) -> None:
+        self.merged.MergeFrom(response)
+        self.text.write(response.text)
+        self.reasoning.write(response.reasoning)
+
+    def reply(self) -> GenerateResponse:
+        self.merged.text, self.merged.reasoning = self.text.getvalue(), self.reasoning.getvalue()
+        return self.merged
 
 
 class Batches:
@@ -99,16 +110,13 @@ def _accept(entry: Entry, request: Request, event: Event) -> bool:
         if logprobs := logprobs_of(event.token):
             message.logprobs.append(logprobs)
         try:
-            if not entry.responses and (scores := prompt_logprobs_of(request)):
+            if not entry.merged.token_ids and (scores := prompt_logprobs_of(request)):
                 message.prompt_logprobs.CopyFrom(scores)
         except CallError as error:
             _fail(entry, str(error))
-            return True
-        entry.responses.append(response := entry.completion.accept(message))
-        if response.HasField("finish"):
-            entry.responses = [merge_responses(entry.responses)]  # far smaller
-            return True
-    return bool(entry.error)
+        else:
+            entry.add(entry.completion.accept(message))
+    return bool(entry.error) or entry.merged.HasField("finish")
 
 
 def _fail(entry: Entry, reason: str) -> None:
