@@ -61,10 +61,12 @@ LINES = [
     (
         """m --hf-overrides '{"a": 1}' --hf-overrides.rope.factor 4.0 --hf_overrides.rope.my_kind x
         --default-chat-template-kwargs.thinking=False --seed 0 --generation-config vllm -tp 1
-        --api-key one two --api-key=three --uds s --ssl-certfile c --ssl-keyfile k""",
+        --api-key one two --api-key=three --uds s --ssl-certfile c --ssl-keyfile k
+        --allowed-origins '["https://a.example", "*"]'""",
         dict(hf_overrides={"a": 1, "rope": {"factor": 4.0, "my_kind": "x"}}, seed=0,
              default_chat_template_kwargs={"thinking": False}, generation_config="vllm",
-             api_key=("one", "two", "three"), http_socket="s", tls_cert="c", tls_key="k"),
+             api_key=("one", "two", "three"), http_socket="s", tls_cert="c", tls_key="k",
+             allowed_origins=("https://a.example", "*")),
         [],
     ),
     (

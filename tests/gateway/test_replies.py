@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import jsonschema
 import numpy as np
@@ -11,12 +12,13 @@ from tokenizers import Tokenizer
 from disagg.gateway.chat import formats
 from disagg.gateway.chat.formats.base import Call
 from disagg.gateway.chat.formats.parameters import arguments_schema
+from disagg.gateway.chat.grammars.constraints import read_constraint
 from disagg.gateway.chat.grammars.reply_grammar import ToolSpec, reply_grammar
 from disagg.gateway.chat.grammars.schemas import SchemaError
 from disagg.gateway.chat.reply_parser import Parsed, ReplyParser
 from disagg.gateway.chat.reply_text import ReplyText
 from disagg.tokenizer.tokenizer import read_tokenizer
-from disagg.v1.inference_pb2 import GenerateResponse
+from disagg.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from disagg.worker.grammars import Grammars
 from tests.support.tokenizer import END, write_tokenizer
 
@@ -240,6 +242,14 @@ def test_whatever_a_grammar_allows_is_read_as_valid(fmt, tokenizer, content):
             jsonschema.validate(json.loads(reply.text), STRICT)
         calls += len(reply.tool_calls)
     assert calls
+
+
+def test_a_regex_holds_the_content_of_every_format(fmt, tokenizer):
+    rng, pattern = random.Random(0), "[a-c]{1,3}-[0-9]"
+    content = read_constraint(GenerateRequest(regex=pattern))
+    for thinking in ("open", "off") * 2:
+        grammar = reply_grammar(fmt, tokenizer[0], thinking, content, [], one_call=False)
+        assert re.fullmatch(pattern, random_reply(fmt, tokenizer, grammar, {}, thinking, rng).text)
 
 
 def test_a_grammar_allows_what_the_model_was_trained_to_write(name, fmt, tokenizer):
