@@ -1,7 +1,9 @@
 """A model's tokenizer, from tokenizer.json or from Kimi's tiktoken.model."""
 
 import re
+import secrets
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -10,12 +12,17 @@ import tokenizers
 from disagg.common import hub
 from disagg.common.errors import ModelError
 from disagg.tokenizer import tiktoken_model
+from disagg.tokenizer.control_tokens import ControlTokens, any_of, is_escaped, unescape
 
 # A byte-level tokenizer spells a byte as itself if that prints, and else as one from U+0100 on.
 _PRINTING = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {byte: byte for byte in _PRINTING} | dict(
     enumerate((byte for byte in range(0x100) if byte not in _PRINTING), 0x100)
 )
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Checkpoints leave some control tokens unmarked as special, such as <think> and <｜User｜>. Other
+# added tokens, such as runs of spaces, are ordinary vocabulary.
+_TAG = re.compile(r"[<\[｜].+[>\]｜]")
 # tiktoken fails on very long runs, so text is split at the limits that Kimi's tokenizer uses.
 _LONGEST_PART, _LONGEST_RUN = 400_000, 25_000
 _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_LONGEST_RUN + 1},}}|(?<!\S)\S{{{_LONGEST_RUN + 1},}}")
@@ -32,7 +39,28 @@ class Piece(NamedTuple):
     """A segment of a prompt that is tokenized separately."""
 
     text: str
-    control: bool = False  # if not, text that spells an added token stays text
+    control: bool = False  # whether the control tokens that it spells count, unless escaped
+
+
+class _EscapedEncoder:
+    """Tokenizes text that has escaped control tokens. It shares the tokenizer's vocabulary, but
+    knows the control tokens only by secret aliases, so their own spelling is ordinary text."""
+
+    def __init__(self, original: tokenizers.Tokenizer, control: ControlTokens) -> None:
+        self._tokenizer, self._pattern = tokenizers.Tokenizer(original.model), control.pattern
+        self._tokenizer.normalizer = original.normalizer
+        self._tokenizer.pre_tokenizer = original.pre_tokenizer
+        secret, added = secrets.token_hex(16), original.get_added_tokens_decoder()
+        self._aliases = {text: f"<{secret}:{number}>" for text, number in control.ids.items()}
+        for token in added.values():
+            token.content = self._aliases.get(token.content, token.content)
+        self._tokenizer.add_tokens(list(added.values()))
+        self._ids = {self._tokenizer.token_to_id(t.content): n for n, t in added.items()}
+
+    def encode(self, text: str, control: bool) -> list[int]:
+        text = self._pattern.sub(lambda found: self._aliases[found[0]], text) if control else text
+        (encoding,) = self._tokenizer.encode_batch_fast([unescape(text)], add_special_tokens=False)
+        return [self._ids.get(token, token) for token in encoding.ids]
 
 
 class Tokenizer:
@@ -43,6 +71,8 @@ class Tokenizer:
             raise ModelError(f"cannot read {file}: {error}") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        decoder = self._tokenizer.decoder
+        self._is_byte_level = decoder is not None and decoder.decode(["Ã©"]) == "é"
         added = self._tokenizer.get_added_tokens_decoder()
         special = (number for number, token in added.items() if token.special)
         self._set_added({token.content: number for number, token in added.items()}, special)
@@ -54,7 +84,8 @@ class Tokenizer:
     def encode_pieces(self, pieces: Iterable[Piece]) -> Encoded:
         ids = _Ids()
         for text, control in pieces:
-            ids += self.encode(text, False).ids if control else self._encode_plain(text)
+            as_written = not is_escaped(text) and (control or not self.control.pattern.search(text))
+            ids += self.encode(text, False).ids if as_written else self._encode_text(text, control)
         return ids
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
@@ -65,11 +96,17 @@ class Tokenizer:
         spelling = self._tokenizer.id_to_token(token) or ""
         if spelling in self.added:
             return spelling.encode()
-        if isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel):
+        if self._is_byte_level:
             return spelling.translate(_BYTE_OF).encode("latin-1", "replace")
-        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
+        if byte := _BYTE_TOKEN.fullmatch(spelling):
             return bytes.fromhex(byte[1])
         return spelling.replace("\u2581", " ").encode()
+
+    def bytes_after(self, before: Sequence[int], token: int) -> bytes:
+        """The bytes that `token` adds. SentencePiece drops the space that starts a text."""
+        if self._is_byte_level or _BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or ""):
+            return self.bytes_of(token)
+        return self.decode([*before, token], True)[len(self.decode(before, True)) :].encode()
 
     def split(self, text: str) -> list[str | int]:
         """Splits text into the ids of its added tokens and the strings between them."""
@@ -78,15 +115,22 @@ class Tokenizer:
 
     def _set_added(self, added: dict[str, int], special: Iterable[int]) -> None:
         self.added, self.special = added, frozenset(special)
-        longest_first = sorted(added, key=len, reverse=True)
-        self._any_added = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._any_added = re.compile(f"({any_of(added)})")
+        self.control = ControlTokens(
+            {text: n for text, n in added.items() if n in self.special or _TAG.fullmatch(text)}
+        )
 
-    def _encode_plain(self, text: str) -> list[int]:
-        cuts = [found.start() + 1 for found in self._any_added.finditer(text)]
-        return [token for part in _cut(text, cuts) for token in self.encode(part, False).ids]
+    @cached_property
+    def _escaped_encoder(self) -> _EscapedEncoder:
+        return _EscapedEncoder(self._tokenizer, self.control)
+
+    def _encode_text(self, text: str, control: bool) -> list[int]:
+        return self._escaped_encoder.encode(text, control)
 
 
 class _Tiktoken(Tokenizer):
+    _is_byte_level = True
+
     def __init__(self, folder: Path) -> None:
         self._encoding = encoding = tiktoken_model.read_encoding(folder)
         added = {name: encoding.encode_single_token(name) for name in encoding.special_tokens_set}
@@ -111,8 +155,12 @@ class _Tiktoken(Tokenizer):
         except KeyError:  # the model has more ids than its tokenizer
             return b""
 
-    def _encode_plain(self, text: str) -> list[int]:
-        return [t for part in _bounded_parts(text) for t in self._encoding.encode_ordinary(part)]
+    def _encode_text(self, text: str, control: bool) -> list[int]:
+        ids = list[int]()
+        for n, between in enumerate(self.control.pattern.split(text) if control else [text]):
+            for part in _bounded_parts(unescape(between)):
+                ids += [self.added[part]] if n % 2 else self._encoding.encode_ordinary(part)
+        return ids
 
 
 class _Ids(list[int]):
