@@ -26,8 +26,7 @@ class Completion:
         self.job, self.usage = job, pb.Usage(prompt_tokens=job.prompt_length)
         self._metrics, self._arrived = metrics, arrived
         stops, self._stop_tokens = request.stopping.stop, set(job.stop_tokens)
-        streams = request.chat.stream_tool_calls
-        self._text = tokenizer and ReplyText(tokenizer, job.tokens, stops, parser, streams)
+        self._text = tokenizer and ReplyText(tokenizer, job.tokens, stops, parser)
         self._seconds = {"tokenize": tokenize_seconds, "prefill": 0.0, "transfer": 0.0}
         self._first_token_at = self._last_token_at = 0.0
 
@@ -49,14 +48,17 @@ class Completion:
             response.token_ids.append(token)
             if text and token not in self._stop_tokens:
                 count = self.usage.completion_tokens + len(response.token_ids)
-                text.push(token, response, may_stop=count > self.job.min_tokens)
+                text.push(token, may_stop=count > self.job.min_tokens)
                 if text.ended:
                     break
         response.logprobs.extend(event.logprobs[: len(response.token_ids)])
         self._count(response)
         if text and (finish or text.ended):
-            text.flush(response)
+            text.flush(cut=finish == pb.FINISH_REASON_LENGTH)
             finish = pb.FINISH_REASON_STOP if text.ended else finish
+            self.usage.reasoning_tokens = text.reasoning_tokens
+        if text:
+            text.write(response)
         if finish:
             response.finish.CopyFrom(self._finish(finish))
             response.finish.stop_string = text.stop_string if text else ""

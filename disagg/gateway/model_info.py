@@ -31,6 +31,7 @@ _FORMATS = dict(
     hermes=formats.QWEN3,
     kimi_k2=formats.KIMI_K2,
     kimi_k3=formats.KIMI_K3,
+    llama3_json=formats.LLAMA3,
 )
 
 

@@ -1,68 +1,55 @@
 """Incremental detokenization and stop-string matching."""
 
+import codecs
 from collections.abc import Sequence
-from functools import partial
 
 from disagg.tokenizer.tokenizer import Tokenizer
 
-_UNFINISHED = "\ufffd"
-_CONTEXT_TOKENS = 4
-
 
 class Detokenizer:
-    """Incremental detokenizer. Emits whole characters, and hides special tokens not in `markers`.
+    """Incremental detokenizer. Emits whole characters, in constant time for each token."""
 
-    A token's text can depend on its neighbours (a leading space, half a character), so new tokens
-    are decoded after the previous ones, whose text is then removed."""
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._before = [token for token in prompt[-4:] if token not in tokenizer.special][-1:]
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int], markers: frozenset[int] = frozenset()
-    ) -> None:
-        self._decode = partial(tokenizer.decode, special=True)
-        self._hidden = tokenizer.special - markers if markers else tokenizer.special
-        self._context = [token for token in prompt[-_CONTEXT_TOKENS:] if token not in self._hidden]
-        if self._decode(self._context).endswith(_UNFINISHED):
-            self._context = []
-        self._pending: list[int] = []
-        self._shown = len(self._decode(self._context))
-
-    def push(self, token: int) -> str:
-        if token in self._hidden:
+    def push(self, token: int, show_special: bool = False) -> str:
+        if not show_special and token in self._tokenizer.special:
             return ""
-        self._pending.append(token)
-        text = self._decode(self._context + self._pending)
-        new = text.rstrip(_UNFINISHED)[self._shown :]
-        self._shown += len(new)
-        if new and not text.endswith(_UNFINISHED):
-            self._context, self._pending = self._pending, []
-            self._shown = len(self._decode(self._context))
-        return new
+        data = self._tokenizer.bytes_after(self._before, token)
+        if data or not self._before:
+            self._before = [token]
+        return self._utf8.decode(data)
 
     def flush(self) -> str:
         """Returns the text of trailing bytes that never formed a character."""
-        return self._decode(self._context + self._pending)[self._shown :]
+        return self._utf8.decode(b"", final=True)
 
 
 class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = list(stops)
+        self._stops, self._longest = list(stops), max(map(len, stops), default=0)
         self._held = ""
         self.matched = ""  # the stop string that was found
         self.armed = True  # if not, a stop string that ends in the pushed text is plain text
 
     def push(self, text: str) -> str:
         """Returns the text before any stop string. A suffix that could start one is held back."""
+        if not self._stops:
+            return text
         held, text = len(self._held), self._held + text
         found = ((text.find(stop, max(0, held - len(stop) + 1)), stop) for stop in self._stops)
         if self.armed and (matches := [(at + len(stop), at) for at, stop in found if at >= 0]):
             end, start = min(matches)
             self.matched, self._held = text[start:end], ""
             return text[:start]
-        safe = 0 if self._stops else len(text)
+        safe = max(0, len(text) - self._longest)
         while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self._stops):
             safe += 1
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
-        return self._held
+        held, self._held = self._held, ""
+        return held

@@ -28,6 +28,23 @@ def test_any_bytes_join_to_the_whole_decode(tmp_path):
         assert "".join(pieces(tokenizer, prompt, tokens)) == tokenizer.decode(tokens)
 
 
+def test_replacement_characters_and_invalid_bytes_are_not_held_back(tmp_path):
+    tokenizer = Tokenizer(write_tokenizer(tmp_path) / "tokenizer.json")
+    assert pieces(tokenizer, b"x", "\ufffd".encode() * 99) == ["", "", "\ufffd"] * 99 + [""]
+    assert pieces(tokenizer, b"x", b"\xff" * 99) == ["\ufffd"] * 99 + [""]
+
+
+def test_byte_fallback_tokens_join_into_characters(tmp_path):
+    vocabulary = {"▁a": 0, "<0xC3>": 1, "<0xA9>": 2}
+    words = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    decoders = tokenizers.decoders
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    words.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    words.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = Tokenizer(tmp_path / "tokenizer.json")
+    assert pieces(tokenizer, [], [0, 1, 2, 0]) == ["a", "", "é", " a", ""]
+
+
 def test_spaces_survive_the_prompt_and_special_tokens(tmp_path):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁the": 0, "▁cat": 1, "s": 2}, "s"))
     words.decoder = tokenizers.decoders.Metaspace()

@@ -50,9 +50,12 @@ async def both_ways(client, **request):
     for name in ("content", "reasoning_content", "reasoning"):
         joined = "".join(getattr(delta, name, None) or "" for delta in deltas)
         assert joined == (getattr(message, name, None) or "")
-    calls = [call for delta in deltas for call in delta.tool_calls or ()]
-    assert [call.index for call in calls] == list(range(len(calls)))
-    assert called(calls) == called(message.tool_calls or ())
+    calls = []
+    for piece in (piece for delta in deltas for piece in delta.tool_calls or ()):
+        calls += [[piece.function.name, ""]] if piece.id else []
+        assert piece.index == len(calls) - 1
+        calls[-1][1] += piece.function.arguments
+    assert calls == [[c.function.name, c.function.arguments] for c in message.tool_calls or ()]
     assert [chunk.finish_reason for chunk in chunks if chunk.finish_reason] == [whole.finish_reason]
     assert deltas[0].role == message.role == "assistant"
     return whole
@@ -146,10 +149,8 @@ async def test_reasoning_and_calls_are_parsed_out_of_content(folder):
         none = await both_ways(client, **thinking, tool_choice="none", seed=1)
         assert not none.message.tool_calls and "<tool_call>" not in none.message.content
         cut = await both_ways(client, **thinking | {"max_tokens": 14})
-        assert (cut.message.content, cut.finish_reason) == (
-            "Wait<tool_call>a<arg_key>cit",
-            "length",
-        )
+        assert (cut.message.content, cut.finish_reason) == ("Wait", "length")
+        assert cut.message.tool_calls[0].function.arguments == "{"
 
         ours = await fleet.client.generate(
             HELLO, tools=[TOOLS[0]["function"]], template_kwargs={"thinking": True}, max_tokens=99
@@ -158,8 +159,49 @@ async def test_reasoning_and_calls_are_parsed_out_of_content(folder):
 
         fleet.script("Sunny")
         results = [dict(role="tool", tool_call_id=c.id, content="sun") for c in message.tool_calls]
-        answer = await both_ways(client, **request | {"messages": [*HELLO, message, *results]})
+        answer = await both_ways(
+            client, **request | {"messages": [*HELLO, cut.message, message, *results]}
+        )
         assert (answer.message.content, answer.finish_reason) == ("Sunny", "stop")
+
+
+@on_a_loop
+async def test_a_long_call_streams_in_pieces_but_is_whole_over_grpc(folder):
+    async with serving(folder) as (fleet, client):
+        city, create = "Oslo <think> " * 9, client.chat.completions.create
+        fleet.script("Hm.</think>" + CALL.format("a", city))
+        fleet.slow_down("decode", 0.002)
+        request = dict(model="tiny", messages=HELLO, tools=TOOLS, reasoning_effort="low")
+        stream = await create(**request, stream=True, stream_options={"include_usage": True})
+        *chunks, last = [chunk async for chunk in stream]
+        first, *rest = [call for c in chunks for call in c.choices[0].delta.tool_calls or ()]
+        assert first.id and (first.function.name, first.function.arguments) == ("a", "")
+        assert len(rest) > 5 and not any(call.id for call in rest)
+        arguments = "".join(call.function.arguments for call in rest)
+        assert json.loads(arguments) == {"city": city}
+        assert last.usage.completion_tokens_details.reasoning_tokens == 4
+
+        tools = [TOOLS[0]["function"]]
+        ours = await fleet.client.generate(HELLO, tools=tools, template_kwargs={"thinking": True})
+        assert [call.arguments for call in ours.tool_calls] == [arguments]
+        assert ours.usage.reasoning_tokens == 4
+
+
+@on_a_loop
+async def test_a_queued_stream_is_kept_alive_and_a_refused_one_has_its_status(folder, monkeypatch):
+    monkeypatch.setattr(sse, "KEEPALIVE_SECONDS", 0.001)
+    async with serving(folder, max_seqs=1, max_queue=1) as (fleet, client):
+        fleet.hold_after("decode", 2)
+        create, request = client.chat.completions.create, CHAT | {"stream": True}
+        async with await create(**request) as running:
+            await anext(running)
+            async with client.chat.completions.with_streaming_response.create(**request) as queued:
+                lines = queued.iter_lines()  # dropping it would close the stream
+                assert await anext(lines) == ": working"
+                with pytest.raises(openai.RateLimitError):
+                    await create(**request)
+                with pytest.raises(openai.BadRequestError):
+                    await create(**request | {"messages": HELLO * 999})
 
 
 @on_a_loop

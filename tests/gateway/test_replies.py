@@ -15,11 +15,13 @@ from disagg.gateway.chat.formats.parameters import arguments_schema
 from disagg.gateway.chat.grammars.constraints import read_constraint
 from disagg.gateway.chat.grammars.reply_grammar import ToolSpec, reply_grammar
 from disagg.gateway.chat.grammars.schemas import SchemaError
-from disagg.gateway.chat.reply_parser import Parsed, ReplyParser
+from disagg.gateway.chat.reply_parser import ParserOptions, ReplyParser
 from disagg.gateway.chat.reply_text import ReplyText
 from disagg.tokenizer.tokenizer import read_tokenizer
 from disagg.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from disagg.worker.grammars import Grammars
+from tests.support import replies
+from tests.support.replies import FORMATS, NO_TOKENS, Parsed, joined, tokens_of
 from tests.support.tokenizer import END, write_tokenizer
 
 TOOLS = {
@@ -75,10 +77,6 @@ SAMPLES = {
         "</｜DSML｜function_calls>"
     ),
 }
-_TOKENS = {
-    "KIMI_K3": ["<|open|>", "<|close|>", "<|sep|>"],
-    "DEEPSEEK_V32": ["｜DSML｜", "</think>"],
-}
 
 
 @pytest.fixture(params=SAMPLES)
@@ -92,10 +90,7 @@ def fmt(name):
 
 
 def parse(fmt, pieces, thinking=True, tools=TOOLS, **options):
-    parser = ReplyParser(fmt, tools, thinking, **options)
-    parts = [*map(parser.push, pieces), parser.flush()]
-    calls = [call for part in parts for call in part.calls]
-    return Parsed("".join(p.reasoning for p in parts), "".join(p.content for p in parts), calls)
+    return replies.parse(fmt, pieces, tools, start="reasoning" if thinking else "reply", **options)
 
 
 def however_cut(fmt, text, **options):
@@ -115,9 +110,9 @@ def test_a_reply_reads_the_same_wherever_it_is_cut(name, fmt):
 
 
 def test_content_and_reasoning_stream_before_their_end(fmt):
-    parser = ReplyParser(fmt, TOOLS, thinking=True)
-    assert parser.push("So far").reasoning == "So far"
-    assert parser.push(f"{fmt.think_close}{fmt.content_open}Hello").content == "Hello"
+    parser = ReplyParser(fmt, ParserOptions(TOOLS, start="reasoning"), NO_TOKENS)
+    assert joined(parser.push("So far")).reasoning == "So far"
+    assert joined(parser.push(f"{fmt.think_close}{fmt.content_open}Hello")).content == "Hello"
 
 
 def test_text_with_no_markers_is_left_as_it_is(fmt):
@@ -125,12 +120,13 @@ def test_text_with_no_markers_is_left_as_it_is(fmt):
         assert however_cut(fmt, text, thinking=False) == Parsed(content=text)
 
 
-def test_a_malformed_or_unfinished_call_comes_back_as_text(fmt):
+def test_a_malformed_or_unfinished_call_is_text_unless_calls_are_streamed(fmt):
     whole = fmt.write_calls(CALLS[:1])
-    unfinished = [whole[:at] for at in range(whole.index(fmt.call_close) + len(fmt.call_close))]
+    unfinished = [whole[:at] for at in range(whole.index("[1, 2]") + 6)]
     for text in unfinished:
-        assert parse(fmt, ["Well. ", text], thinking=False) == Parsed(content=f"Well. {text}")
-    for bad in (whole.replace("find", ""), whole.replace(fmt.call_close, "?" + fmt.call_close)):
+        for cut in (True, False) if "city" not in text else (True,):
+            assert parse(fmt, ["Well. ", text], False, cut=cut) == Parsed(content=f"Well. {text}")
+    for bad in (whole.replace("find", ""), whole.replace("[1, 2]", "[1, 2").replace("zip", "city")):
         assert however_cut(fmt, bad, thinking=False) == Parsed(content=bad)
     assert however_cut(fmt, whole, thinking=False, tools={}) == Parsed(content=whole)
     mixed = however_cut(fmt, fmt.write_calls([Call("", {}), CALLS[1]]), thinking=False)
@@ -142,33 +138,24 @@ def test_a_value_may_hold_the_marker_that_closes_a_call(fmt):
     assert however_cut(fmt, fmt.write_calls(calls), thinking=False) == Parsed(calls=calls)
 
 
-def test_a_value_that_is_left_open_does_not_swallow_the_next_call():
-    text = formats.GLM.write_calls([Call("find", {"city": "x"})] * 2).replace("</arg_value>", "", 1)
-    assert however_cut(formats.GLM, text, thinking=False) == Parsed(content=text)
-
-
 def test_damaged_replies_read_the_same_wherever_they_are_cut(name, fmt):
     rng, sample = random.Random(0), SAMPLES[name]
     for _ in range(150):
         a, b, c = sorted(rng.choices(range(len(sample)), k=3))
         text = sample[:a] + rng.choice([" ", *fmt.markers]) + sample[b:] + sample[c:]
-        thinking = rng.random() < 0.5
-        assert parse(fmt, text, thinking) == parse(fmt, [text], thinking), text
+        options = {key: rng.random() < 0.5 for key in ("thinking", "cut", "stream_calls")}
+        assert parse(fmt, text, **options) == parse(fmt, [text], **options), text
 
 
 def test_glm_values_take_their_type_from_the_schema():
     def read(text, schema):
-        body = f"f\n<arg_key>x</arg_key>\n<arg_value>{text}</arg_value>\n"
-        return formats.GLM.read(body, {"f": {"properties": {"x": schema}}}).arguments["x"]
+        call = f"<tool_call>f\n<arg_key>x</arg_key>\n<arg_value>{text}</arg_value>\n</tool_call>"
+        tools = {"f": {"properties": {"x": schema}}}
+        return replies.read(formats.GLM, call, tools).calls[0].arguments["x"]
 
     optional = {"anyOf": [{"type": "string"}, {"type": "null"}]}
     assert [read("12", {"type": kind}) for kind in ("string", "integer")] == ["12", 12]
     assert [read(text, optional) for text in ("null", "true", '"a"')] == [None, "true", '"a"']
-
-
-def test_a_call_may_end_the_reasoning_of_glm_and_kimi():
-    for fmt in (formats.GLM, formats.KIMI_K2):
-        assert however_cut(fmt, "Hm." + fmt.write_calls(CALLS)) == Parsed("Hm.", "", CALLS)
 
 
 STRICT = {
@@ -192,7 +179,7 @@ STRICT = {
 def tokenizer(request, name, fmt, tmp_path):
     """Whether the markers are special tokens, as they are in the family's own checkpoints."""
     tokenizer = Tokenizer.from_file(str(write_tokenizer(tmp_path) / "tokenizer.json"))
-    markers = _TOKENS.get(name, filter(None, fmt.markers)) if request.param == "tokens" else ()
+    markers = tokens_of(name, fmt) if request.param == "tokens" else ()
     tokenizer.add_special_tokens(["<end>", *markers])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": END}))
@@ -203,10 +190,10 @@ def random_reply(fmt, tokenizer, grammar, tools, thinking, rng):
     """The reply of a model that picks at random, but soon tries to end any free text."""
     tokenizer, grammars = tokenizer
     grammar_state, reply, wish = grammars.compile(grammar, []), GenerateResponse(), []
-    text = ReplyText(
-        tokenizer, [], [], ReplyParser(fmt, tools, thinking == "open", structured=True)
-    )
-    wishes = [fmt.think_close, fmt.content_close, fmt.calls_open]
+    start = "reasoning" if thinking == "open" else "reply"
+    options = ParserOptions(tools, start, structured=True, strict=tools)
+    text = ReplyText(tokenizer, [], [], ReplyParser(fmt, options, tokenizer.control))
+    wishes = [fmt.think_close, fmt.content_close, fmt.call_start if fmt.bare else fmt.calls_open]
     wishes += [getattr(fmt, "value_close", '"'), '"']
     for step in range(20_000):
         bits = np.unpackbits(np.frombuffer(grammar_state.mask, np.uint8), bitorder="little")
@@ -217,14 +204,16 @@ def random_reply(fmt, tokenizer, grammar, tools, thinking, rng):
             (wish[0], wish[1:]) if wish and wish[0] in allowed else (rng.choice(allowed), [])
         )
         if token == END:
-            text.flush(reply)
+            text.flush()
+            text.write(reply)
             return reply
-        text.push(token, reply)
+        text.push(token)
         grammar_state.advance([token])
         assert not grammar_state.failure
     raise AssertionError("the reply never ends")
 
 
+@pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("content", ["none", "any", STRICT], ids=["forced", "auto", "or JSON"])
 def test_whatever_a_grammar_allows_is_read_as_valid(fmt, tokenizer, content):
     rng, tools, calls = random.Random(0), {"go": STRICT, "go_on": arguments_schema({})}, 0
@@ -237,7 +226,7 @@ def test_whatever_a_grammar_allows_is_read_as_valid(fmt, tokenizer, content):
         if content == "none":
             assert reply.tool_calls and not reply.text
         elif content == "any":
-            assert fmt.call_open not in reply.text
+            assert fmt.bare or fmt.call_open not in reply.text
         elif not reply.tool_calls:
             jsonschema.validate(json.loads(reply.text), STRICT)
         calls += len(reply.tool_calls)

@@ -6,18 +6,26 @@ from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 from disagg.gateway.chat import json_text
+from disagg.gateway.chat.client_text import (
+    CUT,
+    before_cut,
+    escaped,
+    escaped_message,
+    unfinished_reasoning,
+)
 from disagg.gateway.chat.formats.base import NAME
-from disagg.gateway.chat.formats.conversation import ChatError, Message
-from disagg.gateway.chat.formats.parameters import arguments_schema
+from disagg.gateway.chat.formats.conversation import ChatError, Message, Tools
+from disagg.gateway.chat.formats.parameters import arguments_schema, without_nulls
 from disagg.gateway.chat.formats.template import Arguments
 from disagg.gateway.chat.grammars import schemas
 from disagg.gateway.chat.grammars.constraints import Constraint, has_constraint, read_constraint
 from disagg.gateway.chat.grammars.reply_grammar import Thinking, ToolSpec, reply_grammar
 from disagg.gateway.chat.grammars.schemas import Schema, SchemaError
-from disagg.gateway.chat.renderer import RESERVED_VARIABLES
-from disagg.gateway.chat.reply_parser import ReplyParser
+from disagg.gateway.chat.renderer import RESERVED_VARIABLES, ChatRenderer
+from disagg.gateway.chat.reply_parser import ParserOptions, ReplyParser
 from disagg.gateway.errors import FieldError
 from disagg.gateway.model_info import ModelInfo
+from disagg.tokenizer.control_tokens import ControlTokens, unescape
 from disagg.tokenizer.tokenizer import Piece, Tokenizer
 from disagg.v1 import inference_pb2 as pb
 
@@ -38,34 +46,82 @@ def text_prompt(request: pb.GenerateRequest) -> Prompt:
 
 
 def chat_prompt(request: pb.GenerateRequest, model_info: ModelInfo, tokenizer: Tokenizer) -> Prompt:
-    chat, fmt = request.chat, model_info.render_chat.fmt
-    tools = _tools(chat)
+    chat, renderer = request.chat, model_info.render_chat
+    tools, fmt = _tools(chat), renderer.fmt
+    shapes_content = bool(request.json_schema) or has_constraint(request)
+    is_parsed = bool(chat.parse_reply or tools or shapes_content)
     with _as_field_error("chat"):
-        rendered = model_info.render_chat(_messages(chat), tools, _variables(chat))
-    text = rendered if isinstance(rendered, str) else "".join(piece.text for piece in rendered)
-    prompt = Prompt(text, None if isinstance(rendered, str) else rendered)
-    if not (chat.parse_reply or tools or request.json_schema or has_constraint(request)):
+        pieces, thinking = _render(chat, tools, renderer, tokenizer.control, is_parsed)
+    prompt = Prompt("".join(unescape(piece.text) for piece in pieces), pieces)
+    if not is_parsed:
         return prompt
+    in_content = chat.continue_final_message and thinking != "open"
+    if shapes_content and in_content and chat.messages[-1].content:
+        detail = "cannot go with structured output, which would start again after that text"
+        raise FieldError("chat.continue_final_message", detail)
     if tools and chat.tool_choice == pb.TOOL_CHOICE_NONE:
         first, *rest = tokenizer.split(fmt.calls_open)
         banned = (first,) if isinstance(first, int) and not rest else ()
         prompt, tools = prompt._replace(banned=banned), []
-    parameters = {t["function"]["name"]: t["function"].get("parameters", {}) for t in tools}
+    parameters = {tool["function"]["name"]: _parameters(tool["function"]) for tool in tools}
     one_call = bool(chat.required_tool) or (
         chat.HasField("parallel_tool_calls") and not chat.parallel_tool_calls
     )
-    thinking = _thinking(text, model_info)
     grammar = _grammar(request, model_info, tokenizer, thinking, parameters, one_call)
-    parser = ReplyParser(fmt, parameters, thinking == "open", one_call, bool(grammar))
-    return prompt._replace(grammar=grammar, parser=parser)
+    options = ParserOptions(
+        parameters,
+        start="reasoning" if thinking == "open" else "content" if in_content else "reply",
+        continued=chat.continue_final_message,
+        one_call=one_call,
+        stream_calls=chat.stream_tool_calls,
+        structured=bool(grammar),
+        structured_content=shapes_content,
+        strict={tool.name for tool in chat.tools if tool.strict},
+    )
+    return prompt._replace(grammar=grammar, parser=ReplyParser(fmt, options, tokenizer.control))
 
 
-def _thinking(text: str, model_info: ModelInfo) -> Thinking:
-    fmt, ending = model_info.render_chat.fmt, text[-256:].rstrip()
+def _render(
+    chat: pb.Chat, tools: Tools, renderer: ChatRenderer, control: ControlTokens, is_parsed: bool
+) -> tuple[list[Piece], Thinking]:
+    """The prompt, in which only the template has made control tokens, and how it leaves off."""
+    fmt, given, thought = renderer.fmt, _messages(chat), None
+    messages = [escaped_message(message, control, fmt, is_parsed) for message in given]
+    variables = escaped(_variables(chat), control)
+    if chat.continue_final_message:
+        if given[-1]["role"] != "assistant" or "tool_calls" in given[-1] or len(given) < 2:
+            detail = "needs a conversation that ends with the assistant's message, without calls"
+            raise FieldError("chat.continue_final_message", detail)
+        if (thought := unfinished_reasoning(given[-1], fmt)) is None:
+            messages[-1]["content"] += CUT
+        else:
+            del messages[-1]
+            variables |= dict(thinking=True, enable_thinking=True)
+    rendered = renderer(messages, escaped(tools, control), variables)
+    pieces = [Piece(rendered, control=True)] if isinstance(rendered, str) else rendered
+    if not chat.continue_final_message:
+        return pieces, _thinking(pieces, renderer)
+    if thought is None:
+        return before_cut(pieces), "off"
+    *pieces, last = pieces
+    if (thinking := _thinking([*pieces, last], renderer)) == "off":
+        raise FieldError("chat.continue_final_message", ": this model has no reasoning to continue")
+    opening = "" if thinking == "open" else fmt.think_open
+    thought = thought.lstrip() if last.text[-1:].isspace() and not opening else thought
+    return [*pieces, Piece(last.text + opening + control.escape(thought), control=True)], "open"
+
+
+def _thinking(pieces: list[Piece], renderer: ChatRenderer) -> Thinking:
+    fmt, ending = renderer.fmt, "".join(piece.text[-256:] for piece in pieces[-8:]).rstrip()
     if ending.endswith(fmt.think_open):
         return "open"
     closed = ending.endswith((fmt.think_close, *fmt.wrappers))
-    return "allowed" if model_info.render_chat.may_think and not closed else "off"
+    return "allowed" if renderer.may_think and not closed else "off"
+
+
+def _parameters(function: dict[str, Any]) -> Schema:
+    schema: Schema = function.get("parameters", {})
+    return schema if function.get("strict") else without_nulls(schema)
 
 
 def _grammar(
@@ -117,26 +173,30 @@ def _as_field_error(field: str) -> Iterator[None]:
     try:
         yield
     except (ChatError, SchemaError) as error:
-        raise FieldError(field, f": {error}") from None
+        raise FieldError(field, f": {unescape(str(error))}") from None
 
 
 def _messages(chat: pb.Chat) -> list[Message]:
     messages = list[Message]()
-    for n, given in enumerate(chat.messages):
+    for given in chat.messages:
         others = dict(
             name=given.name,
             reasoning_content=given.reasoning,
             tool_call_id=given.tool_call_id,
-            tool_calls=[_call(n, call) for call in given.tool_calls],
+            tool_calls=list(map(_call, given.tool_calls)),
         )
         present = {key: value for key, value in others.items() if value}
         messages.append({"role": given.role, "content": given.content, **present})
     return messages
 
 
-def _call(index: int, call: pb.ToolCall) -> dict[str, Any]:
-    text, where = call.arguments.strip() or "{}", f"[{index}].tool_calls: arguments "
-    arguments = Arguments(_object("chat.messages", text, where))
+def _call(call: pb.ToolCall) -> dict[str, Any]:
+    """An earlier call. A malformed one stays in a client's history, so it must not be refused."""
+    text = call.arguments.strip()
+    try:
+        arguments = Arguments({} if text in ("", "null") else json_text.loads_object(text))
+    except ValueError:
+        arguments = Arguments(malformed_arguments=text)
     return dict(id=call.id, type="function", function=dict(name=call.name, arguments=arguments))
 
 

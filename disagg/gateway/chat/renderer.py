@@ -41,6 +41,8 @@ class ChatRenderer:
                 {**m, "role": "system"} if m["role"] == "developer" else m for m in messages
             ]
         messages = conversation.with_results_in_order(messages)
+        if self.fmt.bare:
+            messages = conversation.with_one_call_each(messages)
         if self.fmt.numbers_calls:
             messages = conversation.with_numbered_calls(messages)
         variables = _with_both_names(self.defaults) | _with_both_names(variables or {})

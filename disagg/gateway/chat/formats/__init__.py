@@ -1,7 +1,7 @@
 """Reasoning and tool-call formats, and their selection for a model."""
 
 from disagg.gateway.chat.formats.base import ReplyFormat
-from disagg.gateway.chat.formats.json_calls import DEEPSEEK_V3, DEEPSEEK_V31, KIMI_K2, QWEN3
+from disagg.gateway.chat.formats.json_calls import DEEPSEEK_V3, DEEPSEEK_V31, KIMI_K2, LLAMA3, QWEN3
 from disagg.gateway.chat.formats.tagged_calls import DEEPSEEK_V32, GLM, KIMI_K3
 
 # Strings that identify each format in a chat template. The first to match wins.
@@ -13,6 +13,8 @@ _SIGNS: list[tuple[tuple[str, ...], ReplyFormat]] = [
     ((DEEPSEEK_V3.call_open, "```json"), DEEPSEEK_V3),
     ((DEEPSEEK_V31.call_open,), DEEPSEEK_V31),
     (("<tool_call>",), QWEN3),
+    (("<|start_header_id|>",), LLAMA3),
+    (('"parameters":',), LLAMA3),
 ]
 _OF_FAMILY = {
     "deepseek_v3": DEEPSEEK_V31,

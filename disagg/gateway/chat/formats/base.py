@@ -1,7 +1,7 @@
 """Base class of the model-specific formats for reasoning and tool calls."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +9,10 @@ from disagg.gateway.chat.grammars.lark import Lark
 from disagg.gateway.chat.grammars.schemas import Schema
 
 NAME = r"[\w.:/-]+"  # of a tool
+# Parts of the patterns that replies are read with. All are bounded, because one is tried again
+# with each token. A surrogate stands for a control token.
+SPACE = r"\s{0,64}+"
+ANY_NAME = r"([^<\ud800-\udfff]{0,300}?)"
 
 
 class Call(NamedTuple):
@@ -22,14 +26,16 @@ class ReplyFormat(ABC):
 
     think_open: str = "<think>"
     think_close: str = "</think>"
-    calls_end_thinking: bool = False  # the model may go straight from reasoning to a call
     content_open: str = ""
     content_close: str = ""
     section_open: str = ""
     section_close: str = ""
     call_open: str
     head: str  # of a call, before its arguments; it has $NAME, and may have $NUMBER
-    tail: str = ""  # after them
+    head_pattern: str  # reads it, with the name in group 1; it must not end in something optional
+    # What must follow the head if no tool has that name, where ordinary text can look like a head.
+    unknown_tool_pattern: str = ""
+    tail: str = ""  # after the arguments
     call_close: str
     reply_close: str = ""  # before the end-of-sequence token
     # Whitespace as the model was trained to write it. A parser accepts any.
@@ -38,6 +44,8 @@ class ReplyFormat(ABC):
     after_calls: str = ""
     inner_markers: tuple[str, ...] = ()  # whatever else in a call may be a special token
     numbers_calls: bool = False  # a call's id must be functions.NAME:NUMBER
+    # Calls have no markers: a reply is either content, or JSON objects that name tools.
+    bare: bool = False
 
     @property
     def markers(self) -> list[str]:
@@ -53,6 +61,11 @@ class ReplyFormat(ABC):
     def calls_open(self) -> str:
         """The first marker after the content, if there are calls."""
         return self.section_open or self.call_open
+
+    @property
+    def call_start(self) -> str:
+        """What a call has before its name."""
+        return self.call_open + self.head.partition("$")[0]
 
     def write_calls(self, calls: Sequence[Call]) -> str:
         written = (
@@ -72,14 +85,6 @@ class ReplyFormat(ABC):
     @abstractmethod
     def write(self, call: Call, number: int) -> str:
         """Serialises a tool call: the text between `call_open` and `call_close`."""
-
-    @abstractmethod
-    def read(self, body: str, schemas: Mapping[str, Schema]) -> Call:
-        """Parses what `write` gives. Raises ValueError if it is malformed."""
-
-    @abstractmethod
-    def is_within_value(self, body: str) -> bool:
-        """Whether `body` ends inside an argument, so that a `call_close` would be part of it."""
 
     @abstractmethod
     def call_rule(self, lark: Lark, lead: str, name: str, schema: Schema, strict: bool) -> str:

@@ -1,5 +1,6 @@
 """Chat messages as templates expect them: dictionaries in OpenAI's format."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import count, groupby
 from typing import Any
@@ -32,6 +33,29 @@ def with_results_in_order(messages: Messages) -> list[Message]:
             run.sort(key=lambda result: places[result["tool_call_id"]])
         ordered += run
     return ordered
+
+
+def with_one_call_each(messages: Messages) -> list[Message]:
+    """Gives each call a message of its own, before its result. Llama 3's template takes no more."""
+    split, waiting = list[Message](), deque[Message]()
+    for message in messages:
+        if message["role"] != "tool":
+            split += waiting
+            calls = message.get("tool_calls", ())
+            later = ({"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[1:])
+            waiting = deque(later)
+            split.append({**message, "tool_calls": calls[:1]} if calls else message)
+            continue
+        if waiting and split[-1]["role"] == "tool":
+            split.append(waiting.popleft())
+        split.append(message)
+    return [*split, *waiting]
+
+
+def with_later_system_as_user(messages: Messages) -> list[Message]:
+    """For a template that refuses or drops a system message which is not the first message."""
+    later = ({**m, "role": "user"} if m["role"] == "system" else m for m in messages[1:])
+    return [*messages[:1], *later]
 
 
 def with_numbered_calls(messages: Messages) -> list[Message]:

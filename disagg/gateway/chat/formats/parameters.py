@@ -1,6 +1,7 @@
 """Per-argument views of a tool's JSON Schema, for formats that write strings unquoted."""
 
 from collections.abc import Iterator
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from disagg.gateway.chat.grammars.schemas import Schema, SchemaError, check_shape
@@ -19,6 +20,9 @@ _ANNOTATIONS = {
 }
 _OF_ARGUMENTS = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
 _MOST_KINDS = 64
+_MOST_SUBSCHEMAS = 256
+_OF_DATA = "const", "default", "enum", "examples"
+_OF_NAMED_SCHEMAS = "properties", "patternProperties", "dependentSchemas", *_DEFINITIONS
 
 
 class Kind(NamedTuple):
@@ -43,6 +47,21 @@ class Kind(NamedTuple):
 def type_of(value: Any) -> str:
     names = {str: "string", bool: "boolean", type(None): "null", dict: "object", list: "array"}
     return names.get(type(value), "number")
+
+
+def without_nulls(schema: Any) -> Any:
+    """A schema without the keywords that are null, which many clients write for absent ones."""
+    if isinstance(schema, list):
+        return list(map(without_nulls, schema))
+    if not isinstance(schema, dict):
+        return schema
+    kept: Schema = {}
+    for key, value in schema.items():
+        if key in _OF_NAMED_SCHEMAS and isinstance(value, dict):
+            kept[key] = {name: {} if x is None else without_nulls(x) for name, x in value.items()}
+        elif value is not None or key == "const":
+            kept[key] = value if key in _OF_DATA else without_nulls(value)
+    return kept
 
 
 def arguments_schema(declared: Schema) -> Schema:
@@ -87,6 +106,29 @@ def kinds_of(tool: Schema, name: str) -> list[Kind]:
         else:
             kinds += _by_type(schema)
     return kinds + [kind for schema in map(_bare, pending) if schema for kind in _by_type(schema)]
+
+
+def types_of(tool: Schema, name: str) -> set[str]:
+    """The JSON types that an argument may have, however its schema is composed."""
+    budget = repeat(True, _MOST_SUBSCHEMAS)  # references may be cyclic
+
+    def allowed(schema: Any, of_argument: bool) -> set[str]:
+        types = set(TYPES)
+        if not (next(budget, False) and (schema := _bare(schema))):
+            return types
+        if not of_argument:
+            types = {kind.type for kind in _by_type(schema)}
+        elif isinstance(declared := schema.get("properties", {}), dict):
+            types = allowed(declared.get(name, schema.get("additionalProperties")), False)
+        if "$ref" in schema:
+            types &= allowed(_defined(tool, schema["$ref"]), of_argument)
+        for keyword in ("allOf", "anyOf", "oneOf"):
+            if isinstance(listed := schema.get(keyword), list) and listed:
+                each = [allowed(other, of_argument) for other in listed]
+                types &= set.intersection(*each) if keyword == "allOf" else set.union(*each)
+        return types
+
+    return allowed(tool, True)
 
 
 def self_contained(tool: Schema, schema: Schema) -> Schema:

@@ -1,14 +1,11 @@
 """Tool-call formats with a tag per argument and unquoted strings: GLM, DeepSeek-V3.2, Kimi-K3."""
 
-import re
 from abc import abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from disagg.gateway.chat import json_text
 from disagg.gateway.chat.formats import parameters
-from disagg.gateway.chat.formats.base import NAME, Call, ReplyFormat
+from disagg.gateway.chat.formats.base import ANY_NAME, SPACE, Call, ReplyFormat
 from disagg.gateway.chat.formats.parameters import Kind, kinds_of, parameters_of, type_of
 from disagg.gateway.chat.grammars.lark import Lark
 from disagg.gateway.chat.grammars.schemas import Schema, SchemaError
@@ -16,17 +13,15 @@ from disagg.gateway.chat.grammars.schemas import Schema, SchemaError
 
 @dataclass(frozen=True, kw_only=True)
 class TaggedCalls(ReplyFormat):
-    head_pattern: str  # with the name
-    value_pattern: str  # of what opens a value, with the key and what is said of its type
+    value_start: str  # how the tag that opens a value begins
+    value_pattern: str  # of that tag, with the key and its label, which says how it is written
+    raw_label: str | None = None  # of an unquoted string; None if the format has no labels
     value_close: str
     no_arguments: str = ""  # what stands in their place
 
     @abstractmethod
     def value_open(self, key: str, type: str, raw: bool) -> str:
         """The tag that opens an argument. A `raw` value is an unquoted string; others are JSON."""
-
-    @abstractmethod
-    def read_value(self, text: str, label: str, kinds: list[Kind]) -> Any: ...
 
     def read_key(self, text: str) -> str:
         return text
@@ -37,25 +32,6 @@ class TaggedCalls(ReplyFormat):
             body += self.value_open(key, type_of(value), raw := isinstance(value, str))
             body += (value if raw else json_text.dumps(value)) + self.value_close
         return body + ("" if call.arguments else self.no_arguments) + self.tail
-
-    def read(self, body: str, schemas: Mapping[str, Schema]) -> Call:
-        if not (head := re.match(self.head_pattern, body)):
-            raise ValueError("it has no name")
-        *tagged, rest = body[head.end() :].split(self.value_close)
-        arguments = {}
-        for text in tagged:
-            if not (tag := re.match(self.value_pattern, text)):
-                raise ValueError("an argument has no key")
-            key, value = self.read_key(tag[1]), text[tag.end() :]
-            if re.search(self.value_pattern, value):
-                raise ValueError("a value was left open, and runs into the next")
-            arguments[key] = self.read_value(value, tag[2], kinds_of(schemas.get(head[1], {}), key))
-        if rest.strip() or len(arguments) < len(tagged):
-            raise ValueError("it has stray text, or a key twice")
-        return Call(head[1], arguments)
-
-    def is_within_value(self, body: str) -> bool:
-        return bool(re.search(self.value_pattern, body.rpartition(self.value_close)[2]))
 
     def call_rule(self, lark: Lark, lead: str, name: str, schema: Schema, strict: bool) -> str:
         rule = [self.head_rule(lark, lead, name)]
@@ -88,26 +64,10 @@ class _Glm(TaggedCalls):
     def value_open(self, key: str, type: str, raw: bool) -> str:
         return f"<arg_key>{key}</arg_key><arg_value>"
 
-    def read_value(self, text: str, label: str, kinds: list[Kind]) -> Any:
-        if any(text in kind.choices for kind in kinds):
-            return text
-        try:
-            value = json_text.loads(text)
-        except ValueError:
-            return text
-        may_be_raw = any(kind.is_any_string for kind in kinds)
-        if isinstance(value, str):
-            return text if may_be_raw else value
-        types = {kind.type for kind in kinds}
-        return text if "string" in types and type_of(value) not in types else value
-
 
 class _Dsml(TaggedCalls):
     def value_open(self, key: str, type: str, raw: bool) -> str:
         return f'\n<{DSML}parameter name="{key}" string="{str(raw).lower()}">'
-
-    def read_value(self, text: str, label: str, kinds: list[Kind]) -> Any:
-        return text if label == "true" else json_text.loads(text)
 
 
 class _Xtml(TaggedCalls):
@@ -115,9 +75,6 @@ class _Xtml(TaggedCalls):
         # A string with a pattern or a length can be enforced only as JSON.
         label = "json" if type == "string" and not raw else type
         return f'{OPEN}argument key="{escape(key)}" type="{label}"{SEPARATOR}'
-
-    def read_value(self, text: str, label: str, kinds: list[Kind]) -> Any:
-        return text if label == "string" else json_text.loads(text)
 
     def read_key(self, text: str) -> str:
         return text.replace("&quot;", '"').replace("&amp;", "&")
@@ -127,25 +84,30 @@ def escape(attribute: str) -> str:
     return attribute.replace("&", "&amp;").replace('"', "&quot;")
 
 
+_GLM_KEY = "<arg_key>((?:(?!</arg_key>|<arg_key>).){0,512})</arg_key>" + SPACE + "<arg_value>()"
 GLM = _Glm(
     call_open="<tool_call>",
     head="$NAME",
-    head_pattern=rf"\s*({NAME})",
-    value_pattern=r"\s*<arg_key>(.*?)</arg_key>\s*<arg_value>()",
+    head_pattern=ANY_NAME + "(?=<arg_key>|</tool_call>)",
+    unknown_tool_pattern=_GLM_KEY,
+    value_start="<arg_key>",
+    value_pattern=_GLM_KEY,
     value_close="</arg_value>",
     call_close="</tool_call>",
     inner_markers=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
-    calls_end_thinking=True,
 )
 
+_QUOTED = '"([^"]{0,512})"'
 DSML = "｜DSML｜"
 DEEPSEEK_V32 = _Dsml(
     section_open=f"<{DSML}function_calls>",
     before_call="\n",
     call_open=f"<{DSML}invoke",
     head=' name="$NAME">',
-    head_pattern=rf'\s+name="({NAME})"\s*>',
-    value_pattern=rf'\s*<{DSML}parameter\s+name="([^"]*)"\s+string="(true|false)"\s*>',
+    head_pattern=f'{SPACE}name="{ANY_NAME}"{SPACE}>',
+    value_start=f"\n<{DSML}parameter",
+    value_pattern=f'<{DSML}parameter{SPACE}name={_QUOTED}{SPACE}string="(true|false)"{SPACE}>',
+    raw_label="true",
     value_close=f"</{DSML}parameter>",
     no_arguments="\n",
     tail="\n",
@@ -163,8 +125,10 @@ KIMI_K3 = _Xtml(
     section_open=f"{OPEN}tools{SEPARATOR}",
     call_open=f"{OPEN}call",
     head=f' tool="$NAME" index="$NUMBER"{SEPARATOR}',
-    head_pattern=rf'\s+tool="({NAME})"(?:\s+index="\d+")?\s*<\|sep\|>',
-    value_pattern=r'\s*<\|open\|>argument\s+key="([^"]*)"\s+type="(\w+)"\s*<\|sep\|>',
+    head_pattern=rf'{SPACE}tool="{ANY_NAME}"(?:{SPACE}index={_QUOTED})?{SPACE}<\|sep\|>',
+    value_start=f"{OPEN}argument",
+    value_pattern=rf"<\|open\|>argument{SPACE}key={_QUOTED}{SPACE}type={_QUOTED}{SPACE}<\|sep\|>",
+    raw_label="string",
     value_close=f"{CLOSE}argument{SEPARATOR}",
     call_close=f"{CLOSE}call{SEPARATOR}",
     section_close=f"{CLOSE}tools{SEPARATOR}",

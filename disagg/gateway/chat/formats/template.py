@@ -11,8 +11,18 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from disagg.gateway.chat import json_text
 from disagg.gateway.chat.formats.base import ReplyFormat
-from disagg.gateway.chat.formats.conversation import ChatError, Messages, Tools
+from disagg.gateway.chat.formats.conversation import (
+    ChatError,
+    Messages,
+    Tools,
+    with_later_system_as_user,
+)
+from disagg.gateway.chat.formats.efforts import nearest_efforts
 from disagg.gateway.chat.formats.tool_text import with_calls_as_text, with_tools_described
+
+_QUESTION = [{"role": "user", "content": "Why?"}]
+_LATER = "A later instruction."
+_TURNS = [*_QUESTION, {"role": "assistant", "content": "So."}]
 
 
 class Template:
@@ -32,12 +42,33 @@ class Template:
         self._template, self._fmt = environment.from_string(source, variables), fmt
         names = {name.name for name in environment.parse(source).find_all(nodes.Name)}
         self._lists_tools, self._writes_calls = "tools" in names, "tool_calls" in source
+        self._efforts = nearest_efforts(
+            source, lambda effort: self._probe(_QUESTION, reasoning_effort=effort)
+        )
+        later = self._probe([*_TURNS, {"role": "system", "content": _LATER}, *_QUESTION])
+        as_user = self._probe([*_TURNS, {"role": "user", "content": _LATER}, *_QUESTION])
+        self._loses_later_system = _LATER not in (later or "") and _LATER in (as_user or "")
 
     def __call__(self, messages: Messages, tools: Tools, variables: Mapping[str, Any]) -> str:
         if tools and not self._lists_tools:
             messages = with_tools_described(messages, tools, self._fmt)
         if not self._writes_calls and any("tool_calls" in message for message in messages):
             messages = with_calls_as_text(messages, self._fmt)
+        if self._loses_later_system:
+            messages = with_later_system_as_user(messages)
+        if effort := self._efforts.get(str(variables.get("reasoning_effort"))):
+            variables = {**variables, "reasoning_effort": effort}
+        return self._render(messages, tools, variables)
+
+    def _probe(self, messages: Messages, **variables: str) -> str | None:
+        try:
+            return self._render(
+                messages, (), dict(thinking=True, enable_thinking=True, **variables)
+            )
+        except ChatError:
+            return None
+
+    def _render(self, messages: Messages, tools: Tools, variables: Mapping[str, Any]) -> str:
         given = dict(messages=messages, tools=tools or None, add_generation_prompt=True)
         try:
             return self._template.render({"documents": None, **variables, **given})

@@ -35,6 +35,9 @@ class Lark:
     def without(self, marker: str) -> str:
         return self._define("TEXT", f"{ANY_TEXT} & ~({ANY_TEXT} {quoted(marker)} {ANY_TEXT})")
 
+    def not_starting_with(self, text: str) -> str:
+        return self._define("TEXT", rf"{ANY_TEXT} & ~(/\s*/ {quoted(text)} {ANY_TEXT})")
+
     def json(self, schema: Schema, strict: bool) -> str:
         return self.rule(json_rule(schema, strict))
 

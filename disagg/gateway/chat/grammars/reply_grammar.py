@@ -50,6 +50,8 @@ def reply_grammar(
 def _after_any_content(
     lark: Lark, fmt: ReplyFormat, tools: Sequence[ToolSpec], one_call: bool
 ) -> list[str]:
+    if fmt.bare:
+        return [lark.not_starting_with(fmt.call_start), _calls(lark, fmt, tools, one_call, "")]
     if fmt.content_close:
         calls = _calls(lark, fmt, tools, one_call, fmt.section_open)
         return [f"{lark.until(fmt.content_close)} ({calls})?"]
