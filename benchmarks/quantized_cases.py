@@ -13,7 +13,7 @@ from benchmarks.timing import MOST_ERROR, Case, Row, checked_error, floor_us, mi
 from disagg_kernels.backends import Kernels
 from disagg_kernels.moe import moe_experts
 from disagg_kernels.packing import E4M3
-from disagg_kernels.quantized import quantized_experts, quantized_linear, tilings
+from disagg_kernels.quantized import quantised_experts, quantised_linear, tilings
 from disagg_kernels.quantized.matrix import Quantized
 
 FORMATS, TOKENS = ("channel", "block", "mxfp4"), (1, 64, 128, 8192)
@@ -25,11 +25,11 @@ ROUNDED_LINEAR_ERROR, ROUNDED_EXPERTS_ERROR = 0.035, 0.06
 def cases(ours: Kernels, peers: Peers | None) -> Iterator[tuple[str, Case]]:
     for kind in FORMATS:
         for tokens in TOKENS:
-            yield "quantized_experts", partial(_experts, ours, kind, tokens)
+            yield "quantised_experts", partial(_experts, ours, kind, tokens)
     for kind in FORMATS[:2]:
         for name in LINEARS:
             for tokens in TOKENS:
-                yield "quantized_linear", partial(_linear, ours, kind, name, tokens)
+                yield "quantised_linear", partial(_linear, ours, kind, name, tokens)
 
 
 def _random_matrix(kind: str, *shape: int) -> Quantized:
@@ -64,7 +64,7 @@ def _experts(ours: Kernels, kind: str, tokens: int) -> Row:
         _random_matrix(kind, count, hidden, width),
     )
     routed = randn(tokens, hidden), experts.int(), weights
-    run = ours.bind(quantized_experts, four_bit=kind == "mxfp4")
+    run = ours.bind(quantised_experts, four_bit=kind == "mxfp4")
     call = partial(run, *routed, matrices[0], matrices[1], None)
     plain = partial(
         ours.bind(moe_experts), *routed, _in_bf16(matrices[0]), _in_bf16(matrices[1]), None
@@ -74,16 +74,16 @@ def _experts(ours: Kernels, kind: str, tokens: int) -> Row:
     error = checked_error((call(), plain()), most=most)
     floor = sum(_floor(m, len(experts.unique()) / count, experts.numel(), tiling) for m in matrices)
     times = microseconds(call), "bf16", microseconds(plain)
-    return Row("quantized_experts", f"{kind}-{tokens}", *times, floor, error)
+    return Row("quantised_experts", f"{kind}-{tokens}", *times, floor, error)
 
 
 def _linear(ours: Kernels, kind: str, name: str, tokens: int) -> Row:
     matrix = _random_matrix(kind, *LINEARS[name])
     x = randn(tokens, matrix.shape[1])
-    call = partial(ours.bind(quantized_linear, four_bit=False), x, matrix)
+    call = partial(ours.bind(quantised_linear, four_bit=False), x, matrix)
     plain = partial(F.linear, x, matrix.dequantized(torch.bfloat16))
     tiling = tilings.choose(tilings.LINEAR, matrix, tokens, torch.bfloat16)
     most = ROUNDED_LINEAR_ERROR if tiling.rounds else MOST_ERROR
     error, floor = checked_error((call(), plain()), most=most), _floor(matrix, 1, tokens, tiling)
     times = microseconds(call), "cuBLAS in bf16", microseconds(plain)
-    return Row("quantized_linear", f"{kind}-{name}-{tokens}", *times, floor, error)
+    return Row("quantised_linear", f"{kind}-{name}-{tokens}", *times, floor, error)

@@ -18,7 +18,7 @@ from disagg.models.layers.linear import Linear, Projection, SideBySide
 from disagg.models.quantization.matrices import can_merge, in_fp8, merged, share_of
 from disagg_kernels.backends import Kernels
 from disagg_kernels.operation import Operation, P, R
-from disagg_kernels.quantized import quantized_linear
+from disagg_kernels.quantized import quantised_linear
 from disagg_kernels.quantized.matrix import Quantized
 
 
@@ -120,6 +120,6 @@ class Scope:
         if isinstance(matrix, Tensor):
             return Linear(matrix, bias)
         product = self.bind(
-            quantized_linear, weights=(matrix,), four_bit=matrix.four_bit, biased=bias is not None
+            quantised_linear, weights=(matrix,), four_bit=matrix.four_bit, biased=bias is not None
         )
         return partial(product, matrix=matrix, bias=bias)

@@ -80,8 +80,8 @@ def name_of(value):
         (indexer.index_select, INDEX | dict(pool=4), SELECT),
         (kda.kda_prefill, KDA, {"chunk_kimi_delta_attn"}),
         (moe.moe_experts, stacks(), {"fused_moe"}),
-        (quantized.quantized_experts, stacks((128, 128)), {"fused_moe"}),
-        (quantized.quantized_experts, stacks((1, None)), {"fused_moe"}),
+        (quantized.quantised_experts, stacks((128, 128)), {"fused_moe"}),
+        (quantized.quantised_experts, stacks((1, None)), {"fused_moe"}),
     ],
     ids=name_of,
 )
@@ -114,7 +114,7 @@ def test_each_adapter_agrees_with_the_reference(op, traits, expected, calls, mon
         (kda.kda_prefill, KDA | dict(lower_bound=-6.0), "at least -5"),
         (moe.moe_experts, stacks() | dict(limit=10.0), "limits"),
         (moe.moe_experts, stacks(width=96), "multiples of 128"),
-        (quantized.quantized_experts, stacks((64, 128)), "128 x 128"),
+        (quantized.quantised_experts, stacks((64, 128)), "128 x 128"),
     ],
     ids=name_of,
 )

@@ -19,7 +19,7 @@ MOST_THREADS, TENSOR_MEMORY_COLUMNS, REGISTERS = 1024, 512, 65536
 TIGHTEST = "sm_120", "gfx942"  # they get every dtype, and so take longest and start first
 NEVER_SPILL = "linear_product", "expert_product", "_round", "_depth_read"
 # These have tiles of their own in fp32.
-WIDE = "kda_prefill,gqa_prefill,dense_mla_prefill,sparse_mla,moe_experts,quantized_linear"
+WIDE = "kda_prefill,gqa_prefill,dense_mla_prefill,sparse_mla,moe_experts,quantised_linear"
 
 
 @pytest.fixture

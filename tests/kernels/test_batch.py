@@ -75,6 +75,14 @@ def test_a_layer_keeps_its_backend_when_a_later_one_gets_another(monkeypatch):
     assert kernels.uses("hopper") and kernels.uses("triton")
 
 
+def test_the_quantized_operations_keep_their_released_names():
+    overrides = dict(quantised_linear="reference", quantised_experts="reference")
+    kernels = Kernels(CPU, "triton", overrides)
+    assert {kernels.choose(backends.OPERATIONS[name]).backend for name in overrides} == {
+        "reference"
+    }
+
+
 def test_a_backend_that_cannot_serve_is_an_error(monkeypatch):
     with pytest.raises(BackendError, match="unknown kernel operation 'kda'"):
         Kernels(CPU, "auto", {"kda": "triton"})

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from disagg_kernels.moe import SoftLimits
 from disagg_kernels.moe.reference import swiglu
-from disagg_kernels.quantized import quantized_experts, quantized_linear, tilings
+from disagg_kernels.quantized import quantised_experts, quantised_linear, tilings
 from disagg_kernels.quantized import triton as triton_form
 from disagg_kernels.quantized.matrix import Quantized
 from tests.support.tensors import assert_near
@@ -63,7 +63,7 @@ def test_linear(kernels, randn, dtype, device, kind, tokens, rows, columns):
     matrix, weight = random_matrix(kind, device, rows, columns)
     x, bias = randn(tokens, columns + 32)[:, 16:-16], randn(rows) if rows < 135 else None
     x[-1] *= tokens == 1
-    out = bound(kernels, quantized_linear, matrix)(x, matrix, bias)
+    out = bound(kernels, quantised_linear, matrix)(x, matrix, bias)
     rounding = rounds(kernels, tilings.LINEAR, matrix, tokens, dtype)
     x = rounded(x, matrix.block[1]) if rounding else x.double()
     # The fp8 tensor cores sum in fewer bits than fp16 has.
@@ -80,7 +80,7 @@ def test_every_tiling_in_the_tables(device, kind):
     listed = [*tilings.LINEAR[span].values(), *tilings.EXPERTS[span].values()]
     for tiling in listed:
         x = torch.randn(150 if tiling is listed[0] else 9, 288, device=device).bfloat16()
-        out = triton_form.quantized_linear(x, matrix, None, tiling)
+        out = triton_form.quantised_linear(x, matrix, None, tiling)
         x = rounded(x, matrix.block[1]) if tiling.rounds else x.double()
         assert_near(out, x @ weight.T, torch.bfloat16)
 
@@ -98,7 +98,7 @@ def test_experts(kernels, randn, dtype, device, kind, tokens, limit):
     down, down_weight = random_matrix(kind, device, 3, hidden, width)
     x, weights, addend = randn(tokens, hidden), randn(tokens, 2).float(), randn(tokens, hidden) / 9
     experts = torch.tensor([9.0, 1, 2], device=device).expand(tokens, -1).multinomial(2)
-    run = bound(kernels, quantized_experts, down)
+    run = bound(kernels, quantised_experts, down)
     out = run(x, experts.int(), weights, gate_up, down, limit, addend)
 
     gates = torch.einsum("tcnk,tk->tcn", gate_up_weight[experts], x.double())
@@ -122,7 +122,7 @@ def test_a_token_that_is_not_finite_stays_so_and_spoils_no_other(kernels, device
     matrix, _ = random_matrix("rows", device, 32, 64)
     x = torch.randn(tokens, 64, device=device).bfloat16()
     x[1, 5] = poison
-    finite = bound(kernels, quantized_linear, matrix)(x, matrix).isfinite()
+    finite = bound(kernels, quantised_linear, matrix)(x, matrix).isfinite()
     assert not finite[1].any() and finite[0].all() and finite[2:].all()
 
 
@@ -131,13 +131,13 @@ def test_every_e4m3_value_is_read_exactly(kernels, device):
     values = values.masked_fill(values % 128 == 127, 0).view(E4M3).view(16, 16)
     matrix = Quantized(values, torch.ones(16, 1, device=device), (1, 16))
     identity = F.one_hot(torch.arange(16, device=device)).bfloat16()
-    out = bound(kernels, quantized_linear, matrix)(identity, matrix)
+    out = bound(kernels, quantised_linear, matrix)(identity, matrix)
     assert torch.equal(out.T, values.bfloat16())
 
 
 def test_scales_that_do_not_fit_are_refused(kernels, device):
     matrix, _ = random_matrix("blocks", device, 130, 256)
-    run, x = bound(kernels, quantized_linear, matrix), torch.ones(1, 256, device=device)
+    run, x = bound(kernels, quantised_linear, matrix), torch.ones(1, 256, device=device)
     with pytest.raises(ValueError, match=r"scales of matrix has shape \(1, 2\), expected \(2, 2\)"):
         run(x, matrix._replace(scales=matrix.scales[:1]))
     with pytest.raises(ValueError, match="must be a power of two wide"):

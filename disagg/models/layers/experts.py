@@ -15,7 +15,7 @@ from disagg.models.quantization.matrices import can_merge, merged
 from disagg.models.scope import Scope
 from disagg_kernels.moe import Limit, moe_experts
 from disagg_kernels.operation import Operation
-from disagg_kernels.quantized import quantized_experts
+from disagg_kernels.quantized import quantised_experts
 from disagg_kernels.quantized.matrix import Quantized
 
 _NAMES, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
@@ -32,7 +32,7 @@ def load_experts(
     op: Operation[..., Tensor] = moe_experts
     traits: dict[str, object] = dict(weights=(first, second), active=active, limit=limit)
     if isinstance(first, Quantized) and isinstance(second, Quantized):
-        op = quantized_experts
+        op = quantised_experts
         traits["four_bit"] = first.four_bit and second.four_bit
     elif type(first) is not type(second):
         raise _unlike(scope, 0, down)

@@ -48,10 +48,10 @@ def moe_experts(
     return [run(x, experts, shares, gate_up, down, limit, addend) for addend in addends]
 
 
-quantized_experts = moe_experts
+quantised_experts = moe_experts
 
 
-def quantized_linear(
+def quantised_linear(
     run: Form, draw: Draw, weights: tuple[Quantized], biased: bool
 ) -> list[Tensor]:
     matrix = _real(draw, weights[0], [...])

@@ -93,10 +93,10 @@ def _products(held: torch.dtype, block: tuple[int, int | None]) -> Iterator[Use]
         return Quantized(values, scales, (high, wide))
 
     common: dict[str, Any] = dict(four_bit=four_bit)
-    yield quantized.quantized_linear, dict(common, weights=(outline(WIDTH, HIDDEN),), biased=False)
+    yield quantized.quantised_linear, dict(common, weights=(outline(WIDTH, HIDDEN),), biased=False)
     stacks = tuple(outline(*shape) for shape in _stack_shapes())
     limit = moe.SoftLimits(4.0, 25.0) if four_bit else None
-    yield quantized.quantized_experts, dict(common, weights=stacks, active=2, limit=limit)
+    yield quantized.quantised_experts, dict(common, weights=stacks, active=2, limit=limit)
 
 
 def _stack_shapes() -> list[tuple[int, int, int]]:

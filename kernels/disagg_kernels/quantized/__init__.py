@@ -16,7 +16,7 @@ _FORMATS = (E4M3, torch.float32), (E4M3_FNUZ, torch.float32), (torch.uint8, torc
 
 
 @operation(triton="triton")
-def quantized_linear(
+def quantised_linear(
     form: Form, x: Tensor, matrix: Quantized, bias: Tensor | None = None
 ) -> Tensor:
     """x [T, columns] times the transpose of matrix [rows, columns], plus the bias."""
@@ -29,7 +29,7 @@ def quantized_linear(
 
 
 @operation(aiter="aiter", triton="triton")
-def quantized_experts(
+def quantised_experts(
     form: Form,
     x: Tensor,
     experts: Tensor,

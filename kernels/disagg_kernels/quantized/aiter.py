@@ -19,7 +19,7 @@ def arrange(weights: Quantized) -> Quantized:
     return weights._replace(values=plain.arrange(weights.values))
 
 
-def quantized_experts(
+def quantised_experts(
     x: Tensor,
     experts: Tensor,
     weights: Tensor,

@@ -8,11 +8,11 @@ from disagg_kernels.moe.reference import mixture, swiglu
 from disagg_kernels.quantized.matrix import Quantized
 
 
-def quantized_linear(x: Tensor, matrix: Quantized, bias: Tensor | None = None) -> Tensor:
+def quantised_linear(x: Tensor, matrix: Quantized, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, matrix.dequantized(x.dtype), bias)
 
 
-def quantized_experts(
+def quantised_experts(
     x: Tensor,
     experts: Tensor,
     weights: Tensor,
@@ -22,7 +22,7 @@ def quantized_experts(
     addend: Tensor | None,
 ) -> Tensor:
     def mlp(expert: int, rows: Tensor) -> Tensor:
-        activations = swiglu(quantized_linear(rows, gate_up.expert(expert)), limit)
-        return quantized_linear(activations, down.expert(expert))
+        activations = swiglu(quantised_linear(rows, gate_up.expert(expert)), limit)
+        return quantised_linear(activations, down.expert(expert))
 
     return mixture(x, experts, weights, mlp, addend)

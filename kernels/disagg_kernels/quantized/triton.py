@@ -19,7 +19,7 @@ def obstacle(target: Target, four_bit: bool) -> str | None:
     return None if four_bit else target.fp8_obstacle
 
 
-def quantized_linear(
+def quantised_linear(
     x: Tensor, matrix: Quantized, bias: Tensor | None, tiling: Tiling | None = None
 ) -> Tensor:
     tokens, (rows, columns) = x.shape[0], matrix.shape
@@ -40,7 +40,7 @@ def quantized_linear(
     return combine(out, splits, None, x.dtype) if splits > 1 else out
 
 
-def quantized_experts(
+def quantised_experts(
     x: Tensor,
     experts: Tensor,
     weights: Tensor,
