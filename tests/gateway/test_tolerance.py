@@ -40,6 +40,12 @@ def test_text_parts_are_joined_with_newlines():
     assert request.chat.messages[0].content == "Say note\nbook"
 
 
+def test_reasoning_among_an_assistants_parts_stays_reasoning():
+    parts = [{"type": "thinking", "thinking": "Hm"}, {"type": "reasoning", "text": "."}, text("Hi")]
+    (message,) = chat([{"role": "assistant", "content": parts}]).chat.messages
+    assert (message.reasoning, message.content) == ("Hm.", "Hi")
+
+
 def test_an_unknown_field_changes_nothing_and_is_logged_once(caplog):
     for _ in range(2):
         assert chat([HELLO[0] | {"mood": "hush"}], flavour="hush", absent=None) == chat()
@@ -51,9 +57,8 @@ def test_unknown_fields_cannot_flood_the_log(caplog, monkeypatch):
     monkeypatch.setattr(tolerance, "MAX_LOGGED", 5)
     for n in range(9):
         chat(**{str(n) * 999: 1})
-    assert [len(line["name"]) for line in logged(caplog, "part of a request is ignored")] == [
-        80
-    ] * 5
+    lines = logged(caplog, "part of a request is ignored")
+    assert [len(line["name"]) for line in lines] == [80] * 5
 
 
 def test_only_an_image_in_the_newest_user_message_is_refused():

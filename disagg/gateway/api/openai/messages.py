@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
 from disagg.gateway.api.body import Items
-from disagg.gateway.api.content import Content, text_of
+from disagg.gateway.api.content import STRING_OR_PARTS, Part, text_of
 from disagg.gateway.api.tolerance import Tolerant, Unsupported
 from disagg.gateway.chat import json_text
 from disagg.v1 import inference_pb2 as pb
@@ -44,6 +44,21 @@ class Tool(Tolerant):
         return pb.ToolCall(id=self.id, name=self.function.name, arguments=text)
 
 
+class ChatPart(Part):
+    """Some clients send an assistant's reasoning back among its content parts."""
+
+    thinking: Any = None
+
+    def is_reasoning(self) -> bool:
+        return self.type in ("reasoning", "thinking", "redacted_thinking")
+
+    def reasoning(self) -> str:
+        return self.thinking if isinstance(self.thinking, str) else self.text or ""
+
+
+Content = Annotated[Items[ChatPart], STRING_OR_PARTS]
+
+
 class Message(Tolerant):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     audio: Unsupported = None
@@ -66,11 +81,13 @@ class Message(Tolerant):
         return content
 
     def to_proto(self) -> pb.ChatMessage:
+        parts = self.content or ()
+        thoughts = (part.reasoning() for part in parts if part.is_reasoning())
         return pb.ChatMessage(
             role=self.role,
             name=self.name,
-            content=text_of(self.content or ()),
-            reasoning=self.reasoning_content or self.reasoning,
+            content=text_of(part for part in parts if not part.is_reasoning()),
+            reasoning=self.reasoning_content or self.reasoning or "".join(thoughts),
             tool_calls=map(Tool.call, self.tool_calls),
             tool_call_id=self.tool_call_id,
         )
