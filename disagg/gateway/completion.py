@@ -41,6 +41,9 @@ class Completion:
             self.usage.transferred_tokens = max(self.usage.transferred_tokens, moved)
 
         response, finish, text = pb.GenerateResponse(), event.finish, self._text
+        if not self.usage.completion_tokens:
+            response.prompt_usage.prompt_tokens = self.usage.prompt_tokens
+            response.prompt_usage.cached_tokens = self.usage.cached_tokens
         if event.HasField("prompt_logprobs"):
             response.prompt_logprobs.CopyFrom(event.prompt_logprobs)
             response.prompt_logprobs.token_ids.extend(self.job.tokens)

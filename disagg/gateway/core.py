@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import grpc
@@ -22,7 +22,7 @@ from disagg.gateway.request_size import OBJECT_BYTES, Counts
 from disagg.gateway.routing.admission import Admission, Reservation
 from disagg.gateway.routing.failover import FailoverStream, Send
 from disagg.gateway.routing.registry import WorkerRegistry
-from disagg.gateway.validation import MAX_ID_LENGTH, Limits, prepare
+from disagg.gateway.validation import MAX_ID_LENGTH, Limits, prepare, prompt_ids
 from disagg.v1.inference_pb2 import FINISH_REASON_STOP, Finish, GenerateRequest
 from disagg.v1.worker_pb2 import Job
 
@@ -94,19 +94,37 @@ class GatewayCore:
             )
             request_log.info("request ended", extra=extra)
 
+    async def tokenize(
+        self, request: GenerateRequest, size: int, add_special_tokens: bool = True
+    ) -> Sequence[int]:
+        """The tokens of a request's prompt. Nothing is generated."""
+
+        def work() -> Sequence[int]:
+            Counts().add_json_fields(request)
+            return prompt_ids(request, self.model_info, limits, add_special_tokens)
+
+        with Reservation(self.admission.memory) as memory:
+            memory.resize(_REQUEST_BYTES + size)
+            limits = await self.limits()
+            return await self.admission.tokenize(_weight(request, size), work)
+
+    async def limits(self) -> Limits:
+        """The workers' limits. Until one has been ready, it waits in the queue."""
+        if (limits := self.fleet.limits) is not None:
+            return limits
+        with self.admission.waiting():
+            return await self.fleet.wait_until_ready()
+
     async def _generate(
         self, request: GenerateRequest, size: int, send: Send, on_accepted: Callable[[], None]
     ) -> Finish:
         arrived = time.perf_counter()
-        weight = size + OBJECT_BYTES * len(request.chat.messages)
         with Reservation(self.admission.memory) as memory:
             memory.resize(_REQUEST_BYTES + size)
-            if (limits := self.fleet.limits) is None:
-                with self.admission.waiting():
-                    limits = await self.fleet.wait_until_ready()
+            limits = await self.limits()
             began, model_info, epoch = time.perf_counter(), self.model_info, self.fleet.epoch
             tokenize = partial(_tokenize, request, model_info, limits)
-            job, parser, held = await self.admission.tokenize(weight, tokenize)
+            job, parser, held = await self.admission.tokenize(_weight(request, size), tokenize)
             memory.resize(memory.size + held)
             seconds = time.perf_counter() - began
             completion = Completion(
@@ -115,6 +133,10 @@ class GatewayCore:
             return await FailoverStream(
                 self.fleet, epoch, self.admission, self._last_try, completion, send, on_accepted
             ).run()
+
+
+def _weight(request: GenerateRequest, size: int) -> int:
+    return size + OBJECT_BYTES * len(request.chat.messages)
 
 
 def _tokenize(

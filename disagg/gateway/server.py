@@ -13,10 +13,12 @@ from disagg.common.errors import ConfigError
 from disagg.common.settings import GatewayConfig
 from disagg.gateway.api.authentication import Authentication
 from disagg.gateway.api.batch import BatchRunner
+from disagg.gateway.api.block_routes import BlockRoutes
 from disagg.gateway.api.grpc_server import GrpcServer
 from disagg.gateway.api.http_server import http_app
 from disagg.gateway.api.listeners import socket_path
 from disagg.gateway.api.openai.routes import OpenAiRoutes
+from disagg.gateway.api.token_routes import TokenRoutes
 from disagg.gateway.core import GatewayCore
 from disagg.gateway.model_info import ModelInfo
 from disagg.gateway.process import watch_descriptors
@@ -43,6 +45,8 @@ class Gateway:
         app = http_app(self.core, auth, self._is_ready)
         self._batches = BatchRunner(self.core)
         app.add_routes(OpenAiRoutes(self.core, self._batches).routes())
+        app.add_routes(BlockRoutes(self.core, self._batches).routes())
+        app.add_routes(TokenRoutes(self.core).routes())
         app.on_response_prepare.append(self._name_grpc_address)
         self.grpc_address = ""
         # A client that hangs up cancels its request; one that stops reading cannot delay a stop.

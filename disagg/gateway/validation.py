@@ -26,6 +26,7 @@ MAX_ID_LENGTH = 4096
 # Prose has about 4 characters a token.
 USUAL_CHARS_PER_TOKEN, MAX_CHARS_PER_TOKEN = 6, 32
 PIECE_CHARACTERS = 1 << 20
+MIN_TOKENIZE_LIMIT = 1 << 18
 _TOKENS_ADDED_BY_A_CUT = 64  # an upper bound
 
 
@@ -85,6 +86,22 @@ def prepare(
     return job, prompt.parser
 
 
+def most_tokens(limits: Limits) -> int:
+    """The limit on text that is only tokenized. Agents count a history that no longer fits."""
+    return max(2 * limits.max_model_len, MIN_TOKENIZE_LIMIT)
+
+
+def prompt_ids(
+    request: GenerateRequest, model_info: ModelInfo, limits: Limits, add_special_tokens: bool
+) -> Sequence[int]:
+    """The tokens of a request's prompt, which need not fit the context."""
+    prompt, most = _prompt(request, model_info), most_tokens(limits)
+    try:
+        return _prompt_tokens(request, prompt, model_info, most + 1, add_special_tokens)
+    except ContextLengthError:
+        raise ContextLengthError("prompt", f"is past the limit of {most} tokens") from None
+
+
 def _prompt(request: GenerateRequest, model_info: ModelInfo) -> Prompt:
     try:
         if not (request.HasField("chat") and model_info.tokenizer):
@@ -99,7 +116,11 @@ def _prompt(request: GenerateRequest, model_info: ModelInfo) -> Prompt:
 
 
 def _prompt_tokens(
-    request: GenerateRequest, prompt: Prompt, model_info: ModelInfo, context: int
+    request: GenerateRequest,
+    prompt: Prompt,
+    model_info: ModelInfo,
+    context: int,
+    add_special_tokens: bool = True,
 ) -> Sequence[int]:
     kind = request.WhichOneof("prompt")
     if kind in (None, "tokens"):
@@ -111,7 +132,7 @@ def _prompt_tokens(
     if prompt.pieces:
         encoding = model_info.tokenizer.encode_pieces(prompt.pieces)
     else:
-        encoding = model_info.tokenizer.encode(prompt.text, add_special_tokens=kind == "text")
+        encoding = model_info.tokenizer.encode(prompt.text, add_special_tokens and kind == "text")
     _check_length(len(encoding), context)
     return encoding.ids if prompt.text else []
 

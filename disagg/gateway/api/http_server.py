@@ -7,6 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import BaseModel, Field
 
+from disagg import __version__
 from disagg.common.rpc import CallError
 from disagg.gateway.api.authentication import Authentication
 from disagg.gateway.api.body import parse_body
@@ -47,6 +48,9 @@ def http_app(
     async def status(request: web.Request) -> web.Response:
         return web.json_response(await fleet_status(core))
 
+    async def version(request: web.Request) -> web.Response:
+        return web.json_response({"version": __version__})
+
     async def metrics(request: web.Request) -> web.Response:
         return web.Response(body=await exposition.text(), headers=_PROMETHEUS_HEADERS)
 
@@ -86,7 +90,7 @@ def http_app(
     )
     app.on_response_prepare.append(auth.browsers.add_headers)
     app.add_routes(
-        web.get(f"/{route.__name__}", route) for route in (health, ready, status, metrics)
+        web.get(f"/{route.__name__}", route) for route in (health, ready, status, version, metrics)
     )
     app.add_routes(web.post(f"/{route.__name__}", route) for route in (scale, restart))
     return app

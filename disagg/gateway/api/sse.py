@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, Self
 
@@ -32,14 +32,12 @@ class EventStream:
         self,
         request: web.Request,
         named: bool = False,
-        opening: Sequence[Event] = (),
-        keepalive: Event | None = None,
+        keepalive: Callable[[], Sequence[Event]] | None = None,
     ) -> None:
-        """If `named`, each event has its "type" in an `event:` line. The `opening` events go out
-        with the headers. Without a `keepalive` event, a comment is sent."""
+        """If `named`, each event has its "type" in an `event:` line. `keepalive` makes the events
+        to send after a silence; without it, a comment is sent."""
         self.response, self.accepted = web.StreamResponse(headers=_HEADERS), asyncio.Event()
-        self._request, self._named, self._opening = request, named, opening
-        self._keepalive = list(self._format([keepalive])) if keepalive else [": working\n\n"]
+        self._request, self._named, self._keepalive = request, named, keepalive
         self._lock, self._written_at = asyncio.Lock(), time.monotonic()
 
     async def __aenter__(self) -> Self:
@@ -64,7 +62,6 @@ class EventStream:
         async with self._lock:
             if not self.response.prepared:
                 await self.response.prepare(self._request)
-                pieces = chain(self._format(self._opening), pieces)
             async for data, _ in in_turns(pieces):
                 await self.response.write(data)
         self._written_at = time.monotonic()
@@ -76,4 +73,5 @@ class EventStream:
                 last = self._written_at
                 await asyncio.sleep(last + KEEPALIVE_SECONDS - time.monotonic())
                 if self._written_at == last:
-                    await self._write(self._keepalive)
+                    make = self._keepalive
+                    await self._write(self._format(make()) if make else [": working\n\n"])

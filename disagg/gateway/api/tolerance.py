@@ -2,10 +2,11 @@
 
 import functools
 import logging
+from collections.abc import Mapping
 from itertools import islice
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, model_validator
+from pydantic import AfterValidator, BaseModel, PlainValidator, model_validator
 from pydantic_core import PydanticCustomError
 
 from disagg.common.logs import fields
@@ -41,6 +42,25 @@ class Tolerant(Body):
 @functools.cache
 def _field_names(model: type[BaseModel]) -> frozenset[str]:
     return frozenset(field.alias or name for name, field in model.model_fields.items())
+
+
+class Ignored(Body):
+    """A tool or an item of a type that is not implemented. It is left out of the prompt."""
+
+    type: str
+
+
+def by_type(
+    models: Mapping[str, type[BaseModel]], other: type[BaseModel], absent: str = ""
+) -> PlainValidator:
+    """Validates an object as the model that its `type` names, or else as `other`. Unlike
+    pydantic's tagged unions, this keeps the tag out of an error's path."""
+
+    def validate(value: Any) -> BaseModel:
+        kind = (value.get("type") or absent) if isinstance(value, dict) else ""
+        return (models.get(kind, other) if isinstance(kind, str) else other).model_validate(value)
+
+    return PlainValidator(validate)
 
 
 def refused(advice: str = "") -> AfterValidator:

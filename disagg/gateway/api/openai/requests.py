@@ -86,6 +86,18 @@ class ResponseFormat(JsonSchema):
         return json_text.dumps(self.json_schema.definition)
 
 
+class OutputFormat(JsonSchema):
+    """Structured output, as the Responses and Messages APIs ask for it."""
+
+    type: Literal["text", "json_object", "json_schema"]
+
+    def schema_text(self, path: str) -> str:
+        if self.type == "json_schema" and self.definition is None:
+            raise ApiError(f"{path}.schema is required", f"{path}.schema")
+        schema = {"type": "object"} if self.definition is None else self.definition
+        return "" if self.type == "text" else json_text.dumps(schema)
+
+
 class StreamOptions(Tolerant):
     include_usage: bool = False
 
@@ -102,13 +114,23 @@ class Reasoning(Tolerant):
     max_tokens: Unsupported = None
 
 
-class BaseRequest(Tolerant, extra="allow"):
+class ModelRequest(Tolerant):
+    """A body that may name the model. Validate it with the served names as its context."""
+
+    model: str = ""
+
+    @field_validator("model")
+    @classmethod
+    def _is_served(cls, name: str, info: ValidationInfo) -> str:
+        return name and check_model(name, tuple(info.context or ()))
+
+
+class BaseRequest(ModelRequest, extra="allow"):
     """The options that every generating route takes."""
 
     PARAMS: ClassVar[dict[str, str]] = _PARAMS
     NO_OPS: ClassVar[dict[str, Any]] = _NO_OPS | {"add_special_tokens": True}
 
-    model: str = ""
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = Field(None, ge=1)
     seed: Int | None = Field(None, ge=-1 << 63, lt=1 << 64)
@@ -132,11 +154,6 @@ class BaseRequest(Tolerant, extra="allow"):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    @field_validator("model")
-    @classmethod
-    def _is_served(cls, name: str, info: ValidationInfo) -> str:
-        return name and check_model(name, tuple(info.context or ()))
-
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _has_token_keys(cls, bias: Any) -> Any:
@@ -149,9 +166,12 @@ class BaseRequest(Tolerant, extra="allow"):
 
     @classmethod
     def parse(cls, source: bytes, served_names: tuple[str, ...]) -> Batch:
-        """Parses a body, or raises ApiError. It touches no shared state."""
+        """Parses a body, or raises ApiError. Safe to call in any thread."""
+        return parse_body(cls, source, served_names).batch()
+
+    def batch(self) -> Batch:
         try:
-            return parse_body(cls, source, served_names)._batch()
+            return self._batch()
         except RecursionError:
             raise ApiError("the body is nested too deeply") from None
 

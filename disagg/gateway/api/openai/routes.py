@@ -22,6 +22,12 @@ from disagg.v1.inference_pb2 import GenerateResponse
 Send = Callable[[Choice, GenerateResponse], Awaitable[None]]
 
 
+def request_id(request: web.Request, reply_id: str) -> str:
+    """The id that a request has in the logs."""
+    header = request.headers.get("X-Request-Id", "")
+    return header if header and header.isascii() else reply_id
+
+
 class OpenAiRoutes:
     def __init__(self, core: GatewayCore, runner: BatchRunner) -> None:
         self._core, self._runner, self._started = core, runner, int(time.time())
@@ -51,9 +57,8 @@ class OpenAiRoutes:
         model, body = self._core.model_info, ChatRequest if is_chat else CompletionRequest
         batch = await read_request(self._core, request, lambda data: body.parse(data, model.names))
         reply_id = f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
-        header = request.headers.get("X-Request-Id", "")
         for entry in batch.requests:
-            entry.request_id = header if header and header.isascii() else reply_id
+            entry.request_id = request_id(request, reply_id)
         kind = "chat.completion" + ".chunk" * batch.stream if is_chat else "text_completion"
         head = dict(id=reply_id, object=kind, created=int(time.time()), model=model.name)
         choice: type[Choice] = ChatChoice if is_chat else TextChoice
