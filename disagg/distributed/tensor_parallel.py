@@ -1,16 +1,11 @@
-"""Tensor parallelism: one rank's share of each axis, and the collectives that join the shares."""
+"""Where a rank stands in its worker's layout, and its shard of each tensor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ParamSpec
-
-import torch
-import torch.distributed as dist
-from torch import Tensor
 
 from disagg.common.errors import ConfigError
-
-P = ParamSpec("P")
+from disagg.common.layout import Layout
+from disagg.distributed.collectives import Axis
 
 
 @dataclass(frozen=True)
@@ -35,16 +30,30 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Ranks:
-    """A tensor-parallel group, seen from one rank. Without `group` it can load but not run."""
+class Ranks(Axis):
+    """A rank's tensor-parallel axis, which most layers use, together with its other two."""
 
-    rank: int = 0
-    size: int = 1
-    group: dist.ProcessGroup | None = None
+    data: Axis = Axis()  # noqa: RUF009
+    pipeline: Axis = Axis()  # noqa: RUF009
+    whole_experts: bool = False
 
-    def __post_init__(self) -> None:
-        if not 0 <= self.rank < self.size:
-            raise ConfigError(f"there is no rank {self.rank} in a group of {self.size}")
+    @classmethod
+    def of(
+        cls, layout: Layout, rank: int, join: Callable[[str, Sequence[int]], Axis] | None = None
+    ) -> "Ranks":
+        """`join` makes an axis from its name and its ranks. Without it no step can run."""
+        positions, axes = [layout.position(n) for n in range(layout.ranks)], []
+        for name, varying in (("tensor", "shard"), ("data", "group"), ("pipeline", "stage")):
+            line = (positions[rank]._replace(**{varying: n}) for n in range(getattr(layout, name)))
+            members = [positions.index(position) for position in line]
+            axes.append(join(name, members) if join else Axis(members.index(rank), len(members)))
+        tensor, data, pipeline = axes
+        return cls(**vars(tensor), data=data, pipeline=pipeline, whole_experts=layout.expert)
+
+    @property
+    def is_driver(self) -> bool:
+        """Whether this rank samples: the first of its group's last pipeline stage."""
+        return self.rank == 0 and self.pipeline.rank == self.pipeline.size - 1
 
     def share(self, whole: int, what: str) -> Share:
         if whole % self.size:
@@ -52,36 +61,28 @@ class Ranks:
         count = whole // self.size
         return Share(whole, self.rank * count, count)
 
-    def sum(self, x: Tensor) -> Tensor:
-        """All-reduce, in place."""
-        if self.size > 1:
-            dist.all_reduce(x, group=self._joined())
-        return x
+    def share_or_copy(self, whole: int, what: str) -> Share:
+        """As `share`, except that more ranks than there are heads each get a copy of one."""
+        if whole < self.size and self.size % whole == 0:
+            return Share(whole, self.rank * whole // self.size, 1)
+        return self.share(whole, what)
 
-    def summed(self, layer: Callable[P, Tensor]) -> Callable[P, Tensor]:
-        """Wraps a row-parallel layer in an all-reduce."""
-        if self.size == 1:
-            return layer
-        return lambda *args, **kwargs: self.sum(layer(*args, **kwargs))
-
-    def gather(self, x: Tensor) -> Tensor:
-        """All-gather of x [T, n] along its last axis."""
-        if self.size == 1:
-            return x
-        pieces = [torch.empty_like(x) for _ in range(self.size)]
-        dist.all_gather(pieces, x, group=self._joined())
-        return torch.cat(pieces, 1)
-
-    def broadcast(self, x: Tensor, source: int) -> Tensor:
-        """Broadcast from rank `source`, in place."""
-        if self.size > 1:
-            self._joined().broadcast(x, source).wait()
-        return x
-
-    def _joined(self) -> dist.ProcessGroup:
-        if self.group is None:  # torch would take None for the process's default group
-            raise ConfigError(f"a step on {self.size} ranks needs their process group")
-        return self.group
+    def experts(self, count: int, width: int) -> tuple[range, Share]:
+        """This rank's experts and its shard of their width. A stage's ranks divide one of the two,
+        over all data-parallel groups."""
+        rank, size = self.data.rank * self.size + self.rank, self.data.size * self.size
+        if self.whole_experts:
+            if count < size:
+                raise ConfigError(f"--expert-parallel: {size} ranks share only {count} experts")
+            return range(count * rank // size, count * (rank + 1) // size), Share.of(width)
+        if self.data.size == 1:
+            return range(count), self.share(width, "channels of each expert")
+        if width % size:
+            raise ConfigError(
+                f"--data-parallel times --tensor-parallel, {size}, does not divide the {width} "
+                "channels of each expert: add --expert-parallel"
+            )
+        return range(count), Share(width, rank * width // size, width // size)
 
 
 ONE_RANK = Ranks()

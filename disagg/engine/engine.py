@@ -2,11 +2,11 @@
 
 import time
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from disagg.distributed.process_group import ProcessGroup
-from disagg.engine.plan import Work
+from disagg.engine.plan import NO_PADDING, Padding, Work
 from disagg.engine.request import (
     Admitted,
     Computed,
@@ -18,6 +18,7 @@ from disagg.engine.request import (
     Sampled,
     Token,
 )
+from disagg.engine.runner.driver import Driver
 from disagg.engine.runner.model_runner import Forward, ModelRunner, StepOutput
 from disagg.engine.sampling.bitmasks import Bitmasks
 from disagg.engine.scheduler.scheduler import Scheduler
@@ -56,39 +57,44 @@ class Engine:
         cache = runner.cache
         self.runner, self.chunk_size, self.max_model_len = runner, chunk_size, max_model_len
         self.group, self.overlap = group, not runner.drafts
+        self.driver = Driver(group) if group and group.is_driver else None
         self.bitmasks = Bitmasks(cache.device)
         self.scheduler = scheduler = Scheduler(
             cache.pages, cache.slots, cache.layout.page_size, chunk_size, runner.drafts
         )
         if prefix_cache:
-            snapshots = cache.snapshots if cache.layout.slot_bytes else None
-            scheduler.cache_prefixes(snapshots, cache.layout.saved_from, bool(runner.model.draft))
+            whole = cache.layout.whole
+            snapshots = cache.snapshots if whole.slot_bytes else None
+            scheduler.cache_prefixes(snapshots, whole.saved_from, runner.model.has_draft)
         self._statistics = Statistics(runner, scheduler)
         self.metrics = self._statistics.metrics
+        self._announced: deque[tuple[Plan, Padding]] = deque()  # not yet launched on this rank
         self._in_flight: deque[_InFlight] = deque()  # oldest first
-        self._imports = Events()  # admissions to announce once nothing is in flight
+        self._imports = Events()  # admissions to report once `_steps_before_imports` are collected
+        self._steps_before_imports = 0
 
     def step(self) -> Iterator[Events]:
         """Runs one step, and yields events as they become known. If it yields nothing, the engine
-        is idle until a request is added, resumed or removed, or `bitmasks.wake` is called."""
+        is idle until a request is added, resumed or removed, or it is woken."""
         plan, admissions = self._schedule()
-        if admissions:
+        if plan or admissions:
             yield admissions
         self._sample_deferred()
         yield from self._collect(wait=False)  # what has finished need not wait for a launch
-        began, forward = time.perf_counter(), self._forward(plan) if plan else None
-        yield from self._collect(wait=True)  # the last step's tokens, which the bitmasks follow
-        if forward:
-            yield self._sample(plan, forward, began)
-        if not self.overlap:
+        busy = self._announce(plan)
+        while len(self._announced) > self._steps_ahead(plan):
+            launched, padding = self._announced.popleft()
+            began, forward = time.perf_counter(), self._forward(launched, padding)
+            yield from self._collect(wait=True)  # the last step's tokens, which bitmasks follow
+            yield self._sample(launched, forward, began)
+        if not (busy and self.overlap):
             yield from self._collect(wait=True)
 
-    def resume(self, request: Request, computed: int, token: int | None) -> None:
-        """Runs an imported request, once each rank has pulled its share of the KV cache."""
-        if computed:
-            had = request.computed // self.runner.cache.layout.page_size
-            self.runner.gather_pages(request.pages[had:], request.slot)
-        self.scheduler.resume(request, computed, token)
+    def on_wake(self, wake: Callable[[], object]) -> None:
+        """`wake` is called, from another thread, when an idle engine should step again."""
+        self.bitmasks.wake = wake
+        if self.driver and self.driver.lockstep:
+            self.driver.lockstep.wake = wake
 
     def _schedule(self) -> tuple[Plan, Events]:
         preemptions, admissions = self.scheduler.preemptions, Events()
@@ -98,14 +104,34 @@ class Engine:
             event = Admitted(tuple(r.pages), r.slot, r.computed, r.route is Route.IMPORT)
             (self._imports if event.importing else admissions).append((r, event))
         if self._imports:
-            # A launched step may still write to pages that were freed since, and are now theirs.
+            # An earlier step may still write to pages that were freed since, and are now theirs.
+            self._steps_before_imports = len(self._announced) + len(self._in_flight)
             self._before_imports = self.runner.mark()
         for request, work in plan.items():
             self.scheduler.advance(request, work)
         return plan, admissions
 
-    def _forward(self, plan: Plan) -> Forward:
-        return self.runner.forward(list(plan.values()), mark_layers=bool(_last_chunks(plan)))
+    def _announce(self, plan: Plan) -> bool:
+        """Starts the step on the other ranks. An empty plan is a step too, while another
+        data-parallel group has work. Returns whether there is a step."""
+        padding = NO_PADDING if plan else None
+        if self.driver:
+            padding = self.driver.announce(list(plan.values()))
+        if padding:
+            self._announced.append((plan, padding))
+        return padding is not None
+
+    def _steps_ahead(self, plan: Plan) -> int:
+        """How many announced steps this rank may leave to the earlier pipeline stages for now. It
+        may if the next step cannot depend on them: if they sample for no request that goes on."""
+        if not (self.driver and self.driver.steps_ahead and plan) or self._imports:
+            return 0
+        samples = any(work.draw and r.route is not Route.EXPORT for r, work in plan.items())
+        return 0 if samples else self.driver.steps_ahead
+
+    def _forward(self, plan: Plan, padding: Padding) -> Forward:
+        works, exports = list(plan.values()), bool(_last_chunks(plan))
+        return self.runner.forward(works, padding=padding, mark_layers=exports)
 
     def _sample(self, plan: Plan, forward: Forward, began: float) -> Events:
         """Launches the sampler. Only then is a KV transfer told of the layers that were launched,
@@ -126,19 +152,21 @@ class Engine:
             works, logits = zip(*ready.values(), strict=True)
             output = self.runner.sample_deferred(works, logits)
             self._in_flight.append(_InFlight(dict(zip(ready, works, strict=True)), output, None))
+            self._steps_before_imports += 1
 
     def _collect(self, wait: bool) -> Iterator[Events]:
         """Reads the in-flight steps that have finished or, with `wait`, all of them."""
         while self._in_flight and (wait or self._in_flight[0].output.finished()):
             step = self._in_flight.popleft()
             tokens = step.output.read()
-            if step.launched_at is not None:
+            self._steps_before_imports -= 1
+            if step.plan and step.launched_at is not None:
                 only_decoded = all(work.decoding for work in step.plan.values())
                 seconds = self._statistics.end_step(step.launched_at, only_decoded)
                 if only_decoded:
                     self.bitmasks.step_seconds = seconds
             yield self._process(step, tokens)
-        if self._imports and not self._in_flight:
+        if self._imports and self._steps_before_imports <= 0:
             self._before_imports.synchronize()
             imports, self._imports = self._imports, []
             yield imports

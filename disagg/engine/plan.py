@@ -58,5 +58,13 @@ class Work(NamedTuple):
     first_decoding: bool = False  # since the request got its slot
 
 
+class Padding(NamedTuple):
+    """What makes one data-parallel group's step fit those of the others."""
+
+    decodes: int  # rows that touch no page or slot
+    spare_rows: int  # the prompt tokens that the busiest group has beyond this one's
+
+
+NO_PADDING = Padding(0, 0)
 # Decoding requests come first.
 StepPlan = Sequence[Work]

@@ -48,7 +48,7 @@ class EngineThread(StepThread):
     def __init__(self, engine: Engine, cpu_threads: int | None = None) -> None:
         self.engine = engine
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        engine.bitmasks.wake = lambda: self._commands.put(lambda: None)
+        engine.on_wake(lambda: self._commands.put(lambda: None))
         self._inboxes: dict[Request, asyncio.Queue[Event]] = {}
         self._held: dict[Request, list[Event]] = {}  # has those that have had a token
         self._release: asyncio.TimerHandle | None = None
@@ -79,7 +79,7 @@ class EngineThread(StepThread):
         return self._inboxes[request]
 
     def resume(self, request: Request, computed: int, token: int | None) -> None:
-        self._commands.put(lambda: self.engine.resume(request, computed, token))
+        self._commands.put(lambda: self.engine.scheduler.resume(request, computed, token))
 
     def remove(self, request: Request) -> None:
         del self._inboxes[request]
@@ -104,8 +104,8 @@ class EngineThread(StepThread):
                 if events:
                     self._loop.call_soon_threadsafe(self._deliver, events)
             self._step_began = None
-        if not self.ended.done():
-            self.engine.runner.stop()
+        if self.engine.driver and not self.ended.done():
+            self.engine.driver.stop()
 
     def _run_commands(self, wait: bool) -> bool:
         """Carry out the waiting commands; False means stop."""

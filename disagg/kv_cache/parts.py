@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 import torch
@@ -28,17 +29,27 @@ class CachePart:
     def paged(self) -> bool:
         return self.tokens_per_entry is not None
 
-    def shape_on_each(self, ranks: int) -> tuple[int, ...]:
-        """The shape of one rank's entry. Rank r holds the r-th shard of the split axis."""
-        if self.split_axis is None:
-            return self.shape
-        shape = list(self.shape)
-        if shape[self.split_axis] % ranks:
+    def heads_of(self, shard: int, shards: int) -> range:
+        """A tensor-parallel rank's run of the split axis. With more ranks than heads, neighbours
+        hold copies of one; a replicated part counts as a single head."""
+        heads = 1 if self.split_axis is None else self.shape[self.split_axis]
+        if heads % shards and shards % heads:
             raise ConfigError(
-                f"--tensor-parallel {ranks} does not divide the {shape[self.split_axis]} heads "
-                f"of this model's {self.name}"
+                f"--tensor-parallel {shards} does not divide the {heads} heads of this model's "
+                f"{self.name}"
             )
-        shape[self.split_axis] //= ranks
+        first = shard * heads // shards
+        return range(first, first + max(heads // shards, 1))
+
+    def copies(self, shards: int) -> int:
+        """How many tensor-parallel ranks hold each head."""
+        return max(shards // (1 if self.split_axis is None else self.shape[self.split_axis]), 1)
+
+    def shape_on_each(self, shards: int) -> tuple[int, ...]:
+        """The shape of one rank's entry."""
+        shape = list(self.shape)
+        if self.split_axis is not None:
+            shape[self.split_axis] = len(self.heads_of(0, shards))
         return tuple(shape)
 
 
@@ -57,22 +68,41 @@ class PartLayout:
 
 
 class CacheLayout:
-    """All parts of a model's KV cache, with the shapes and bytes of one of the `ranks`."""
+    """The parts of a model's KV cache on one of `ranks` tensor-parallel ranks, in a pipeline stage
+    that has these `layers`. `declared` is the whole model's."""
 
     def __init__(
-        self, declared: Iterable[tuple[int, CachePart]], page_size: int, ranks: int = 1
+        self,
+        declared: Iterable[tuple[int, CachePart]],
+        page_size: int,
+        ranks: int = 1,
+        layers: range | None = None,
     ) -> None:
-        layers: dict[CachePart, list[int]] = {}
-        for layer, part in declared:
-            layers.setdefault(part, []).append(layer)
-        self.page_size, self.ranks = page_size, ranks
+        self.declared, self.page_size, self.ranks = list(declared), page_size, ranks
+        self.layers = layers or range(max(layer for layer, _ in self.declared) + 1)
+        self._others: dict[tuple[int, range], CacheLayout] = {}
+        users: dict[CachePart, list[int]] = {}
+        for layer, part in self.declared:
+            if layer in self.layers:
+                users.setdefault(part, []).append(layer)
         self.parts = [
-            PartLayout(part, tuple(users), _unit_shape(part, page_size, ranks))
-            for part, users in layers.items()
+            PartLayout(part, tuple(own), _unit_shape(part, page_size, ranks))
+            for part, own in users.items()
         ]
         self.page_bytes = self._bytes(paged=True)
         self.slot_bytes = self._bytes(paged=False)
         self.on_host = next((p for p in self.parts if p.part.selected), None)
+
+    def on_another(self, ranks: int, layers: range) -> "CacheLayout":
+        """The layout of a rank of another worker or stage."""
+        if (key := (ranks, layers)) not in self._others:
+            self._others[key] = CacheLayout(self.declared, self.page_size, ranks, layers)
+        return self._others[key]
+
+    @cached_property
+    def whole(self) -> "CacheLayout":
+        """The layout of the whole model on one rank."""
+        return CacheLayout(self.declared, self.page_size)
 
     @property
     def host_page_bytes(self) -> int:

@@ -24,7 +24,7 @@ class PoolMap:
     def __init__(
         self, layout: CacheLayout, pages: int, states: int, apart: PartLayout | None = None
     ) -> None:
-        self.layout, self.pages, self.states = layout, pages, states
+        self.layout, self.pages, self.states, self._apart = layout, pages, states, apart
         self.units = [pages if p.part.paged else states for p in layout.parts]
         self.sizes = [
             len(p.layers) * units * p.unit_bytes
@@ -33,6 +33,14 @@ class PoolMap:
         inside = (size * (p is not apart) for p, size in zip(layout.parts, self.sizes, strict=True))
         padded = (-(-size // ALIGNMENT) * ALIGNMENT for size in inside)
         *self.starts, self.nbytes = accumulate(padded, initial=ALIGNMENT)
+
+    @property
+    def host_range(self) -> range:
+        """The bytes of the pool that lies apart, if there is one."""
+        if not self._apart:
+            return range(0)
+        number = self.layout.parts.index(self._apart)
+        return range(self.starts[number], self.starts[number] + self.sizes[number])
 
     def offsets(self, part: int, units: Sequence[int] | np.ndarray) -> np.ndarray:
         """The byte offsets [layers, units] of these pages or states."""

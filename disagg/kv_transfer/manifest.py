@@ -4,13 +4,13 @@ Both ends derive it from the cache layout alone, so no part needs code of its ow
 """
 
 from collections.abc import Sequence
+from itertools import product
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from disagg.common.errors import ConfigError
-from disagg.distributed.page_gather import share_of
 from disagg.kv_cache.parts import CacheLayout, PartLayout
 from disagg.kv_cache.pools import PoolMap
 from disagg.kv_transfer.errors import TransferError
@@ -33,7 +33,7 @@ def manifest_of(
     layout: CacheLayout, location: CacheLocation, pools: Sequence[Pool], cached_tokens: int
 ) -> Manifest:
     return Manifest(
-        parts=_parts(layout, location),
+        parts=_parts(layout.whole, location),
         pages=location.pages,
         slot=location.slot,
         pools=pools,
@@ -80,29 +80,40 @@ class PendingCopies:
 
 
 def pending_copies(
-    ours: PoolMap, rank: int, location: CacheLocation, manifest: Manifest
+    ours: PoolMap, shard: int, location: CacheLocation, manifest: Manifest, siblings: bool = False
 ) -> list[PendingCopies]:
-    """This rank's copies, for each of the sender's ranks that it reads from."""
-    maps, copies = _checked_maps(ours.layout, location, manifest), []
+    """The copies of tensor-parallel rank `shard`, for each of the sender's ranks that it reads.
+
+    Ranks that hold the same heads each pull every Nth page, so that each byte crosses once. They
+    then read the rest from each other, as `siblings`. The recurrent state counts as the first page.
+    """
+    layout, copies = ours.layout, []
+    maps = _checked_maps(layout, location, manifest, siblings)
     pages = np.array(manifest.pages, np.int64), np.array(location.pages, np.int64)
     slots = np.array([manifest.slot]), np.array([location.slot])
-    for sender, (pool, theirs) in enumerate(zip(manifest.pools, maps, strict=True)):
-        rows = []
-        for number, described in enumerate(ours.layout.parts):
-            there, here = pages if described.part.paged else slots
-            units = np.arange(len(here))
-            if described.part.split_axis is not None:
-                within = _overlap(theirs.layout.parts[number], sender, described, rank)
-            else:
-                units = units[share_of(rank, ours.layout.ranks)]
-                nearest = rank * len(maps) // ours.layout.ranks
-                within = _Within(0, 0, described.unit_bytes) if sender == nearest else None
-            if within and len(units):
+    for pool, theirs in zip(manifest.pools, maps, strict=True):
+        rows, numbers = [], {p.part: number for number, p in enumerate(theirs.layout.parts)}
+        for number, held in enumerate(layout.parts):
+            part, sent_number = held.part, numbers.get(held.part)
+            if sent_number is None:
+                continue
+            sent, shards = theirs.layout.parts[sent_number], theirs.layout.ranks
+            if siblings:
+                chosen = pool.shard != shard
+            else:  # the nearest of the senders that hold the same heads
+                holders = part.copies(shards)
+                chosen = pool.shard % holders == shard * shards // layout.ranks % holders
+            heads = part.heads_of(pool.shard, shards), part.heads_of(shard, layout.ranks)
+            layers, at_sender, at_receiver = np.intersect1d(sent.layers, held.layers, True, True)
+            there, here = pages if part.paged else slots
+            every = part.copies(layout.ranks)
+            units = np.arange(len(here))[(pool.shard if siblings else shard) % every :: every]
+            if chosen and len(units) and len(layers) and (within := _overlap(held, *heads)):
                 columns = np.broadcast_arrays(
-                    np.array(described.layers)[:, None],
-                    units + location.skipped_pages if described.part.paged else _NO_PAGE,
-                    theirs.offsets(number, there[units]) + within.source,
-                    ours.offsets(number, here[units]) + within.target,
+                    layers[:, None],
+                    units + location.skipped_pages if part.paged else _NO_PAGE,
+                    theirs.offsets(sent_number, there[units])[at_sender] + within.source,
+                    ours.offsets(number, here[units])[at_receiver] + within.target,
                     *within[2:],
                 )
                 rows.append(np.stack(columns).reshape(len(columns), -1))
@@ -112,18 +123,31 @@ def pending_copies(
 
 
 def _checked_maps(
-    layout: CacheLayout, location: CacheLocation, manifest: Manifest
+    layout: CacheLayout, location: CacheLocation, manifest: Manifest, siblings: bool
 ) -> list[PoolMap]:
+    """The sender's pools, which together must hold every shard of every layer once."""
     wrong = TransferError("corrupt", "the manifest does not list this request's cache")
-    if not manifest.pools or list(manifest.parts) != _parts(layout, location):
+    whole, pools, maps = layout.whole, manifest.pools, []
+    shards = max([1, *(pool.shards for pool in pools)])
+    stages = [(p.first_layer, p.end_layer or len(whole.layers)) for p in pools]
+    held = [
+        (p.shard, n)
+        for p, run in zip(pools, stages, strict=True)
+        for n in whole.layers[slice(*run)]
+    ]
+    if len(pools) < shards or sorted(held) != list(product(range(shards), whole.layers)):
         raise wrong
-    if len(manifest.pools) != layout.ranks:
-        declared = ((layer, p.part) for p in layout.parts for layer in p.layers)
+    if list(manifest.parts) != _parts(whole, location):
+        raise wrong
+    for pool, stage in zip(pools, stages, strict=True):
         try:
-            layout = CacheLayout(declared, layout.page_size, len(manifest.pools))
+            theirs = layout.on_another(shards, range(*stage))
         except ConfigError:
             raise wrong from None
-    maps = [PoolMap(layout, pool.pages, pool.states) for pool in manifest.pools]
+        apart = theirs.on_host if siblings else None  # a prefill worker has no host cache
+        maps.append(PoolMap(theirs, pool.pages, pool.states, apart))
+        if apart:
+            maps[-1].starts[theirs.parts.index(apart)] = pool.host_offset
     last_page = np.asarray(manifest.pages).max(initial=0)
     if len(manifest.pages) != len(location.pages) or not all(
         last_page < m.pages and manifest.slot < m.states and m.nbytes < _MOST_BYTES for m in maps
@@ -132,29 +156,27 @@ def _checked_maps(
     return maps
 
 
-def _overlap(theirs: PartLayout, sender: int, ours: PartLayout, rank: int) -> _Within | None:
+def _overlap(ours: PartLayout, sent: range, held: range) -> _Within | None:
     """The heads that two ranks have in common, within one row at each end."""
-    assert ours.part.split_axis is not None
-    axis = ours.part.split_axis + ours.part.paged
-    sent, held = theirs.unit_shape[axis], ours.unit_shape[axis]
-    first, end = max(sender * sent, rank * held), min((sender + 1) * sent, (rank + 1) * held)
+    first, end = max(sent.start, held.start), min(sent.stop, held.stop)
     if first >= end:
         return None
     if sent == held:
         return _Within(0, 0, ours.unit_bytes)
-    repeats = prod(ours.unit_shape[:axis])
-    head = ours.unit_bytes // (repeats * held)
-    starts = (first - sender * sent) * head, (first - rank * held) * head
-    return _Within(*starts, (end - first) * head, repeats, sent * head, held * head)
+    assert ours.part.split_axis is not None
+    repeats = prod(ours.unit_shape[: ours.part.split_axis + ours.part.paged])
+    head = ours.unit_bytes // (repeats * len(held))
+    starts = (first - sent.start) * head, (first - held.start) * head
+    return _Within(*starts, (end - first) * head, repeats, len(sent) * head, len(held) * head)
 
 
 def _parts(layout: CacheLayout, location: CacheLocation) -> list[ManifestPart]:
-    """The manifest's description of each part, for the whole model whatever its ranks."""
+    """The manifest's description of each part, from the whole model's layout."""
     return [
         ManifestPart(
             name=p.part.name,
             rows=len(p.layers) * (len(location.pages) if p.part.paged else 1),
-            row_bytes=p.unit_bytes * (1 if p.part.split_axis is None else layout.ranks),
+            row_bytes=p.unit_bytes,
         )
         for p in layout.parts
     ]

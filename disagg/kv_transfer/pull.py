@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import grpc
@@ -11,19 +11,27 @@ from disagg.common import rpc
 from disagg.kv_transfer import errors
 from disagg.kv_transfer.checksum import EventChecksum
 from disagg.kv_transfer.errors import TransferError
-from disagg.kv_transfer.manifest import CacheLocation
+from disagg.kv_transfer.manifest import CacheLocation, manifest_of
 from disagg.kv_transfer.rank_receiver import RankReceiver
 from disagg.kv_transfer.receiver import OnMoved, Receiver, receiving
 from disagg.kv_transfer.senders import Senders
-from disagg.v1.worker_pb2 import FirstToken, PrefillEvent, PrefillRequest, ReceiveStart
+from disagg.v1.worker_pb2 import (
+    FirstToken,
+    Manifest,
+    Pool,
+    PrefillEvent,
+    PrefillRequest,
+    ReceiveStart,
+)
 
 RUN = "/disagg.v1.Prefill/Run"
 _SLOWEST_CLOCK = 0.999  # ours, against the sender's
+RankReceivers = Callable[[ReceiveStart, OnMoved], list[RankReceiver]]
 
 
 async def pull(
     senders: Senders,
-    rank_receivers: Callable[[ReceiveStart, OnMoved], list[RankReceiver]],
+    rank_receivers: RankReceivers,
     address: str,
     request: PrefillRequest,
     location: CacheLocation,
@@ -37,13 +45,8 @@ async def pull(
     try:
         await call.write(request)
         manifest = (await call.expect("manifest")).manifest
-        async with AsyncExitStack() as stack:
-            own = receiving(senders, address, manifest, location, on_moved)
-            receivers: list[Receiver | RankReceiver] = [await stack.enter_async_context(own)]
-            start = ReceiveStart(address=address, manifest=manifest, **location._asdict())
-            for other in rank_receivers(start, on_moved):
-                stack.push_async_callback(other.close)
-                receivers.append(other)
+        every_rank = _receivers(senders, rank_receivers, address, manifest, location, on_moved)
+        async with every_rank as receivers:
             while (event := await call.expect("ready", "first_token")).HasField("ready"):
                 for receiver in receivers:
                     receiver.fetch(event.ready)
@@ -57,6 +60,40 @@ async def pull(
             await call.finish()
     finally:
         call.cancel()
+
+
+async def gather_replicas(
+    senders: Senders, rank_receivers: RankReceivers, pools: Sequence[Pool], location: CacheLocation
+) -> None:
+    """After `pull`, each rank copies from its siblings the replicated pages that they pulled. This
+    is a KV transfer like any other: it runs beside the steps, and never outlives its request."""
+    manifest = manifest_of(senders.copier.cache.layout, location, pools, 0)
+    every_rank = _receivers(senders, rank_receivers, "", manifest, location, lambda *_: None)
+    async with every_rank as receivers:
+        for receiver in receivers:
+            receiver.fetch(None)
+        for receiver in receivers:
+            await receiver.settled(None)
+
+
+@asynccontextmanager
+async def _receivers(
+    senders: Senders,
+    rank_receivers: RankReceivers,
+    address: str,
+    manifest: Manifest,
+    location: CacheLocation,
+    on_moved: OnMoved,
+) -> AsyncIterator[list[Receiver | RankReceiver]]:
+    """One for each rank of this group. On exit none of them writes any more."""
+    async with AsyncExitStack() as stack:
+        own = receiving(senders, address, manifest, location, on_moved)
+        receivers: list[Receiver | RankReceiver] = [await stack.enter_async_context(own)]
+        start = ReceiveStart(address=address, manifest=manifest, **location._asdict())
+        for other in rank_receivers(start, on_moved):
+            stack.push_async_callback(other.close)
+            receivers.append(other)
+        yield receivers
 
 
 class _Call:

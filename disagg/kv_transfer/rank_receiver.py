@@ -36,7 +36,7 @@ class RankReceiver:
     def fetch(self, ready: Ready | None) -> None:
         self._commands.put_nowait(ReceiveCommand(ready=ready))
 
-    async def settled(self, seconds: float) -> bool:
+    async def settled(self, seconds: float | None) -> bool:
         done, _ = await asyncio.wait([self._report], timeout=seconds)
         if done and (report := self._report.result()).failure:
             raise TransferError(cast(TransferFailure, report.failure), report.message)

@@ -71,10 +71,12 @@ class Receiver:
 async def receiving(
     senders: Senders, address: str, manifest: Manifest, location: CacheLocation, on_moved: OnMoved
 ) -> AsyncIterator[Receiver]:
-    """A Receiver for a transfer from the worker at `address`, closed on exit."""
+    """A Receiver for a transfer from the worker at `address`, or with none from this rank's
+    siblings. It is closed on exit."""
     receiver = Receiver(WriteGuard(senders.copier), on_moved)
     async with AsyncExitStack() as stack:
-        for pending in pending_copies(senders.copier.cache.map, senders.rank, location, manifest):
+        ours = senders.copier.cache.map
+        for pending in pending_copies(ours, senders.shard, location, manifest, not address):
             source = senders.source(address, pending.pool, pending.pool_bytes)
             receiver.add(pending, await stack.enter_async_context(source))
         stack.push_async_callback(receiver.close)

@@ -29,19 +29,19 @@ class _Sender:
 
 class Senders:
     def __init__(
-        self, copier: Copier, credentials: ClusterCredentials, may_map: bool, rank: int
+        self, copier: Copier, credentials: ClusterCredentials, may_map: bool, shard: int
     ) -> None:
-        self.rank, self.copier, self._credentials = rank, copier, credentials
+        self.shard, self.copier, self._credentials = shard, copier, credentials
         self.channels = rpc.Channels(credentials)
-        self._boot_id = boot_id() if may_map else ""
+        self._may_map, self._closed = may_map, asyncio.Event()
         self._known: dict[bytes, _Sender] = {}
         self._watches: set[asyncio.Task[None]] = set()
 
     @contextlib.asynccontextmanager
     async def source(self, address: str, pool: Pool, nbytes: int) -> AsyncIterator[Source]:
-        """The transport to a cache pool of `nbytes` on the worker at `address`."""
+        """The transport to a cache pool of `nbytes` on the worker at `address`, or on this one."""
         if pool.id not in self._known:
-            opening = asyncio.create_task(asyncio.to_thread(self._open, pool, nbytes))
+            opening = asyncio.create_task(asyncio.to_thread(self._open, pool, nbytes, not address))
             self._known[pool.id] = _Sender(opening)
             watch = asyncio.create_task(self._keep(address, pool.id))
             self._watches.add(watch)
@@ -57,11 +57,13 @@ class Senders:
                 sender.unused.set()
 
     async def close(self) -> None:
+        self._closed.set()
         await self.channels.close()
         await asyncio.gather(*self._watches, return_exceptions=True)
 
-    def _open(self, pool: Pool, nbytes: int) -> Source:
-        if self._boot_id and pool.boot_id == self._boot_id and pool.WhichOneof("handle"):
+    def _open(self, pool: Pool, nbytes: int, sibling: bool) -> Source:
+        same_host = pool.boot_id and pool.boot_id == boot_id()
+        if (self._may_map or sibling) and same_host and pool.WhichOneof("handle"):
             try:
                 return IpcSource(pool, nbytes, self.copier)
             except (ImportError, OSError) as error:
@@ -71,6 +73,9 @@ class Senders:
     async def _keep(self, address: str, pool_id: bytes) -> None:
         """Closes the transport when its worker dies, since the replacement needs the memory."""
         try:
+            if not address:
+                await self._closed.wait()
+                return
             with contextlib.suppress(grpc.aio.AioRpcError):
                 heartbeat = WorkerStub(self.channels.to(address)).Heartbeat(GetStatusRequest())
                 async for status in heartbeat:

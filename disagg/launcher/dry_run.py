@@ -6,6 +6,7 @@ from functools import cache
 
 from disagg.common import hub
 from disagg.common.errors import ConfigError
+from disagg.common.layout import Layout
 from disagg.common.overlay import with_overrides
 from disagg.common.settings import ROLES, ServeConfig
 from disagg.engine.startup.memory_plan import MemoryPlan
@@ -33,12 +34,12 @@ def dry_run(
     memory = math.ceil(gpu_memory_gib * 2**30) if gpu_memory_gib else None
 
     @cache
-    def plan(ranks: int, host_cache_gib: int | None) -> MemoryPlan:
+    def plan(layout: Layout, host_cache_gib: int | None) -> MemoryPlan:
         settings = replace(config, host_cache_gib=host_cache_gib)
-        return MemoryPlan(document, settings, tokens, ranks=ranks, memory_bytes=memory)
+        return MemoryPlan(document, settings, tokens, layout, memory)
 
     plans = {
-        role: plan(config.ranks(role), config.host_cache_gib if role == "decode" else None)
+        role: plan(config.layout(role), config.host_cache_gib if role == "decode" else None)
         for role in filter(config.workers, ROLES)
     }
     for role, each in plans.items():

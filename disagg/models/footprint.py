@@ -11,10 +11,9 @@ from torch import Tensor
 from disagg.models.loader import build_model
 from disagg.models.model import Model
 from disagg.models.quantization.declared import outline_quantized
-from disagg.models.scope import Scope
+from disagg.models.scope import META, Scope, Shapes
 from disagg_kernels.backends import Kernels
 
-_META = torch.device("meta")
 _STORED = {"float32": torch.float32, "float16": torch.float16}
 
 
@@ -23,7 +22,7 @@ def outline_model(
 ) -> Model:
     """Builds what load_model would from this config.json, with meta tensors."""
     stored = _STORED.get(str(document.get("dtype") or document.get("torch_dtype")), torch.bfloat16)
-    root = Scope(_Shapes(stored), kernels or Kernels(torch.device("cpu")), _META, dtype)
+    root = Scope(Shapes(stored), kernels or Kernels(torch.device("cpu")), META, dtype)
     return build_model(document, root, outline_quantized, **settings)[0]
 
 
@@ -51,17 +50,3 @@ def _tensors_under(holder: object, seen: set[int]) -> Iterator[Tensor]:
         held = vars(holder).values()
     for item in held:
         yield from _tensors_under(item, seen)
-
-
-class _Shapes:
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
-
-    def has(self, prefix: str) -> bool:
-        return False
-
-    def shape_of(self, name: str) -> tuple[int, ...]:
-        raise KeyError(name)
-
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return torch.empty(shape, dtype=self._dtype, device=_META)

@@ -51,7 +51,7 @@ def load_model(
     read = partial(read_quantized, checkpoint)
     model, config, root = build_model(document, root, read, **settings)
     weights = checkpoint.digest()
-    unimplemented.check_unread_tensors(checkpoint.unread(), len(model.blocks))
+    unimplemented.check_unread_tensors(checkpoint.unread(), model.layer_count)
     digest = xxhash.xxh3_128_hexdigest(json.dumps(config.read(), sort_keys=True).encode())
     suffix = "+fp8" if root.to_fp8 else ""
     return LoadedModel(model, weights + suffix, digest + suffix, root.cache_format)

@@ -2,25 +2,32 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from disagg.common.errors import ConfigError
 from disagg.kv_cache.parts import CacheLayout
 from disagg.kv_cache.pools import CachePools
 from disagg.models.fields import Fields
+from disagg.models.layers import token_split
 from disagg.models.layers.block import Block
 from disagg.models.layers.embedding import EmbeddingAndHead
 from disagg.models.layers.mtp import MtpLayer, MtpSpec
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.layers.residual import Residual, Streams, Sum
 from disagg.models.layers.rope import Rope
+from disagg.models.layers.token_split import PrefillSplit, SplitRows, WholeRows
 from disagg.models.scope import Scope
+from disagg.models.stages import stage_layers
 from disagg.models.step import Snapshots, Step
 from disagg_kernels.batch import Batch
 from disagg_kernels.sampling import pick_tokens
 
 
 class Model:
+    """One rank's part of a model. `blocks` are the `layers` of its pipeline stage. Only the last
+    stage has the head and any MTP layer, which is `draft`."""
+
     def __init__(
         self,
         root: Scope,
@@ -38,34 +45,58 @@ class Model:
         self.hidden_size = hidden = config.count("hidden_size")
         self.vocab_size = config.count("vocab_size")
         self.max_positions = config.count("max_position_embeddings")
+        self.layer_count = count = config.count("num_hidden_layers")
         self.device, self.dtype, self.kernels = root.device, root.dtype, root.kernels
         self.ranks, self._rope, self._streams = root.ranks, rope, streams
+        self._splits_attention = bool(config.get("index_topk")) and not root.on_host
         # Before any tensor is read, and before the vocabulary: users size a group by its heads.
         root.ranks.share(config.count("num_attention_heads"), "attention heads")
         if root.has("language_model"):  # the text half of a checkpoint that also has vision
             root = root.at("language_model")
         body = root.at("model.language_model" if root.has("model.language_model") else "model")
+
+        # Every rank declares the whole KV cache, so other stages' layers are built without weights.
+        pipeline, self.layers, every = root.ranks.pipeline, range(count), []
+        if pipeline.size > 1:
+            every = [make_block(body.outline().at_layer(layer)) for layer in range(count)]
+            may_start = [not getattr(block.attention, "reuses_selection", False) for block in every]
+            self.layers = stage_layers(may_start, pipeline.size)[pipeline.rank]
+        self.has_head, self.has_draft = self.layers.stop == count, root.drafts
         tied = config.flag("tie_word_embeddings", False)
-        self._vocabulary = EmbeddingAndHead(root, body, self.vocab_size, hidden, tied=tied)
+        embeds = not self.layers.start or (self.has_head and root.drafts)
+        self._vocabulary = EmbeddingAndHead(
+            root, body, self.vocab_size, hidden, tied=tied, embeds=embeds, has_head=self.has_head
+        )
         self.pick_tokens = root.bind(pick_tokens, vocabulary=self.vocab_size)
-        self.blocks = [
-            make_block(body.at_layer(layer)) for layer in range(config.count("num_hidden_layers"))
-        ]
+        self.blocks = [make_block(body.at_layer(layer)) for layer in self.layers]
         self._own_residual = make_residual(body) if make_residual else None
-        self._norm = RmsNorm(body.at("norm"), hidden, config.number("rms_norm_eps"))
-        self.draft = None
-        if draft and root.drafts:
-            scope = body.at_layer(len(self.blocks))
-            self.draft = MtpLayer(scope, config, draft, self._vocabulary, self._norm)
+        self.draft, every = None, every or list(self.blocks)
+        if self.has_head:
+            self._norm = RmsNorm(body.at("norm"), hidden, config.number("rms_norm_eps"))
+        if draft and root.drafts and self.has_head:
+            self.draft = MtpLayer(body.at_layer(count), config, draft, self._vocabulary, self._norm)
+            every.append(self.draft.block)
+        elif draft and root.drafts:
+            every.append(draft.make_block(body.outline().at_layer(count)))
+        self._declared = [(n, part) for n, b in enumerate(every) for part in b.attention.parts]
 
     def cache_layout(self, page_size: int, *, whole: bool = False) -> CacheLayout:
         """This rank's KV cache layout, or that of the `whole` model on one rank."""
-        blocks = [*self.blocks, self.draft.block] if self.draft else self.blocks
-        declared = ((n, part) for n, b in enumerate(blocks) for part in b.attention.parts)
-        return CacheLayout(declared, page_size, 1 if whole else self.ranks.size)
+        layers = range(self.layers.start, self.layers.stop + bool(self.draft))
+        layout = CacheLayout(self._declared, page_size, self.ranks.size, layers)
+        return layout.whole if whole else layout
 
-    def begin(self, batch: Batch, cache: CachePools, snapshots: Snapshots | None = None) -> Step:
-        return Step(batch, cache, self._rope(batch.positions) if self._rope else None, snapshots)
+    def begin(
+        self, batch: Batch, cache: CachePools, snapshots: Snapshots | None = None, spare: int = 0
+    ) -> Step:
+        """The context of a forward pass. The busiest data-parallel group has `spare` more rows."""
+        rotation, ranks = self._rope(batch.positions) if self._rope else None, self.ranks
+        step = Step(batch, cache, rotation, WholeRows(ranks, spare), snapshots)
+        least = max(token_split.LEAST_TOKENS, ranks.size)
+        if ranks.size > 1 and batch.prefill and len(batch.prefill.owners) >= least:
+            step.rows = SplitRows(ranks, spare, len(batch.positions))
+            step.split = PrefillSplit(ranks, batch.prefill) if self._splits_attention else None
+        return step
 
     def forward(
         self,
@@ -74,17 +105,35 @@ class Model:
         wanted: Tensor | None = None,
         after_layers: Callable[[int], None] | None = None,
     ) -> Tensor:
-        """The last hidden state of the `wanted` rows, or of every token. `after_layers` is told
-        each time that more layers, but not all, have been launched."""
-        residual = self._start_residual(self._vocabulary.embed(token_ids))
-        for launched, block in enumerate(self.blocks):
-            if launched and after_layers:
-                after_layers(launched)
-            block(residual, step, wanted if block is self.blocks[-1] else None)
-        return residual.result()
+        """The last hidden state of the `wanted` rows, or of every token; in an earlier pipeline
+        stage it has no columns. `after_layers` hears of each layer launched but the last."""
+        pipeline, rows, first = self.ranks.pipeline, step.rows, self.layers.start
+        if first:
+            x = torch.empty(len(token_ids), self.hidden_size, dtype=self.dtype, device=self.device)
+        else:
+            x = self._vocabulary.embed(token_ids)
+        residual = self._start_residual(rows.take(x))
+        for tensor in residual.carried(first) if first else ():
+            pipeline.receive(tensor, pipeline.rank - 1)
+        # The last MLP can skip the other rows, unless ranks or groups would have to agree on them.
+        prunes = wanted is not None and self.has_head and self.ranks.data.size == 1
+        prunes = prunes and wanted is not None and not (isinstance(rows, SplitRows) and len(wanted))
+        for layer, block in enumerate(self.blocks, first):
+            if layer > first and after_layers:
+                after_layers(layer)
+            block(residual, step, wanted if prunes and layer == self.layer_count - 1 else None)
+        if not self.has_head:
+            for tensor in residual.carried(self.layers.stop):
+                pipeline.send(tensor, pipeline.rank + 1)
+            return x.new_empty(len(token_ids if wanted is None else wanted), 0)
+        if prunes:
+            return residual.result()
+        hidden = rows.gather(residual.result())
+        return hidden if wanted is None else hidden.index_select(0, wanted)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._vocabulary.logits(self._norm(hidden))
+        """fp32 logits of the whole vocabulary on the driver rank. Other ranks get no columns."""
+        return self._vocabulary.logits(self._norm(hidden)) if self.has_head else hidden
 
     def _start_residual(self, x: Tensor) -> Residual:
         if self._own_residual:

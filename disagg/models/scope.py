@@ -21,6 +21,8 @@ from disagg_kernels.operation import Operation, P, R
 from disagg_kernels.quantized import quantised_linear
 from disagg_kernels.quantized.matrix import Quantized
 
+META = torch.device("meta")
+
 
 class TensorSource(Protocol):
     def has(self, prefix: str) -> bool: ...
@@ -29,6 +31,22 @@ class TensorSource(Protocol):
         """Of a tensor that it has."""
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+
+
+class Shapes:
+    """A source of meta tensors, for building layers without their weights."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def has(self, prefix: str) -> bool:
+        return False
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        raise KeyError(name)
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape, dtype=self._dtype, device=META)
 
 
 @dataclass(frozen=True)
@@ -56,6 +74,12 @@ class Scope:
 
     def at_layer(self, layer: int) -> "Scope":
         return replace(self.at(f"layers.{layer}"), layer=layer)
+
+    def outline(self) -> "Scope":
+        """The same place, for a layer that another rank holds. Nothing is read or bound."""
+        source, kernels = Shapes(self.dtype), Kernels(torch.device("cpu"))
+        plain: dict[str, Any] = dict(read_quantized=lambda *_: None, to_fp8=False)
+        return replace(self, source=source, kernels=kernels, device=META, **plain)
 
     def bind(self, op: Operation[P, R], **traits: Any) -> Callable[P, R]:
         """Binds a kernel operation for a layer with these shapes and formats. They choose its

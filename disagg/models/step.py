@@ -1,13 +1,15 @@
 """The forward context: what every layer receives besides its input."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from disagg.distributed.collectives import Axis
 from disagg.kv_cache.pools import CachePools
+from disagg.models.layers.token_split import PrefillSplit, WholeRows
 from disagg_kernels.batch import Batch, Sequences, upload
 from disagg_kernels.host_cache import Placement
 from disagg_kernels.indexer import Selection
@@ -42,7 +44,9 @@ class Step:
     batch: Batch
     cache: CachePools
     rotation: Rotation | None
+    rows: WholeRows = field(default_factory=lambda: WholeRows(Axis()))  # of the residual
     snapshots: Snapshots | None = None
+    split: PrefillSplit | None = None  # if the ranks divide sparse attention by tokens
     # The latest indexer's choice, which layers without an indexer of their own reuse.
     selection: Selection | None = None
     placement: Placement | None = None  # of its decoding rows, when latents live on the host

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from disagg.v1 import inference_pb2 as disagg_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x64isagg/v1/worker.proto\x12\tdisagg.v1\x1a\x19\x64isagg/v1/inference.proto\"\x12\n\x10GetStatusRequest\"\xc8\x01\n\x0cWorkerStatus\x12\r\n\x05pages\x18\x01 \x01(\r\x12\x14\n\x0cpages_in_use\x18\x02 \x01(\r\x12\r\n\x05slots\x18\x03 \x01(\r\x12\x14\n\x0cslots_in_use\x18\x04 \x01(\r\x12\x18\n\x10requests_waiting\x18\x05 \x01(\r\x12\x15\n\rqueued_tokens\x18\x06 \x01(\x04\x12\x14\n\x0cstep_seconds\x18\x07 \x01(\x01\x12\x10\n\x08\x64raining\x18\x08 \x01(\x08\x12\x15\n\rrequests_open\x18\t \x01(\r\"\x13\n\x11GetMetricsRequest\"\x1d\n\rWorkerMetrics\x12\x0c\n\x04text\x18\x01 \x01(\t\"\xb1\x02\n\x03Job\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\x07\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.disagg.v1.Sampling\x12\x13\n\x0bstop_tokens\x18\x06 \x03(\r\x12\x15\n\x08logprobs\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x1c\n\x0fprompt_logprobs\x18\t \x01(\rH\x01\x88\x01\x01\x12\x0f\n\x07grammar\x18\n \x01(\t\x12\x12\n\nmin_tokens\x18\x0b \x01(\r\x12\x10\n\x08priority\x18\x0c \x01(\x03\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\x9c\x01\n\rDecodeRequest\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.disagg.v1.Job\x12\x17\n\x0fprefill_address\x18\x02 \x01(\t\x12\x1d\n\x15spare_prefill_address\x18\x03 \x01(\t\x12\x17\n\x0f\x61\x63\x63\x65pted_before\x18\x04 \x01(\x08\x12\x1d\n\x15prefill_cached_tokens\x18\x05 \x01(\r\"\x8f\x02\n\x0b\x44\x65\x63odeEvent\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12*\n\x08logprobs\x18\x02 \x03(\x0b\x32\x18.disagg.v1.TokenLogprobs\x12\'\n\x06\x66inish\x18\x03 \x01(\x0e\x32\x17.disagg.v1.FinishReason\x12\x17\n\x0fprefill_seconds\x18\x04 \x01(\x01\x12\x18\n\x10transfer_seconds\x18\x05 \x01(\x01\x12\x1a\n\x12transferred_tokens\x18\x06 \x01(\r\x12\x15\n\rcached_tokens\x18\x07 \x01(\r\x12\x32\n\x0fprompt_logprobs\x18\x08 \x01(\x0b\x32\x19.disagg.v1.PromptLogprobs\"\xb6\x01\n\x0ePrefillRequest\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.disagg.v1.Job\x12?\n\x0b\x66ingerprint\x18\x02 \x03(\x0b\x32*.disagg.v1.PrefillRequest.FingerprintEntry\x12\x12\n\nhave_pages\x18\x03 \x01(\r\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb5\x01\n\x0cPrefillEvent\x12\'\n\x08manifest\x18\x03 \x01(\x0b\x32\x13.disagg.v1.ManifestH\x00\x12!\n\x05ready\x18\x06 \x01(\x0b\x32\x10.disagg.v1.ReadyH\x00\x12,\n\x0b\x66irst_token\x18\x04 \x01(\x0b\x32\x15.disagg.v1.FirstTokenH\x00\x12\x10\n\x08\x63hecksum\x18\x07 \x01(\x06\x42\x07\n\x05\x65ventJ\x04\x08\x01\x10\x02J\x04\x08\x02\x10\x03J\x04\x08\x05\x10\x06\"\x86\x01\n\x08Manifest\x12&\n\x05parts\x18\x01 \x03(\x0b\x32\x17.disagg.v1.ManifestPart\x12\r\n\x05pages\x18\x02 \x03(\r\x12\x0c\n\x04slot\x18\x03 \x01(\r\x12\x1e\n\x05pools\x18\x04 \x03(\x0b\x32\x0f.disagg.v1.Pool\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\"=\n\x0cManifestPart\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04rows\x18\x02 \x01(\x04\x12\x11\n\trow_bytes\x18\x03 \x01(\x04\"\xa8\x01\n\x04Pool\x12\n\n\x02id\x18\x01 \x01(\x0c\x12\r\n\x05pages\x18\x02 \x01(\r\x12\x0e\n\x06states\x18\x03 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x05 \x01(\t\x12%\n\x04\x66ile\x18\x06 \x01(\x0b\x32\x15.disagg.v1.MemoryFileH\x00\x12\"\n\x04\x63uda\x18\x07 \x01(\x0b\x32\x12.disagg.v1.CudaIpcH\x00\x42\x08\n\x06handle\"-\n\nMemoryFile\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x12\n\ndescriptor\x18\x02 \x01(\r\")\n\x07\x43udaIpc\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"&\n\x05Ready\x12\r\n\x05pages\x18\x01 \x01(\r\x12\x0e\n\x06layers\x18\x02 \x01(\r\"\xad\x01\n\nFirstToken\x12\n\n\x02id\x18\x01 \x01(\r\x12*\n\x08logprobs\x18\x02 \x01(\x0b\x32\x18.disagg.v1.TokenLogprobs\x12\x17\n\x0fprefill_seconds\x18\x03 \x01(\x01\x12\x14\n\x0cheld_seconds\x18\x05 \x01(\x01\x12\x32\n\x0fprompt_logprobs\x18\x06 \x01(\x0b\x32\x19.disagg.v1.PromptLogprobsJ\x04\x08\x04\x10\x05\">\n\x0bReadRequest\x12\x0f\n\x07pool_id\x18\x01 \x01(\x0c\x12\x0f\n\x07offsets\x18\x02 \x01(\x0c\x12\r\n\x05sizes\x18\x03 \x01(\x0c\"6\n\x05\x46rame\x12\x0f\n\x07payload\x18\x04 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x03 \x01(\x06J\x04\x08\x01\x10\x02J\x04\x08\x02\x10\x03\"\x0f\n\rAttendRequest\"\xa5\x01\n\x08RankInfo\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x39\n\x0b\x66ingerprint\x18\x02 \x03(\x0b\x32$.disagg.v1.RankInfo.FingerprintEntry\x12\x1d\n\x04pool\x18\x03 \x01(\x0b\x32\x0f.disagg.v1.Pool\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"h\n\x0eReceiveCommand\x12(\n\x05start\x18\x01 \x01(\x0b\x32\x17.disagg.v1.ReceiveStartH\x00\x12!\n\x05ready\x18\x02 \x01(\x0b\x32\x10.disagg.v1.ReadyH\x00\x42\t\n\x07\x63ommand\"z\n\x0cReceiveStart\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12%\n\x08manifest\x18\x02 \x01(\x0b\x32\x13.disagg.v1.Manifest\x12\r\n\x05pages\x18\x03 \x03(\r\x12\x0c\n\x04slot\x18\x04 \x01(\r\x12\x15\n\rskipped_pages\x18\x05 \x01(\r\"\xa3\x01\n\rReceiveReport\x12=\n\x0bmoved_bytes\x18\x01 \x03(\x0b\x32(.disagg.v1.ReceiveReport.MovedBytesEntry\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x1a\x31\n\x0fMovedBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32\xd6\x01\n\x06Worker\x12\x41\n\tGetStatus\x12\x1b.disagg.v1.GetStatusRequest\x1a\x17.disagg.v1.WorkerStatus\x12\x43\n\tHeartbeat\x12\x1b.disagg.v1.GetStatusRequest\x1a\x17.disagg.v1.WorkerStatus0\x01\x12\x44\n\nGetMetrics\x12\x1c.disagg.v1.GetMetricsRequest\x1a\x18.disagg.v1.WorkerMetrics2H\n\x06\x44\x65\x63ode\x12>\n\x08Generate\x12\x18.disagg.v1.DecodeRequest\x1a\x16.disagg.v1.DecodeEvent0\x01\x32H\n\x07Prefill\x12=\n\x03Run\x12\x19.disagg.v1.PrefillRequest\x1a\x17.disagg.v1.PrefillEvent(\x01\x30\x01\x32<\n\x06Memory\x12\x32\n\x04Read\x12\x16.disagg.v1.ReadRequest\x1a\x10.disagg.v1.Frame0\x01\x32\x83\x01\n\x04Rank\x12\x39\n\x06\x41ttend\x12\x18.disagg.v1.AttendRequest\x1a\x13.disagg.v1.RankInfo0\x01\x12@\n\x07Receive\x12\x19.disagg.v1.ReceiveCommand\x1a\x18.disagg.v1.ReceiveReport(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x64isagg/v1/worker.proto\x12\tdisagg.v1\x1a\x19\x64isagg/v1/inference.proto\"\x12\n\x10GetStatusRequest\"\xc8\x01\n\x0cWorkerStatus\x12\r\n\x05pages\x18\x01 \x01(\r\x12\x14\n\x0cpages_in_use\x18\x02 \x01(\r\x12\r\n\x05slots\x18\x03 \x01(\r\x12\x14\n\x0cslots_in_use\x18\x04 \x01(\r\x12\x18\n\x10requests_waiting\x18\x05 \x01(\r\x12\x15\n\rqueued_tokens\x18\x06 \x01(\x04\x12\x14\n\x0cstep_seconds\x18\x07 \x01(\x01\x12\x10\n\x08\x64raining\x18\x08 \x01(\x08\x12\x15\n\rrequests_open\x18\t \x01(\r\"\x13\n\x11GetMetricsRequest\"\x1d\n\rWorkerMetrics\x12\x0c\n\x04text\x18\x01 \x01(\t\"\xb1\x02\n\x03Job\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\x07\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.disagg.v1.Sampling\x12\x13\n\x0bstop_tokens\x18\x06 \x03(\r\x12\x15\n\x08logprobs\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x1c\n\x0fprompt_logprobs\x18\t \x01(\rH\x01\x88\x01\x01\x12\x0f\n\x07grammar\x18\n \x01(\t\x12\x12\n\nmin_tokens\x18\x0b \x01(\r\x12\x10\n\x08priority\x18\x0c \x01(\x03\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\x9c\x01\n\rDecodeRequest\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.disagg.v1.Job\x12\x17\n\x0fprefill_address\x18\x02 \x01(\t\x12\x1d\n\x15spare_prefill_address\x18\x03 \x01(\t\x12\x17\n\x0f\x61\x63\x63\x65pted_before\x18\x04 \x01(\x08\x12\x1d\n\x15prefill_cached_tokens\x18\x05 \x01(\r\"\x8f\x02\n\x0b\x44\x65\x63odeEvent\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12*\n\x08logprobs\x18\x02 \x03(\x0b\x32\x18.disagg.v1.TokenLogprobs\x12\'\n\x06\x66inish\x18\x03 \x01(\x0e\x32\x17.disagg.v1.FinishReason\x12\x17\n\x0fprefill_seconds\x18\x04 \x01(\x01\x12\x18\n\x10transfer_seconds\x18\x05 \x01(\x01\x12\x1a\n\x12transferred_tokens\x18\x06 \x01(\r\x12\x15\n\rcached_tokens\x18\x07 \x01(\r\x12\x32\n\x0fprompt_logprobs\x18\x08 \x01(\x0b\x32\x19.disagg.v1.PromptLogprobs\"\xb6\x01\n\x0ePrefillRequest\x12\x1b\n\x03job\x18\x01 \x01(\x0b\x32\x0e.disagg.v1.Job\x12?\n\x0b\x66ingerprint\x18\x02 \x03(\x0b\x32*.disagg.v1.PrefillRequest.FingerprintEntry\x12\x12\n\nhave_pages\x18\x03 \x01(\r\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb5\x01\n\x0cPrefillEvent\x12\'\n\x08manifest\x18\x03 \x01(\x0b\x32\x13.disagg.v1.ManifestH\x00\x12!\n\x05ready\x18\x06 \x01(\x0b\x32\x10.disagg.v1.ReadyH\x00\x12,\n\x0b\x66irst_token\x18\x04 \x01(\x0b\x32\x15.disagg.v1.FirstTokenH\x00\x12\x10\n\x08\x63hecksum\x18\x07 \x01(\x06\x42\x07\n\x05\x65ventJ\x04\x08\x01\x10\x02J\x04\x08\x02\x10\x03J\x04\x08\x05\x10\x06\"\x86\x01\n\x08Manifest\x12&\n\x05parts\x18\x01 \x03(\x0b\x32\x17.disagg.v1.ManifestPart\x12\r\n\x05pages\x18\x02 \x03(\r\x12\x0c\n\x04slot\x18\x03 \x01(\r\x12\x1e\n\x05pools\x18\x04 \x03(\x0b\x32\x0f.disagg.v1.Pool\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\"=\n\x0cManifestPart\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04rows\x18\x02 \x01(\x04\x12\x11\n\trow_bytes\x18\x03 \x01(\x04\"\x84\x02\n\x04Pool\x12\n\n\x02id\x18\x01 \x01(\x0c\x12\r\n\x05pages\x18\x02 \x01(\r\x12\x0e\n\x06states\x18\x03 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x05 \x01(\t\x12%\n\x04\x66ile\x18\x06 \x01(\x0b\x32\x15.disagg.v1.MemoryFileH\x00\x12\"\n\x04\x63uda\x18\x07 \x01(\x0b\x32\x12.disagg.v1.CudaIpcH\x00\x12\r\n\x05shard\x18\x08 \x01(\r\x12\x0e\n\x06shards\x18\t \x01(\r\x12\x13\n\x0b\x66irst_layer\x18\n \x01(\r\x12\x11\n\tend_layer\x18\x0b \x01(\r\x12\x13\n\x0bhost_offset\x18\x0c \x01(\x03\x42\x08\n\x06handle\"-\n\nMemoryFile\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x12\n\ndescriptor\x18\x02 \x01(\r\")\n\x07\x43udaIpc\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"&\n\x05Ready\x12\r\n\x05pages\x18\x01 \x01(\r\x12\x0e\n\x06layers\x18\x02 \x01(\r\"\xad\x01\n\nFirstToken\x12\n\n\x02id\x18\x01 \x01(\r\x12*\n\x08logprobs\x18\x02 \x01(\x0b\x32\x18.disagg.v1.TokenLogprobs\x12\x17\n\x0fprefill_seconds\x18\x03 \x01(\x01\x12\x14\n\x0cheld_seconds\x18\x05 \x01(\x01\x12\x32\n\x0fprompt_logprobs\x18\x06 \x01(\x0b\x32\x19.disagg.v1.PromptLogprobsJ\x04\x08\x04\x10\x05\">\n\x0bReadRequest\x12\x0f\n\x07pool_id\x18\x01 \x01(\x0c\x12\x0f\n\x07offsets\x18\x02 \x01(\x0c\x12\r\n\x05sizes\x18\x03 \x01(\x0c\"6\n\x05\x46rame\x12\x0f\n\x07payload\x18\x04 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x03 \x01(\x06J\x04\x08\x01\x10\x02J\x04\x08\x02\x10\x03\"\x0f\n\rAttendRequest\"5\n\x08RankInfo\x12\x1d\n\x04pool\x18\x03 \x01(\x0b\x32\x0f.disagg.v1.PoolJ\x04\x08\x01\x10\x02J\x04\x08\x02\x10\x03\"h\n\x0eReceiveCommand\x12(\n\x05start\x18\x01 \x01(\x0b\x32\x17.disagg.v1.ReceiveStartH\x00\x12!\n\x05ready\x18\x02 \x01(\x0b\x32\x10.disagg.v1.ReadyH\x00\x42\t\n\x07\x63ommand\"z\n\x0cReceiveStart\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12%\n\x08manifest\x18\x02 \x01(\x0b\x32\x13.disagg.v1.Manifest\x12\r\n\x05pages\x18\x03 \x03(\r\x12\x0c\n\x04slot\x18\x04 \x01(\r\x12\x15\n\rskipped_pages\x18\x05 \x01(\r\"\xa3\x01\n\rReceiveReport\x12=\n\x0bmoved_bytes\x18\x01 \x03(\x0b\x32(.disagg.v1.ReceiveReport.MovedBytesEntry\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x1a\x31\n\x0fMovedBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32\xd6\x01\n\x06Worker\x12\x41\n\tGetStatus\x12\x1b.disagg.v1.GetStatusRequest\x1a\x17.disagg.v1.WorkerStatus\x12\x43\n\tHeartbeat\x12\x1b.disagg.v1.GetStatusRequest\x1a\x17.disagg.v1.WorkerStatus0\x01\x12\x44\n\nGetMetrics\x12\x1c.disagg.v1.GetMetricsRequest\x1a\x18.disagg.v1.WorkerMetrics2H\n\x06\x44\x65\x63ode\x12>\n\x08Generate\x12\x18.disagg.v1.DecodeRequest\x1a\x16.disagg.v1.DecodeEvent0\x01\x32H\n\x07Prefill\x12=\n\x03Run\x12\x19.disagg.v1.PrefillRequest\x1a\x17.disagg.v1.PrefillEvent(\x01\x30\x01\x32<\n\x06Memory\x12\x32\n\x04Read\x12\x16.disagg.v1.ReadRequest\x1a\x10.disagg.v1.Frame0\x01\x32\x83\x01\n\x04Rank\x12\x39\n\x06\x41ttend\x12\x18.disagg.v1.AttendRequest\x1a\x13.disagg.v1.RankInfo0\x01\x12@\n\x07Receive\x12\x19.disagg.v1.ReceiveCommand\x1a\x18.disagg.v1.ReceiveReport(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,8 +34,6 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PREFILLREQUEST_FINGERPRINTENTRY']._loaded_options = None
   _globals['_PREFILLREQUEST_FINGERPRINTENTRY']._serialized_options = b'8\001'
-  _globals['_RANKINFO_FINGERPRINTENTRY']._loaded_options = None
-  _globals['_RANKINFO_FINGERPRINTENTRY']._serialized_options = b'8\001'
   _globals['_RECEIVEREPORT_MOVEDBYTESENTRY']._loaded_options = None
   _globals['_RECEIVEREPORT_MOVEDBYTESENTRY']._serialized_options = b'8\001'
   _globals['_GETSTATUSREQUEST']._serialized_start=64
@@ -63,41 +61,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MANIFESTPART']._serialized_start=1586
   _globals['_MANIFESTPART']._serialized_end=1647
   _globals['_POOL']._serialized_start=1650
-  _globals['_POOL']._serialized_end=1818
-  _globals['_MEMORYFILE']._serialized_start=1820
-  _globals['_MEMORYFILE']._serialized_end=1865
-  _globals['_CUDAIPC']._serialized_start=1867
-  _globals['_CUDAIPC']._serialized_end=1908
-  _globals['_READY']._serialized_start=1910
-  _globals['_READY']._serialized_end=1948
-  _globals['_FIRSTTOKEN']._serialized_start=1951
-  _globals['_FIRSTTOKEN']._serialized_end=2124
-  _globals['_READREQUEST']._serialized_start=2126
-  _globals['_READREQUEST']._serialized_end=2188
-  _globals['_FRAME']._serialized_start=2190
-  _globals['_FRAME']._serialized_end=2244
-  _globals['_ATTENDREQUEST']._serialized_start=2246
-  _globals['_ATTENDREQUEST']._serialized_end=2261
-  _globals['_RANKINFO']._serialized_start=2264
-  _globals['_RANKINFO']._serialized_end=2429
-  _globals['_RANKINFO_FINGERPRINTENTRY']._serialized_start=1213
-  _globals['_RANKINFO_FINGERPRINTENTRY']._serialized_end=1263
-  _globals['_RECEIVECOMMAND']._serialized_start=2431
-  _globals['_RECEIVECOMMAND']._serialized_end=2535
-  _globals['_RECEIVESTART']._serialized_start=2537
-  _globals['_RECEIVESTART']._serialized_end=2659
-  _globals['_RECEIVEREPORT']._serialized_start=2662
-  _globals['_RECEIVEREPORT']._serialized_end=2825
-  _globals['_RECEIVEREPORT_MOVEDBYTESENTRY']._serialized_start=2776
-  _globals['_RECEIVEREPORT_MOVEDBYTESENTRY']._serialized_end=2825
-  _globals['_WORKER']._serialized_start=2828
-  _globals['_WORKER']._serialized_end=3042
-  _globals['_DECODE']._serialized_start=3044
-  _globals['_DECODE']._serialized_end=3116
-  _globals['_PREFILL']._serialized_start=3118
-  _globals['_PREFILL']._serialized_end=3190
-  _globals['_MEMORY']._serialized_start=3192
-  _globals['_MEMORY']._serialized_end=3252
-  _globals['_RANK']._serialized_start=3255
-  _globals['_RANK']._serialized_end=3386
+  _globals['_POOL']._serialized_end=1910
+  _globals['_MEMORYFILE']._serialized_start=1912
+  _globals['_MEMORYFILE']._serialized_end=1957
+  _globals['_CUDAIPC']._serialized_start=1959
+  _globals['_CUDAIPC']._serialized_end=2000
+  _globals['_READY']._serialized_start=2002
+  _globals['_READY']._serialized_end=2040
+  _globals['_FIRSTTOKEN']._serialized_start=2043
+  _globals['_FIRSTTOKEN']._serialized_end=2216
+  _globals['_READREQUEST']._serialized_start=2218
+  _globals['_READREQUEST']._serialized_end=2280
+  _globals['_FRAME']._serialized_start=2282
+  _globals['_FRAME']._serialized_end=2336
+  _globals['_ATTENDREQUEST']._serialized_start=2338
+  _globals['_ATTENDREQUEST']._serialized_end=2353
+  _globals['_RANKINFO']._serialized_start=2355
+  _globals['_RANKINFO']._serialized_end=2408
+  _globals['_RECEIVECOMMAND']._serialized_start=2410
+  _globals['_RECEIVECOMMAND']._serialized_end=2514
+  _globals['_RECEIVESTART']._serialized_start=2516
+  _globals['_RECEIVESTART']._serialized_end=2638
+  _globals['_RECEIVEREPORT']._serialized_start=2641
+  _globals['_RECEIVEREPORT']._serialized_end=2804
+  _globals['_RECEIVEREPORT_MOVEDBYTESENTRY']._serialized_start=2755
+  _globals['_RECEIVEREPORT_MOVEDBYTESENTRY']._serialized_end=2804
+  _globals['_WORKER']._serialized_start=2807
+  _globals['_WORKER']._serialized_end=3021
+  _globals['_DECODE']._serialized_start=3023
+  _globals['_DECODE']._serialized_end=3095
+  _globals['_PREFILL']._serialized_start=3097
+  _globals['_PREFILL']._serialized_end=3169
+  _globals['_MEMORY']._serialized_start=3171
+  _globals['_MEMORY']._serialized_end=3231
+  _globals['_RANK']._serialized_start=3234
+  _globals['_RANK']._serialized_end=3365
 # @@protoc_insertion_point(module_scope)

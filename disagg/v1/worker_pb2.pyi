@@ -159,7 +159,7 @@ class ManifestPart(_message.Message):
     def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., row_bytes: _Optional[int] = ...) -> None: ...
 
 class Pool(_message.Message):
-    __slots__ = ("id", "pages", "states", "address", "boot_id", "file", "cuda")
+    __slots__ = ("id", "pages", "states", "address", "boot_id", "file", "cuda", "shard", "shards", "first_layer", "end_layer", "host_offset")
     ID_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     STATES_FIELD_NUMBER: _ClassVar[int]
@@ -167,6 +167,11 @@ class Pool(_message.Message):
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     FILE_FIELD_NUMBER: _ClassVar[int]
     CUDA_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
+    END_LAYER_FIELD_NUMBER: _ClassVar[int]
+    HOST_OFFSET_FIELD_NUMBER: _ClassVar[int]
     id: bytes
     pages: int
     states: int
@@ -174,7 +179,12 @@ class Pool(_message.Message):
     boot_id: str
     file: MemoryFile
     cuda: CudaIpc
-    def __init__(self, id: _Optional[bytes] = ..., pages: _Optional[int] = ..., states: _Optional[int] = ..., address: _Optional[str] = ..., boot_id: _Optional[str] = ..., file: _Optional[_Union[MemoryFile, _Mapping]] = ..., cuda: _Optional[_Union[CudaIpc, _Mapping]] = ...) -> None: ...
+    shard: int
+    shards: int
+    first_layer: int
+    end_layer: int
+    host_offset: int
+    def __init__(self, id: _Optional[bytes] = ..., pages: _Optional[int] = ..., states: _Optional[int] = ..., address: _Optional[str] = ..., boot_id: _Optional[str] = ..., file: _Optional[_Union[MemoryFile, _Mapping]] = ..., cuda: _Optional[_Union[CudaIpc, _Mapping]] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., host_offset: _Optional[int] = ...) -> None: ...
 
 class MemoryFile(_message.Message):
     __slots__ = ("pid", "descriptor")
@@ -237,21 +247,10 @@ class AttendRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class RankInfo(_message.Message):
-    __slots__ = ("pid", "fingerprint", "pool")
-    class FingerprintEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: str
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
-    PID_FIELD_NUMBER: _ClassVar[int]
-    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("pool",)
     POOL_FIELD_NUMBER: _ClassVar[int]
-    pid: int
-    fingerprint: _containers.ScalarMap[str, str]
     pool: Pool
-    def __init__(self, pid: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ...) -> None: ...
+    def __init__(self, pool: _Optional[_Union[Pool, _Mapping]] = ...) -> None: ...
 
 class ReceiveCommand(_message.Message):
     __slots__ = ("start", "ready")

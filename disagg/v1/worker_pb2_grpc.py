@@ -407,7 +407,7 @@ class Memory:
 
 
 class RankStub:
-    """What rank 0 asks of its worker's other ranks. Steps reach them through torch.distributed.
+    """What a driver rank asks of its group's other ranks. Steps reach them over plain sockets.
     """
 
     def __init__(self, channel):
@@ -429,7 +429,7 @@ class RankStub:
 
 
 class RankServicer:
-    """What rank 0 asks of its worker's other ranks. Steps reach them through torch.distributed.
+    """What a driver rank asks of its group's other ranks. Steps reach them over plain sockets.
     """
 
     def Attend(self, request, context):
@@ -469,7 +469,7 @@ def add_RankServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Rank:
-    """What rank 0 asks of its worker's other ranks. Steps reach them through torch.distributed.
+    """What a driver rank asks of its group's other ranks. Steps reach them over plain sockets.
     """
 
     @staticmethod

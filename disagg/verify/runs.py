@@ -43,11 +43,16 @@ async def run_both_ways(gateway: Gateway, top_k: int) -> tuple[Endpoint, list[Ru
     lengths = sorted({past_both, top_k + 3, 67, 1}, reverse=True)
     prompts = [[rng.randrange(decode.vocab_size) for _ in range(n)] for n in lengths]
     moved = prompts if len(fleet.members) > 1 else []
-    split = [await _run_prompt(gateway, decode, prefill.address, prompt) for prompt in moved]
-    return decode, split, [await _run_prompt(gateway, decode, "", prompt) for prompt in prompts]
+    # The prompts take turns among the data-parallel groups.
+    senders, decoders = ([e.address, *e.group_addresses] * len(prompts) for e in (prefill, decode))
+    split = [
+        await _run_prompt(gateway, *run) for run in zip(decoders, senders, moved, strict=False)
+    ]
+    colocated = [await _run_prompt(gateway, decoders[n], "", p) for n, p in enumerate(prompts)]
+    return decode, split, colocated
 
 
-async def _run_prompt(gateway: Gateway, decode: Endpoint, prefill: str, prompt: list[int]) -> Run:
+async def _run_prompt(gateway: Gateway, decode: str, prefill: str, prompt: list[int]) -> Run:
     core = gateway.core
     request = GenerateRequest(
         tokens=TokenIds(ids=prompt),
@@ -56,7 +61,7 @@ async def _run_prompt(gateway: Gateway, decode: Endpoint, prefill: str, prompt: 
         logprobs=ALTERNATIVES,
     )
     job = make_job(request, core.model_info, await core.fleet.wait_until_ready())
-    stub = DecodeStub(core.fleet.channels.to(decode.address))
+    stub = DecodeStub(core.fleet.channels.to(decode))
     try:
         events = [e async for e in stub.Generate(DecodeRequest(job=job, prefill_address=prefill))]
     except grpc.aio.AioRpcError as error:

@@ -12,7 +12,7 @@ from disagg.common.rpc import ACCEPTED, CallError, aborting
 from disagg.engine.request import Admitted, Event, Failed, Request, Route, Sampled
 from disagg.kv_transfer.errors import TransferError
 from disagg.kv_transfer.manifest import CacheLocation
-from disagg.kv_transfer.pull import pull
+from disagg.kv_transfer.pull import gather_replicas, pull
 from disagg.v1.inference_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
@@ -114,6 +114,8 @@ class DecodeService:
                 await pull(
                     senders, rank_receivers, address, asked, location, self._count_moved, forward
                 )
+                if (pools := self._rank_clients.pools) and not report.finish:
+                    await gather_replicas(senders, rank_receivers, pools, location)
                 report.transferred_tokens = len(request.tokens) - admitted.cached_tokens
                 break
             except TransferError as error:

@@ -79,7 +79,7 @@ class PrefillService:
                 ready.pages = event.tokens // layout.page_size
             elif isinstance(event, LayersLaunched):
                 pages_left = len(admitted.pages) - max(ready.pages, have)
-                share = (event.layers - ready.layers) / len(self._runner.model.blocks)
+                share = (event.layers - ready.layers) / self._runner.model.layer_count
                 if share * (pages_left * layout.page_bytes + layout.slot_bytes) < ANNOUNCED_BYTES:
                     continue
                 await asyncio.to_thread(event.wait)

@@ -1,10 +1,14 @@
 """One rank of a worker: an engine, and its end of the KV transfers."""
 
+import asyncio
+import json
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from disagg.common import rpc
 from disagg.common.credentials import ClusterCredentials
+from disagg.common.errors import ModelError
 from disagg.common.settings import EngineConfig, Role
 from disagg.distributed.process_group import Rendezvous
 from disagg.engine.engine import Engine
@@ -19,11 +23,21 @@ from disagg.v1.worker_pb2 import Pool
 
 
 class Rank(NamedTuple):
+    role: Role
     engine: Engine
     fingerprint: dict[str, str]
     senders: Senders
-    pool: Pool | None  # a prefill rank's, and the server that it is read from
+    pool: Pool | None  # if other ranks read from it, and the server that they read from
     memory: rpc.ThreadedListener | None
+
+    async def introduce(self, address: str) -> list[tuple[str, int]]:
+        """Every rank's address and process id. It is a collective of the whole worker."""
+        own, group = json.dumps([address, os.getpid(), self.fingerprint]), self.engine.group
+        texts = await asyncio.to_thread(group.all_gather_text, own) if group else [own]
+        ranks = list(map(json.loads, texts))
+        if any(fingerprint != self.fingerprint for *_, fingerprint in ranks):
+            raise ModelError("the ranks of one worker have loaded different checkpoints")
+        return [(address, pid) for address, pid, _ in ranks]
 
     def listen(self, host: str) -> None:
         if self.pool and self.memory:
@@ -44,18 +58,21 @@ def load_rank(
     **options: Any,
 ) -> Rank:
     """Loads a rank, blocking. With a rendezvous, it waits for the worker's other ranks."""
-    maps = config.kv_transport == "auto"
-    export = Export(mappable=maps) if role == "prefill" else None
-    allocate = export.allocate if export else private_memory
-    engine, loaded = start_engine(
-        config, folder, decodes=not export, allocate=allocate, rendezvous=rendezvous, **options
+    maps, export = config.kv_transport == "auto", None
+    if role == "prefill":
+        export = Export(mappable=maps)
+    elif rendezvous and rendezvous.layout.tensor > 1:  # its siblings read replicated pages from it
+        export = Export(mappable=not config.host_cache_gib)
+    options |= dict(
+        decodes=role == "decode", allocate=export.allocate if export else private_memory
     )
-    cache = engine.runner.cache
-    copier, identity = Copier(cache), fingerprint(loaded, cache.layout)
-    senders = Senders(copier, credentials, may_map=maps, rank=rendezvous.rank if rendezvous else 0)
+    engine, loaded = start_engine(config, folder, rendezvous=rendezvous, **options)
+    cache, shard = engine.runner.cache, loaded.model.ranks.rank
+    copier, identity = Copier(cache), fingerprint(loaded, cache.layout.whole)
+    senders = Senders(copier, credentials, maps, shard)
     if not export:
-        return Rank(engine, identity, senders, None, None)
-    export.describe(cache)
+        return Rank(role, engine, identity, senders, None, None)
+    export.describe(cache, shard)
     read = MemoryService(copier, export.pool.id).read
     memory = rpc.ThreadedListener(credentials, READ, read, SERVER_THREADS)
-    return Rank(engine, identity, senders, export.pool, memory)
+    return Rank(role, engine, identity, senders, export.pool, memory)

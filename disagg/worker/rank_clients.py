@@ -11,7 +11,7 @@ from disagg.common import rpc
 from disagg.common.credentials import ClusterCredentials
 from disagg.kv_transfer.rank_receiver import RankReceiver
 from disagg.kv_transfer.receiver import OnMoved
-from disagg.v1.worker_pb2 import AttendRequest, RankInfo, ReceiveStart
+from disagg.v1.worker_pb2 import AttendRequest, Pool, ReceiveStart
 from disagg.v1.worker_pb2_grpc import RankStub
 
 
@@ -20,7 +20,7 @@ class RankClients:
         self, credentials: ClusterCredentials, on_lost: Callable[[Exception], None]
     ) -> None:
         """`on_lost` must stop the engine: the worker cannot go on without one of its ranks."""
-        self.infos: list[RankInfo] = []
+        self.pools: list[Pool] = []  # of every rank of the group that has one, the driver's first
         self._credentials, self._on_lost = credentials, on_lost
         self._channels: list[rpc.Channel] = []
         self._watches: list[asyncio.Task[None]] = []
@@ -30,7 +30,8 @@ class RankClients:
         for rank, address in enumerate(addresses, 1):
             self._channels.append(rpc.Channel(address, self._credentials))
             call = RankStub(self._channels[-1]).Attend(AttendRequest())
-            self.infos.append(await call.read())
+            if (info := await call.read()).HasField("pool"):
+                self.pools.append(info.pool)
             self._watches.append(asyncio.create_task(self._watch(rank, call)))
 
     def rank_receivers(self, start: ReceiveStart, on_moved: OnMoved) -> list[RankReceiver]:

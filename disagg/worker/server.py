@@ -1,27 +1,26 @@
-"""A worker's gRPC server around one engine, on its driver rank. It does not depend on Ray."""
+"""The gRPC server around an engine, on each group's driver rank. It does not depend on Ray."""
 
 import asyncio
 import os
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from disagg.common import rpc
 from disagg.common.credentials import ClusterCredentials
-from disagg.common.errors import ModelError
 from disagg.common.settings import EngineConfig, Role
 from disagg.engine.thread import EngineThread
 from disagg.v1 import worker_pb2_grpc
 from disagg.v1.controller_pb2 import Endpoint
-from disagg.v1.worker_pb2 import Pool
 from disagg.worker.decode import DecodeService
 from disagg.worker.grammars import Grammars
+from disagg.worker.groups import GroupClients
 from disagg.worker.jobs import Jobs
 from disagg.worker.prefill import PrefillService
 from disagg.worker.rank import Rank, load_rank
 from disagg.worker.rank_clients import RankClients
 from disagg.worker.status import StatusService
+from disagg.worker.worker_rank import WorkerRank
 
 _FLUSH_SECONDS = 5.0
 
@@ -38,12 +37,15 @@ class Worker:
         self.rank, self.thread = rank, EngineThread(rank.engine, cpu_threads)
         self._jobs = jobs = Jobs(self.thread, config.max_queue, grammars)
         self._rank_clients = RankClients(credentials, self.thread.abandon)
-        self._pools: list[Pool] = []
+        self._groups = GroupClients(credentials, self.thread.abandon)
+        self.ended = self.thread.ended
         self._listener = rpc.Listener.internal(credentials)
         self._server = self._listener.server
-        worker_pb2_grpc.add_WorkerServicer_to_server(StatusService(jobs), self._server)
-        if rank.pool:
-            PrefillService(jobs, rank.fingerprint, self._pools).add_to(self._server)
+        worker_pb2_grpc.add_WorkerServicer_to_server(
+            StatusService(jobs, self._groups), self._server
+        )
+        if rank.role == "prefill":
+            PrefillService(jobs, rank.fingerprint, self._rank_clients.pools).add_to(self._server)
         else:
             service = DecodeService(jobs, rank, self._rank_clients, config.local_prefill_below)
             worker_pb2_grpc.add_DecodeServicer_to_server(service, self._server)
@@ -57,27 +59,32 @@ class Worker:
         credentials: ClusterCredentials,
         cpu_threads: int | None = None,
         **options: Any,
-    ) -> "Worker":
+    ) -> "Worker | WorkerRank":
+        """Loads any rank of a worker. The driver of each data-parallel group is a Worker."""
         rank = await asyncio.to_thread(load_rank, role, config, folder, credentials, **options)
+        if (group := rank.engine.group) and not group.is_driver:
+            return WorkerRank(rank, credentials, cpu_threads)
         vocab_size = rank.engine.runner.model.vocab_size
         grammars = await asyncio.to_thread(Grammars.load, config, folder, vocab_size)
         return cls(rank, config, credentials, cpu_threads, grammars)
 
-    async def listen(self, host: str, port: int = 0, ranks: Sequence[str] = ()) -> Endpoint:
-        """Starts serving. `ranks` are the addresses of the worker ranks, in order."""
-        await self._rank_clients.attend(ranks)
-        infos = self._rank_clients.infos
-        if any(info.fingerprint != self.rank.fingerprint for info in infos):
-            raise ModelError("the ranks of one worker have loaded different checkpoints")
+    async def listen(self, host: str, port: int = 0) -> Endpoint:
+        """Starts serving. Every rank of the worker must be listening before a request is sent."""
         self.rank.listen(host)
-        if self.rank.pool:
-            self._pools += [self.rank.pool, *(info.pool for info in infos)]
-        address = await self._listener.start(host, port)
+        self._rank_clients.pools += filter(None, [self.rank.pool])
+        address, group_addresses = await self._listener.start(host, port), list[str]()
+        addresses, pids = zip(*await self.rank.introduce(address), strict=True)
+        if group := self.rank.engine.group:
+            await self._rank_clients.attend([addresses[rank] for rank in group.own_group[1:]])
+            if not group.rank:
+                group_addresses = list(addresses[:: group.layout.group_ranks][1:])
+                self._groups.attend(group_addresses)
         engine, model = self.thread.engine, self.thread.engine.runner.model
         return Endpoint(
             address=address,
             pid=os.getpid(),
-            follower_pids=[info.pid for info in infos],
+            follower_pids=pids[1:],
+            group_addresses=group_addresses,
             max_model_len=engine.max_model_len,
             vocab_size=model.vocab_size,
             chunk_size=engine.chunk_size,
@@ -91,6 +98,7 @@ class Worker:
     async def drain(self, seconds: float) -> None:
         """Refuses new calls and waits for the open ones. Any that are left fail over."""
         self._jobs.draining = True
+        self._groups.release()
         deadline = time.monotonic() + seconds
         while self.thread.open_requests and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
@@ -102,3 +110,4 @@ class Worker:
         await self.rank.stop()
         await self.thread.stop()
         await self._rank_clients.close()
+        await self._groups.close()

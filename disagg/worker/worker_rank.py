@@ -1,7 +1,6 @@
-"""A worker rank (any but rank 0): runs the driver's steps, and transfers its own KV cache."""
+"""A rank other than its group's driver: runs the driver's steps, and moves its own KV cache."""
 
 import asyncio
-import os
 from functools import partial
 
 import grpc
@@ -26,9 +25,9 @@ class WorkerRank(StepThread):
         steps = partial(run_worker_rank, rank.engine.runner, rank.engine.group)
         super().__init__(steps, cpu_threads)
 
-    async def listen(self, host: str) -> str:
+    async def listen(self, host: str) -> None:
         self.rank.listen(host)
-        return await self._listener.start(host)
+        await self.rank.introduce(await self._listener.start(host))
 
     async def stop(self) -> None:
         """Stops serving, after the driver rank has stopped."""
@@ -37,9 +36,8 @@ class WorkerRank(StepThread):
         await self.rank.stop()
 
     async def Attend(self, request: AttendRequest, context: grpc.aio.ServicerContext) -> None:
-        info = RankInfo(pid=os.getpid(), pool=self.rank.pool, fingerprint=self.rank.fingerprint)
         try:
-            await context.write(info)
+            await context.write(RankInfo(pool=self.rank.pool))
             await asyncio.shield(self.ended)
         finally:
             self._end(None)

@@ -6,7 +6,6 @@ import threading
 
 import pytest
 
-from disagg.distributed import page_gather
 from disagg.kv_transfer import copier
 from tests.oracle import tiny_models
 from tests.oracle.tiny_models import assert_completion_matches, prompt
@@ -33,9 +32,8 @@ async def check(fleet, tokens=PROMPT, **options):
 )
 @on_a_loop
 async def test_each_byte_crosses_once_and_the_output_is_transformers(
-    checkpoint, family, transport, prefill, decode, monkeypatch
+    checkpoint, family, transport, prefill, decode
 ):
-    monkeypatch.setattr(page_gather, "BUFFER_BYTES", 1)  # a page at a time
     settings = sizes(prefill, decode) | dict(chunk_size=19, kv_transport=transport)
     async with local_fleet(checkpoint(family), **settings) as fleet:
         prompts = PROMPT, prompt(1), prompt(32, seed=1)

@@ -9,6 +9,7 @@ import torch
 
 from disagg.common import hub
 from disagg.common.errors import ConfigError, ModelError
+from disagg.common.layout import Layout
 from disagg.common.settings import EngineConfig, ServeConfig
 from disagg.distributed.tensor_parallel import Ranks
 from disagg.engine.startup.memory_plan import MemoryPlan
@@ -39,7 +40,7 @@ def loaded_bytes(folder, dtype, ranks, **settings):
 
 def check(folder, dtype="float32", ranks=1, **settings):
     config = EngineConfig(str(folder), dtype=dtype, **settings)
-    found = MemoryPlan(hub.read_config(str(folder)), config, 100, ranks=ranks)
+    found = MemoryPlan(hub.read_config(str(folder)), config, 100, Layout(ranks))
     assert found.weight_bytes == loaded_bytes(folder, getattr(torch, dtype), ranks, **settings)
 
 
@@ -81,7 +82,7 @@ async def test_cache_and_moved_bytes_are_a_real_fleets(checkpoint):
         labels = {"transport": "grpc"}
         moved = engine.metrics.registry.get_sample_value("disagg_kv_transfer_bytes_total", labels)
     document, config = hub.read_config(str(folder)), EngineConfig(str(folder), **SMALL)
-    one, two = (MemoryPlan(document, config, 71, ranks=ranks) for ranks in (1, 2))
+    one, two = (MemoryPlan(document, config, 71, Layout(ranks)) for ranks in (1, 2))
     assert one.moved_bytes == two.moved_bytes == one.request_bytes == moved
     assert one.cache_bytes == sum(tensor.nbytes for tensor in engine.runner.cache.tensors)
     assert two.token_bytes == one.token_bytes and two.state_bytes < 0.6 * one.state_bytes

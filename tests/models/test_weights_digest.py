@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from disagg.common.errors import ModelError
+from disagg.common.layout import Layout
 from disagg.distributed.process_group import ProcessGroup, Rendezvous
 from disagg.models.checkpoint import Checkpoint
 from disagg.models.loader import load_model
@@ -47,7 +48,7 @@ def digest(folder, names=NAMES, **options):
 
 def on_ranks(*reads):
     """Each rank reads its (folder, names), in a thread."""
-    first = Rendezvous.first(len(reads), "127.0.0.1")
+    first = Rendezvous.first(Layout(len(reads)), "127.0.0.1", 60)
 
     def run(rank):
         group = ProcessGroup(first._replace(rank=rank), CPU)

@@ -32,8 +32,17 @@ class Unjoined(Ranks):
     def sum(self, x):
         return x
 
-    def gather(self, x):
+    def gather_columns(self, x):
         return torch.cat([x] * self.size, -1)
+
+    def all_gather(self, x):
+        return torch.cat([x] * self.size)
+
+    def reduce_scatter(self, x):
+        return x[: len(x) // self.size]
+
+    def all_to_all(self, x, sent, received):
+        return x.new_empty(sum(received), *x.shape[1:])
 
     def broadcast(self, x, source):
         return x

@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import functools
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 import grpc
@@ -26,9 +27,7 @@ from disagg.v1.worker_pb2_grpc import (
     add_PrefillServicer_to_server,
     add_WorkerServicer_to_server,
 )
-from disagg.worker.rank import load_rank
 from disagg.worker.server import Worker
-from disagg.worker.worker_rank import WorkerRank
 from tests.support.engines import SMALL, before_forward, poison
 from tests.support.tokenizer import END
 from tests.support.wire import Wire
@@ -37,10 +36,16 @@ HOST = "127.0.0.1"
 GREEDY = dict(temperature=0, max_tokens=6, logprobs=5)
 
 
+async def with_threads(test):
+    """Every rank of a worker needs a thread at once, to load."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(24))
+    await asyncio.wait_for(test, 240)
+
+
 def on_a_loop(test):
     @functools.wraps(test)
     def run(*args, **kwargs):
-        asyncio.run(asyncio.wait_for(test(*args, **kwargs), 240))
+        asyncio.run(with_threads(test(*args, **kwargs)))
 
     return run
 
@@ -73,24 +78,23 @@ class LocalFleet:
     async def start(self, name, folder=None, port=0, prepare=lambda: None, **settings):
         folder, role = folder or self.folder, name.partition("-")[0]
         config = ServeConfig(str(folder), **self._settings | settings)
-        rendezvous = Rendezvous.first(config.ranks(role), HOST) if config.ranks(role) > 1 else None
-        others_at = [
-            rendezvous._replace(rank=n, descriptor=None) for n in range(1, config.ranks(role))
-        ]
+        layout, places = config.layout(role), [None]
+        if layout.ranks > 1:
+            first = Rendezvous.first(layout, HOST, timeout=120)
+            places = [
+                first,
+                *(first._replace(rank=n, descriptor=None) for n in range(1, layout.ranks)),
+            ]
         worker, *others = await asyncio.gather(
-            Worker.load(role, config, folder, self.credentials, rendezvous=rendezvous),
-            *(
-                asyncio.to_thread(load_rank, role, config, folder, self.credentials, s)
-                for s in others_at
-            ),
+            *(Worker.load(role, config, folder, self.credentials, rendezvous=s) for s in places)
         )
-        self.workers[name] = worker
-        self.ranks[name] = [WorkerRank(rank, self.credentials) for rank in others]
-        for rank in (worker.rank, *others):
-            poison(rank.engine.runner.cache)
+        self.workers[name], self.ranks[name] = worker, others
+        for each in (worker, *others):
+            poison(each.rank.engine.runner.cache)
         prepare()
-        addresses = [await rank.listen(HOST) for rank in self.ranks[name]]
-        endpoint = await worker.listen(HOST, port, addresses)
+        endpoint, *_ = await asyncio.gather(
+            worker.listen(HOST, port), *(other.listen(HOST) for other in others)
+        )
         self._ports[name] = int(endpoint.address.rpartition(":")[2])
         self.members[name] = Member(id=name, role=role, state=WORKER_STATE_READY, endpoint=endpoint)
         self.announce()
@@ -179,11 +183,17 @@ class LocalFleet:
 
     def pool(self, rank=0):
         """As the prefill worker describes it to receivers."""
-        return self.workers["prefill"]._pools[rank]
+        return self.workers["prefill"]._rank_clients.pools[rank]
 
     def moved(self, transport):
-        registry = self.engine("decode").metrics.registry
-        return registry.get_sample_value("disagg_kv_transfer_bytes_total", {"transport": transport})
+        registries = (engine.metrics.registry for engine in self.groups("decode"))
+        series = "disagg_kv_transfer_bytes_total", {"transport": transport}
+        return sum(registry.get_sample_value(*series) for registry in registries)
+
+    def groups(self, name):
+        """The engine of each data-parallel group."""
+        ranks = self.workers[name], *self.ranks[name]
+        return [rank.thread.engine for rank in ranks if isinstance(rank, Worker)]
 
     def engine(self, role):
         return self.workers[role].thread.engine
@@ -193,7 +203,7 @@ class LocalFleet:
         return registry.get_sample_value("disagg_kv_transfer_failures_total", {"reason": reason})
 
     def idle(self):
-        schedulers = [self.engine(role).scheduler for role in self.workers]
+        schedulers = [engine.scheduler for name in self.workers for engine in self.groups(name)]
         return not any(s.pages.in_use or s.slots.in_use or s.waiting for s in schedulers)
 
     def announce(self):

@@ -38,7 +38,12 @@ def score(
     for end in (len(tokens) // 2, *range(len(tokens) - 3, len(tokens) + 1)):
         batch = Batch.build([Span(cached, end - cached, pages, 0, end - cached == 1)], PAGE, device)
         ids = torch.tensor(tokens[cached:end], device=device)
-        rows.append(model.logits(model.forward(ids, model.begin(batch, cache))))
+        logits = model.logits(model.forward(ids, model.begin(batch, cache)))
+        rows.append(
+            ranks.broadcast(
+                logits.new_empty(len(ids), model.vocab_size) if ranks.rank else logits, 0
+            )
+        )
         cached = end
     pools = zip(layout.parts, cache.tensors, strict=True)
     return Scored(

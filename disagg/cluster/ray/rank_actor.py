@@ -8,7 +8,8 @@ import asyncio
 import importlib
 import logging
 import os
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 import ray
 
@@ -18,6 +19,11 @@ from disagg.cluster.ray.visible_gpus import visible_gpus
 from disagg.cluster.spec import WorkerSpec
 from disagg.common.errors import DisaggError, one_line
 from disagg.common.logs import log_to_stderr
+
+if TYPE_CHECKING:
+    from disagg.distributed.process_group import Rendezvous
+    from disagg.worker.server import Worker
+    from disagg.worker.worker_rank import WorkerRank
 
 log = logging.getLogger(__name__)
 
@@ -29,18 +35,37 @@ def rank_actors(spec: WorkerSpec) -> list[Any]:
     ]
 
 
-async def start_ranks(actors: list[Any], store_address: str) -> list[str]:
-    """Starts the ranks after rank 0, and returns their addresses."""
+async def on_each(actors: list[Any], method: str, *arguments: Any) -> None:
+    """Calls a start-up method of the ranks after rank 0. The first to fail raises."""
 
-    async def start(rank: int, actor: Any) -> str:
+    async def call(rank: int, actor: Any) -> None:
         try:
-            return await actor.start.remote(store_address)
+            await getattr(actor, method).remote(*arguments)
         except ray.exceptions.RayError as error:
             if isinstance(cause := getattr(error, "cause", None), DisaggError):
                 raise cause from None
             raise DisaggError(f"rank {rank} failed to start: {one_line(error)}") from None
 
-    return await asyncio.gather(*(start(rank, actor) for rank, actor in enumerate(actors, 1)))
+    await asyncio.gather(*(call(rank, actor) for rank, actor in enumerate(actors, 1)))
+
+
+async def prepare_rank(spec: WorkerSpec) -> Path:
+    """Imports torch and fetches the checkpoint, which may take long, before the ranks meet."""
+    prepare_process({**spec.environment, **visible_gpus()})
+    # Imported here, so that the command and the controller never load torch.
+    await asyncio.to_thread(importlib.import_module, "disagg.worker.server")
+    return await asyncio.to_thread(spec.local_folder)
+
+
+async def load_rank(spec: WorkerSpec, folder: Path, **options: Any) -> "Worker | WorkerRank":
+    """Loads a prepared rank. The process exits when its step loop ends."""
+    from disagg.worker.server import Worker
+
+    arguments = spec.role, spec.config, folder, spec.credentials, spec.share.cpu_threads
+    loaded = await Worker.load(*arguments, gpu_share=spec.share.gpus, **options)
+    tune_process()
+    loaded.ended.add_done_callback(_exit)
+    return loaded
 
 
 class RankActor:
@@ -48,26 +73,22 @@ class RankActor:
         log_to_stderr(f"{spec.id}.{rank}", spec.config)
         self._spec, self._rank = spec, rank
 
-    async def start(self, store_address: str) -> str:
-        """Loads the rank, and returns its address."""
-        spec, host = self._spec, ray.util.get_node_ip_address()
-        prepare_process({**spec.environment, **visible_gpus()})
-        await asyncio.to_thread(importlib.import_module, "disagg.worker.worker_rank")
-        from disagg.distributed.process_group import Rendezvous
-        from disagg.worker.rank import load_rank
-        from disagg.worker.worker_rank import WorkerRank
+    async def prepare(self) -> None:
+        self._folder = await prepare_rank(self._spec)
 
-        rendezvous = Rendezvous(self._rank, spec.ranks, host, store_address)
-        folder = await asyncio.to_thread(spec.local_folder)
-        arguments = spec.role, spec.config, folder, spec.credentials, rendezvous
-        rank = await asyncio.to_thread(load_rank, *arguments, gpu_share=spec.share.gpus)
-        tune_process()
-        self._worker_rank = WorkerRank(rank, spec.credentials, spec.share.cpu_threads)
-        self._worker_rank.ended.add_done_callback(_exit)
-        return await self._worker_rank.listen(host)
+    async def start(self, first: "Rendezvous") -> None:
+        """Joins rank 0, loads, and listens."""
+        host = ray.util.get_node_ip_address()
+        rendezvous = first._replace(rank=self._rank, host=host, descriptor=None)
+        self._loaded = await load_rank(self._spec, self._folder, rendezvous=rendezvous)
+        await self._loaded.listen(host)
+
+    async def drain(self, seconds: float) -> None:
+        """For the driver of a data-parallel group."""
+        await cast("Worker", self._loaded).drain(seconds)
 
 
 def _exit(ended: asyncio.Future[Exception | None]) -> None:
     if error := ended.result():
-        log.error("the step loop stopped: %s", one_line(error))
+        log.error("the engine stopped", exc_info=error)
     os._exit(1)

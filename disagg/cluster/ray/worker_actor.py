@@ -1,19 +1,16 @@
 """The Ray actor around a worker. Ray restarts the process; the controller then calls `start`."""
 
 import asyncio
-import importlib
 import logging
 import os
 import signal
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import ray
 
-from disagg.cluster.process import prepare_process, tune_process
 from disagg.cluster.ray.placement_groups import placement_of
-from disagg.cluster.ray.rank_actor import rank_actors, start_ranks
-from disagg.cluster.ray.visible_gpus import visible_gpus
+from disagg.cluster.ray.rank_actor import load_rank, on_each, prepare_rank, rank_actors
 from disagg.cluster.spec import WorkerSpec
 from disagg.common.errors import DisaggError
 from disagg.common.logs import log_to_stderr
@@ -80,7 +77,9 @@ class WorkerActor:
 
     async def drain(self, seconds: float) -> None:
         if self._address:
-            await self._worker.drain(seconds)
+            step = self._spec.config.layout(self._spec.role).group_ranks
+            others = (actor.drain.remote(seconds) for actor in self._rank_actors[step - 1 :: step])
+            await asyncio.gather(self._worker.drain(seconds), *others, return_exceptions=True)
 
     def _on_sigterm(self) -> None:
         if not getattr(self, "_address", ""):
@@ -92,33 +91,22 @@ class WorkerActor:
 
     async def _start(self) -> Endpoint:
         spec, host = self._spec, ray.util.get_node_ip_address()
-        prepare_process({**spec.environment, **visible_gpus()})
-        self._rank_actors = rank_actors(spec)
-        # Imported here, so that the command and the controller never load torch.
-        server = await asyncio.to_thread(importlib.import_module, "disagg.worker.server")
+        self._rank_actors = actors = rank_actors(spec)
+        folder, _ = await asyncio.gather(prepare_rank(spec), on_each(actors, "prepare"))
         from disagg.distributed.process_group import Rendezvous
 
-        rendezvous = Rendezvous.first(spec.ranks, host) if self._rank_actors else None
+        layout, timeout = spec.config.layout(spec.role), spec.config.step_timeout_seconds
+        rendezvous = Rendezvous.first(layout, host, timeout) if actors else None
 
-        async def load() -> None:
-            folder, (gpus, threads) = await asyncio.to_thread(spec.local_folder), spec.share
-            arguments = spec.role, spec.config, folder, spec.credentials, threads
-            options = dict(gpu_share=gpus, on_progress=self._report, rendezvous=rendezvous)
-            self._worker: Worker = await server.Worker.load(*arguments, **options)
+        async def start() -> Endpoint:
+            loaded = await load_rank(spec, folder, on_progress=self._report, rendezvous=rendezvous)
+            self._worker = cast("Worker", loaded)
+            return await self._worker.listen(host)
 
-        # The first rank to fail ends the start, since the others would wait for it for ever.
-        starts = start_ranks(self._rank_actors, rendezvous.store_address if rendezvous else "")
-        _, ranks = await asyncio.gather(load(), starts)
-        tune_process()
-        self._worker.thread.ended.add_done_callback(_exit_with_the_engine)
-        endpoint = await self._worker.listen(host, ranks=ranks)
+        # The first rank to fail ends the start, since the others would only wait for it.
+        endpoint, _ = await asyncio.gather(start(), on_each(actors, "start", rendezvous))
         self._address = endpoint.address
         return endpoint
 
     def _report(self, progress: float) -> None:
         self._progress = progress
-
-
-def _exit_with_the_engine(ended: asyncio.Future[Exception | None]) -> None:
-    log.error("the engine stopped", exc_info=ended.result())
-    os._exit(1)

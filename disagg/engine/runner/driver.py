@@ -1,72 +1,130 @@
-"""The driver rank (rank 0) broadcasts each step to the worker ranks, which run it too."""
+"""A group's driver rank announces each step to its worker ranks, which run it too.
 
-from collections.abc import Sequence
+A step travels as integers, with only the pages that each request has gained since its last step.
+"""
 
-import numpy as np
+import queue
+import threading
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
 
 from disagg.distributed.process_group import ProcessGroup
-from disagg.engine.plan import UNREAD, Scoring, StepPlan, Work
+from disagg.engine.plan import NO_PADDING, UNREAD, Padding, Scoring, StepPlan, Work
 from disagg.engine.request import PromptLogprobArrays
-from disagg.engine.runner.model_runner import Forward, ModelRunner
-from disagg.kv_cache.pools import CachePools
-from disagg.models.model import Model
+from disagg.engine.runner.model_runner import ModelRunner
 
-_STOP, _STEP, _GATHER_PAGES = range(3)
+_FIELDS = 14  # of each work, before its tokens and its new pages
 
 
-class DriverRunner(ModelRunner):
-    def __init__(self, model: Model, cache: CachePools, drafts: int, group: ProcessGroup) -> None:
-        super().__init__(model, cache, drafts)
-        self._group = group
+class Driver:
+    """The driver rank's side."""
 
-    def forward(self, plan: StepPlan, mark_layers: bool = False) -> Forward:
-        self._broadcast([_STEP], *(part for work in plan for part in _encode(work)))
-        return super().forward(plan, mark_layers)
+    def __init__(self, group: ProcessGroup) -> None:
+        self.lockstep, self._links = group.lockstep, group.links
+        # Data-parallel groups must launch the same step at once, so none may run ahead.
+        self.steps_ahead = 0 if self.lockstep else group.layout.pipeline - 1
+        self._encoder = PlanEncoder()
 
-    def gather_pages(self, pages: Sequence[int], slot: int) -> None:
-        self._broadcast([_GATHER_PAGES, slot], pages)
-        super().gather_pages(pages, slot)
+    def announce(self, plan: StepPlan) -> Padding | None:
+        """Starts a step on the other ranks. Returns its padding, or None if there is no step."""
+        padding = NO_PADDING if plan else None
+        if self.lockstep:
+            decodes = sum(work.decoding for work in plan)
+            prompt_tokens = sum(len(work.tokens) for work in plan[decodes:])
+            if counts := self.lockstep.exchange(decodes, prompt_tokens):
+                padding = _padding(counts, decodes, prompt_tokens)
+            else:
+                return None
+        if padding and self._links:
+            self._send(self._encoder.encode(plan, padding))
+        return padding
 
     def stop(self) -> None:
-        self._broadcast([_STOP])
+        if self.lockstep:
+            self.lockstep.stop()
+        self._send(b"")
 
-    def _broadcast(self, *parts: Sequence[int]) -> None:
-        self._group.send(np.concatenate([np.asarray(part, np.int32) for part in parts]))
+    def _send(self, message: bytes) -> None:
+        for link in self._links:
+            link.send_bytes(message)
+
+
+def _padding(counts: list[list[int]], decodes: int, prompt_tokens: int) -> Padding:
+    """All groups get equally many decodes, so that they replay the same CUDA graph and run the MTP
+    layer alike. A group with no work needs at least one."""
+    most = max(max(pair[0] for pair in counts), not all(map(any, counts)))
+    return Padding(most - decodes, max(pair[1] for pair in counts) - prompt_tokens)
+
+
+class PlanEncoder:
+    def __init__(self) -> None:
+        self._sent: dict[int, tuple[Sequence[int], int]] = {}  # by slot: its pages, and how many
+
+    def encode(self, plan: StepPlan, padding: Padding) -> bytes:
+        numbers = list[int](padding)
+        for w in plan:
+            pages, known = self._sent.get(w.slot, ((), 0))
+            known *= pages is w.pages  # a request's list only grows
+            self._sent[w.slot] = w.pages, len(w.pages)
+            restore = -1 if w.restore is None else w.restore
+            numbers += (
+                len(w.tokens), known, len(w.pages) - known, w.cached, w.slot, w.decoding,
+                w.draw is not None, restore, -1 if w.save is None else w.save, w.save_offset,
+                len(w.scoring.following) if w.scoring else 0, w.following, w.drafts,
+                w.first_decoding, *w.tokens, *w.pages[known:],
+            )  # fmt: skip
+        return array("i", numbers).tobytes()
+
+
+class PlanDecoder:
+    def __init__(self) -> None:
+        self._pages: dict[int, array[int]] = {}  # by slot
+
+    def decode(self, message: bytes) -> tuple[StepPlan, Padding]:
+        numbers, plan, at = array("i", message).tolist(), [], len(NO_PADDING)
+        while at < len(numbers):
+            (
+                length, known, new, cached, slot, decoding, draws, restore, save, offset, scored,
+                following, drafts, first,
+            ) = numbers[at : (at := at + _FIELDS)]  # fmt: skip
+            tokens = numbers[at : (at := at + length)]
+            pages = self._pages[slot] if known else array("i")
+            if new:
+                pages.fromlist(numbers[at : (at := at + new)])
+                self._pages[slot] = pages
+            scoring = (
+                Scoring([0] * scored, PromptLogprobArrays.blank(scored, 0)) if scored else None
+            )
+            plan.append(
+                Work(
+                    tokens, cached, pages, slot, decoding == 1, UNREAD if draws else None,
+                    None if restore < 0 else restore, None if save < 0 else save, offset, scoring,
+                    following, drafts, first == 1,
+                )
+            )  # fmt: skip
+        return plan, Padding(*numbers[: len(NO_PADDING)])
 
 
 def run_worker_rank(runner: ModelRunner, group: ProcessGroup) -> None:
-    """Runs the driver's commands until it stops."""
-    while (message := group.receive())[0] != _STOP:
-        if message[0] == _STEP:
-            runner.launch(_decode(message[1:]))
-        else:
-            runner.gather_pages(message[2:].tolist(), int(message[1]))
+    """Runs the driver's steps until it stops. Only the driver samples."""
+    (link,), decoder = group.links, PlanDecoder()
+    receive = _read_ahead(link) if group.layout.pipeline > 1 else link.recv_bytes
+    while message := receive():
+        runner.launch(*decoder.decode(message))
 
 
-def _encode(work: Work) -> tuple[Sequence[int], ...]:
-    sizes = len(work.tokens), len(work.pages)
-    flags = work.decoding, work.draw is not None
-    snapshots = (-1 if number is None else number for number in (work.restore, work.save))
-    scored = len(work.scoring.following) if work.scoring else 0
-    ahead = work.following, work.drafts, work.first_decoding
-    return (
-        [*sizes, work.cached, work.slot, *flags, work.save_offset, scored, *ahead, *snapshots],
-        work.tokens,
-        work.pages,
-    )
+def _read_ahead(link: Connection) -> Callable[[], bytes]:
+    """A pipeline's driver announces steps that it has not launched. It must not block on a rank
+    that is waiting for it, so a thread takes every message at once."""
+    messages = queue.SimpleQueue[bytes]()
 
+    def read() -> None:
+        with suppress(EOFError, OSError):
+            while message := link.recv_bytes():
+                messages.put(message)
+        messages.put(b"")
 
-def _decode(numbers: np.ndarray) -> StepPlan:
-    plan = []
-    while len(numbers):
-        head = numbers[:13].tolist()
-        tokens, pages, cached, slot, decoding, draws, offset, scored, *rest = head
-        following, drafts, first, *snapshots = rest
-        _, tokens, pages, numbers = np.split(numbers, np.cumsum([len(head), tokens, pages]))
-        restore, save = (None if number < 0 else number for number in snapshots)
-        draw = UNREAD if draws else None  # only rank 0 samples
-        place = tokens.tolist(), cached, pages.tolist(), slot
-        scoring = Scoring([0] * scored, PromptLogprobArrays.blank(scored, 0)) if scored else None
-        ahead = following, drafts, bool(first)
-        plan.append(Work(*place, bool(decoding), draw, restore, save, offset, scoring, *ahead))
-    return plan
+    threading.Thread(target=read, name="steps", daemon=True).start()
+    return messages.get

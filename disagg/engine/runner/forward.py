@@ -32,7 +32,7 @@ class Speculation(NamedTuple):
 
 
 class ForwardOutput(NamedTuple):
-    logits: Tensor | None  # of the rows that are sampled after, if there are any
+    logits: Tensor | None  # of the rows that are sampled after; only the driver's have columns
     slots: Tensor  # of those
     scores: Sequence[Scores] = ()
     speculation: Speculation | None = None
@@ -60,45 +60,48 @@ class ForwardPass:
         capture = partial(DecodeGraphs, page_table=table, page_size=cache.layout.page_size)
 
         def verify(numbers: Tensor, batch: Batch) -> TargetOutput:
-            return self._verifier.verify(self._table[numbers], model.begin(batch, cache))
+            return self._verifier.verify(self._ids(numbers, batch), model.begin(batch, cache))
 
         if proposer:
             self._graphs = capture(verify, length=1 + depth, sequel=proposer.propose)
             return
         # Or each graph would keep logits of its own.
-        shared = torch.empty(cache.slots, model.vocab_size, device=model.device)
+        shared = torch.empty(
+            cache.slots, model.vocab_size * model.ranks.is_driver, device=model.device
+        )
 
         def decode(numbers: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
             assert batch.decode
-            logits = model.logits(model.forward(self._table[numbers], model.begin(batch, cache)))
+            hidden = model.forward(self._ids(numbers, batch), model.begin(batch, cache))
+            logits = model.logits(hidden)
             return shared[: len(logits)].copy_(logits), batch.decode.slots.long()
 
         self._graphs = capture(decode)
 
     def launch(
-        self, plan: StepPlan, inputs: Inputs, after_layers: AfterLayers | None
+        self, plan: StepPlan, inputs: Inputs, spare_rows: int, after_layers: AfterLayers | None
     ) -> ForwardOutput:
         """Launches the model and its head. The logits are valid until the next launch."""
-        if not (self._graphs and inputs.only_decodes):
-            return self._launch_kernels(plan, inputs, after_layers)
+        if not (self._graphs and inputs.only_decodes) or spare_rows:
+            return self._launch_kernels(plan, inputs, spare_rows, after_layers)
         result, sequel = self._graphs.replay(inputs.numbers, inputs.spans)
         count = len(inputs.rows)
         if not self._proposer:
             return ForwardOutput(*(column[:count] for column in result))
         rows, slots = upload([inputs.rows, inputs.slots], self._model.device)
-        logits = self._model.logits(result.hidden[:count])
+        logits = self._model.logits(result.hidden[:count]) if count else None
         return ForwardOutput(logits, slots, speculation=Speculation(result, rows, sequel))
 
     def _launch_kernels(
-        self, plan: StepPlan, inputs: Inputs, after: AfterLayers | None
+        self, plan: StepPlan, inputs: Inputs, spare_rows: int, after: AfterLayers | None
     ) -> ForwardOutput:
         model, proposer, count = self._model, self._proposer, len(inputs.rows)
         batch = Batch.build(inputs.spans, self._cache.layout.page_size, model.device)
         scored = scored_rows(plan, inputs.ends)
         arrays = inputs.numbers, np.concatenate([inputs.rows, *scored]), inputs.slots
         numbers, wanted, slots = upload(arrays, model.device)
-        step = model.begin(batch, self._cache, self._snapshots(plan, batch))
-        ids = self._table[numbers]
+        step = model.begin(batch, self._cache, self._snapshots(plan, batch), spare_rows)
+        ids = self._ids(numbers, batch)
         speculation = None
         if proposer:
             target = self._verifier.verify(ids, step, after)
@@ -113,6 +116,11 @@ class ForwardPass:
         return ForwardOutput(
             model.logits(hidden[:count]) if count else None, slots, scores, speculation
         )
+
+    def _ids(self, numbers: Tensor, batch: Batch) -> Tensor:
+        """A decode's token may be known only to the last pipeline stage, which sampled it."""
+        ids, pipeline = self._table[numbers], self._model.ranks.pipeline
+        return pipeline.broadcast(ids, pipeline.size - 1) if batch.decode else ids
 
     def _snapshots(self, plan: StepPlan, batch: Batch) -> Snapshots | None:
         chunks = [work for work in plan if not work.decoding]

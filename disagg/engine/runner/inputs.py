@@ -1,6 +1,7 @@
 """Lays out a step's input tokens for the device."""
 
-from itertools import chain
+from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,19 +9,16 @@ import torch
 from torch import Tensor
 
 from disagg.engine.plan import PENDING, StepPlan
-from disagg_kernels.batch import Span
+from disagg_kernels.batch import PADDING, Span
 
 
 class Inputs(NamedTuple):
-    spans: list[Span]
+    spans: list[Span]  # the decoding works, any padding, and then the prefill chunks
     numbers: np.ndarray  # [tokens] in the TokenTable
-    ends: np.ndarray  # [spans] past each one's last token
+    ends: np.ndarray  # [works] past each one's last token
     rows: np.ndarray  # the tokens that are sampled after
     slots: np.ndarray  # of those
-
-    @property
-    def only_decodes(self) -> bool:
-        return self.spans[-1].decoding and len(self.rows) == len(self.numbers)
+    only_decodes: bool  # and each of them samples
 
 
 class TokenTable:
@@ -34,27 +32,47 @@ class TokenTable:
         self._ids[vocab_size:] = 0
         self.latest = self._ids[vocab_size : self._first_draft]
         self.drafts = self._ids[self._first_draft :].view(slots + 1, drafts)  # the last: padding's
+        self._pages: dict[int, tuple[Sequence[int], array[int]]] = {}
 
     def __getitem__(self, numbers: Tensor) -> Tensor:
         return self._ids.index_select(0, numbers)
 
-    def lay_out(self, plan: StepPlan) -> Inputs:
+    def lay_out(self, plan: StepPlan, padding: int = 0) -> Inputs:
         """Builds a step's inputs. Draft tokens follow their request's token."""
-        depth = self.depth
-        spans = [Span(w.cached, len(w.tokens), w.pages, w.slot, w.decoding) for w in plan]
-        runs = [work.tokens for work in plan]
-        for n, span in enumerate(spans if depth else ()):
-            if span.decoding:
-                first = self._first_draft + max(span.slot, 0) * depth
-                runs[n] = [*runs[n], *range(first, first + depth)]
-                spans[n] = span._replace(length=1 + depth, kept=0)
-        numbers = np.fromiter(chain.from_iterable(runs), np.int32)
-        slots, ends = np.array([s.slot for s in spans]), np.cumsum([s.length for s in spans])
-        pending = numbers[ends - 1] == PENDING
-        numbers[ends[pending] - 1] = self._first_latest + slots[pending]
-        drawing = np.array([work.draw is not None for work in plan])
-        rows, slots = ends[drawing] - 1, slots[drawing]
-        if depth and (decoding := sum(span.decoding for span in spans)):
-            rows = np.concatenate([np.arange(ends[decoding - 1]), rows[decoding:]])
-            slots = np.concatenate([slots[:decoding].repeat(1 + depth), slots[decoding:]])
-        return Inputs(spans, numbers, ends, rows, slots)
+        depth, width = self.depth, 1 + self.depth
+        spans, numbers, ends, rows, slots = [], list[int](), [], list[int](), list[int]()
+        for w in (decodes := [work for work in plan if work.decoding]):
+            pages, token, at = self._packed(w.pages, w.slot), w.tokens[0], len(numbers)
+            spans.append(Span(w.cached, width, pages, w.slot, True, 0 if depth else None))
+            numbers.append(self._first_latest + w.slot if token == PENDING else token)
+            if depth:
+                first = self._first_draft + max(w.slot, 0) * depth
+                numbers += range(first, first + depth)
+            ends.append(at + width)
+            if w.draw:
+                rows += range(at, at + width)
+                slots += [w.slot] * width
+        spans += [PADDING._replace(length=width)] * padding
+        numbers += [0] * (width * padding)
+        for w in plan[len(decodes) :]:
+            spans.append(Span(w.cached, len(w.tokens), self._packed(w.pages, w.slot), w.slot))
+            numbers += w.tokens
+            ends.append(len(numbers))
+            if w.draw:
+                rows.append(len(numbers) - 1)
+                slots.append(w.slot)
+        only_decodes = len(decodes) == len(plan) and len(rows) == len(plan) * width
+        arrays = (np.array(values, np.int32) for values in (numbers, ends, rows, slots))
+        return Inputs(spans, next(arrays), next(arrays), next(arrays), next(arrays), only_decodes)
+
+    def _packed(self, pages: Sequence[int], slot: int) -> Sequence[int]:
+        """The pages as an array, which NumPy copies at once. A request's list only grows, so only
+        its new pages are converted."""
+        if isinstance(pages, array):
+            return pages
+        known = self._pages.get(slot)
+        if known is None or known[0] is not pages:
+            known = self._pages[slot] = pages, array("i", pages)
+        elif len(known[1]) < len(pages):
+            known[1].extend(pages[len(known[1]) :])
+        return known[1]

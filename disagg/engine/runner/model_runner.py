@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disagg.distributed.page_gather import gather_pages
-from disagg.engine.plan import DEFERRED, Draw, StepPlan, Work
+from disagg.engine.plan import DEFERRED, NO_PADDING, Draw, Padding, StepPlan, Work
 from disagg.engine.request import Token
 from disagg.engine.runner.forward import ForwardOutput, ForwardPass
 from disagg.engine.runner.inputs import Inputs, TokenTable
@@ -63,22 +62,26 @@ class ModelRunner:
 
     def __init__(self, model: Model, cache: CachePools, drafts: int = 0) -> None:
         self.model, self.cache, self.drafts = model, cache, drafts
-        self._sampler = Sampler(cache.slots, model.vocab_size, model.device, model.pick_tokens)
+        self._sampler = Sampler(
+            cache.slots * model.ranks.is_driver, model.vocab_size, model.device, model.pick_tokens
+        )
         self._table = TokenTable(model.vocab_size, cache.slots, drafts, model.device)
         self._verifier = Verifier(model, drafts)
-        proposer = Proposer(model, cache, self._table.drafts) if model.draft else None
+        proposer = Proposer(model, cache, self._table.drafts) if model.has_draft else None
         self.forward_pass = ForwardPass(model, cache, self._table, self._verifier, proposer)
         self._stream = torch.cuda.current_stream() if cache.memory.is_cuda else None
         # The host cache's hits and misses, as of a recent step.
         self.rows_selected = torch.zeros(2, dtype=torch.int64, pin_memory=cache.memory.is_cuda)
 
     @torch.inference_mode()
-    def forward(self, plan: StepPlan, mark_layers: bool = False) -> Forward:
+    def forward(
+        self, plan: StepPlan, padding: Padding = NO_PADDING, mark_layers: bool = False
+    ) -> Forward:
         """Launches the model. With `mark_layers`, a KV transfer can follow it layer by layer."""
-        inputs, markers = self._table.lay_out(plan), list[tuple[int, Marker]]()
+        inputs, markers = self._table.lay_out(plan, padding.decodes), list[tuple[int, Marker]]()
         self._prepare_slots(plan)
         after_layers = (lambda n: markers.append((n, self.mark()))) if mark_layers else None
-        output = self.forward_pass.launch(plan, inputs, after_layers)
+        output = self.forward_pass.launch(plan, inputs, padding.spare_rows, after_layers)
         self._save_states(w for w in plan if not (w.save_offset or (w.decoding and self.drafts)))
         return Forward(plan, inputs, output, markers)
 
@@ -87,8 +90,8 @@ class ModelRunner:
         """Launches the sampler, with a draw for each work that has one, and then the proposer."""
         plan, inputs, (logits, slots, scores, speculation), _ = forward
         ranks, samples, accepted, deferred = self.model.ranks, None, None, dict[int, Tensor]()
-        if logits is not None:
-            if ranks.rank == 0:  # alone, since two ranks could round a draw differently
+        if logits is not None and len(logits) and self.model.has_head:
+            if ranks.is_driver:  # alone, since two ranks could round a draw differently
                 draws = with_drafts(draws, plan, self.drafts) if self.drafts else draws
                 samples = self._sampler.sample(logits, draws, inputs.slots.tolist())
                 if rows := [row for row, draw in enumerate(draws) if draw is DEFERRED]:
@@ -117,20 +120,12 @@ class ModelRunner:
         samples = self._sampler.sample(torch.stack(list(logits)), draws, slots)
         return StepOutput(samples.to_host(), draws, self.mark())
 
-    def launch(self, plan: StepPlan) -> StepOutput:
+    def launch(self, plan: StepPlan, padding: Padding = NO_PADDING) -> StepOutput:
         """Launches a whole step, with the plan's own draws."""
-        return self.sample(self.forward(plan), [work.draw for work in plan if work.draw])
+        return self.sample(self.forward(plan, padding), [work.draw for work in plan if work.draw])
 
     def run(self, plan: StepPlan) -> list[Token | None]:
         return self.launch(plan).read()
-
-    def gather_pages(self, pages: Sequence[int], slot: int) -> None:
-        """Completes an import: all-gathers the replicated pages, of which each rank has a share."""
-        if self.model.ranks.size > 1:
-            gather_pages(self.cache, self.model.ranks, pages, slot)
-
-    def stop(self) -> None:
-        """Called after the last step."""
 
     def mark(self) -> Marker:
         """A marker after all that has been launched so far."""

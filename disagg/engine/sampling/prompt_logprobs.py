@@ -44,7 +44,7 @@ def score(model: Model, hidden: Tensor, plan: StepPlan) -> list[Scores]:
         for start in range(0, len(ids), SLAB_ROWS):
             end = start + SLAB_ROWS
             logits = model.logits(chunk[start:end])
-            if model.ranks.rank == 0:
+            if model.ranks.is_driver:
                 slabs.append(_score_slab(logits, ids[start:end], scoring.into.rows(start, end)))
     return slabs
 

@@ -68,7 +68,7 @@ class Verifier:
         """Counts each request's accepted draft tokens, up to any row that is not finite. Only the
         driver rank has samples."""
         draws = [(work.draw, work.drafts) for work in plan if work.decoding and work.draw]
-        if not (self._depth and (decode := target.step.batch.decode)):
+        if not (self._depth and draws and (decode := target.step.batch.decode)):
             return None
         count, width = len(draws), 1 + self._depth
         noise_keys = np.array(
@@ -82,7 +82,10 @@ class Verifier:
             given, drawn, finite = (x[: count * width].view(count, width) for x in columns)
             right = (drawn[:, :-1] == given[:, 1:]) & finite[:, 1:]
             kept.copy_(1 + right.cumprod(1).sum(1).minimum(sent[:, 3]))
-        self._model.ranks.broadcast(kept, 0)
+        ranks = self._model.ranks
+        if self._model.has_head:
+            ranks.broadcast(kept, 0)
+        ranks.pipeline.broadcast(kept, ranks.pipeline.size - 1)
         return Accepted(kept.to("cpu", non_blocking=True), width)
 
 

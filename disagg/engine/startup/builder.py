@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from glob import glob
 from pathlib import Path
 from typing import Any
@@ -19,10 +18,9 @@ from disagg.common.settings import EngineConfig
 from disagg.distributed.process_group import ProcessGroup, Rendezvous
 from disagg.distributed.tensor_parallel import ONE_RANK
 from disagg.engine.engine import Engine
-from disagg.engine.runner.driver import DriverRunner
 from disagg.engine.runner.model_runner import ModelRunner
 from disagg.engine.startup.profiling import check_host_memory, measure_budget
-from disagg.engine.startup.sizing import MOST_SEQS, size_cache
+from disagg.engine.startup.sizing import MOST_SEQS, Sizes, size_cache
 from disagg.kv_cache.pools import Allocate, CachePools, private_memory
 from disagg.models.loader import LoadedModel, load_model
 from disagg.models.model import Model
@@ -52,6 +50,13 @@ def start_engine(
     config = config if decodes else replace(config, host_cache_gib=None)
     device = choose_device(config.device)
     group = ProcessGroup(rendezvous, device) if rendezvous else None
+
+    def report(progress: float) -> None:
+        if group:
+            group.report_progress()
+        if on_progress:
+            on_progress(progress)
+
     try:
         kernels = Kernels(device, config.kernels, config.kernel)
         settings = model_settings(config) | {"ranks": group.ranks if group else ONE_RANK}
@@ -59,7 +64,7 @@ def start_engine(
             document = hub.read_json(files / "config.json")
             dtype = choose_dtype(config.dtype, device.type == "cpu", document)
             gather = group.all_gather_text if group else one_rank
-            loaded = load_model(files, device, dtype, kernels, on_progress, gather, **settings)
+            loaded = load_model(files, device, dtype, kernels, report, gather, **settings)
         for line in kernels.describe() if not (rendezvous and rendezvous.rank) else ():
             log.info("kernels: %s", line)
         _check_kernels(kernels, config)
@@ -104,21 +109,24 @@ def _build_engine(
     seqs = config.max_seqs or MOST_SEQS
     share = gpu_share * config.gpu_memory_utilization
     budget, step_bytes = measure_budget(model, layout, chunk_size, seqs, drafts, share)
-    budget = group.minimum(budget) if group else budget
     sizes = size_cache(config, layout, model.max_positions, budget)
+    sizes = Sizes(*group.minimum(sizes)) if group else sizes  # the same numbers on every rank
     pages, slots, max_model_len, snapshots, _ = sizes
     check_host_memory(host_bytes := pages * layout.host_page_bytes)
     cache = CachePools(layout, pages, slots, model.device, snapshots, allocate, 1 + drafts)
     held = f"{pages * layout.page_size} tokens, {slots} requests and {snapshots} snapshots"
-    size = f"{sizes.device_bytes >> 20} MiB"
+    size = f"{cache.memory.nbytes >> 20} MiB"
     size += f" and {host_bytes >> 20} MiB on the host" if host_bytes else ""
     dtype = str(model.dtype).removeprefix("torch.")
     log.info("%s on %s; KV cache for %s, %s", dtype, model.device.type, held, size)
-    kind = partial(DriverRunner, group=group) if group and not group.rank else ModelRunner
-    runner = kind(model, cache, drafts)
+    runner = ModelRunner(model, cache, drafts)
     # The reference backend reads lengths on the host, so its steps cannot be replayed.
-    capturable = group.capturable if group else model.device.type == "cuda"
-    if decodes and capturable and not (config.enforce_eager or model.kernels.uses("reference")):
+    graphs = not (config.enforce_eager or model.kernels.uses("reference"))
+    if (
+        decodes
+        and model.device.type == "cuda"
+        and (group.minimum([graphs])[0] if group else graphs)
+    ):
         runner.forward_pass.capture_graphs(max_model_len)
     # PyTorch keeps this block and cuts steps' tensors from it, so none has to ask the driver.
     torch.empty(step_bytes, dtype=torch.uint8, device=model.device)

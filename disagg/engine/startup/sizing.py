@@ -73,10 +73,11 @@ def _within_host(config: EngineConfig, layout: CacheLayout, pages: int) -> int:
 
 
 def _count_snapshots(config: EngineConfig, layout: CacheLayout, budget: int) -> int:
-    if config.no_prefix_cache or not layout.slot_bytes:
+    if config.no_prefix_cache or not layout.whole.slot_bytes:
         return 0
     if config.state_checkpoints is not None:
         return config.state_checkpoints
     # Each belongs to a page.
     most = layout.pages_for(config.cache_tokens) if config.cache_tokens else MOST_SNAPSHOTS
-    return min(most, MOST_SNAPSHOTS, int(max(budget, 0) * SNAPSHOT_SHARE) // layout.slot_bytes)
+    fitting = int(max(budget, 0) * SNAPSHOT_SHARE) // max(layout.slot_bytes, 1)
+    return min(most, MOST_SNAPSHOTS, fitting)

@@ -33,14 +33,14 @@ def warm_up(
 
     def prefill(cached: int, count: int) -> None:
         runner.run([chunk := work(cached, count, decoding=False)])
-        if layout.slot_bytes and (offset := layout.saved_from) and offset < count:
+        if layout.whole.slot_bytes and (offset := layout.whole.saved_from) and offset < count:
             runner.run([chunk._replace(save=0, save_offset=offset)])
 
     decode = work(_HISTORY_TOKENS, 1, decoding=True)
     longest = work(_HISTORY_TOKENS, chunk_size, decoding=False)
     scoring = Scoring(longest.tokens, PromptLogprobArrays.blank(chunk_size, alternatives=1))
     # Requests cannot share a slot's device buffer, so there the others are padding.
-    other = decode._replace(cached=-1, slot=-1) if cache.device_buffer else decode
+    other = decode._replace(cached=-1, slot=-1) if layout.whole.on_host else decode
     runner.run([decode] + [other] * (max_seqs - 2) + [longest._replace(scoring=scoring)])
     for count in range(_SHAPE_STEP, chunk_size + 1, _SHAPE_STEP):
         prefill(_HISTORY_TOKENS, count)

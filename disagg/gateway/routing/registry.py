@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ class WorkerRegistry:
     ) -> None:
         self.latest = pb.Fleet()
         self.members: list[pb.Member] = []
+        self._groups: list[pb.Member] = []  # what requests are routed to
         self.controller = ""  # its address, as this gateway reaches it
         self.connected = False
         self.epoch = 0  # incremented when the fleet changes its model
@@ -74,7 +76,8 @@ class WorkerRegistry:
             self._fingerprint = dict(fleet.fingerprint)
         known = {member.id: member for member in self.members}
         self.latest, self.members = fleet, list(fleet.workers)
-        self.router.set_workers(self.members)
+        self._groups = [group for member in self.members for group in groups_of(member)]
+        self.router.set_workers(self._groups)
         for member in self.members:
             self._restarts.inc(max(0, member.restarts - known.get(member.id, member).restarts))
         decoders = [m.endpoint for m in self.members if m.role == "decode" and m.endpoint.address]
@@ -102,7 +105,7 @@ class WorkerRegistry:
         return self.router.rank(self._usable(role), role, page_hashes)
 
     def is_draining(self, member: pb.Member) -> bool:
-        return all(m.state == pb.WORKER_STATE_DRAINING for m in self.members if m.id == member.id)
+        return all(m.state == pb.WORKER_STATE_DRAINING for m in self._groups if m.id == member.id)
 
     def mark_unreachable(self, member: pb.Member) -> None:
         """Skips a worker until it answers a probe. The controller may be down, or may still reach
@@ -118,7 +121,7 @@ class WorkerRegistry:
         await self.channels.close()
 
     async def _probe(self, address: str) -> None:
-        while any(member.endpoint.address == address for member in self.members):
+        while any(member.endpoint.address == address for member in self._groups):
             await asyncio.sleep(RETRY_SECONDS)
             with contextlib.suppress(grpc.aio.AioRpcError):
                 worker = WorkerStub(self.channels.to(address))
@@ -130,7 +133,7 @@ class WorkerRegistry:
     def _usable(self, role: Role) -> list[pb.Member]:
         return [
             member
-            for member in self.members
+            for member in self._groups
             if member.role == role
             and member.state == pb.WORKER_STATE_READY
             and member.endpoint.address not in self._probes
@@ -139,3 +142,12 @@ class WorkerRegistry:
     def _wake(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
+
+
+def groups_of(member: pb.Member) -> list[pb.Member]:
+    """A worker's data-parallel groups. Each has its own load and prefix cache."""
+    groups = [member]
+    for number, address in enumerate(member.endpoint.group_addresses, 1):
+        groups.append(group := copy.deepcopy(member))
+        group.id, group.endpoint.address = f"{member.id}/{number}", address
+    return groups

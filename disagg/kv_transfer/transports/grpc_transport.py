@@ -59,7 +59,10 @@ class MemoryService:
             raise rpc.CallError(grpc.StatusCode.NOT_FOUND, "that pool is another worker's")
         if len(offsets) != len(sizes) or ((sizes < 1) | (sizes > STAGING_BYTES)).any():
             raise rpc.CallError(invalid, "each run needs an offset and a size")
-        if ((offsets < 0) | (offsets > end - sizes)).any() or sizes.sum() > STAGING_BYTES:
+        host = self._copier.cache.map.host_range
+        inside = (offsets >= 0) & (offsets <= end - sizes)
+        inside |= (offsets >= host.start) & (offsets <= host.stop - sizes)
+        if not inside.all() or sizes.sum() > STAGING_BYTES:
             raise rpc.CallError(
                 invalid, f"runs must lie in the pool, {STAGING_BYTES} bytes at most"
             )

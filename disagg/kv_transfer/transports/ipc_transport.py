@@ -60,10 +60,13 @@ class Export:
         self.pool.file.CopyFrom(MemoryFile(pid=os.getpid(), descriptor=descriptor))
         return torch.frombuffer(memory, dtype=torch.uint8)
 
-    def describe(self, cache: CachePools) -> None:
+    def describe(self, cache: CachePools, shard: int = 0) -> None:
         """Fills in `pool`, except its address, for a cache that came from `allocate`."""
         pool = self.pool
         pool.pages, pool.states, pool.boot_id = cache.map.pages, cache.map.states, boot_id()
+        pool.shard, pool.shards = shard, cache.layout.ranks
+        pool.first_layer, pool.end_layer = cache.layout.layers.start, cache.layout.layers.stop
+        pool.host_offset = cache.map.host_range.start
         cache.memory[: len(pool.id)] = torch.tensor(list(pool.id), dtype=torch.uint8)
         if cache.device.type == "cuda" and self._mappable:
             try:

@@ -65,6 +65,12 @@ class _Banked:
     def result(self) -> Tensor:
         return self._mixture(self._model.last_query, None)
 
+    def carried(self, layer: int) -> list[Tensor]:
+        self._reads = 2 * layer
+        self._banked = -(-self._reads // self._model.reads_a_block)
+        total = self._sum if self._output is None else self._sum + self._output
+        return [total, self._bank[: self._banked]]
+
     def _mixture(self, query: Tensor, norm_weight: Tensor | None) -> Tensor:
         return self._model.mix(
             self._sum, self._output, self._bank, self._banked, query, norm_weight, self._model.eps

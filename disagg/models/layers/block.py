@@ -1,6 +1,5 @@
 """A layer of the model: attention, then a feed-forward, each inside a residual connection."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from disagg.kv_cache.parts import CachePart
 from disagg.models.fields import Fields
+from disagg.models.layers.mlp import Mlp, Moe
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.layers.residual import HyperConnection, Residual, SublayerInput
 from disagg.models.scope import Scope
@@ -22,13 +22,10 @@ class Attention(Protocol):
 
 
 class Block:
-    """A decoder layer. It all-reduces the ranks' attention and feed-forward outputs."""
+    """A decoder layer. Its attention and its feed-forward give terms of a sum over the ranks."""
 
-    def __init__(
-        self, scope: Scope, config: Fields, attention: Attention, mlp: Callable[[Tensor], Tensor]
-    ) -> None:
-        self.attention = attention
-        self._attend, self._mlp = scope.ranks.summed(attention), scope.ranks.summed(mlp)
+    def __init__(self, scope: Scope, config: Fields, attention: Attention, mlp: Mlp | Moe) -> None:
+        self.attention, self._mlp = attention, mlp
         hidden, eps = config.count("hidden_size"), config.number("rms_norm_eps")
         self._before_attention, self._before_mlp = (
             SublayerInput(
@@ -39,11 +36,14 @@ class Block:
 
     def __call__(self, residual: Residual, step: Step, wanted: Tensor | None = None) -> None:
         """Runs the layer. Every token reaches the KV cache; only the `wanted` rows go on."""
-        residual.write(self._attend(residual.read(self._before_attention), step))
+        rows, mlp = step.rows, self._mlp
+        x = rows.gather(residual.read(self._before_attention))
+        residual.write(rows.reduce(self.attention(x, step)))
         if wanted is not None:
             residual.keep(wanted)
         if wanted is None or len(wanted):
-            residual.write(self._mlp(residual.read(self._before_mlp)))
+            x = rows.gather(residual.read(self._before_mlp))
+            residual.write(rows.reduce(mlp(x, rows.spare) if isinstance(mlp, Moe) else mlp(x)))
 
     def _connection(self, scope: Scope, config: Fields, name: str) -> HyperConnection | None:
         return None

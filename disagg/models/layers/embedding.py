@@ -8,13 +8,25 @@ from disagg.models.scope import Scope
 
 
 class EmbeddingAndHead:
-    def __init__(self, root: Scope, body: Scope, size: int, hidden: int, *, tied: bool) -> None:
+    def __init__(
+        self,
+        root: Scope,
+        body: Scope,
+        size: int,
+        hidden: int,
+        *,
+        tied: bool,
+        embeds: bool,
+        has_head: bool,
+    ) -> None:
         self._ranks = root.ranks
         self._ids = root.ranks.share(size, "tokens of the vocabulary")
-        self._embedding = body.tensor("embed_tokens.weight", self._ids, hidden)
-        if tied and not root.has("lm_head.weight"):
+        tied = tied and has_head and not root.has("lm_head.weight")
+        if embeds or tied:
+            self._embedding = body.tensor("embed_tokens.weight", self._ids, hidden)
+        if tied:
             self._head = Linear(self._embedding)
-        else:
+        elif has_head:
             self._head = Linear(root.plain_matrix("lm_head", self._ids, hidden))
 
     def embed(self, token_ids: Tensor) -> Tensor:
@@ -26,5 +38,5 @@ class EmbeddingAndHead:
         return self._ranks.sum(x)
 
     def logits(self, x: Tensor) -> Tensor:
-        """fp32 logits of the whole vocabulary, on every rank."""
-        return self._ranks.gather(self._head.to_float32(x))
+        """fp32 logits of the whole vocabulary, on rank 0. The others get no columns."""
+        return self._ranks.gather_columns(self._head.to_float32(x))

@@ -1,8 +1,4 @@
-"""Loads a layer's routed experts.
-
-The routed experts of a layer, stacked. Each rank holds a share of every expert's width, so the
-ranks always have equal work.
-"""
+"""Loads this rank's routed experts of a layer, stacked: whole ones, or a shard of each."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -22,15 +18,15 @@ _NAMES, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
 
 def load_experts(
-    scope: Scope, count: int, hidden: int, width: int, limit: Limit, active: int
+    scope: Scope, held: range, hidden: int, share: Share, limit: Limit, active: int
 ) -> Callable[..., Tensor]:
     """A function of x, the `active` chosen experts, their weights and `addend`."""
-    share = scope.ranks.share(width, "channels of each expert")
     gate, up, down = _NUMBERED if scope.has("0.w1") else _NAMES
-    first = _stacked(scope, count, (gate, up), share, hidden)
-    second = _stacked(scope, count, (down,), hidden, share)
+    first = _stacked(scope, held, (gate, up), share, hidden)
+    second = _stacked(scope, held, (down,), hidden, share)
     op: Operation[..., Tensor] = moe_experts
-    traits: dict[str, object] = dict(weights=(first, second), active=active, limit=limit)
+    traits: dict[str, object] = dict(weights=(first, second), limit=limit)
+    traits["active"] = min(active, len(held))
     if isinstance(first, Quantized) and isinstance(second, Quantized):
         op = quantised_experts
         traits["four_bit"] = first.four_bit and second.four_bit
@@ -42,9 +38,9 @@ def load_experts(
 
 
 def _stacked(
-    scope: Scope, count: int, names: Sequence[str], rows: int | Share, columns: int | Share
+    scope: Scope, held: range, names: Sequence[str], rows: int | Share, columns: int | Share
 ) -> Tensor | Quantized:
-    """[count, the named matrices' rows, columns], filled an expert at a time."""
+    """[experts held, the named matrices' rows, columns], filled an expert at a time."""
 
     def load(expert: int) -> Tensor | Quantized:
         pieces = [scope.matrix(f"{expert}.{name}", rows, columns) for name in names]
@@ -52,14 +48,14 @@ def _stacked(
             raise _unlike(scope, expert, names[-1])
         return merged(pieces)
 
-    first = load(0)
-    stacks = [x.new_empty(count, *x.shape) for x in _tensors(first)]
-    for expert in range(0 if stacks[0].is_meta else count):  # a dry run needs only the shapes
-        matrix = load(expert) if expert else first
+    first = load(held.start)
+    stacks = [x.new_empty(len(held), *x.shape) for x in _tensors(first)]
+    for number, expert in enumerate(() if stacks[0].is_meta else held):  # a dry run needs shapes
+        matrix = load(expert) if number else first
         if _layout(matrix) != _layout(first):
             raise _unlike(scope, expert, names[0])
         for stack, tensor in zip(stacks, _tensors(matrix), strict=True):
-            stack[expert] = tensor
+            stack[number] = tensor
     if isinstance(first, Quantized):
         return Quantized(stacks[0], stacks[1], first.block)
     return stacks[0]

@@ -38,7 +38,7 @@ class Gqa:
         if heads % kv_heads:
             raise config.error("num_key_value_heads", f"must divide the {heads} query heads")
         queries = scope.ranks.share(heads, "attention heads")
-        keys = scope.ranks.share(kv_heads, "key-value heads")
+        keys = scope.ranks.share_or_copy(kv_heads, "key-value heads")
         stored = scope.cache_format.e4m3 if scope.cache_format.in_8_bits else scope.dtype
         bias = config.flag("attention_bias", False)
         self._layer = scope.layer

@@ -13,7 +13,7 @@ from disagg.models.layers.linear import Linear
 from disagg.models.scope import Scope
 from disagg.models.step import Step, join_phases
 from disagg_kernels.indexer import Pooling, Selection, index_cache_write, index_select
-from disagg_kernels.rope import rope
+from disagg_kernels.rope import Rotation, rope
 
 
 def own_indexers(config: Fields, sparse: list[bool]) -> list[bool]:
@@ -78,24 +78,36 @@ class Indexer:
         cache, *pending = (step.cache.of(part, self._layer) for part in self.parts)
         scales = pending.pop(0) if self._scales else None
         keys = F.layer_norm(self._key(x), cache.shape[2:], *self._key_norm, eps=1e-6)
-        q = self._query(query_latent).view(len(x), -1, keys.shape[1])
-        if step.rotation:
-            rotation = step.rotation._replace(pairs=self._pairs)
-            self._rotate_queries(q, rotation)
+        decode, prefill = step.batch.decode, step.batch.prefill
+        rotation = step.rotation and step.rotation._replace(pairs=self._pairs)
+        if rotation:
             self._rotate_keys(keys[:, None], rotation)
-        # The published scores also carry two positive constants, which change no ranking.
-        weights = self._head_weights.to_float32(x)
-
-        selections = []
-        for sequences in filter(None, (step.batch.decode, step.batch.prefill)):
+        for sequences in filter(None, (decode, prefill)):
             t = sequences.tokens
             pooling = Pooling(self._pool_gate(x[t]), self._pool_bias, *pending) if pending else None
             write = partial(self._write, keys[t], pooling, cache, sequences, scales, self._scales)
-            if pooling and sequences is step.batch.decode:
+            if pooling and sequences is decode:
                 step.advance(write)
             else:
                 write()
-            selections.append(
-                self._select(q[t], weights[t], cache, sequences, self._top_k, self._pool, scales)
+
+        phases = list(filter(None, (decode, step.split.own if step.split else prefill)))
+        if step.split:  # this rank selects for the decodes and for its own prefill tokens
+
+            def own(rows: Tensor) -> Tensor:
+                return torch.cat([rows[sequences.tokens] for sequences in phases])
+
+            x, query_latent = own(x), own(query_latent)
+            rotation = rotation and Rotation(own(rotation.cos), own(rotation.sin), self._pairs)
+        q = self._query(query_latent).view(len(x), -1, keys.shape[1])
+        if rotation:
+            self._rotate_queries(q, rotation)
+        # The published scores also carry two positive constants, which change no ranking.
+        weights, counts = self._head_weights.to_float32(x), [len(s.owners) for s in phases]
+        selections = [
+            self._select(own_q, own_weights, cache, sequences, self._top_k, self._pool, scales)
+            for sequences, own_q, own_weights in zip(
+                phases, q.split(counts), weights.split(counts), strict=True
             )
+        ]
         return Selection(*map(join_phases, zip(*selections, strict=True)))

@@ -10,6 +10,7 @@ from disagg.models.layers.indexer import Indexer
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
 from disagg.models.step import Step, join_phases
+from disagg_kernels.indexer import Selection
 from disagg_kernels.mla import dense_mla_decode, dense_mla_prefill, sparse_mla
 from disagg_kernels.packing import record_bytes
 from disagg_kernels.rope import rope_cache_write
@@ -39,12 +40,15 @@ class Mla:
         config.only("num_key_value_heads", heads.whole)
         self._layer = scope.layer
         self._sparse, self._indexer, self._nope = bool(selected), indexer, nope
+        self.reuses_selection = self._sparse and not indexer
         self._scale = (nope + shared) ** -0.5 * gain
         self._scales = scope.cache_format.scales
         traits = dict(heads=heads.count, rank=rank, shared=shared, scales=self._scales)
         self._write = scope.bind(rope_cache_write, key_dim=nope + shared, pairs=pairs, **traits)
         if selected:
             self._attend_selected = scope.bind(sparse_mla, **traits)
+            if scope.ranks.size > 1:
+                self._attend_all_heads = scope.bind(sparse_mla, **traits | {"heads": heads.whole})
         else:
             self._decode = scope.bind(dense_mla_decode, **traits)
             self._prefill = scope.bind(
@@ -96,6 +100,8 @@ class Mla:
             self._scales,
         )
 
+        if self._sparse and step.split:
+            return self._project(self._expand(self._attend_split(q, cache, step)), x)
         if self._sparse:
             assert step.selection
             whole = [(slice(None), cache, step.selection)]
@@ -116,6 +122,22 @@ class Mla:
             t = batch.prefill.tokens
             outputs.append(self._prefill(q[t], cache, self._expansion, batch.prefill, scale))
         return self._project(join_phases(outputs), x)
+
+    def _attend_split(self, q: Tensor, cache: Tensor, step: Step) -> Tensor:
+        """Sparse attention in which this rank has all heads of some prefill tokens. Decodes stay
+        divided by head."""
+        assert step.split and step.selection and step.batch.prefill
+        absorbed, split, first = self._absorb(q), step.split, step.batch.prefill.tokens.start
+        outputs = []
+        if first:
+            decodes = Selection(*(column[:first] for column in step.selection))
+            latent, shared = (part[:first] for part in absorbed)
+            outputs.append(self._attend_selected(latent, shared, cache, decodes, self._scale))
+        joined = split.to_tokens(torch.cat([part[first:] for part in absorbed], 2))
+        latent, shared = joined.split([part.shape[2] for part in absorbed], 2)
+        own = Selection(*(column[first:].clone() for column in step.selection))
+        mixed = self._attend_all_heads(latent, shared, cache, own, self._scale)
+        return join_phases([*outputs, split.to_heads(mixed)])
 
     def _project(self, values: Tensor, x: Tensor) -> Tensor:
         values = values.flatten(1)

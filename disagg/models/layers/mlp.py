@@ -3,12 +3,17 @@
 import torch
 from torch import Tensor
 
+from disagg.distributed.dispatch import AllGatherDispatcher, Dispatcher, Routed
 from disagg.models.fields import Fields
 from disagg.models.layers.experts import load_experts
 from disagg.models.layers.linear import Linear
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
+from disagg.models.step import join_phases
 from disagg_kernels.moe import Limit, Routing, moe_route, swiglu
+
+# All data-parallel groups' tokens reach the experts, whose scratch memory grows with them.
+SLAB_TOKENS = 16384
 
 
 class Mlp:
@@ -39,20 +44,32 @@ class Moe:
         self._router = Linear(router.to(scope.device, self._router_dtype, copy=True))
         self._bias = scope.tensor("gate.e_score_correction_bias", count, dtype=torch.float32)
 
+        held, share = scope.ranks.experts(count, width)
         self._experts = load_experts(
-            scope.at("experts"), count, latent or hidden, width, limit, routing.active
+            scope.at("experts"), held, latent or hidden, share, limit, routing.active
         )
+        self._groups = scope.ranks.data
+        own = held if len(held) < count else None
+        self._dispatcher: Dispatcher = AllGatherDispatcher(self._groups, own)
         shared = width * config.count("n_shared_experts", 1, least=0)
         self._shared = Mlp(scope.at("shared_experts"), hidden, shared, limit) if shared else None
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, spare_rows: int = 0) -> Tensor:
         logits = self._router.to_float32(x.to(self._router_dtype))
-        experts, weights = self._route(logits, self._bias, self._routing)
-        shared = self._shared(x) if self._shared else None
-        return self._mix(x, experts, weights, shared)
+        routed = Routed(self._expert_input(x), *self._route(logits, self._bias, self._routing))
+        arrived = self._dispatcher.dispatch(routed, spare_rows)
+        shared = self._shared(x) if self._shared else None  # while the tokens travel
+        return self._mix(arrived(), len(x), shared)
 
-    def _mix(self, x: Tensor, experts: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
-        return self._experts(x, experts, weights, addend=shared)
+    def _expert_input(self, x: Tensor) -> Tensor:
+        return x
+
+    def _mix(self, tokens: Routed, count: int, shared: Tensor | None) -> Tensor:
+        if self._groups.size == 1:
+            return self._experts(*tokens, addend=shared)
+        slabs = zip(*(column.split(SLAB_TOKENS) for column in tokens), strict=True)
+        out = self._dispatcher.combine(join_phases([self._experts(*s) for s in slabs]), count)
+        return out if shared is None else out.add_(shared)
 
 
 class LatentMoe(Moe):
@@ -69,8 +86,11 @@ class LatentMoe(Moe):
             eps = config.number("rms_norm_eps")
             self._norm = RmsNorm(scope.at("routed_expert_norm"), latent, eps)
 
-    def _mix(self, x: Tensor, experts: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
-        mixture = self._ranks.sum(self._experts(self._down(x), experts, weights))
+    def _expert_input(self, x: Tensor) -> Tensor:
+        return self._down(x)
+
+    def _mix(self, tokens: Routed, count: int, shared: Tensor | None) -> Tensor:
+        mixture = self._ranks.sum(super()._mix(tokens, count, None))
         if self._norm:
             mixture = self._norm(mixture)
         out = self._up(mixture[:, self._channels.slice])

@@ -36,6 +36,10 @@ class Residual(Protocol):
     def result(self) -> Tensor:
         """[T, hidden]. It follows a write."""
 
+    def carried(self, layer: int) -> list[Tensor]:
+        """The tensors that pass between pipeline stages before `layer`: those to send, or for a new
+        residual those to receive into."""
+
 
 class Sum:
     """A plain residual. The next read adds an output, in the same launch as its norm."""
@@ -57,6 +61,9 @@ class Sum:
     def result(self) -> Tensor:
         assert self._output is not None
         return self._x + self._output
+
+    def carried(self, layer: int) -> list[Tensor]:
+        return [self._x if self._output is None else self.result()]
 
 
 class Streams:
@@ -89,5 +96,11 @@ class Streams:
         self._written = Written(output, Mixing(*mixing))
 
     def result(self) -> Tensor:
+        return self._settled().mean(1)
+
+    def carried(self, layer: int) -> list[Tensor]:
+        return [self._settled() if self._written else self._streams]
+
+    def _settled(self) -> Tensor:
         assert self._written
-        return self._connection.write(self._streams, *self._written).mean(1)
+        return self._connection.write(self._streams, *self._written)

@@ -61,7 +61,7 @@ def moe_experts(
     addend: Tensor | None = None,
 ) -> Tensor:
     """The mixture of the chosen experts' MLPs, plus `addend`. gate_up is [E, 2 * width, hidden],
-    and down is [E, hidden, width]."""
+    and down is [E, hidden, width]. Expert -1 is one that another rank holds: it adds nothing."""
     count, hidden, width = down.shape
     check_mixture(x, experts, weights, addend, hidden)
     require_dense("gate_up", gate_up, count, 2 * width, hidden)

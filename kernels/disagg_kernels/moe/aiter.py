@@ -53,8 +53,8 @@ def mixture(
         hidden_states=x,
         w1=gate_up,
         w2=down,
-        topk_weight=weights,
-        topk_ids=experts,
+        topk_weight=weights * (experts >= 0),
+        topk_ids=experts.clamp_min(0),
         activation=ActivationType.Silu,
         **quantization,
     )

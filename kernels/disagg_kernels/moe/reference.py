@@ -58,7 +58,7 @@ def mixture(
     addend: Tensor | None,
 ) -> Tensor:
     out = torch.zeros_like(x, dtype=torch.float32)
-    for expert in experts.unique().tolist():
+    for expert in experts[experts >= 0].unique().tolist():
         tokens, choices = torch.where(experts == expert)
         out.index_add_(0, tokens, mlp(expert, x[tokens]) * weights[tokens, choices, None])
     return (out if addend is None else out.add_(addend)).to(x.dtype)

@@ -162,15 +162,19 @@ def _grouped_matmul(
 
 @triton.jit
 def _combine(
-    outputs_ptr, addend_ptr, out_ptr, ACTIVE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-):
+    outputs_ptr, experts_ptr, addend_ptr, out_ptr,
+    ACTIVE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     lanes = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     if addend_ptr is not None:
         total += tl.load(addend_ptr + token * WIDTH + lanes, lanes < WIDTH)
     for choice in tl.static_range(ACTIVE):
-        total += tl.load(outputs_ptr + (token * ACTIVE + choice) * WIDTH + lanes, lanes < WIDTH)
+        pair, live = token * ACTIVE + choice, lanes < WIDTH
+        if experts_ptr is not None:
+            live &= tl.load(experts_ptr + pair) >= 0
+        total += tl.load(outputs_ptr + pair * WIDTH + lanes, live, 0.0)
     tl.store(out_ptr + token * WIDTH + lanes, total, lanes < WIDTH)
 
 
@@ -207,7 +211,7 @@ def moe_experts(
             target.shape[1], source.shape[1], *limit_constants(limit), tiling.m, tiling.n,
             tiling.k, described is not None, num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
-    return combine(outputs, active, addend, x.dtype)
+    return combine(outputs, active, addend, x.dtype, experts)
 
 
 def _describe(matrix: Tensor, outputs: int, tiling: Tiling) -> TensorDescriptor | None:
@@ -228,11 +232,19 @@ def sort_pairs(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return order, bounds
 
 
-def combine(outputs: Tensor, active: int, addend: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The sum of each token's rows of outputs [T * active, hidden]."""
+def combine(
+    outputs: Tensor,
+    active: int,
+    addend: Tensor | None,
+    dtype: torch.dtype,
+    experts: Tensor | None = None,
+) -> Tensor:
+    """The sum of each token's rows of outputs [T * active, hidden], but for those of expert -1."""
     tokens, hidden = len(outputs) // active, outputs.shape[1]
     out = outputs.new_empty(tokens, hidden, dtype=dtype)
-    _combine[(tokens, triton.cdiv(hidden, 1024))](outputs, addend, out, active, hidden, 1024)
+    _combine[(tokens, triton.cdiv(hidden, 1024))](
+        outputs, experts, addend, out, active, hidden, 1024
+    )
     return out
 
 

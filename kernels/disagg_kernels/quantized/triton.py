@@ -73,4 +73,4 @@ def quantised_experts(
     else:
         source = swiglu(gates, limit), None
     del gates  # as large as the outputs, which can then take its memory
-    return combine(product(source, down, second, weights), active, addend, x.dtype)
+    return combine(product(source, down, second, weights), active, addend, x.dtype, experts)

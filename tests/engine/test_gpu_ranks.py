@@ -1,0 +1,38 @@
+"""Ranks that share one GPU, over real NCCL and in CUDA graphs, give what one rank gives."""
+
+import pytest
+
+from disagg.common.layout import Layout
+from tests.oracle.tiny_models import prompt
+from tests.support.rank_processes import logprobs_of
+
+pytestmark = pytest.mark.gpu
+
+PROMPTS = [prompt(length, seed=length) for length in (131, 9, 47, 1, 60)]
+CASES = [
+    ("glm5_next", Layout(2)),
+    ("glm5_next", Layout(data=2, expert=True)),
+    ("glm5_next", Layout(pipeline=2)),
+    ("glm_moe_dsa", Layout(4)),
+    ("glm_moe_dsa", Layout(2, 2, expert=True)),
+    ("glm_moe_dsa", Layout(2, pipeline=2)),
+]
+
+
+@pytest.mark.parametrize(("family", "layout"), CASES, ids=str)
+def test_ranks_differ_from_one_by_no_more_than_its_bf16_error(checkpoint, family, layout):
+    folder, settings = checkpoint(family), dict(device="cuda", dtype="bfloat16")
+    exact, _ = logprobs_of(folder, PROMPTS)
+    one, _ = logprobs_of(folder, PROMPTS, **settings)
+    several, facts = logprobs_of(folder, PROMPTS, layout, **settings)
+    assert facts == dict(graphs=True, symmetric=layout.tensor > 1)
+    own_error, difference = (one - exact).abs(), (several - one).abs()
+    print(f"mean {difference.mean():.4f} of {own_error.mean():.4f}")
+    assert difference.mean() <= own_error.mean()
+
+
+@pytest.mark.parametrize(("family", "layout"), CASES[1::3], ids=str)
+def test_in_fp32_they_agree(checkpoint, family, layout):
+    folder = checkpoint(family)
+    several, facts = logprobs_of(folder, PROMPTS, layout, device="cuda", dtype="float32")
+    assert facts["graphs"] and (several - logprobs_of(folder, PROMPTS)[0]).abs().max() < 1e-3
