@@ -59,7 +59,7 @@ class LLM:
 
     def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
         config = _configure(str(model), settings)
-        folder = hub.locate(config.model)
+        config, folder = hub.pin(config)
         model_info = load_model_info(folder, config)[0]
         # Steps run on one thread of their own, so that Ctrl-C never lands inside one.
         self._thread = ThreadPoolExecutor(1, "engine")

@@ -37,4 +37,4 @@ class WorkerSpec(NamedTuple):
         from_the_hub = self.folder.parent.name == "snapshots"
         if self.folder.is_dir() and not (self.config.pools and from_the_hub):
             return self.folder
-        return hub.locate(self.config.model, self.folder.name)
+        return hub.locate(self.config.model, self.folder.name, self.config.download_dir)

@@ -1,39 +1,65 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import json
+import logging
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from disagg.common.errors import ModelError
+from disagg.common.settings import EngineConfig
 
+log = logging.getLogger(__name__)
+
+_Config = TypeVar("_Config", bound=EngineConfig)
 _INDEX = "model.safetensors.index.json"
 _SMALL = ["*.json", "*.jinja", "tiktoken.model"]
 _WANTED = [*_SMALL, "*.safetensors"]
 _OTHER_FORMATS = ["*/*", "consolidated*"]
 
 
-def locate(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
+def pin(config: _Config, *, weights: bool = True) -> tuple[_Config, Path]:
+    """Finds the model's folder. In the settings that it returns, each hub name has one commit, so
+    that no worker, however late it starts, fetches another."""
+    folder = locate(config.model, config.revision, config.download_dir, weights=weights)
+    if not _local_folder(config.model):
+        log.info("%s is at commit %s", config.model, folder.name)
+        config = replace(config, revision=folder.name)
+    if (tokenizer := locate_tokenizer(config)) and not _local_folder(str(config.tokenizer)):
+        log.info("the tokenizer %s is at commit %s", config.tokenizer, tokenizer.name)
+        config = replace(config, tokenizer_revision=tokenizer.name)
+    return config, folder
+
+
+def locate(
+    model: str, revision: str | None = None, cache: str | None = None, *, weights: bool = True
+) -> Path:
     """The model's folder, downloaded if need be. A host that runs no worker needs no `weights`."""
-    folder = _local_folder(model) or _from_hub(model, revision, weights)
+    folder = _local_folder(model) or _from_hub(model, revision, cache, weights)
     read_json(folder / "config.json")
     if weights:
         weight_files(folder)
     return folder.absolute()
 
 
-def locate_tokenizer(name: str) -> Path:
-    """The folder of --tokenizer, downloaded if need be. It need not hold a model."""
-    return _local_folder(name) or _from_hub(name, None, weights=False)
+def locate_tokenizer(config: EngineConfig) -> Path | None:
+    """The folder of any --tokenizer, downloaded if need be. It need not hold a model."""
+    if not (name := config.tokenizer):
+        return None
+    revision = config.tokenizer_revision or (config.revision if name == config.model else None)
+    return _local_folder(name) or _from_hub(name, revision, config.download_dir, weights=False)
 
 
-def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
+def read_config(
+    model: str, revision: str | None = None, cache: str | None = None
+) -> dict[str, Any]:
     """The model's config.json. Nothing else is downloaded, or need be there."""
     if folder := _local_folder(model):
         return read_json(folder / "config.json")
     from huggingface_hub import hf_hub_download
 
     try:
-        file = hf_hub_download(model, "config.json", revision=revision)
+        file = hf_hub_download(model, "config.json", revision=revision, cache_dir=cache)
     except Exception as error:
         raise _not_on_hub(model, error) from None
     return read_json(Path(file))
@@ -84,11 +110,13 @@ def _local_folder(model: str) -> Path | None:
     return None
 
 
-def _from_hub(name: str, revision: str | None, weights: bool) -> Path:
+def _from_hub(name: str, revision: str | None, cache: str | None, weights: bool) -> Path:
     from huggingface_hub import snapshot_download  # slow, and a sidecar has no use for it
 
     wanted = _WANTED if weights else _SMALL
-    options: dict[str, Any] = dict(allow_patterns=wanted, ignore_patterns=_OTHER_FORMATS)
+    options: dict[str, Any] = dict(
+        allow_patterns=wanted, ignore_patterns=_OTHER_FORMATS, cache_dir=cache
+    )
     try:
         folder = Path(snapshot_download(name, revision=revision, local_files_only=True, **options))
         if weights:

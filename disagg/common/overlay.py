@@ -29,7 +29,7 @@ def with_overrides(document: Mapping[str, Any], overrides: Mapping[str, Any]) ->
 
 @contextmanager
 def overlay(
-    folder: Path, overrides: Mapping[str, Any], tokenizer: str | None = None
+    folder: Path, overrides: Mapping[str, Any], tokenizer: Path | None = None
 ) -> Iterator[Path]:
     """A temporary folder of links to the checkpoint's files, with its own config.json and
     tokenizer. Whatever reads a checkpoint, transformers included, then sees the same model."""
@@ -38,10 +38,9 @@ def overlay(
         return
     files = {file.name: file for file in folder.iterdir() if file.name != "config.json"}
     if tokenizer:
-        source = hub.locate_tokenizer(tokenizer)
-        if not any((source / name).exists() for name in _VOCABULARIES):
+        if not any((tokenizer / name).exists() for name in _VOCABULARIES):
             raise ConfigError(f"--tokenizer {tokenizer} has no {' or '.join(_VOCABULARIES)}")
-        files |= {name: source / name for name in _TOKENIZER_FILES}
+        files |= {name: tokenizer / name for name in _TOKENIZER_FILES}
     document = with_overrides(hub.read_json(folder / "config.json"), overrides)
     with tempfile.TemporaryDirectory(prefix="disagg") as links:
         for name, file in files.items():

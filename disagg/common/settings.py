@@ -47,6 +47,10 @@ def parse_kernels(value: Any) -> dict[str, str]:
     return dict(str(item).split("=", 1) for item in items)
 
 
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
 def _absolute_if_folder(name: Any) -> Any:
     """Workers may have another working directory."""
     folder = Path(str(name)).expanduser()
@@ -95,6 +99,12 @@ class EngineConfig(_SharedConfig):
     """Settings of one worker's engine. A size of None is worked out from the worker's memory."""
 
     model: str = setting(MISSING, Group.MODEL, "A Hugging Face name or a folder.", verify=True)
+    revision: str | None = setting(
+        None, Group.MODEL, "The branch, tag or commit of a Hugging Face name.",
+        shown_default="main, as cached if it is", verify=True)
+    download_dir: Annotated[str, AfterValidator(_absolute)] | None = setting(
+        None, Group.MODEL, "The folder that downloads are cached in, on every node.",
+        shown_default="the Hugging Face cache", metavar="PATH", verify=True)
     device: Literal["auto", "cpu", "cuda"] = setting(
         "auto", Group.MODEL, "Where the model runs; cuda includes ROCm.", verify=True)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
@@ -108,6 +118,8 @@ class EngineConfig(_SharedConfig):
     tokenizer: Annotated[str, BeforeValidator(_absolute_if_folder)] | None = setting(
         None, Group.MODEL, "A Hugging Face name or a folder with another tokenizer and chat "
         "template.", shown_default="the model's")
+    tokenizer_revision: str | None = setting(
+        None, Group.MODEL, "The branch, tag or commit of --tokenizer.", shown_default="main")
 
     kernels: Literal["auto", "reference", "triton", "aiter"] = setting(
         "auto", Group.KERNELS, "The backend of all operations.", verify=True)
@@ -172,8 +184,8 @@ class GatewayConfig(_SharedConfig):
         16, Group.LISTENERS, "The largest HTTP body or gRPC message.")
     request_memory_mib: Count | None = setting(
         None, Group.LISTENERS, "The gateway's memory for all requests together; past it, they get "
-        "429.", shown_default="an eighth of its host's or container's memory, and at least 8 times "
-        "--max-request-mib")
+        "429.", shown_default="an eighth of its host's or container's free memory, and at least "
+        "8 times --max-request-mib")
 
     seed: NonNegativeInt | None = setting(
         None, Group.MODEL, "Seeds the sampling of requests that have no seed, in their order of "

@@ -117,7 +117,6 @@ REFUSED = [
     Rule("--kv-cache-memory-bytes X --num-gpu-blocks-override X",
          "size the KV cache with --cache-tokens or --gpu-memory-utilization"),
     Rule("--rope-scaling X --rope-theta X --hf-config-path X", "give the keys in --hf-overrides"),
-    Rule("--tokenizer-revision X", "download that revision, and give its folder as --tokenizer"),
     Rule("--skip-tokenizer-init", "leave the flag out; prompts may be token ids anyway"),
     Rule("--hf-token X", "set HF_TOKEN in the environment of every node"),
     Rule("--logprobs-mode X", "log-probabilities are the model's own; leave the flag out",

@@ -109,7 +109,7 @@ def load_model_info(folder: Path, config: ServeConfig) -> tuple[ModelInfo, Model
     """The model as the settings have it, and the same packed for sidecars."""
     name = next(iter(config.served_model_name), "") or config.model
     settings = name, config.chat_template, ModelOptions.of(config)
-    with overlay(folder, config.hf_overrides, config.tokenizer) as files:
+    with overlay(folder, config.hf_overrides, hub.locate_tokenizer(config)) as files:
         return ModelInfo.read(files, *settings), pack_model_files(files, *settings)
 
 

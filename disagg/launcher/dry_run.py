@@ -28,7 +28,9 @@ def dry_run(
         raise ConfigError(f"--request-tokens must be at least 1, not {request_tokens}")
     if gpu_memory_gib is not None and not 0 < gpu_memory_gib < math.inf:
         raise ConfigError(f"--gpu-memory must be a positive number of GiB, not {gpu_memory_gib}")
-    document = with_overrides(hub.read_config(config.model), config.hf_overrides)
+    document = with_overrides(
+        hub.read_config(config.model, config.revision, config.download_dir), config.hf_overrides
+    )
     positions = read_family(document)[1].count("max_position_embeddings")
     tokens = request_tokens or min(REQUEST_TOKENS, config.max_model_len or positions)
     memory = math.ceil(gpu_memory_gib * 2**30) if gpu_memory_gib else None

@@ -70,7 +70,7 @@ def run_service(config: ServeConfig, work: Work, *, brief: bool = True) -> Any:
     check_listeners(config)
     if not config.ray_address:
         check_port("127.0.0.1", config.controller_port, "--controller-port")
-    folder = hub.locate(config.model, weights=not config.pools)
+    config, folder = hub.pin(config, weights=not config.pools)
     model_info, files = load_model_info(folder, config)
     try:
         with ray_session(config.ray_address):

@@ -47,7 +47,7 @@ class Check(NamedTuple):
 
 def run_verification(config: ServeConfig) -> bool:
     """Starts a service, prints each check, and returns whether all passed."""
-    folder = hub.locate(config.model)
+    config, folder = hub.pin(config)
     document = with_overrides(hub.read_json(folder / "config.json"), config.hf_overrides)
     text = document.get("text_config") or document
     top_k = text.get("index_topk") or 0

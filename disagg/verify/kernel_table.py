@@ -44,7 +44,9 @@ def print_kernel_table(config: ServeConfig) -> bool:
 
 def _bind_kernels(config: ServeConfig, device: torch.device) -> Kernels:
     kernels = Kernels(device, config.kernels, config.kernel)
-    document = hub.read_config(config.model) if config.model else {}
+    document = (
+        hub.read_config(config.model, config.revision, config.download_dir) if config.model else {}
+    )
     document = with_overrides(document, config.hf_overrides)
     dtype = choose_dtype(config.dtype, device.type == "cpu", document)
     if config.model:

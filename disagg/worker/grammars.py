@@ -28,7 +28,7 @@ class Grammars:
 
     @classmethod
     def load(cls, config: EngineConfig, folder: Path, vocab_size: int) -> "Grammars":
-        with overlay(folder, config.hf_overrides, config.tokenizer) as files:
+        with overlay(folder, config.hf_overrides, hub.locate_tokenizer(config)) as files:
             return cls.read(files, vocab_size)
 
     @classmethod

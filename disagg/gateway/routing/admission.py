@@ -5,12 +5,11 @@ import resource
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Self, TypeVar
 
 import grpc
-import psutil
 
+from disagg.common.host_memory import available_memory
 from disagg.common.rpc import CallError
 from disagg.common.settings import GatewayConfig
 
@@ -18,7 +17,6 @@ T = TypeVar("T")
 
 # Each class of size has its own threads, so that a request never waits behind far larger ones.
 LARGE_BYTES, HUGE_BYTES = 64 << 10, 4 << 20
-_CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
 class Budget:
@@ -53,7 +51,9 @@ class Reservation:
 class Admission:
     def __init__(self, config: GatewayConfig) -> None:
         self.max_request_bytes = config.max_request_mib << 20
-        mib = config.request_memory_mib or max(_memory_limit() >> 23, 8 * config.max_request_mib)
+        mib = config.request_memory_mib or max(
+            _available_memory() // 8 >> 20, 8 * config.max_request_mib
+        )
         full = f"the gateway's memory for requests is full (--request-memory-mib {mib})"
         self.memory = Budget(mib << 20, full)
         # Room for the largest request, whose objects count too.
@@ -123,9 +123,6 @@ def release(error: BaseException | None) -> None:
         error.__traceback__, error = None, error.__cause__ or error.__context__
 
 
-def _memory_limit() -> int:
-    """The least of the host's memory, the container's limit and the process's own."""
-    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)]
-    texts = [file.read_text().strip() for file in map(Path, _CGROUP_LIMITS) if file.exists()]
-    limits += [int(text) for text in texts if text.isdecimal()]
-    return min(limit for limit in (*limits, psutil.virtual_memory().total) if limit > 0)
+def _available_memory() -> int:
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
+    return min([available_memory(), *(n for n in limits if n != resource.RLIM_INFINITY)])
