@@ -11,13 +11,13 @@ from typing import Any, Self, TypedDict, Unpack
 
 import grpc
 
+from disagg.common.loopback import local_host
 from disagg.v1 import inference_pb2 as pb
 from disagg.v1.inference_pb2_grpc import InferenceStub
 
 __all__ = ["AsyncClient", "Client", "Completion", "Options", "Prompt", "RequestError"]
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-_CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 
 # Text, token ids, or chat messages with ChatMessage's fields.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -96,11 +96,13 @@ class _Connection:
         if api_key and not re.fullmatch(r"[!-~]+", api_key.strip()):  # gRPC's error would quote it
             raise ValueError("api_key: a key is printable ASCII characters, with no spaces")
         self._metadata = (("authorization", f"Bearer {api_key.strip()}"),) if api_key else ()
+        proxied = int(not local_host(address))
+        options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", proxied)]
         if tls is False or tls is None:
-            self._channel = self._api.insecure_channel(address, _CHANNEL_OPTIONS)
+            self._channel = self._api.insecure_channel(address, options)
         else:
             trust = grpc.ssl_channel_credentials(None if tls is True else Path(tls).read_bytes())
-            self._channel = self._api.secure_channel(address, trust, _CHANNEL_OPTIONS)
+            self._channel = self._api.secure_channel(address, trust, options)
         self._stub = InferenceStub(self._channel)
 
     @contextmanager

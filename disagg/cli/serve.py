@@ -42,7 +42,8 @@ def serve(
     with contextlib.suppress(KeyboardInterrupt):
         from disagg.launcher.service import serve_until_signalled
 
-        serve_until_signalled(settings, partial(ServeConfig.load, config, flags), _print_ready)
+        reread = partial(ServeConfig.load, config, flags)
+        serve_until_signalled(settings, config, reread, _print_ready)
 
 
 @with_flags(declared(SidecarConfig))

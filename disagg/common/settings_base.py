@@ -87,6 +87,10 @@ class Settings:
     @field_validator("*", mode="wrap")
     @classmethod
     def _name_the_flag(cls, value: Any, validate: Callable[[Any], Any], at: ValidationInfo) -> Any:
+        items = value if isinstance(value, list | tuple) else [value]
+        # As from an unset shell variable. `disagg verify --kernels` has no model.
+        if at.field_name != "model" and any(type(x) is str and not x.strip() for x in items):
+            raise ConfigError(f"{flag(str(at.field_name))} is empty: give a value, or leave it out")
         try:
             return validate(value)
         except ValidationError as errors:

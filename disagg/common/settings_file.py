@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from disagg.common.errors import ConfigError
-from disagg.common.settings_base import JsonObject
+from disagg.common.settings_base import Group, JsonObject, about
 from disagg.common.spellings import Fields, accepted_names
 
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -34,6 +34,8 @@ def read_settings(file: Path | None, fields: Fields) -> dict[str, Any]:
             raise ConfigError(f"{where}: unknown key {key.value!r}; did you mean {nearest!r}?")
         if name in values:
             raise ConfigError(f"{where}: {name} is given twice")
+        if name in fields and about(fields[name]).group is Group.SECURITY and node.value == "":
+            raise ConfigError(f"{where}: {name} is empty: give a value, or leave it out")
         values[name] = _plain(node, as_json=name in fields and fields[name].type is JsonObject)
     return {name: value for name, value in values.items() if value is not None}
 

@@ -107,7 +107,7 @@ class Gateway:
 
     async def _listen_for_http(self) -> str:
         config, tls = self._config, self.auth.tls.context() if self.auth.tls else None
-        self.http_port: int | None = None
+        self.http_sockets: list[tuple[str, int]] = []  # IP addresses and ports
         if config.http_socket:
             path = socket_path(config.http_socket)
             await web.UnixSite(self._http, path, ssl_context=tls, backlog=_BACKLOG).start()
@@ -115,8 +115,8 @@ class Gateway:
         await web.TCPSite(
             self._http, config.host, config.http_port, ssl_context=tls, backlog=_BACKLOG
         ).start()
-        self.http_port = port = self._http.addresses[0][1]
-        return rpc.join_address(config.host, port)
+        self.http_sockets = [address[:2] for address in self._http.addresses]
+        return rpc.join_address(config.host, self.http_sockets[0][1])
 
     async def _listen_for_grpc(self) -> str:
         if self._config.grpc_socket:

@@ -12,8 +12,9 @@ import httpx
 
 from disagg.common.credentials import checked_key, read_secret
 from disagg.common.errors import DisaggError
+from disagg.common.loopback import local_host
 from disagg.common.rpc import GRPC_HEADER, join_address
-from disagg.launcher.local_secret import local_port, own_secret_file
+from disagg.launcher.local_secret import own_secret
 
 DEFAULT_ADDRESS = "127.0.0.1:8000"
 TIMEOUT, POLL_SECONDS = 30, 0.25
@@ -54,7 +55,7 @@ class GatewayHttp:
         told = urllib.parse.unquote(self._call("health", None, None).headers.get(GRPC_HEADER, ""))
         if not told:
             raise DisaggError(f"no gateway answers at {self.url}: it names no gRPC address")
-        if self.url.startswith("unix:") or (told.startswith("unix:") and local_port(self.url)):
+        if self.url.startswith("unix:") or (told.startswith("unix:") and local_host(self.url)):
             return told
         if told.startswith("unix:"):
             raise DisaggError(f"the gateway at {self.url} serves gRPC only on its own host")
@@ -62,8 +63,8 @@ class GatewayHttp:
 
     def cluster_secret(self, file: Path | None) -> str:
         """The secret in `file`, or else that of this user's own service at this address."""
-        if file := file or own_secret_file(self.url):
-            return read_secret(file)
+        if secret := read_secret(file) if file else own_secret(self.url):
+            return secret
         raise DisaggError(
             f"no `disagg serve` of yours is ready on this host at {self.url}: check --address, "
             "or give the --cluster-secret-file that it was started with"
@@ -92,7 +93,7 @@ class GatewayHttp:
             transport = httpx.HTTPTransport(self._tls or True, uds=path)
             target = f"{'https' if self._tls else 'http'}://localhost/{route}"
         headers = {"Authorization": f"Bearer {checked_key(key, '--api-key')}"} if key else {}
-        tls, proxied = self._tls or ssl.create_default_context(), not local_port(url)
+        tls, proxied = self._tls or ssl.create_default_context(), not local_host(url)
         try:
             with httpx.Client(verify=tls, transport=transport, trust_env=proxied) as client:
                 method = "GET" if body is None else "POST"

@@ -1,55 +1,64 @@
-"""Shares a service's random cluster secret with its user's other commands on this host."""
+"""Shares a service's random cluster secret with its user's other commands on this host.
 
+The service answers on an abstract Unix socket named after each of its addresses, and each end
+checks that the other is the same user. Such a socket is no file, and it ends with its process.
+"""
+
+import asyncio
 import contextlib
 import hashlib
 import logging
 import os
-import tempfile
-import urllib.parse
-from collections.abc import Iterator
-from pathlib import Path
+import socket
+import struct
+from collections.abc import AsyncIterator
+
+from disagg.common.loopback import local_host
 
 log = logging.getLogger(__name__)
 
-_THIS_HOST = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
+ANY_HOST = "*"
+_TIMEOUT_SECONDS = 10
 
 
-def secret_file(listener: int | str) -> Path:
-    """The secret's file for the service at a port, or at unix:PATH."""
-    if isinstance(listener, str):
-        path = os.path.realpath(listener.removeprefix("unix:"))
-        listener = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
-    return Path(tempfile.gettempdir(), f"disagg-{os.getuid()}-{listener}.secret")
+@contextlib.asynccontextmanager
+async def shared_with_this_user(secret: str, listeners: set[str]) -> AsyncIterator[None]:
+    """`listeners` are unix:PATH, or HOST:PORT with an IP address or ANY_HOST."""
 
+    def answer(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if _is_this_user(writer.get_extra_info("socket")):
+            writer.write(secret.encode())
+        writer.close()
 
-def local_port(url: str) -> int | None:
-    """The URL's port if it is on this host, else None."""
-    try:
-        parts = urllib.parse.urlsplit(url)
-        return parts.port if parts.hostname in _THIS_HOST else None
-    except ValueError:
-        return None
-
-
-def own_secret_file(url: str) -> Path | None:
-    """The secret's file, if this user's service has its HTTP gateway or controller at `url`."""
-    listener = url if url.startswith("unix:") else local_port(url)
-    return file if listener and (file := secret_file(listener)).exists() else None
-
-
-@contextlib.contextmanager
-def shared_with_this_user(secret: str, listener: int | str) -> Iterator[None]:
-    """Keeps the secret in a file that only this user can read."""
-    file = secret_file(listener)
-    try:
-        file.unlink(missing_ok=True)
-        # Exclusive, so that it is never written through a link or a file that someone planted.
-        with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as stream:
-            stream.write(secret)
-    except OSError as error:
-        log.warning("cannot write %s (%s): scale needs --cluster-secret-file", file, error.strerror)
-    try:
+    with contextlib.ExitStack() as servers:
+        for listener in listeners:
+            try:
+                servers.callback((await asyncio.start_unix_server(answer, _name(listener))).close)
+            except OSError as error:
+                message = "cannot share the cluster secret (%s): scale needs --cluster-secret-file"
+                log.warning(message, error.strerror)
         yield
-    finally:
-        with contextlib.suppress(OSError):
-            file.unlink()
+
+
+def own_secret(address: str) -> str | None:
+    """The secret, if this user's service has its HTTP gateway or its controller at `address`."""
+    host, port = local_host(address), address.rpartition(":")[2]
+    listeners = [f"{host}:{port}", f"{ANY_HOST}:{port}"] if host else []
+    for listener in [address] if address.startswith("unix:") else listeners:
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as service:
+            service.settimeout(_TIMEOUT_SECONDS)
+            service.connect(_name(listener))
+            if _is_this_user(service):
+                return service.recv(4096).decode() or None
+    return None
+
+
+def _name(listener: str) -> str:
+    if listener.startswith("unix:"):
+        listener = os.path.realpath(listener.removeprefix("unix:"))
+    return f"\0disagg-{os.getuid()}-{hashlib.sha256(os.fsencode(listener)).hexdigest()[:32]}"
+
+
+def _is_this_user(connection: socket.socket) -> bool:
+    peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    return struct.unpack("iII", peer)[1] == os.geteuid()

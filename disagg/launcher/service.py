@@ -1,7 +1,6 @@
 """Starts and stops a whole service: Ray, the controller, the workers and a gateway."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import signal
@@ -28,7 +27,7 @@ from disagg.gateway.process import tune_process
 from disagg.gateway.routing.registry import WorkerRegistry
 from disagg.gateway.server import Gateway
 from disagg.launcher.config_watch import resize_with_the_file
-from disagg.launcher.local_secret import shared_with_this_user
+from disagg.launcher.local_secret import ANY_HOST, shared_with_this_user
 from disagg.launcher.signals import SIGNALS, cancel_on_signals
 from disagg.v1.controller_pb2 import WORKER_STATE_FAILED, WORKER_STATE_READY, ModelFiles
 
@@ -38,24 +37,29 @@ Work = Callable[[Gateway], Coroutine[Any, Any, Any]]
 
 
 def serve_until_signalled(
-    config: ServeConfig, reread: Callable[[], ServeConfig], on_ready: Callable[[Gateway], None]
+    config: ServeConfig,
+    file: Path | None,
+    reread: Callable[[], ServeConfig],
+    on_ready: Callable[[Gateway], None],
 ) -> None:
-    """Runs `disagg serve`. `reread` loads the configuration again, for --watch-config."""
+    """Runs `disagg serve`. `reread` loads `file` and the flags again, for --watch-config."""
 
     async def serve(gateway: Gateway) -> None:
-        controller_port = int(gateway.core.fleet.controller.rpartition(":")[2])
-        secret = gateway.auth.cluster.secret
-        with contextlib.ExitStack() as shared:
-            if not config.cluster_secret_file:
-                for listener in (gateway.http_port or gateway.http_address, controller_port):
-                    shared.enter_context(shared_with_this_user(secret, listener))
+        listeners = set() if config.cluster_secret_file else _local_listeners(gateway)
+        async with shared_with_this_user(gateway.auth.cluster.secret, listeners):
             on_ready(gateway)
-            if config.watch_config:
-                await resize_with_the_file(gateway.core.fleet, config, reread)
+            if config.watch_config and file:
+                await resize_with_the_file(gateway.core.fleet, config, file, reread)
             await asyncio.Event().wait()
 
-    os.environ.pop(API_KEY_VARIABLE, None)  # or every process of a private Ray would inherit it
     run_service(config, serve, brief=False)
+
+
+def _local_listeners(gateway: Gateway) -> set[str]:
+    """Where `scale` finds the HTTP gateway, and a sidecar the controller."""
+    everywhere = "0.0.0.0", "::"
+    ports = {f"{ANY_HOST if ip in everywhere else ip}:{port}" for ip, port in gateway.http_sockets}
+    return {gateway.core.fleet.controller, *(ports or [gateway.http_address])}
 
 
 def run_service(config: ServeConfig, work: Work, *, brief: bool = True) -> Any:
@@ -67,6 +71,7 @@ def run_service(config: ServeConfig, work: Work, *, brief: bool = True) -> Any:
     log_to_stderr("gateway", config)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     auth = Authentication.read(config)
+    os.environ.pop(API_KEY_VARIABLE, None)  # or every process of a private Ray would inherit it
     check_listeners(config)
     if not config.ray_address:
         check_port("127.0.0.1", config.controller_port, "--controller-port")

@@ -13,23 +13,24 @@ from disagg.gateway.api.authentication import Authentication
 from disagg.gateway.api.listeners import check_listeners
 from disagg.gateway.process import tune_process
 from disagg.gateway.server import Gateway
-from disagg.launcher.local_secret import own_secret_file
+from disagg.launcher.local_secret import own_secret
 from disagg.launcher.signals import cancel_on_signals
 
 
 def run_sidecar(config: SidecarConfig, on_ready: Callable[[Gateway], None]) -> None:
     """Serves until SIGINT or SIGTERM, then drains and raises CancelledError."""
-    if not config.cluster_secret_file:
-        if not (file := own_secret_file(f"//{config.controller}")):
-            raise ConfigError(
-                f"no `disagg serve` of yours is ready on this host with its controller at "
-                f"{config.controller}: check --controller, or give the fleet's "
-                "--cluster-secret-file"
-            )
-        config = replace(config, cluster_secret_file=str(file))
+    secret = None if config.cluster_secret_file else own_secret(config.controller)
+    if not (secret or config.cluster_secret_file):
+        raise ConfigError(
+            f"no `disagg serve` of yours is ready on this host with its controller at "
+            f"{config.controller}: check --controller, or give the fleet's "
+            "--cluster-secret-file"
+        )
     config = with_log_format(config)
     log_to_stderr("sidecar", config)
     auth = Authentication.read(config)
+    if secret:
+        auth = auth._replace(cluster=replace(auth.cluster, secret=secret))
     check_listeners(config)
     uvloop.run(_serve(config, auth, on_ready))
 

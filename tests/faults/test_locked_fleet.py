@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from disagg.client import Client, RequestError
+from disagg.launcher.local_secret import own_secret
 from tests.support.certificates import issue
 from tests.support.service import alive, disagg, serving
 from tests.support.tokenizer import with_tokenizer
@@ -57,7 +58,7 @@ def test_a_locked_fleet_serves_fails_over_and_tells_nothing(checkpoint, tmp_path
         )
         assert scaled.returncode == 0, scaled
 
-        assert not service.secret_file().exists()
+        assert not own_secret(service.http_address)
         processes = alive(service.descendants())
         commands = " ".join(word for process in processes for word in process.cmdline())
         told = service.output() + commands + service.get("metrics", ca)[1] + json.dumps(status)

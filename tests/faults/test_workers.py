@@ -4,7 +4,6 @@ restart. How soon each fault is noticed is measured by benchmarks/chaos.py."""
 import os
 import re
 import signal
-import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -12,6 +11,7 @@ import psutil
 import pytest
 
 from disagg.client import RequestError
+from disagg.launcher.local_secret import own_secret
 from tests.oracle.tiny_models import prompt
 from tests.support.faults import CASES, DEADLY, HOLDS_THE_GIL, rigged
 from tests.support.service import alive, wait_for
@@ -26,7 +26,7 @@ def shared(checkpoint, tmp_path_factory):
     flags = "--max-seqs", SLOTS, "--step-timeout-seconds", 30
     with rigged(checkpoint("glm5_next"), tmp_path_factory.mktemp("faults"), *flags) as rig:
         yield rig
-    assert not rig.service.secret_file().exists()
+    assert not own_secret(rig.service.http_address)
 
 
 @pytest.fixture
@@ -94,8 +94,7 @@ def test_a_stream_outlives_the_loss_of_every_worker(rig):
     assert restarts(rig) == before + 2
 
 
-def test_the_controller_needs_the_secret_which_only_this_user_can_read(rig):
-    assert stat.S_IMODE(rig.service.secret_file().stat().st_mode) == 0o600
+def test_the_controller_needs_the_secret(rig):
     with grpc.insecure_channel(rig.service.status()["controller"]["address"]) as channel:
         for method in ("Watch", "Scale", "Restart"):
             call = channel.unary_stream(f"/disagg.v1.Controller/{method}")(b"")

@@ -154,7 +154,7 @@ def test_bad_keys_and_certificates_are_named_and_never_quoted(tmp_path):
 
     ours, theirs = issue(tmp_path, "ours"), issue(tmp_path, "theirs", "DNS:elsewhere")
     cases = [
-        (dict(api_key=("",)), "--api-key: a key is"),
+        (dict(api_key=("",)), "--api-key is empty"),
         (dict(api_key=("hush hush",)), "--api-key: a key is"),
         (dict(api_key_file=file("# none yet\n")), "holds no key"),
         (dict(api_key_file=file("fine\nhushé\n")), "line 2: a key is"),
@@ -178,7 +178,7 @@ def test_bad_keys_and_certificates_are_named_and_never_quoted(tmp_path):
 @on_a_loop
 async def test_a_malformed_http_request_is_not_logged(checkpoint, caplog):
     async with local_fleet(checkpoint("llama")) as fleet:
-        reader, writer = await asyncio.open_connection("127.0.0.1", fleet.gateway.http_port)
+        reader, writer = await asyncio.open_connection(*fleet.gateway.http_sockets[0])
         writer.write(b"GET /status HTTP/1.1\r\nAuthorization: Bearer hush\x01\r\n\r\n")
         assert b" 400 " in await reader.readline()
         writer.close()

@@ -16,7 +16,6 @@ import urllib.request
 import psutil
 
 from disagg.client import Client
-from disagg.launcher.local_secret import secret_file
 
 DISAGG = [sys.executable, "-m", "disagg"]
 
@@ -93,10 +92,6 @@ class Service:
             return status["settled"] and set(held) == {("ready", 0, 0)}
 
         wait_for(idle)
-
-    def secret_file(self):
-        """Where it leaves a random cluster secret for this user's other commands."""
-        return secret_file(int(self.http_address.rpartition(":")[2]))
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)

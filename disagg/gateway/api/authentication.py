@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import os
 import socket
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from disagg.common import credentials
 from disagg.common.credentials import ClusterCredentials, KeyCheck, TlsFiles
 from disagg.common.errors import ConfigError
-from disagg.common.settings import GatewayConfig
+from disagg.common.settings import API_KEY_VARIABLE, GatewayConfig
 from disagg.gateway.api.origins import BrowserPolicy
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,11 @@ class Authentication(NamedTuple):
         keys = [credentials.checked_key(key, "--api-key") for key in config.api_key]
         if config.api_key_file is not None:
             keys += credentials.read_keys(Path(config.api_key_file))
+        is_blank = not os.environ.get(API_KEY_VARIABLE, "unset").strip()
+        if is_blank and not (keys or config.allow_unauthenticated):
+            raise ConfigError(
+                f"{API_KEY_VARIABLE} is empty: give it a key, or unset it to ask for none"
+            )
         if tls := credentials.tls_files(config, "tls_cert", "tls_key"):
             tls.context()
         is_local = bool(config.grpc_socket and config.http_socket) or _is_loopback(config.host)

@@ -68,14 +68,19 @@ def renderer_for(
         return ChatRenderer(fmt or format_for(family, ""), render, render)
     tool_source = sources.get("tool_use", source)
     fmt = fmt or format_for(family, tool_source)
+
+    def unusable(problem: str) -> ChatRenderer:
+        if template_file:
+            raise ConfigError(f"the chat template {problem}") from None
+        refuse = _refusing(f"the chat template {problem}")  # text and tokens can still be served
+        return ChatRenderer(fmt, refuse, refuse)
+
+    if not (source.strip() and tool_source.strip()):
+        return unusable("is empty")
     try:
         templates = {text: Template(text, settings, fmt) for text in {source, tool_source}}
     except jinja2.TemplateSyntaxError as error:
-        message = f"the chat template is not valid at line {error.lineno}: {error.message}"
-        if template_file:
-            raise ConfigError(message) from None
-        refuse = _refusing(message)  # text and tokens can still be served
-        return ChatRenderer(fmt, refuse, refuse)
+        return unusable(f"is not valid at line {error.lineno}: {error.message}")
     traits = fmt.think_close in source, "developer" in source
     return ChatRenderer(fmt, templates[source], templates[tool_source], *traits)
 
