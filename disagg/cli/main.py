@@ -1,4 +1,4 @@
-"""The entry point of the `disagg` command."""
+"""The `disagg` command and its subcommands."""
 
 import sys
 from typing import Annotated

@@ -1,6 +1,7 @@
 """Cleans up after a private Ray whose owner was killed: Ray's agents would stay for a minute.
 
-Arguments: Ray's folder, then its process ids. The owner holds the other end of standard input.
+Its argument is Ray's folder. The owner holds the other end of standard input, and writes Ray's
+process ids there once they have started.
 """
 
 import contextlib
@@ -21,14 +22,12 @@ def end(processes: Iterable[psutil.Process]) -> None:
 
 
 def main() -> None:
-    folder, *pids = sys.argv[1:]
     processes = []
-    for pid in pids:
+    for pid in sys.stdin:
         with contextlib.suppress(psutil.NoSuchProcess):
             processes.append(psutil.Process(int(pid)))
-    sys.stdin.read()
     end(processes)
-    shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(sys.argv[1], ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,16 @@
-"""Queries of Ray's nodes and of where a worker runs. Two calls here are private to Ray."""
+"""Queries of Ray's nodes and of where a worker runs. Three calls here are private to Ray."""
 
+import os
 from typing import Any
 
 import ray
 from ray._private.state import state
+from ray._private.worker import global_worker
 
 from disagg.cluster.ray.placement_groups import nodes_of_group
 from disagg.cluster.ray.worker_actor import find_actor
+
+_LEAST_FREE_BYTES = 64 << 10
 
 
 def node_resources() -> dict[str, dict[str, float]]:
@@ -31,6 +35,21 @@ def nodes_of(worker: str) -> list[str]:
 
 def is_placed(actor: Any) -> bool:
     return _record(actor).get("State") == "ALIVE"
+
+
+def restarts_of(actor: Any) -> int:
+    """How often Ray has started the actor's process again."""
+    return int(_record(actor).get("NumRestarts", 0))
+
+
+def full_folder() -> str:
+    """Ray's folder on this node if it has no room, without which no actor can start; else ""."""
+    folder = global_worker.node.get_temp_dir_path()
+    disk = os.statvfs(folder)
+    is_full = disk.f_bavail * disk.f_frsize < _LEAST_FREE_BYTES or (
+        disk.f_files and not disk.f_favail
+    )
+    return folder if is_full else ""
 
 
 def _record(actor: Any) -> dict[str, Any]:

@@ -12,11 +12,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 import psutil
 
 from disagg.cluster.ray import cleanup
 from disagg.common.errors import ConfigError
+from disagg.common.import_path import is_trusted
 
 _LOOPBACK_ONLY = {
     # Otherwise Ray learns its address by aiming a socket at a public resolver, and binds that.
@@ -26,7 +28,7 @@ _LOOPBACK_ONLY = {
     "RAY_enable_metrics_collection": "0",
 }
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's least; nothing of ours passes through it
-_LONGEST_TEMP_ROOT = 24  # Ray's sockets lie below it, and their paths may have 107 bytes
+_LONGEST_TEMP_ROOT = 22  # Ray's sockets lie below it, and their paths may have 107 bytes
 
 
 def ray_session(address: str | None) -> contextlib.AbstractContextManager[None]:
@@ -41,7 +43,7 @@ def _joined(address: str) -> Iterator[None]:
     import ray
 
     try:
-        ray.init(address, namespace=_namespace(), logging_level=logging.ERROR)
+        _init(address)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         reason = str(error).split("\n")[0]
         raise ConfigError(f"--ray-address {address}: {reason}") from None
@@ -66,30 +68,61 @@ def _private() -> Iterator[None]:
     services.ConsolePopen = functools.partial(subprocess.Popen, start_new_session=True)  # type: ignore
 
     root = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_ROOT else "/tmp"
-    earlier = set(psutil.Process().children(recursive=True))
+    with contextlib.ExitStack() as stack:
+        # Ray opens its own folder to everyone, so that lies inside one of mode 700.
+        folder = tempfile.TemporaryDirectory(prefix="disagg", dir=root, ignore_cleanup_errors=True)
+        home = stack.enter_context(folder)
+        command = [sys.executable, "-P", cleanup.__file__, home]
+        cleaner = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        stack.enter_context(cleaner)  # it acts when its pipe closes
+        earlier = set(psutil.Process().children(recursive=True))
 
-    def started() -> set[psutil.Process]:
-        return set(psutil.Process().children(recursive=True)) - earlier
+        def started() -> set[psutil.Process]:
+            return set(psutil.Process().children(recursive=True)) - earlier
 
-    with tempfile.TemporaryDirectory(prefix="disagg", dir=root, ignore_cleanup_errors=True) as home:
         try:
-            ray.init(
-                "local",
-                namespace=_namespace(),
-                include_dashboard=False,
-                object_store_memory=_OBJECT_STORE_BYTES,
-                logging_level=logging.ERROR,
-                _temp_dir=home,
-            )
-            pids = [str(process.pid) for process in started()]
-            command = [sys.executable, "-m", cleanup.__name__, home, *pids]
-            # Kept in a variable: it acts when its pipe closes.
-            _cleaner = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+            with _temporary_files_in(home):
+                _init(
+                    "local",
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    _temp_dir=f"{home}/r",
+                )
+            assert cleaner.stdin
+            cleaner.stdin.write(b"".join(b"%d\n" % process.pid for process in started()))
+            cleaner.stdin.flush()
             yield
         finally:
             processes = started()
             ray.shutdown()
             cleanup.end(processes)  # Ray's agents and workers outlive its shutdown by seconds
+
+
+def _init(address: str, **options: Any) -> None:
+    import ray
+    from ray.job_config import JobConfig
+
+    class WithoutWorkingFolder(JobConfig):
+        """Ray 2.61 puts the driver's working folder first on every actor's import path."""
+
+        def _serialize(self) -> Any:
+            self._py_driver_sys_path[:] = filter(is_trusted, self._py_driver_sys_path)
+            return super()._serialize()
+
+    job = WithoutWorkingFolder()
+    ray.init(
+        address, namespace=_namespace(), job_config=job, logging_level=logging.ERROR, **options
+    )
+
+
+@contextlib.contextmanager
+def _temporary_files_in(folder: str) -> Iterator[None]:
+    """For the processes started meanwhile, so that a killed one leaves nothing elsewhere."""
+    before, os.environ["TMPDIR"] = tempfile.gettempdir(), folder
+    try:
+        yield
+    finally:
+        os.environ["TMPDIR"] = before
 
 
 def _namespace() -> str:

@@ -15,7 +15,7 @@ import ray
 
 from disagg.cluster.handshake import admit_worker
 from disagg.cluster.ray.fleet_state import FleetState
-from disagg.cluster.ray.nodes import is_placed
+from disagg.cluster.ray.nodes import full_folder, is_placed, restarts_of
 from disagg.cluster.ray.placement_groups import remove_group
 from disagg.cluster.ray.worker_actor import find_actor, worker_actor
 from disagg.cluster.spec import WorkerSpec
@@ -33,6 +33,7 @@ PROGRESS_SECONDS = 0.5
 # A broken call may be the controller's own fault, so the worker gets this long to answer anew.
 RECONNECT_SECONDS = 3.0
 KILL_SECONDS = 15.0
+CRASH_LOOP_RESTARTS = 3
 
 _DIED = "died"
 
@@ -101,6 +102,8 @@ class WorkerSupervisor:
             self.member.endpoint.CopyFrom(endpoint)
             self._state.set_state(self.member, pb.WORKER_STATE_READY)
             return True
+        if folder := full_folder():
+            reason += f". The disk of Ray's temporary folder {folder} is full (TMPDIR)"
         self._state.set_state(self.member, pb.WORKER_STATE_FAILED, reason)
         return False
 
@@ -133,7 +136,7 @@ class WorkerSupervisor:
     async def _read_progress(self, actor: Any) -> None:
         try:
             async with asyncio.timeout(self._timeout):
-                self.member.progress = await _progress_of(actor)
+                self.member.progress = await _progress_of(actor, self.member.id)
         except TimeoutError:
             raise _CannotServe(
                 f"{self.member.id} has not answered for {self._timeout} s while starting: it is "
@@ -186,11 +189,17 @@ class WorkerSupervisor:
         return _DIED if answer == "refused" else "is frozen or cut off; killing it"
 
 
-async def _progress_of(actor: Any) -> float:
+async def _progress_of(actor: Any, name: str) -> float:
+    restarts = None
     while True:
         # Ray fails a call that finds the actor restarting. Its own retries would each be logged.
         with contextlib.suppress(ray.exceptions.ActorUnavailableError):
             return await actor.progress.remote()
+        restarts = restarts_of(actor) if restarts is None else restarts
+        if restarts_of(actor) - restarts >= CRASH_LOOP_RESTARTS:
+            raise _CannotServe(
+                f"{name}'s process keeps dying as it starts; see its node's disk and Ray's logs"
+            )
         await asyncio.sleep(0.1)
 
 
