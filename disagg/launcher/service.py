@@ -1,6 +1,7 @@
 """Starts and stops a whole service: Ray, the controller, the workers and a gateway."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import signal
@@ -28,7 +29,7 @@ from disagg.gateway.routing.registry import WorkerRegistry
 from disagg.gateway.server import Gateway
 from disagg.launcher.config_watch import resize_with_the_file
 from disagg.launcher.local_secret import ANY_HOST, shared_with_this_user
-from disagg.launcher.signals import SIGNALS, cancel_on_signals
+from disagg.launcher.signals import SIGNALS, cancel_on_signals, no_signal_lost
 from disagg.v1.controller_pb2 import WORKER_STATE_FAILED, WORKER_STATE_READY, ModelFiles
 
 log = logging.getLogger(__name__)
@@ -78,7 +79,9 @@ def run_service(config: ServeConfig, work: Work, *, brief: bool = True) -> Any:
     config, folder = hub.pin(config, weights=not config.pools)
     model_info, files = load_model_info(folder, config)
     try:
-        with ray_session(config.ray_address):
+        with contextlib.ExitStack() as session:
+            with no_signal_lost():
+                session.enter_context(ray_session(config.ray_address))
             try:
                 return uvloop.run(_run(config, folder, model_info, files, auth, work))
             finally:

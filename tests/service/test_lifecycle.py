@@ -1,5 +1,6 @@
 """Starting, stopping and losing processes."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -8,6 +9,7 @@ import socket
 
 import pytest
 
+from disagg.launcher.signals import no_signal_lost
 from tests.support.service import DISAGG, alive, disagg, serving, wait_for
 
 
@@ -84,7 +86,14 @@ def test_two_services_do_not_meet_and_a_killed_one_leaves_nothing(checkpoint):
         assert first.workers() == before
 
 
-@pytest.mark.parametrize("processes", [1, 6], ids=["Ray is starting", "workers are loading"])
+def test_a_signal_whose_exception_is_dropped_still_stops_the_start_up():
+    with no_signal_lost():
+        pass
+    with pytest.raises(KeyboardInterrupt), no_signal_lost(), contextlib.suppress(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize("processes", [2, 7], ids=["Ray is starting", "workers are loading"])
 def test_sigterm_during_start_up(checkpoint, processes):
     with serving(checkpoint("llama"), ready=False) as service:
         wait_for(lambda: len(service.descendants()) >= processes)
