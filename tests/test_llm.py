@@ -26,7 +26,7 @@ GREEDY = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True)
 ALONE = """
 import sys, disagg, psutil
 assert not {"torch", "grpc", "pydantic"} & set(sys.modules)
-llm = disagg.LLM(sys.argv[1], device="cpu", cache_tokens=256, trust_remote_code=True)
+llm = disagg.LLM(sys.argv[1], device="cpu", cache_tokens=256, swap_space=4)
 print(len(llm.generate([1, 2], disagg.SamplingParams(ignore_eos=True))[0].outputs[0].token_ids))
 assert "ray" not in sys.modules
 assert not psutil.Process().children() and not psutil.Process().net_connections("all")
@@ -173,4 +173,4 @@ def test_it_needs_no_ray_no_port_and_no_early_import(checkpoint):
     command = [sys.executable, "-c", ALONE, checkpoint("llama")]
     result = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert (result.returncode, result.stdout) == (0, "16\n"), result.stderr
-    assert "--trust-remote-code has no effect" in result.stderr
+    assert "--swap-space has no effect" in result.stderr

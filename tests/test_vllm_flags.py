@@ -20,16 +20,16 @@ LINES = [
         "--quantization fp8 --no-enable-prefix-caching --max-num-batched-tokens=4096",
         dict(tensor_parallel=2, gpu_memory_utilization=0.85, no_request_log=True,
              page_size=32, max_model_len=16384, dtype="float16", quantization="fp8",
-             no_prefix_cache=True, chunk_size=4096),
-        ["--trust-remote-code has no effect"],
+             no_prefix_cache=True, chunk_size=4096, trust_remote_code=True),
+        [],
     ),
     (
         "--model m -tp 4 --prefill 2 --no-enable-chunked-prefill --trust-remote-code "
         "--block-size 1 --max_seq_len_to_capture 8192 --trust-remote-code --swap-space 4 "
         "--distributed-executor-backend ray",
-        dict(tensor_parallel=4, prefill=2, page_size=16),
+        dict(tensor_parallel=4, prefill=2, page_size=16, trust_remote_code=True),
         ["--no-enable-chunked-prefill has", "--block-size 1 is taken as 16", "--max-seq-len-to",
-         "--trust-remote-code has", "--swap-space has", "--distributed-executor-backend has"],
+         "--swap-space has", "--distributed-executor-backend has"],
     ),
     (
         "--enable-auto-tool-choice m --speculative-config.method mtp --tool-call-parser glm47 "
@@ -176,9 +176,10 @@ def test_a_config_file_of_vllm(serve, tmp_path):
     """)
     config, notes = serve(f"--config {file} --http-port 1 --no-enforce-eager")
     overrides = dict(eps=1e-6, name="7", tied=False, rope=dict(factors=[1, 2.5]))
-    assert len(notes) == 1 and config == ServeConfig(
+    assert not notes and config == ServeConfig(
         "m", max_model_len=8192, no_prefix_cache=True, speculative_tokens=3, hf_overrides=overrides,
         http_port=1, served_model_name=("a", "1.10"), override_generation_config=dict(top_k=5),
+        trust_remote_code=True,
     )  # fmt: skip
     assert serve(f"--config={file} --max-model-len -1")[0].max_model_len is None
 

@@ -13,9 +13,13 @@ log = logging.getLogger(__name__)
 
 _Config = TypeVar("_Config", bound=EngineConfig)
 _INDEX = "model.safetensors.index.json"
-_SMALL = ["*.json", "*.jinja", "tiktoken.model"]
+# Files of a checkpoint that say how its prompt is written. Downloading one does not run it.
+DEEPSEEK_V32_ENCODER, KIMI_K3_ENCODER = "encoding/encoding_dsv32.py", "encoding_k3.py"
+KIMI_TOKENIZER, KIMI_TOOLS = "tokenization_kimi.py", "tool_declaration_ts.py"
+PROMPT_CODE = DEEPSEEK_V32_ENCODER, KIMI_K3_ENCODER, KIMI_TOKENIZER, KIMI_TOOLS
+_SMALL = ["*.json", "*.jinja", "tiktoken.model", *PROMPT_CODE]
 _WANTED = [*_SMALL, "*.safetensors"]
-_OTHER_FORMATS = ["*/*", "consolidated*"]
+_OTHER_FORMATS = ["*/*.json", "*/*.jinja", "*/*.safetensors", "consolidated*"]
 
 
 def pin(config: _Config, *, weights: bool = True) -> tuple[_Config, Path]:
@@ -133,8 +137,13 @@ def _from_hub(name: str, revision: str | None, cache: str | None, weights: bool)
 
 
 def _has_its_tokenizer(folder: Path) -> bool:
-    kind = read_json(folder / "tokenizer_config.json").get("tokenizer_class")
-    return kind != "TikTokenTokenizer" or (folder / "tiktoken.model").exists()
+    settings = read_json(folder / "tokenizer_config.json")
+    if settings.get("tokenizer_class") == "TikTokenTokenizer":
+        return (folder / "tiktoken.model").exists() and (folder / KIMI_TOKENIZER).exists()
+    if read_json(folder / "config.json").get("model_type") != "deepseek_v32":
+        return True
+    files = DEEPSEEK_V32_ENCODER, "chat_template.jinja"
+    return "chat_template" in settings or any((folder / file).exists() for file in files)
 
 
 def _not_on_hub(name: str, error: Exception) -> ModelError:

@@ -41,6 +41,8 @@ def overlay(
         if not any((tokenizer / name).exists() for name in _VOCABULARIES):
             raise ConfigError(f"--tokenizer {tokenizer} has no {' or '.join(_VOCABULARIES)}")
         files |= {name: tokenizer / name for name in _TOKENIZER_FILES}
+        code = (Path(file).parts[0] for file in hub.PROMPT_CODE if (tokenizer / file).exists())
+        files |= {name: tokenizer / name for name in code}
     document = with_overrides(hub.read_json(folder / "config.json"), overrides)
     with tempfile.TemporaryDirectory(prefix="disagg") as links:
         for name, file in files.items():

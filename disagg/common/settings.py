@@ -190,6 +190,9 @@ class GatewayConfig(_SharedConfig):
     seed: NonNegativeInt | None = setting(
         None, Group.MODEL, "Seeds the sampling of requests that have no seed, in their order of "
         "arrival.", shown_default="a random one")
+    trust_remote_code: bool = setting(
+        False, Group.MODEL, "Run the checkpoint's prompt encoder, which Kimi-K3 and Kimi-K2.5 "
+        "need. No other code of it is run.")
 
     drain_seconds: NonNegativeInt = setting(
         30, Group.FAILOVER, "Time for running requests to finish when a worker or gateway stops.")

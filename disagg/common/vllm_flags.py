@@ -51,8 +51,8 @@ SHORT = {
 # fmt: off
 # None of these changes what a request returns, or who may send one.
 IGNORED = [
-    Rule("--trust-remote-code --code-revision X --model-impl X",
-         "models are built in, and no code from a checkpoint is run"),
+    Rule("--code-revision X --model-impl X",
+         "models are built in, and a prompt encoder is the checkpoint's own"),
     Rule("--enable-auto-tool-choice", "the model may always choose to call a tool"),
     Rule("--tokenizer-mode X", "the tokenizer and the prompt format are found from the model"),
     Rule("--chat-template-content-format X", "the template always gets content as a string"),

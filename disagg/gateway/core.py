@@ -40,6 +40,7 @@ class GatewayCore:
     ) -> None:
         """A sidecar starts without model info, and gets it from the controller."""
         self.is_sidecar, self._model_info = model_info is None, model_info
+        self.trust_remote_code = config.trust_remote_code
         self.metrics = GatewayMetrics()
         self.fleet = WorkerRegistry(
             credentials, config.worker_wait_seconds, self.metrics.worker_restarts

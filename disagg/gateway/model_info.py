@@ -21,7 +21,7 @@ from disagg.v1.inference_pb2 import Sampling
 
 _TEMPLATE, _TOKENIZER = "chat_template.jinja", "tokenizer.json"
 _CONFIGS = "config.json", "generation_config.json", "tokenizer_config.json"
-_FILES = *_CONFIGS, _TOKENIZER, tiktoken_model.FILE, _TEMPLATE
+_FILES = *_CONFIGS, _TOKENIZER, tiktoken_model.FILE, _TEMPLATE, *hub.PROMPT_CODE
 _FORMATS = dict(
     deepseek_v3=formats.DEEPSEEK_V3,
     deepseek_v31=formats.DEEPSEEK_V31,
@@ -81,26 +81,29 @@ class ModelInfo:
         name: str,
         chat_template: str | None = None,
         options: ModelOptions = _NO_OPTIONS,
+        trust_remote_code: bool = False,
     ) -> "ModelInfo":
         family = str(hub.read_json(folder / "config.json").get("model_type"))
         return cls(
             tuple(dict.fromkeys([name, *options.aliases])),
             family,
             read_tokenizer(folder),
-            _renderer(family, folder, chat_template, options),
+            _renderer(family, folder, chat_template, options, trust_remote_code),
             sampling_defaults.read_defaults(folder, options.generation),
             hub.end_tokens(folder),
             options.generation.get(sampling_defaults.MAX_NEW_TOKENS),
         )
 
     @classmethod
-    def unpack(cls, packed: ModelFiles) -> "ModelInfo":
+    def unpack(cls, packed: ModelFiles, trust_remote_code: bool = False) -> "ModelInfo":
+        """The flag is the sidecar's own: no controller can make it run code."""
         options = ModelOptions(**json.loads(packed.options))
         try:
             with tempfile.TemporaryDirectory(prefix="disagg") as folder:
                 for name in set(_FILES) & set(packed.files):
+                    Path(folder, name).parent.mkdir(exist_ok=True)
                     Path(folder, name).write_bytes(packed.files[name])
-                return cls.read(Path(folder), packed.name, options=options)
+                return cls.read(Path(folder), packed.name, None, options, trust_remote_code)
         except OSError as error:
             raise ModelError(f"cannot unpack the model's tokenizer: {error}") from None
 
@@ -110,13 +113,19 @@ def load_model_info(folder: Path, config: ServeConfig) -> tuple[ModelInfo, Model
     name = next(iter(config.served_model_name), "") or config.model
     settings = name, config.chat_template, ModelOptions.of(config)
     with overlay(folder, config.hf_overrides, hub.locate_tokenizer(config)) as files:
-        return ModelInfo.read(files, *settings), pack_model_files(files, *settings)
+        model_info = ModelInfo.read(files, *settings, config.trust_remote_code)
+        return model_info, pack_model_files(files, *settings)
 
 
 def _renderer(
-    family: str, folder: Path, chat_template: str | None, options: ModelOptions
+    family: str,
+    folder: Path,
+    chat_template: str | None,
+    options: ModelOptions,
+    trust_remote_code: bool,
 ) -> ChatRenderer:
-    renderer = renderer_for(family, folder, chat_template, _FORMATS.get(options.tool_call_parser))
+    fmt = _FORMATS.get(options.tool_call_parser)
+    renderer = renderer_for(family, folder, chat_template, fmt, trust_remote_code)
     if (parser := options.reasoning_parser) != "auto":
         # All the others look for the same markers.
         if (parser == "kimi_k3") != (renderer.fmt is formats.KIMI_K3):

@@ -12,7 +12,7 @@ from disagg.gateway.model_info import ModelInfo
 from disagg.gateway.validation import Limits, prepare
 from disagg.tokenizer.tokenizer import Piece, Tokenizer, read_tokenizer
 from disagg.v1 import inference_pb2 as pb
-from tests.gateway.test_chat import TOOLS, TURNS, model_info_in, text_of, tokens_of, write_tiktoken
+from tests.gateway.test_chat import TURNS, model_info_in, text_of, tokens_of, write_tiktoken
 
 CHATML = (
     "{{ tools | tojson(ensure_ascii=true) if tools }}{{ note }}{% for m in messages %}"
@@ -98,7 +98,7 @@ def test_tiktoken_keeps_escaped_text_as_text(tmp_path):
 def test_a_malformed_call_in_the_history_is_shown_and_not_refused(tmp_path, arguments):
     call = pb.ToolCall(id="a", name="find", arguments=arguments)
     messages = [HI, dict(role="assistant", tool_calls=[call]), TURNS[-1]]
-    assert arguments in text_of(model_info_in(tmp_path, "deepseek_v32"), messages, TOOLS)
+    assert arguments in text_of(model_info_in(tmp_path, "deepseek_v32"), messages)
 
 
 def prepared(model_info, messages, json_schema="", **chat):
@@ -184,7 +184,8 @@ def test_built_in_renderers_continue_a_final_message(tmp_path):
         ("kimi_k3", "<|open|>response<|sep|>It is"),
     ):
         model_info = model_info_in(tmp_path, family)
-        assert prepared(model_info, messages, continue_final_message=True)[0].endswith(ending)
+        chat = dict(continue_final_message=True, template_kwargs='{"thinking": false}')
+        assert prepared(model_info, messages, **chat)[0].endswith(ending)
 
 
 def test_what_cannot_be_continued_is_refused(chatml):

@@ -3,12 +3,14 @@
 import json
 import random
 import re
+from contextlib import nullcontext
 
 import jsonschema
 import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
+from disagg.common.rpc import CallError
 from disagg.gateway.chat import formats
 from disagg.gateway.chat.formats.base import Call
 from disagg.gateway.chat.formats.parameters import arguments_schema
@@ -251,6 +253,18 @@ def test_a_grammar_allows_what_the_model_was_trained_to_write(name, fmt, tokeniz
     ):
         grammar = reply_grammar(fmt, tokenizer, thinking, content, specs, one_call=False)
         assert not grammars.compile(grammar, [*tokenizer.encode(text, False).ids, END]).failure
+
+
+@pytest.mark.parametrize("name", ["DEEPSEEK_V32"])
+def test_a_required_call_has_the_blank_line_before_it(fmt, tokenizer):
+    tokenizer, grammars = tokenizer
+    specs = [ToolSpec("now", arguments_schema({}), True)]
+    for thinking, thought in (("off", ""), ("open", "Hm</think>")):
+        grammar = reply_grammar(fmt, tokenizer, thinking, "none", specs, one_call=True)
+        for lines in range(4):
+            text = thought + "\n" * lines + fmt.write_calls(CALLS[1:])
+            with nullcontext() if lines == 2 else pytest.raises(CallError):
+                grammars.compile(grammar, [*tokenizer.encode(text, False).ids, END])
 
 
 def test_a_tagged_call_refuses_a_schema_it_cannot_enforce(tmp_path):

@@ -4,7 +4,7 @@ import secrets
 from typing import Any
 
 from disagg.gateway.chat.formats.base import ReplyFormat
-from disagg.gateway.chat.formats.conversation import ChatError, Message
+from disagg.gateway.chat.formats.conversation import Arguments, ChatError, Message
 from disagg.tokenizer.control_tokens import ControlTokens
 from disagg.tokenizer.tokenizer import Piece
 
@@ -17,7 +17,10 @@ def escaped(value: Any, control: ControlTokens) -> Any:
     if isinstance(value, str):
         return control.escape(value)
     if isinstance(value, dict):
-        return type(value)((control.escape(k), escaped(v, control)) for k, v in value.items())
+        copy = type(value)((control.escape(k), escaped(v, control)) for k, v in value.items())
+        if isinstance(value, Arguments):
+            vars(copy).update(escaped(vars(value), control))
+        return copy
     return [escaped(item, control) for item in value] if isinstance(value, list) else value
 
 

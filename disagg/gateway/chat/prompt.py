@@ -13,10 +13,9 @@ from disagg.gateway.chat.client_text import (
     escaped_message,
     unfinished_reasoning,
 )
-from disagg.gateway.chat.formats.base import NAME
-from disagg.gateway.chat.formats.conversation import ChatError, Message, Tools
+from disagg.gateway.chat.formats.base import NAME, ReplyFormat
+from disagg.gateway.chat.formats.conversation import Arguments, ChatError, Message, Tools
 from disagg.gateway.chat.formats.parameters import arguments_schema, without_nulls
-from disagg.gateway.chat.formats.template import Arguments
 from disagg.gateway.chat.grammars import schemas
 from disagg.gateway.chat.grammars.constraints import Constraint, has_constraint, read_constraint
 from disagg.gateway.chat.grammars.reply_grammar import Thinking, ToolSpec, reply_grammar
@@ -30,6 +29,7 @@ from disagg.tokenizer.tokenizer import Piece, Tokenizer
 from disagg.v1 import inference_pb2 as pb
 
 MAX_TOOLS, MAX_TOOL_NAME_LENGTH = 1024, 256
+_TOOL_CHOICES = {pb.TOOL_CHOICE_NONE: "none", pb.TOOL_CHOICE_REQUIRED: "required"}
 
 
 class Prompt(NamedTuple):
@@ -50,8 +50,10 @@ def chat_prompt(request: pb.GenerateRequest, model_info: ModelInfo, tokenizer: T
     tools, fmt = _tools(chat), renderer.fmt
     shapes_content = bool(request.json_schema) or has_constraint(request)
     is_parsed = bool(chat.parse_reply or tools or shapes_content)
+    schema = _content_schema(request)
+    variables = _variables(chat) | _demands(chat, schema)
     with _as_field_error("chat"):
-        pieces, thinking = _render(chat, tools, renderer, tokenizer.control, is_parsed)
+        pieces, thinking = _render(chat, tools, variables, renderer, tokenizer.control, is_parsed)
     prompt = Prompt("".join(unescape(piece.text) for piece in pieces), pieces)
     if not is_parsed:
         return prompt
@@ -67,7 +69,7 @@ def chat_prompt(request: pb.GenerateRequest, model_info: ModelInfo, tokenizer: T
     one_call = bool(chat.required_tool) or (
         chat.HasField("parallel_tool_calls") and not chat.parallel_tool_calls
     )
-    grammar = _grammar(request, model_info, tokenizer, thinking, parameters, one_call)
+    grammar = _grammar(chat, schema, fmt, tokenizer, thinking, parameters, one_call)
     options = ParserOptions(
         parameters,
         start="reasoning" if thinking == "open" else "content" if in_content else "reply",
@@ -82,12 +84,17 @@ def chat_prompt(request: pb.GenerateRequest, model_info: ModelInfo, tokenizer: T
 
 
 def _render(
-    chat: pb.Chat, tools: Tools, renderer: ChatRenderer, control: ControlTokens, is_parsed: bool
+    chat: pb.Chat,
+    tools: Tools,
+    variables: dict[str, Any],
+    renderer: ChatRenderer,
+    control: ControlTokens,
+    is_parsed: bool,
 ) -> tuple[list[Piece], Thinking]:
     """The prompt, in which only the template has made control tokens, and how it leaves off."""
     fmt, given, thought = renderer.fmt, _messages(chat), None
     messages = [escaped_message(message, control, fmt, is_parsed) for message in given]
-    variables = escaped(_variables(chat), control)
+    variables = escaped(variables, control)
     if chat.continue_final_message:
         if given[-1]["role"] != "assistant" or "tool_calls" in given[-1] or len(given) < 2:
             detail = "needs a conversation that ends with the assistant's message, without calls"
@@ -125,14 +132,14 @@ def _parameters(function: dict[str, Any]) -> Schema:
 
 
 def _grammar(
-    request: pb.GenerateRequest,
-    model_info: ModelInfo,
+    chat: pb.Chat,
+    schema: Schema | Constraint | None,
+    fmt: ReplyFormat,
     tokenizer: Tokenizer,
     thinking: Thinking,
     parameters: dict[str, Schema],
     one_call: bool,
 ) -> str:
-    chat, schema = request.chat, _content_schema(request)
     forced = chat.tool_choice == pb.TOOL_CHOICE_REQUIRED
     tools = [t for t in chat.tools if t.name in parameters and chat.required_tool in ("", t.name)]
     if not (forced or schema is not None or any(tool.strict for tool in tools)):
@@ -144,7 +151,6 @@ def _grammar(
     with _as_field_error("chat.tools" if tools else "json_schema"):
         schemas.check_size(*(tool.parameters for tool in tools))
         specs = [ToolSpec(t.name, arguments_schema(parameters[t.name]), t.strict) for t in tools]
-        fmt = model_info.render_chat.fmt
         grammar = reply_grammar(fmt, tokenizer, thinking, content, specs, one_call)
         schemas.check_grammar(grammar)
     return grammar
@@ -191,13 +197,8 @@ def _messages(chat: pb.Chat) -> list[Message]:
 
 
 def _call(call: pb.ToolCall) -> dict[str, Any]:
-    """An earlier call. A malformed one stays in a client's history, so it must not be refused."""
-    text = call.arguments.strip()
-    try:
-        arguments = Arguments({} if text in ("", "null") else json_text.loads_object(text))
-    except ValueError:
-        arguments = Arguments(malformed_arguments=text)
-    return dict(id=call.id, type="function", function=dict(name=call.name, arguments=arguments))
+    function = dict(name=call.name, arguments=Arguments.parse(call.arguments))
+    return dict(id=call.id, type="function", function=function)
 
 
 def _tools(chat: pb.Chat) -> list[dict[str, Any]]:
@@ -234,6 +235,20 @@ def _variables(chat: pb.Chat) -> dict[str, Any]:
     if taken := [name for name in RESERVED_VARIABLES if name in variables]:
         raise FieldError("chat.template_kwargs", f"cannot set {taken[0]}")
     return variables
+
+
+def _demands(chat: pb.Chat, schema: Schema | Constraint | None) -> dict[str, Any]:
+    """What the reply is held to, in the OpenAI API's form, for a prompt that states it."""
+    demands = dict[str, Any]()
+    if chat.required_tool:
+        demands["tool_choice"] = {"type": "function", "function": {"name": chat.required_tool}}
+    elif chat.tools and chat.tool_choice in _TOOL_CHOICES:
+        demands["tool_choice"] = _TOOL_CHOICES[chat.tool_choice]
+    if schema == {"type": "object"}:
+        demands["response_format"] = {"type": "json_object"}
+    elif isinstance(schema, dict):
+        demands["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+    return demands
 
 
 def _object(field: str, text: str, where: str = "") -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Selects a model's chat template, and renders messages into a prompt."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -9,19 +9,16 @@ import jinja2
 
 from disagg.common import hub
 from disagg.common.errors import ConfigError
-from disagg.gateway.chat.formats import conversation, deepseek_v32, format_for, kimi_k3
+from disagg.gateway.chat.formats import conversation, deepseek_v32, format_for, kimi_k2, kimi_k3
 from disagg.gateway.chat.formats.base import ReplyFormat
-from disagg.gateway.chat.formats.conversation import ChatError, Messages, Tools
+from disagg.gateway.chat.formats.conversation import ChatError, Messages, Render, Tools
+from disagg.gateway.chat.formats.prompt_code import PromptCode
 from disagg.gateway.chat.formats.template import Template
 from disagg.tokenizer.tokenizer import Piece
 
 RESERVED_VARIABLES = "messages", "tools", "add_generation_prompt", "continue_final_message"
 
-Render = Callable[[Messages, Tools, Mapping[str, Any]], str | list[Piece]]
-_BUILT_IN_RENDERERS: dict[str, Render] = {
-    "deepseek_v32": deepseek_v32.render,
-    "kimi_k3": kimi_k3.render,
-}
+_BUILT_IN_RENDERERS = {"deepseek_v32": deepseek_v32.renderer, "kimi_k3": kimi_k3.renderer}
 
 
 @dataclass(frozen=True)
@@ -57,14 +54,21 @@ def _with_both_names(variables: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def renderer_for(
-    family: str, folder: Path, template_file: str | None, fmt: ReplyFormat | None = None
+    family: str,
+    folder: Path,
+    template_file: str | None,
+    fmt: ReplyFormat | None = None,
+    trust_remote_code: bool = False,
 ) -> ChatRenderer:
     """Uses --chat-template, else the checkpoint's template, else a built-in renderer."""
     settings = hub.read_json(folder / "tokenizer_config.json", optional=True)
     sources = _templates(folder, settings, template_file)
+    code = PromptCode(folder, trust_remote_code)
     if (source := sources.get("default")) is None:
+        if code.source(hub.KIMI_K3_ENCODER) is not None:  # its text model alone is a kimi_linear
+            family = "kimi_k3"
         missing = _refusing(f"this {family} checkpoint has no chat template; give --chat-template")
-        render = _BUILT_IN_RENDERERS.get(family, missing)
+        render = _BUILT_IN_RENDERERS[family](code) if family in _BUILT_IN_RENDERERS else missing
         return ChatRenderer(fmt or format_for(family, ""), render, render)
     tool_source = sources.get("tool_use", source)
     fmt = fmt or format_for(family, tool_source)
@@ -82,7 +86,8 @@ def renderer_for(
     except jinja2.TemplateSyntaxError as error:
         return unusable(f"is not valid at line {error.lineno}: {error.message}")
     traits = fmt.think_close in source, "developer" in source
-    return ChatRenderer(fmt, templates[source], templates[tool_source], *traits)
+    with_tools = kimi_k2.with_tools_prepared(templates[tool_source], tool_source, code)
+    return ChatRenderer(fmt, templates[source], with_tools, *traits)
 
 
 def _templates(folder: Path, settings: Mapping[str, Any], override: str | None) -> dict[str, str]:

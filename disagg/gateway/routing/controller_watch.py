@@ -54,7 +54,8 @@ async def _watch(core: GatewayCore, controller: ControllerStub) -> None:
                 packed = await controller.GetModelFiles(GetModelFilesRequest())
                 if packed.digest != fleet.model_digest:
                     return  # another service has taken the address meanwhile
-                core.model_info = await asyncio.to_thread(ModelInfo.unpack, packed)
+                trusted = core.trust_remote_code
+                core.model_info = await asyncio.to_thread(ModelInfo.unpack, packed, trusted)
                 log.info("serving %s", packed.name)
                 del packed
             registry.connected = True

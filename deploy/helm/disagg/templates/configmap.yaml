@@ -11,4 +11,4 @@ data:
     {{- include "disagg.settings" . | nindent 4 }}
   gateway.yaml: |
     {{- $settings := include "disagg.settings" . | fromYaml }}
-    {{- pick $settings "seed" "max_queue" "drain_seconds" "worker_wait_seconds" "log_format" "no_request_log" | toYaml | nindent 4 }}
+    {{- pick $settings "seed" "trust_remote_code" "max_queue" "drain_seconds" "worker_wait_seconds" "log_format" "no_request_log" | toYaml | nindent 4 }}

@@ -39,6 +39,7 @@ class ReplyFormat(ABC):
     call_close: str
     reply_close: str = ""  # before the end-of-sequence token
     # Whitespace as the model was trained to write it. A parser accepts any.
+    before_calls: str = ""
     before_call: str = ""
     between_calls: str = ""
     after_calls: str = ""

@@ -1,19 +1,52 @@
 """Chat messages as templates expect them: dictionaries in OpenAI's format."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count, groupby
+from json import JSONDecodeError
 from typing import Any
 
+from disagg.gateway.chat import json_text
 from disagg.gateway.chat.formats.base import Call
+from disagg.tokenizer.tokenizer import Piece
 
 Message = Mapping[str, Any]
 Messages = Sequence[Message]
 Tools = Sequence[Mapping[str, Any]]
+Render = Callable[[Messages, Tools, Mapping[str, Any]], str | list[Piece]]  # the third: variables
 
 
 class ChatError(Exception):
     """This conversation cannot be rendered."""
+
+
+class Arguments(dict[str, Any]):
+    """Tool-call arguments. Most templates use them as a mapping, and some as a JSON string."""
+
+    text = ""  # as the client sent them, if they are a JSON object
+    broken = ""  # as the client sent them, if they are not JSON at all
+
+    @classmethod
+    def parse(cls, text: str) -> "Arguments":
+        """A malformed call stays in a client's history, so it must not be refused."""
+        if (stripped := text.strip()) in ("", "null"):
+            return cls()
+        try:
+            arguments = cls(json_text.loads_object(text))
+            arguments.text = text
+        except ValueError as error:
+            arguments = cls(malformed_arguments=stripped)
+            arguments.broken = text if isinstance(error, JSONDecodeError) else ""
+        return arguments
+
+    def __str__(self) -> str:
+        return self.text or json_text.dumps(self)
+
+    def __add__(self, text: str) -> str:
+        return str(self) + text
+
+    def __radd__(self, text: str) -> str:
+        return text + str(self)
 
 
 def calls_of(message: Message) -> list[Call]:
@@ -56,6 +89,11 @@ def with_later_system_as_user(messages: Messages) -> list[Message]:
     """For a template that refuses or drops a system message which is not the first message."""
     later = ({**m, "role": "user"} if m["role"] == "system" else m for m in messages[1:])
     return [*messages[:1], *later]
+
+
+def with_null_content(messages: Messages) -> list[Message]:
+    """For DeepSeek-V3's template, which writes the calls only of a message without content."""
+    return [{**m, "content": m["content"] or None} if "tool_calls" in m else m for m in messages]
 
 
 def with_numbered_calls(messages: Messages) -> list[Message]:

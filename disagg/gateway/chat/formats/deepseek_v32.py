@@ -1,23 +1,60 @@
-"""Chat renderer for DeepSeek-V3.2, whose checkpoint has no chat template."""
+"""Chat renderer for DeepSeek-V3.2, whose checkpoint has Python code in place of a template."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import groupby, takewhile
 from typing import Any
 
-from disagg.gateway.chat.formats.conversation import ChatError, Message, Messages, Tools, calls_of
-from disagg.gateway.chat.formats.tagged_calls import DEEPSEEK_V32
-from disagg.gateway.chat.formats.tool_text import describe_tools
+from disagg.common.errors import ModelError
+from disagg.common.hub import DEEPSEEK_V32_ENCODER
+from disagg.gateway.chat import json_text
+from disagg.gateway.chat.formats.conversation import (
+    ChatError,
+    Message,
+    Messages,
+    Render,
+    Tools,
+    calls_of,
+)
+from disagg.gateway.chat.formats.prompt_code import PromptCode, missing, refusal
+from disagg.gateway.chat.formats.tagged_calls import DEEPSEEK_V32, DSML
 
 _BEGIN, _END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 _USER, _ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
+_WORDING = "TOOLS_SYSTEM_TEMPLATE"
 
 
-def render(messages: Messages, tools: Tools, variables: Mapping[str, Any]) -> str:
+def renderer(code: PromptCode) -> Render:
+    """The text that introduces tools is a constant in that code, so none of it is run."""
+    if (wording := code.constant(DEEPSEEK_V32_ENCODER, _WORDING)) is None:
+        return partial(_render, refusal("tools", missing(DEEPSEEK_V32_ENCODER)))
+
+    def introduce(tools: Tools) -> str:
+        return wording.format(
+            tool_schemas="\n".join(json_text.dumps(tool["function"]) for tool in tools),
+            dsml_token=DSML,
+            thinking_start_token=DEEPSEEK_V32.think_open,
+            thinking_end_token=DEEPSEEK_V32.think_close,
+        )
+
+    try:
+        introduce([])
+    except (LookupError, ValueError, AttributeError) as error:
+        raise ModelError(f"cannot fill in {_WORDING} of {DEEPSEEK_V32_ENCODER}: {error}") from None
+    return partial(_render, introduce)
+
+
+def _render(
+    introduce: Callable[[Tools], str],
+    messages: Messages,
+    tools: Tools,
+    variables: Mapping[str, Any],
+) -> str:
     """Renders the prompt. Reasoning is off by default, and kept only after the last user turn."""
     fmt, thinking = DEEPSEEK_V32, bool(variables.get("thinking"))
     last_user = max((n for n, m in enumerate(messages) if m["role"] == "user"), default=-1)
     system = [m["content"] for m in takewhile(lambda m: m["role"] == "system", messages)]
-    parts = [_BEGIN, "\n\n".join(system), "\n\n" + describe_tools(tools, fmt) if tools else ""]
+    parts = [_BEGIN, *system[:1], "\n\n" + introduce(tools) if tools else "", *system[1:]]
     # What leads into the assistant's turn waits until later system messages have been written.
     lead = ""
     turns = list(enumerate(messages))[len(system) :]
@@ -26,7 +63,7 @@ def render(messages: Messages, tools: Tools, variables: Mapping[str, Any]) -> st
         thinks = thinking and run[-1][0] >= last_user
         cue = fmt.think_open if thinks else fmt.think_close
         if role == "system":
-            parts += ["\n\n" if lead else "", "\n\n".join(m["content"] for _, m in run)]
+            parts += ["\n\n" if lead else "", *(m["content"] for _, m in run)]
             continue
         if role == "user":
             earlier = _ASSISTANT + fmt.think_close
@@ -46,5 +83,6 @@ def render(messages: Messages, tools: Tools, variables: Mapping[str, Any]) -> st
 
 def _reply(message: Message, thinks: bool) -> str:
     thought = message.get("reasoning_content", "") + DEEPSEEK_V32.think_close if thinks else ""
-    calls = "\n\n" + DEEPSEEK_V32.write_calls(made) if (made := calls_of(message)) else ""
+    made = calls_of(message)
+    calls = DEEPSEEK_V32.before_calls + DEEPSEEK_V32.write_calls(made) if made else ""
     return thought + message["content"] + calls + _END

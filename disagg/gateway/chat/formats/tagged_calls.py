@@ -100,6 +100,7 @@ GLM = _Glm(
 _QUOTED = '"([^"]{0,512})"'
 DSML = "｜DSML｜"
 DEEPSEEK_V32 = _Dsml(
+    before_calls="\n\n",
     section_open=f"<{DSML}function_calls>",
     before_call="\n",
     call_open=f"<{DSML}invoke",

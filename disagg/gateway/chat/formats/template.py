@@ -12,17 +12,22 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from disagg.gateway.chat import json_text
 from disagg.gateway.chat.formats.base import ReplyFormat
 from disagg.gateway.chat.formats.conversation import (
+    Arguments,
     ChatError,
     Messages,
     Tools,
     with_later_system_as_user,
+    with_null_content,
 )
 from disagg.gateway.chat.formats.efforts import nearest_efforts
+from disagg.gateway.chat.formats.json_calls import DEEPSEEK_V31
 from disagg.gateway.chat.formats.tool_text import with_calls_as_text, with_tools_described
 
 _QUESTION = [{"role": "user", "content": "Why?"}]
 _LATER = "A later instruction."
 _TURNS = [*_QUESTION, {"role": "assistant", "content": "So."}]
+_CALLED = "some_function"
+_CALL = dict(id="1", type="function", function=dict(name=_CALLED, arguments=Arguments()))
 
 
 class Template:
@@ -48,12 +53,22 @@ class Template:
         later = self._probe([*_TURNS, {"role": "system", "content": _LATER}, *_QUESTION])
         as_user = self._probe([*_TURNS, {"role": "user", "content": _LATER}, *_QUESTION])
         self._loses_later_system = _LATER not in (later or "") and _LATER in (as_user or "")
+        calls = ({"role": "assistant", "content": c, "tool_calls": [_CALL]} for c in ("", None))
+        empty, null = (_CALLED in (self._probe([*_QUESTION, call]) or "") for call in calls)
+        self._wants_null_content = null and not empty
 
     def __call__(self, messages: Messages, tools: Tools, variables: Mapping[str, Any]) -> str:
         if tools and not self._lists_tools:
+            if self._writes_calls and self._fmt is DEEPSEEK_V31:
+                raise ChatError(
+                    "this model's chat template has no place for tools, whose wording is only in "
+                    "its model card: give the server a --chat-template that has it"
+                )
             messages = with_tools_described(messages, tools, self._fmt)
         if not self._writes_calls and any("tool_calls" in message for message in messages):
             messages = with_calls_as_text(messages, self._fmt)
+        if self._wants_null_content:
+            messages = with_null_content(messages)
         if self._loses_later_system:
             messages = with_later_system_as_user(messages)
         if effort := self._efforts.get(str(variables.get("reasoning_effort"))):
@@ -76,19 +91,6 @@ class Template:
             raise
         except Exception as error:  # a template is a program, and can raise anything
             raise ChatError(f"the chat template failed: {error}") from None
-
-
-class Arguments(dict[str, Any]):
-    """Tool-call arguments. Most templates use them as a mapping, and some as a JSON string."""
-
-    def __str__(self) -> str:
-        return json_text.dumps(self)
-
-    def __add__(self, text: str) -> str:
-        return str(self) + text
-
-    def __radd__(self, text: str) -> str:
-        return text + str(self)
 
 
 class _Generation(Extension):

@@ -36,11 +36,14 @@ def reply_grammar(
     if tools and content == "any":
         endings += _after_any_content(lark, fmt, tools, one_call)
     elif tools:
-        endings.append(_calls(lark, fmt, tools, one_call, fmt.content_close + fmt.section_open))
+        lead = fmt.content_close + fmt.before_calls + fmt.section_open
+        endings.append(_calls(lark, fmt, tools, one_call, lead))
     rest = f"{lark.one_of(endings)} {lark.literal(fmt.reply_close)}"
     if thinking == "off":
         return lark.grammar(rest)
-    space = lark.literal(fmt.content_open) or ("" if content == "any" else _SPACE)
+    space = lark.literal(fmt.content_open) or (
+        "" if content == "any" or fmt.before_calls else _SPACE
+    )
     reasoning = f"{lark.until(fmt.think_close)} {space}"
     if thinking == "allowed":
         reasoning = f"({lark.literal(fmt.think_open)} {reasoning})?"
