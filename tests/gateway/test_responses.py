@@ -181,6 +181,14 @@ def test_a_custom_tools_input_survives_any_chunking():
         assert key != "input" or not rest
 
 
+def test_a_bad_escape_does_not_cut_a_custom_tools_input():
+    text = r"rm a\ b \ud83d! \udc00 \u12 c"
+    arguments = f'{{"input": "{text}"}}'
+    for chunks in ([arguments], arguments):
+        reader = CustomInput()
+        assert "".join(map(reader.push, chunks)) == reader.finish(arguments)[0] == text
+
+
 @on_a_loop
 async def test_a_reply_is_the_same_whole_and_streamed(folder, monkeypatch):
     async with serving(folder, monkeypatch) as (model, client):

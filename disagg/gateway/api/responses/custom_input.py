@@ -7,10 +7,13 @@ from disagg.gateway.chat import json_text
 
 _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 _LONGEST_OPENING = 64
-# String contents, up to the closing quote or an incomplete escape. A surrogate pair is one escape.
-_WHOLE_CHARACTERS = re.compile(
-    r'(?:[^"\\]+|\\["\\/bfnrt]|\\u(?![dD][89abAB])[\da-fA-F]{4}|(?:\\u[\da-fA-F]{4}){2})*+'
+_PLAIN = re.compile(r'[^"\\]+')
+# A surrogate pair is one escape, and half of one is none.
+_ESCAPE = re.compile(
+    r'\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4}'
+    r"|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 )
+_START_OF_ESCAPE = re.compile(r"\\(?:u[0-9a-fA-F\\u]{0,9})?")
 
 
 class CustomInput:
@@ -28,11 +31,18 @@ class CustomInput:
                 self._ended = len(self._unread) > _LONGEST_OPENING
                 return ""
             self._unread, self._opened = self._unread[opening.end() :], True
-        whole = _WHOLE_CHARACTERS.match(self._unread)
-        assert whole
-        self._unread = self._unread[whole.end() :]
-        self._ended = self._unread.startswith('"')
-        self._pieces.append(json.loads(f'"{whole[0]}"', strict=False))
+        text, at, pieces = self._unread, 0, list[str]()
+        while at < len(text) and text[at] != '"':
+            if found := _PLAIN.match(text, at) or _ESCAPE.match(text, at):
+                pieces.append(json.loads(f'"{found[0]}"', strict=False))
+                at = found.end()
+            elif _START_OF_ESCAPE.fullmatch(text, at):
+                break
+            else:  # a backslash that the model failed to escape
+                pieces.append("\\")
+                at += 1
+        self._unread, self._ended = text[at:], text.startswith('"', at)
+        self._pieces.append("".join(pieces))
         return self._pieces[-1]
 
     def finish(self, arguments: str) -> tuple[str, str]:
