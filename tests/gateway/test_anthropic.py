@@ -159,6 +159,15 @@ def test_text_that_arrives_with_a_calls_last_piece_does_not_split_the_call():
     ]
 
 
+@pytest.mark.parametrize("arguments", ['{"path": "a", "dry_run": tr', '{"path": "a", "n": NaN'])
+def test_a_call_with_broken_arguments_is_not_offered_for_use(arguments):
+    writer, piece = MessageWriter("tiny", False), dict(id="1", name="erase", arguments=arguments)
+    finish = pb.Finish(reason=pb.FINISH_REASON_STOP)
+    *_, delta, _ = writer.push(pb.GenerateResponse(tool_call_deltas=[piece], finish=finish))
+    body = json.loads(json.dumps(writer.body(), allow_nan=False))
+    assert body["stop_reason"] == delta["delta"]["stop_reason"] == "max_tokens"
+
+
 @on_a_loop
 async def test_a_reply_is_the_same_whole_and_streamed(folder, monkeypatch):
     async with serving(folder, monkeypatch) as (model, client):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from disagg.gateway.api.errors import ApiError
+from disagg.gateway.chat import json_text
 from disagg.v1 import inference_pb2 as pb
 
 Json = dict[str, Any]
@@ -22,6 +23,14 @@ class Block:
     call_id: str = ""
     name: str = ""
     pieces: list[str] = field(default_factory=list)  # of the text, or of a call's arguments
+
+
+def whole_arguments(text: str) -> Json | None:
+    """A call's arguments, or None if it is malformed or was cut short."""
+    try:
+        return json_text.loads_object(text)
+    except ValueError:
+        return None
 
 
 class BlockWriter(ABC):

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from pydantic_core import from_json
 
 from disagg.gateway.api import opaque_reasoning
-from disagg.gateway.api.block_writer import Block, BlockWriter, Json
+from disagg.gateway.api.block_writer import Block, BlockWriter, Json, whole_arguments
 from disagg.gateway.api.errors import ApiError
-from disagg.gateway.chat import json_text
 from disagg.v1 import inference_pb2 as pb
 
 _DELTAS = dict(
@@ -25,6 +24,7 @@ class MessageWriter(BlockWriter):
         super().__init__(f"msg_{uuid.uuid4().hex}", model)
         self._omits_thinking = omits_thinking
         self._content: list[Json] = []
+        self._has_broken_call = False
 
     def body(self) -> Json:
         message = dict(id=self.id, type="message", role="assistant", model=self._model)
@@ -53,6 +53,7 @@ class MessageWriter(BlockWriter):
 
     def _block_stop_events(self, block: Block, text: str) -> Iterator[Json]:
         self._content.append(content := self._content_block(block, text))
+        self._has_broken_call |= block.kind == "call" and whole_arguments(text) is None
         if block.kind == "reasoning":
             yield _delta(block, dict(type="signature_delta", signature=content["signature"]))
         yield dict(type="content_block_stop", index=block.index)
@@ -71,7 +72,8 @@ class MessageWriter(BlockWriter):
 
     def _stop(self) -> Json:
         finish, reason = self._finish, None
-        if finish.reason == pb.FINISH_REASON_LENGTH:
+        # The SDK completes broken arguments, so only this reason tells it not to run the call.
+        if finish.reason == pb.FINISH_REASON_LENGTH or self._has_broken_call:
             reason = "max_tokens"
         elif any(block["type"] == "tool_use" for block in self._content):
             reason = "tool_use"
@@ -98,8 +100,8 @@ def _delta(block: Block, delta: Json) -> Json:
 
 def _input(arguments: str) -> Json:
     """A call's arguments. Of a call that was cut short, the whole values, as the SDK reads them."""
+    if (whole := whole_arguments(arguments)) is not None:
+        return whole
     with contextlib.suppress(ValueError):
-        return json_text.loads_object(arguments)
-    with contextlib.suppress(ValueError):
-        return from_json(arguments, allow_partial=True)
+        return from_json(arguments, allow_partial=True, allow_inf_nan=False)
     return {}

@@ -7,11 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from disagg.gateway.api import opaque_reasoning
-from disagg.gateway.api.block_writer import Block, BlockWriter, Json
+from disagg.gateway.api.block_writer import Block, BlockWriter, Json, whole_arguments
 from disagg.gateway.api.errors import ApiError
 from disagg.gateway.api.responses.custom_input import CustomInput
 from disagg.gateway.api.responses.tools import Callee
-from disagg.gateway.chat import json_text
 from disagg.v1 import inference_pb2 as pb
 
 # Item types by block kind or tool type, and the prefixes of their ids.
@@ -101,7 +100,7 @@ class ResponseWriter(BlockWriter):
     def _block_stop_events(self, block: Block, text: str) -> Iterator[Json]:
         kind, cut = self._head["type"], self._finish.reason == pb.FINISH_REASON_LENGTH
         if block.kind == "call":
-            cut = _object(text) is None
+            cut = whole_arguments(text) is None
         if kind == "custom_tool_call":
             text, rest = self._custom_input.finish(text)
             yield from self._text_delta(block, rest)
@@ -126,7 +125,7 @@ class ResponseWriter(BlockWriter):
             opaque = opaque_reasoning.encode(text) if text and self._encrypts else None
             return item | dict(summary=[], content=content, encrypted_content=opaque)
         if kind == "tool_search_call":
-            return item | {"arguments": _object(text) or {}}
+            return item | {"arguments": whole_arguments(text) or {}}
         return item | {_STREAMS[kind][1]: text}
 
     def _response(self, status: str) -> Json:
@@ -149,10 +148,3 @@ def _part(item_type: str, text: str) -> Json:
     if item_type == "reasoning":
         return dict(type="reasoning_text", text=text)
     return dict(type="output_text", text=text, annotations=[], logprobs=[])
-
-
-def _object(arguments: str) -> Json | None:
-    try:
-        return json_text.loads_object(arguments)
-    except ValueError:
-        return None
