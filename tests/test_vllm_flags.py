@@ -1,15 +1,19 @@
 """`vllm serve` command lines, with one word changed."""
 
+import json
+import re
 import shlex
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 from disagg.cli.main import app
 from disagg.common.errors import ConfigError
+from disagg.common.metrics import GatewayMetrics, WorkerMetrics
 from disagg.common.settings import ServeConfig
-from disagg.common.spellings import Takes, parse_usage
+from disagg.common.spellings import Takes, accepted_names, parse_usage
 from disagg.common.vllm_flags import IGNORED, REFUSED, RENAMED, SHORT
 
 # Each line, the settings that it changes, and the start of each of its notes.
@@ -101,6 +105,62 @@ def test_each_flag_has_its_effect_or_its_line(serve, line, changed, notes):
     config, printed = serve(line)
     assert config == ServeConfig("m", **changed)
     assert len(printed) == len(notes) and all(map(str.startswith, printed, notes)), printed
+
+
+def respelt(line, form):
+    """The line with each flag, and the words up to the next, in another form."""
+    groups = [[]]
+    for word in shlex.split(line):
+        if word.startswith("-"):
+            groups.append(word.split("=", 1))
+        else:
+            groups[-1].append(word)
+    flags = (word for group in groups[1:] for word in form(*group))
+    return shlex.join([*groups[0], *flags])
+
+
+def with_equals(flag, *values):
+    joins = len(values) == 1 and values != ("m",)
+    return [f"{flag}={values[0]}"] if joins else [flag, *values]
+
+
+def with_spaces(flag, *values):
+    return [flag, *values]
+
+
+def with_underscores(flag, *values):
+    return [re.sub(r"(?<=\w)-", "_", flag), *values]
+
+
+def with_keys(flag, *values):
+    if not "".join(values).startswith("{"):
+        return [flag, *values]
+    items = json.loads(values[0]).items()
+    return [word for key, x in items for word in (f"{flag}.{key}", json.dumps(x).strip('"'))]
+
+
+@pytest.mark.parametrize("form", [with_equals, with_spaces, with_underscores, with_keys])
+def test_every_form_means_the_same(serve, form):
+    for line, *_ in LINES:
+        assert serve(respelt(line, form)) == serve(line), line
+
+
+def test_every_switch_can_be_negated(serve):
+    names = accepted_names(ServeConfig.__dataclass_fields__)
+    switches = [name for name in names if f"no_{name}" in names]
+    assert {"enforce_eager", "enable_prefix_caching", "trust_remote_code"} <= set(switches)
+    for name in switches:
+        assert serve(f"m --{name} --no-{name}")[0] == serve(f"m --{name}=false")[0], name
+
+
+def test_the_page_names_only_flags_and_metrics_that_exist():
+    page = (Path(__file__).parents[1] / "docs/vllm.md").read_text()
+    same = page[page.index("### The same name") : page.index("### Another name")]
+    flags = {name.replace("-", "_") for name in re.findall(r"`--([\w-]+)", same)}
+    assert flags - set(ServeConfig.__dataclass_fields__) == {"config"}
+    series = set(re.findall(r"`(disagg_\w+?)(?:_total|_sum|_count)?[`{]", page))
+    registries = GatewayMetrics().registry, WorkerMetrics().registry
+    assert series and series <= {family.name for each in registries for family in each.collect()}
 
 
 def test_every_listed_flag_is_noted_or_refused(serve):
