@@ -47,6 +47,12 @@ def test_the_transfer_benchmark_runs_as_documented(pytestconfig):
 
 
 @pytest.mark.slow
+def test_the_parsing_benchmark_runs_as_documented(pytestconfig):
+    done = benchmark(pytestconfig, "benchmarks/parsing.py", "--tokens", "1", "2", "--formats=GLM")
+    assert "U+FFFD" in done.stdout
+
+
+@pytest.mark.slow
 def test_the_constrained_benchmark_needs_no_tokenizer(checkpoint, pytestconfig):
     sizes = "--batch=3", "--constrained=2", "--context=8", "--steps=20", "--repeats=1"
     model = checkpoint("llama", vocab_size=600)
