@@ -43,6 +43,11 @@ def test_a_mixed_step_does_not_wait_for_the_device(runner):
     assert all(token.id < 4 for token in samples.read())
 
 
+def test_enforce_eager_captures_no_graph(runner, checkpoint, family):
+    eager = make_engine(checkpoint(family), device="cuda", dtype="bfloat16", enforce_eager=True)
+    assert runner.forward_pass._graphs and not eager.runner.forward_pass._graphs
+
+
 def test_a_replayed_step_equals_a_launched_one(runner):
     """Three requests, so the graph for four has a row of padding."""
     runner.run([Work(prompt(7), 0, [6], 2, False, None)])

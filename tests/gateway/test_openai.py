@@ -180,11 +180,38 @@ async def test_a_long_call_streams_in_pieces_but_is_whole_over_grpc(folder):
         arguments = "".join(call.function.arguments for call in rest)
         assert json.loads(arguments) == {"city": city}
         assert last.usage.completion_tokens_details.reasoning_tokens == 4
+        assert (await create(**request)).usage.completion_tokens_details.reasoning_tokens == 4
 
         tools = [TOOLS[0]["function"]]
         ours = await fleet.client.generate(HELLO, tools=tools, template_kwargs={"thinking": True})
         assert [call.arguments for call in ours.tool_calls] == [arguments]
         assert ours.usage.reasoning_tokens == 4
+
+
+@on_a_loop
+async def test_a_final_message_is_continued(folder):
+    async with serving(folder) as (fleet, client):
+        fleet.script(" fine")
+        messages = [*HELLO, {"role": "assistant", "content": "I am"}]
+        options = dict(continue_final_message=True, add_generation_prompt=False)
+        choice = await both_ways(client, model="tiny", messages=messages, extra_body=options)
+        assert choice.message.content == " fine"
+        body = options | {"messages": messages}
+        tokenized = await client.post(
+            f"{fleet.gateway.http_url}/tokenize", body=body, cast_to=object
+        )
+        assert bytes(tokenized["tokens"][-4:]) == b"I am"
+
+
+@on_a_loop
+async def test_a_stream_is_kept_alive_during_its_prefill(folder, monkeypatch):
+    monkeypatch.setattr(sse, "KEEPALIVE_SECONDS", 0.001)
+    async with serving(folder) as (fleet, client):
+        fleet.hold_after("prefill", 0)
+        create = client.chat.completions.with_streaming_response.create
+        async with create(model="tiny", messages=HELLO * 9, stream=True) as response:
+            await until(lambda: fleet.engine("prefill").scheduler.admitted)
+            assert await anext(response.iter_lines()) == ": working"
 
 
 @on_a_loop

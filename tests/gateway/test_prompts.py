@@ -2,17 +2,21 @@
 
 import json
 import random
+import re
 
 import pytest
 import tokenizers
 from tokenizers import AddedToken, models, pre_tokenizers, trainers
 
 from disagg.common.rpc import CallError
+from disagg.gateway.chat import formats
 from disagg.gateway.model_info import ModelInfo
 from disagg.gateway.validation import Limits, prepare
 from disagg.tokenizer.tokenizer import Piece, Tokenizer, read_tokenizer
 from disagg.v1 import inference_pb2 as pb
 from tests.gateway.test_chat import TURNS, model_info_in, text_of, tokens_of, write_tiktoken
+from tests.support.replies import FORMATS
+from tests.support.replies import tokens_of as marker_tokens
 
 CHATML = (
     "{{ tools | tojson(ensure_ascii=true) if tools }}{{ note }}{% for m in messages %}"
@@ -50,6 +54,41 @@ def test_only_the_template_makes_control_tokens(chatml):
     tokens = tokens_of(chatml, messages, tools, note=text)
     assert added(tokens) == [START, END] * 3 + [START]
     assert chatml.tokenizer.decode(tokens, special=True).count(text) == 11
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_any_text_of_a_client_stays_text_in_every_format(tmp_path, name):
+    """DeepSeek-V3.2 has a renderer; the others get a template that shows every field."""
+
+    def chat(text):
+        call = pb.ToolCall(id="1", name="find", arguments=json.dumps({"x": text(), "y": [text()]}))
+        return [
+            dict(role="system", content=text()),
+            dict(role="user", content=text()),
+            dict(role="assistant", reasoning=text(), content=text(), tool_calls=[call]),
+            dict(role="tool", tool_call_id="1", content=text()),
+        ]
+
+    fmt, rng = getattr(formats, name), random.Random(0)
+    template = f"{{# {fmt.write_calls([formats.base.Call('f', {'x': 1})])} #}}{CHATML}"
+    family, template = ("deepseek_v32", None) if name == "DEEPSEEK_V32" else ("llama", template)
+    model_info = model_info_in(tmp_path, family, template)
+    assert model_info.render_chat.fmt == fmt
+    turns = re.findall(r"<[|｜][^<>]+[|｜]>", text_of(model_info, chat(lambda: "a")))
+    markers = sorted({*turns, *marker_tokens(name, fmt)})
+    tokenizer = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    tokenizer.add_special_tokens(markers)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    model_info = ModelInfo.read(tmp_path, "tiny")
+    expected = added(tokens_of(model_info, chat(lambda: "a")))
+    assert expected
+    words = [*markers, *fmt.markers, *(half for m in markers for half in (m[:3], m[3:])), "京"]
+    for _ in range(40):
+        messages = chat(lambda: "".join(rng.choices(words, k=4)) or "a")
+        tokens = tokens_of(model_info, messages)
+        assert added(tokens) == expected, messages
+        prompt = model_info.tokenizer.decode(tokens, special=True)
+        assert all(message["content"] in prompt for message in messages), messages
 
 
 def test_two_texts_do_not_join_into_a_control_token(chatml):
