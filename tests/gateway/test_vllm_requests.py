@@ -179,3 +179,15 @@ async def test_another_tokenizer_and_overrides_reach_gateway_and_workers(checkpo
         assert (await fleet.client.model_info()).max_model_len == 99
         assert (await fleet.client.generate(HELLO, choice=["ok"])).token_ids == [*b"ok", END]
     assert (bare / "config.json").read_text() == before
+
+
+@on_a_loop
+async def test_only_pages_of_allowed_origins_may_read_a_reply(folder):
+    page, allows = "https://a.example", "Access-Control-Allow-Origin"
+    async with serving(folder, allowed_origins=json.dumps([page])) as (_, client):
+        create = client.completions.with_raw_response.create
+        request = dict(model="tiny", prompt="a", max_tokens=1)
+        assert (await create(**request, extra_headers={"Origin": page})).headers[allows] == page
+        with pytest.raises(openai.PermissionDeniedError, match="--allowed-origins") as refusal:
+            await create(**request, extra_headers={"Origin": "https://b.example"})
+        assert allows not in refusal.value.response.headers
