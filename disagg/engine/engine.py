@@ -172,9 +172,9 @@ class Engine:
             yield imports
 
     def _process(self, step: _InFlight, sampled: list[Token | None]) -> Events:
-        tokens, events = iter(sampled), Events()
+        tokens, events, export = iter(sampled), Events(), Route.EXPORT
         for request, work in step.plan.items():
-            exported = request.route is Route.EXPORT
+            exported = request.route is export
             if not work.draw:
                 if exported:
                     events.append((request, Computed(work.cached + len(work.tokens))))
@@ -215,4 +215,4 @@ class Engine:
 
 def _last_chunks(plan: Plan) -> list[Request]:
     """The exported requests whose prefill ends in this step."""
-    return [r for r, work in plan.items() if r.route is Route.EXPORT and work.draw]
+    return [r for r, w in plan.items() if not w.decoding and r.route is Route.EXPORT and w.draw]

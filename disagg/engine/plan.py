@@ -45,7 +45,7 @@ class Work(NamedTuple):
 
     tokens: Sequence[int]
     cached: int
-    pages: Sequence[int]
+    pages: Sequence[int]  # from step to step, either another list or the same one grown
     slot: int
     decoding: bool
     draw: Draw | None  # None for a chunk that does not reach the end of its prompt

@@ -116,52 +116,14 @@ class Batch:
         return cls(*step, decode=groups[0], prefill=groups[1])
 
 
-class FixedBatch:
-    """Batch metadata for CUDA graphs.
-
-    A batch of decoding requests with `length` tokens each, at addresses that never change, for a
-    CUDA graph to read. It is as large as `page_table`. Its host copies describe only padding.
-    """
-
-    def __init__(self, page_table: Tensor, page_size: int, length: int = 1) -> None:
-        self._table, self._page_size, size = page_table, page_size, len(page_table)
-        self._padding = PADDING._replace(length=length)
-        arrays = self._arrays(np.zeros(0), [])
-        del arrays["page_table"]
-        fields = dict(zip(arrays, upload([*arrays.values()], page_table.device), strict=True))
-        self.tokens = fields.pop("tokens")
-        self._memory = self.tokens.new_empty(0).set_(self.tokens.untyped_storage())
-        lengths, cached = (length,) * size, (PADDING.cached,) * size
-        decode = Sequences(
-            slice(0, size * length), lengths, cached, page_size, page_table=page_table, **fields
-        )
-        self.batch = Batch(decode.positions, decode.cache_rows, decode, prefill=None)
-
-    def fill(self, tokens: np.ndarray, spans: Sequence[Span]) -> None:
-        for span in spans:
-            _check(span, self._page_size)
-        arrays = self._arrays(tokens, spans)
-        table = arrays.pop("page_table")
-        packed, offsets = _pack([*arrays.values(), table], self._table.device)
-        self._memory.copy_(packed[: offsets[-1]], non_blocking=True)
-        pages = packed.as_strided(table.shape, (table.shape[1], 1), offsets[-1])
-        self._table[:, : table.shape[1]].copy_(pages, non_blocking=True)
-
-    def _arrays(self, tokens: np.ndarray, spans: Sequence[Span]) -> dict[str, np.ndarray]:
-        missing = len(self._table) - len(spans)
-        described = _describe([*spans, *[self._padding] * missing], self._page_size)
-        blank = np.zeros(missing * self._padding.length, np.int32)
-        return described | {"tokens": np.concatenate([tokens, blank])}
-
-
 def upload(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
     """Send int32 arrays in one copy that does not wait for the device."""
-    packed, offsets = _pack(arrays, device)
+    packed, offsets = pack(arrays, device)
     packed = packed.to(device, non_blocking=True)
     return [packed[o : o + a.size].view(a.shape) for a, o in zip(arrays, offsets, strict=True)]
 
 
-def _pack(arrays: Sequence[np.ndarray], device: torch.device) -> tuple[Tensor, list[int]]:
+def pack(arrays: Sequence[np.ndarray], device: torch.device) -> tuple[Tensor, list[int]]:
     """Host memory that the device can fetch, and where each array begins in it."""
     # 16-byte alignment: Triton compiles a kernel again for a pointer without it.
     *offsets, size = accumulate((-(-array.size // 4) * 4 for array in arrays), initial=0)

@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,8 @@ import torch
 from disagg_kernels import backends
 from disagg_kernels.attention import gqa_prefill
 from disagg_kernels.backends import BackendError, Kernels
-from disagg_kernels.batch import PADDING, Batch, FixedBatch, Span
+from disagg_kernels.batch import PADDING, Batch, Span
+from disagg_kernels.fixed_batch import FixedBatch, FixedPageTable
 from disagg_kernels.kda import kda_prefill
 
 CPU = torch.device("cpu")
@@ -94,7 +97,7 @@ def test_a_backend_that_cannot_serve_is_an_error(monkeypatch):
 
 
 def test_a_fixed_batch_is_refilled_in_place(device):
-    fixed = FixedBatch(torch.zeros(4, 9, dtype=torch.int32, device=device), 16)
+    fixed = FixedBatch(FixedPageTable(4, 9, device), 4, 16)
     held = fixed.batch.decode
     for spans in (
         [Span(40, 1, [7, 2, 5], 3, True), Span(0, 1, [1], 0, True), Span(16, 1, [4, 6], 1, True)],
@@ -108,9 +111,21 @@ def test_a_fixed_batch_is_refilled_in_place(device):
         assert fixed.tokens.tolist() == [5, 6, 7][: len(spans)] + [0] * (4 - len(spans))
 
 
+def test_the_page_table_follows_lists_that_grow_move_and_are_replaced(device):
+    rng, table, lists = random.Random(0), FixedPageTable(5, 60, device), [[] for _ in range(5)]
+    for _ in range(50):
+        rng.choice(lists).append(rng.randrange(1, 99))
+        if rng.random() < 0.3:
+            del lists[rng.randrange(5)]
+            lists.append([rng.randrange(1, 99) for _ in range(rng.randrange(4))])
+        count = rng.choice([2, 4, 5])  # graphs of several sizes share the table
+        table.update(lists[:count])
+        assert table.tensor[:count].tolist() == [(own + [0] * 60)[:60] for own in lists[:count]]
+
+
 def test_spans_that_go_on_from_the_kept_tokens_are_those_that_the_host_would_build(device):
     spans = [Span(13, 3, [5, 2], 1, True, kept=2), Span(40, 3, [7, 1, 4], 0, True, kept=1)]
-    fixed = FixedBatch(torch.zeros(3, 3, dtype=torch.int32, device=device), 16, length=3)
+    fixed = FixedBatch(FixedPageTable(3, 3, device), 3, 16, length=3)
     fixed.fill(np.arange(6), spans)
     later = [span._replace(cached=span.cached + span.kept) for span in spans] + [PADDING]
     expected = Batch.build([span._replace(length=2, kept=0) for span in later], 16, device).decode

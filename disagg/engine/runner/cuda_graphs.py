@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disagg_kernels.batch import Batch, FixedBatch, Span
+from disagg_kernels.batch import Batch, Span
+from disagg_kernels.fixed_batch import FixedBatch, FixedPageTable
 
 Result = TypeVar("Result")
 
@@ -36,15 +37,15 @@ class DecodeGraphs(Generic[Result]):
     def __init__(
         self,
         forward: Callable[[Tensor, Batch], Result],
-        page_table: Tensor,
+        page_table: FixedPageTable,
         page_size: int,
         length: int = 1,
         sequel: Callable[[Result], None] | None = None,
     ) -> None:
         pool, self._captured = torch.cuda.graph_pool_handle(), dict[int, _Captured[Result]]()
-        self._sizes = batch_sizes(len(page_table))
+        self._sizes = batch_sizes(len(page_table.tensor))
         for size in reversed(self._sizes):  # the smaller ones reuse the largest's memory
-            inputs = FixedBatch(page_table[:size], page_size, length)
+            inputs = FixedBatch(page_table, size, page_size, length)
             result = forward(inputs.tokens, inputs.batch)  # compiles; every row is padding
             if sequel:
                 sequel(result)

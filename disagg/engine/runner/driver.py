@@ -16,6 +16,7 @@ from disagg.engine.request import PromptLogprobArrays
 from disagg.engine.runner.model_runner import ModelRunner
 
 _FIELDS = 14  # of each work, before its tokens and its new pages
+_PLAIN = 0  # in place of the first: a decode with no new page or snapshot, which takes 4 more
 
 
 class Driver:
@@ -66,7 +67,11 @@ class PlanEncoder:
         numbers = list[int](padding)
         for w in plan:
             pages, known = self._sent.get(w.slot, ((), 0))
-            known *= pages is w.pages  # a request's list only grows
+            if pages is not w.pages:
+                known = 0
+            elif known == len(pages) and w.decoding and w.save is None and not w.first_decoding:
+                numbers += _PLAIN, w.slot, w.cached, w.tokens[0], w.drafts
+                continue
             self._sent[w.slot] = w.pages, len(w.pages)
             restore = -1 if w.restore is None else w.restore
             numbers += (
@@ -85,6 +90,11 @@ class PlanDecoder:
     def decode(self, message: bytes) -> tuple[StepPlan, Padding]:
         numbers, plan, at = array("i", message).tolist(), [], len(NO_PADDING)
         while at < len(numbers):
+            if numbers[at] == _PLAIN:
+                _, slot, cached, token, drafts = numbers[at : (at := at + 5)]
+                place = (token,), cached, self._pages[slot], slot
+                plan.append(Work(*place, True, UNREAD, drafts=drafts))
+                continue
             (
                 length, known, new, cached, slot, decoding, draws, restore, save, offset, scored,
                 following, drafts, first,

@@ -18,6 +18,7 @@ from disagg.kv_cache.pools import CachePools
 from disagg.models.model import Model
 from disagg.models.step import Snapshots
 from disagg_kernels.batch import Batch, upload
+from disagg_kernels.fixed_batch import FixedPageTable
 
 # Told each time that more layers have been launched.
 AfterLayers = Callable[[int], None]
@@ -56,7 +57,7 @@ class ForwardPass:
         model, cache, proposer = self._model, self._cache, self._proposer
         depth = self._table.depth
         pages = cache.layout.pages_for(max_model_len + draft_room(depth))
-        table = torch.zeros(cache.slots, pages, dtype=torch.int32, device=model.device)
+        table = FixedPageTable(cache.slots, pages, model.device)
         capture = partial(DecodeGraphs, page_table=table, page_size=cache.layout.page_size)
 
         def verify(numbers: Tensor, batch: Batch) -> TargetOutput:

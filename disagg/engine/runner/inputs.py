@@ -39,19 +39,17 @@ class TokenTable:
 
     def lay_out(self, plan: StepPlan, padding: int = 0) -> Inputs:
         """Builds a step's inputs. Draft tokens follow their request's token."""
-        depth, width = self.depth, 1 + self.depth
-        spans, numbers, ends, rows, slots = [], list[int](), [], list[int](), list[int]()
-        for w in (decodes := [work for work in plan if work.decoding]):
-            pages, token, at = self._packed(w.pages, w.slot), w.tokens[0], len(numbers)
-            spans.append(Span(w.cached, width, pages, w.slot, True, 0 if depth else None))
-            numbers.append(self._first_latest + w.slot if token == PENDING else token)
-            if depth:
-                first = self._first_draft + max(w.slot, 0) * depth
-                numbers += range(first, first + depth)
-            ends.append(at + width)
-            if w.draw:
-                rows += range(at, at + width)
-                slots += [w.slot] * width
+        depth, width, kept = self.depth, 1 + self.depth, 0 if self.depth else None
+        decodes, pack, latest = [w for w in plan if w.decoding], self._packed, self._first_latest
+        spans = [Span(w.cached, width, pack(w.pages, w.slot), w.slot, True, kept) for w in decodes]
+        numbers = [latest + w.slot if w.tokens[0] == PENDING else w.tokens[0] for w in decodes]
+        if depth:
+            firsts = (self._first_draft + max(w.slot, 0) * depth for w in decodes)
+            pairs = zip(numbers, firsts, strict=True)
+            numbers = [n for token, first in pairs for n in (token, *range(first, first + depth))]
+        ends = list(range(width, len(numbers) + 1, width))
+        rows = [row for row in range(len(numbers)) if decodes[row // width].draw]
+        slots = [decodes[row // width].slot for row in rows]
         spans += [PADDING._replace(length=width)] * padding
         numbers += [0] * (width * padding)
         for w in plan[len(decodes) :]:

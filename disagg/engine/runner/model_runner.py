@@ -79,10 +79,11 @@ class ModelRunner:
     ) -> Forward:
         """Launches the model. With `mark_layers`, a KV transfer can follow it layer by layer."""
         inputs, markers = self._table.lay_out(plan, padding.decodes), list[tuple[int, Marker]]()
-        self._prepare_slots(plan)
+        saving = [work for work in plan if work.save is not None]
+        self._prepare_slots(plan, saving)
         after_layers = (lambda n: markers.append((n, self.mark()))) if mark_layers else None
         output = self.forward_pass.launch(plan, inputs, padding.spare_rows, after_layers)
-        self._save_states(w for w in plan if not (w.save_offset or (w.decoding and self.drafts)))
+        self._save_states(w for w in saving if not (w.save_offset or (w.decoding and self.drafts)))
         return Forward(plan, inputs, output, markers)
 
     @torch.inference_mode()
@@ -131,12 +132,12 @@ class ModelRunner:
         """A marker after all that has been launched so far."""
         return self._stream.record_event() if self._stream else torch.cpu.Event()
 
-    def _prepare_slots(self, plan: StepPlan) -> None:
+    def _prepare_slots(self, plan: StepPlan, saving: StepPlan) -> None:
         cache = self.cache
         restored = [(cache.slots + w.restore, w.slot) for w in plan if w.restore is not None]
         cache.copy_states(restored)
         if self.drafts:
-            self._save_states(work for work in plan if work.decoding)
+            self._save_states(work for work in saving if work.decoding)
         if cache.device_buffer:
             for work in plan:
                 if work.first_decoding:

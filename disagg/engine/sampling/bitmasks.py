@@ -48,11 +48,12 @@ class Bitmasks:
 
     def draws(self, plan: Mapping[Request, Work]) -> list[Draw]:
         """The plan's draws, each with its bitmask, or else DEFERRED."""
-        if structured := [r for r in plan if r.grammar_state and r.pending]:
-            for request in structured:
-                self.start(request)
-            futures = (r.grammar_state.advancing for r in structured if r.grammar_state)
-            wait(filter(None, futures), self.step_seconds * self._share)
+        if not (structured := [r for r in plan if r.grammar_state and r.pending]):
+            return [work.draw for work in plan.values() if work.draw]
+        for request in structured:
+            self.start(request)
+        futures = (r.grammar_state.advancing for r in structured if r.grammar_state)
+        wait(filter(None, futures), self.step_seconds * self._share)
         return [_with_bitmask(request, work.draw) for request, work in plan.items() if work.draw]
 
     def defer(self, plan: Mapping[Request, Work], logits: Mapping[int, Tensor]) -> list[Request]:

@@ -61,21 +61,24 @@ class Scheduler:
 
     def schedule(self) -> tuple[list[Request], dict[Request, Work]]:
         """Returns the newly admitted requests, and the next step."""
-        self._grow()
+        stalled = self._grow()
         admitted = self._admit()
-        decodes, prompts = {}, {}
+        stalled.update(request for request in admitted if self._pages_short(request))
+        plan, prompts = {}, {}
         for request in self.admitted:
-            if not self._wants_a_step(request) or self._pages_short(request):
+            length = len(request.tokens) + request.pending
+            drawn = length - request.prompt_length
+            if not request.runnable or drawn >= request.max_tokens or request in stalled:
                 continue
-            left = len(request.tokens) + request.pending - request.computed
-            if left == 1 and request.output_length + request.pending:
-                decodes[request] = self._work(request, 1, decoding=True)
+            if drawn and length - request.computed == 1:
+                plan[request] = self._decode(request, drawn)
             else:
-                prompts[request] = left
+                prompts[request] = length - request.computed
         shares = _share_chunk(prompts, self._chunk_size)
         if self.prefixes:
             shares = {r: self.prefixes.reach(r, count) for r, count in shares.items()}
-        return admitted, decodes | {r: self._work(r, n, decoding=False) for r, n in shares.items()}
+        plan.update((r, self._chunk(r, count)) for r, count in shares.items())
+        return admitted, plan
 
     def advance(self, request: Request, work: Work) -> None:
         """Records a scheduled step. The token that it samples is pending."""
@@ -98,17 +101,23 @@ class Scheduler:
             request.tokens.append(token)
             request.pending -= 1
 
-    def _grow(self) -> None:
-        """Allocates pages for the next tokens. The victim of a preemption is the request with the
-        highest priority value, and the youngest of those."""
-        running = deque(sorted(filter(self._wants_a_step, self.admitted), key=_PRIORITY))
-        while running:
-            request = running.popleft()
-            short = self._pages_short(request)
-            while short > self.pages.free and running:
-                self._preempt(running.pop())
-            if 0 < short <= self.pages.free:
+    def _grow(self) -> set[Request]:
+        """Allocates pages for the next tokens, and returns the requests that must wait for them.
+        A preemption's victim has the highest priority value, and is the youngest of those."""
+        room, size, stalled = draft_room(self._drafts), self._page_size, set()
+        full = [r for r in self.admitted if len(r.tokens) + r.pending + room > len(r.pages) * size]
+        for request in sorted(full, key=_PRIORITY):
+            if not self._wants_a_step(request):  # it may just have been preempted
+                continue
+            while (short := self._pages_short(request)) > self.pages.free:
+                victim = max(filter(self._wants_a_step, reversed(self.admitted)), key=_PRIORITY)
+                if victim is request:
+                    stalled.add(request)
+                    break
+                self._preempt(victim)
+            else:
                 request.pages += self.pages.take(short)
+        return stalled
 
     def _admit(self) -> list[Request]:
         """Admits in the queue's order, skipping requests whose prefix is being prefilled."""
@@ -147,24 +156,27 @@ class Scheduler:
             self.prefixes.admit(request, match)
         return True
 
-    def _work(self, request: Request, count: int, decoding: bool) -> Work:
-        end, draw = request.computed + count, None
-        if end == len(request.tokens) + request.pending:
-            prime = request.sampling.penalised and not request.sampler_primed
-            history = request.tokens if prime else None
-            number = request.output_length + request.pending
-            draw = Draw(request.sampling, number, request.logprobs, history)
-        tokens = [PENDING] if request.pending else request.tokens[request.computed : end]
+    def _decode(self, request: Request, number: int) -> Work:
+        cached, save = request.computed, None
         # Where a step with drafts ends is not known, so its snapshot is of where it begins.
-        at = request.computed if decoding and self._drafts else end
-        save, offset = None, 0
-        if self.prefixes:
-            save, offset = self.prefixes.take_snapshot(request, at, decoding)
-        place = tokens, request.computed, request.pages, request.slot
-        scoring = None if decoding else _scoring(request, end)
+        end = cached if self._drafts else cached + 1
+        if self.prefixes and not (end % self._page_size and request.has_decoded):
+            save, _ = self.prefixes.take_snapshot(request, end, decoding=True)
+        tokens = (PENDING if request.pending else request.tokens[cached],)
         drafts = self._usable_drafts(request) if self._drafts and request.has_decoded else 0
-        ahead = 0 if draw else request.tokens[end], drafts, decoding and not request.has_decoded
-        return Work(*place, decoding, draw, request.restore, save, offset, scoring, *ahead)
+        return Work(
+            tokens, cached, request.pages, request.slot, True, _draw(request, number),
+            request.restore, save, 0, None, 0, drafts, not request.has_decoded,
+        )  # fmt: skip
+
+    def _chunk(self, request: Request, count: int) -> Work:
+        cached, end, save, offset = request.computed, request.computed + count, None, 0
+        if self.prefixes:
+            save, offset = self.prefixes.take_snapshot(request, end, decoding=False)
+        draw = _draw(request, request.output_length) if end == len(request.tokens) else None
+        place = request.tokens[cached:end], cached, request.pages, request.slot
+        scoring, following = _scoring(request, end), 0 if draw else request.tokens[end]
+        return Work(*place, False, draw, request.restore, save, offset, scoring, following)
 
     def _usable_drafts(self, request: Request) -> int:
         if request.sampling.penalised or request.grammar_state:  # a draw needs the token before it
@@ -199,6 +211,11 @@ class Scheduler:
         self.slots.release([request.slot])
         request.pages, request.slot, request.computed = [], -1, 0
         request.runnable = request.sampler_primed = request.has_decoded = False
+
+
+def _draw(request: Request, number: int) -> Draw:
+    prime = not request.sampler_primed and request.sampling.penalised
+    return Draw(request.sampling, number, request.logprobs, request.tokens if prime else None)
 
 
 def _scoring(request: Request, end: int) -> Scoring | None:
