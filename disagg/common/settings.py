@@ -301,29 +301,29 @@ class ServeConfig(GatewayConfig, EngineConfig):
     tensor_parallel: Count = setting(
         1, Group.PARALLELISM, "Tensor-parallel ranks in each worker.", verify=True)
     prefill_tensor_parallel: Count | None = setting(
-        None, Group.PARALLELISM, "Overrides --tensor-parallel for prefill workers.")
+        None, Group.PARALLELISM, "Overrides --tensor-parallel for prefill workers.", verify=True)
     decode_tensor_parallel: Count | None = setting(
-        None, Group.PARALLELISM, "Overrides --tensor-parallel for decode workers.")
+        None, Group.PARALLELISM, "Overrides --tensor-parallel for decode workers.", verify=True)
     data_parallel: Count = setting(
         1, Group.PARALLELISM, "Data-parallel attention: groups of ranks in each worker, which have "
         "their own requests and KV cache and share the experts.", verify=True)
     prefill_data_parallel: Count | None = setting(
-        None, Group.PARALLELISM, "Overrides --data-parallel for prefill workers.")
+        None, Group.PARALLELISM, "Overrides --data-parallel for prefill workers.", verify=True)
     decode_data_parallel: Count | None = setting(
-        None, Group.PARALLELISM, "Overrides --data-parallel for decode workers.")
+        None, Group.PARALLELISM, "Overrides --data-parallel for decode workers.", verify=True)
     pipeline_parallel: Count = setting(
         1, Group.PARALLELISM, "Pipeline stages in each worker.", verify=True)
     prefill_pipeline_parallel: Count | None = setting(
-        None, Group.PARALLELISM, "Overrides --pipeline-parallel for prefill workers.")
+        None, Group.PARALLELISM, "Overrides --pipeline-parallel for prefill workers.", verify=True)
     decode_pipeline_parallel: Count | None = setting(
-        None, Group.PARALLELISM, "Overrides --pipeline-parallel for decode workers.")
+        None, Group.PARALLELISM, "Overrides --pipeline-parallel for decode workers.", verify=True)
     expert_parallel: bool = setting(
         False, Group.PARALLELISM, "Give each rank whole experts, not a shard of every expert.",
         verify=True)
     prefill_expert_parallel: bool = setting(
-        False, Group.PARALLELISM, "--expert-parallel for prefill workers only.")
+        False, Group.PARALLELISM, "--expert-parallel for prefill workers only.", verify=True)
     decode_expert_parallel: bool = setting(
-        False, Group.PARALLELISM, "--expert-parallel for decode workers only.")
+        False, Group.PARALLELISM, "--expert-parallel for decode workers only.", verify=True)
 
     def __post_init__(self) -> None:
         if self.pools and not self.ray_address:

@@ -2,7 +2,6 @@
 
 import signal
 
-import psutil
 import pytest
 
 from tests.support.faults import CASES, rigged
@@ -18,11 +17,6 @@ def rig(checkpoint, tmp_path_factory):
         yield rig
 
 
-def processes(rig, name):
-    worker = rig.service.workers()[name]
-    return [psutil.Process(pid) for pid in (worker["pid"], *worker["follower_pids"])]
-
-
 @pytest.mark.parametrize(
     ("stage", "victim", "rank", "sent"),
     [
@@ -34,7 +28,7 @@ def processes(rig, name):
     ],
 )
 def test_streams_outlive_a_rank(rig, stage, victim, rank, sent):
-    group = processes(rig, victim)
+    group = rig.ranks(victim)
     with rig.holding(stage) as reached:
         finish = rig.start_cases()
         reached()
@@ -43,12 +37,12 @@ def test_streams_outlive_a_rank(rig, stage, victim, rank, sent):
         wait_for(lambda: not alive(group[:1]))
     assert [usage.migrations for usage in finish()] == [victim == "decode-0"] * len(CASES)
     rig.service.wait_until_idle()
-    assert not alive(group) and len(processes(rig, victim)) == 2
+    assert not alive(group) and len(rig.ranks(victim)) == 2
     assert rig.check().transferred_tokens
 
 
 def test_scaling_down_removes_every_rank(rig):
-    group = processes(rig, "prefill-0")
+    group = rig.ranks("prefill-0")
     assert rig.command("scale", "--prefill", 0).returncode == 0
     wait_for(lambda: not alive(group))
     assert not rig.check().transferred_tokens

@@ -2,13 +2,15 @@
 
 import asyncio
 import functools
+import threading
 
 import pytest
 
 from disagg.common.layout import Layout
 from disagg.models.layers import mlp, token_split
-from tests.oracle import tiny_models
+from tests.oracle import kimi_k3, tiny_models
 from tests.oracle.tiny_models import assert_completion_matches, prompt
+from tests.support.engines import before_forward
 from tests.support.fleet import GREEDY, local_fleet, on_a_loop
 
 T2, T4, P2, P3 = Layout(2), Layout(4), Layout(pipeline=2), Layout(pipeline=3)
@@ -72,6 +74,34 @@ async def test_the_output_is_transformers(checkpoint, family, prefill, decode):
         groups = fleet.groups("decode")
         assert len(groups) == decode.data and any(e.scheduler.preemptions for e in groups)
         assert all(engine.scheduler.pages.kept for engine in groups)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("prefill", "decode"), [(P2, D2E), (D2T2, P2)], ids=str)
+@on_a_loop
+async def test_kimi_k3(tmp_path, prefill, decode):
+    folder = kimi_k3.make(tmp_path)
+    async with local_fleet(folder, chunk_size=19, **layouts(prefill, decode)) as fleet:
+        model = kimi_k3.load(folder)
+        await asyncio.gather(*(check(fleet, prompt(n, seed=n), model) for n in (50, 3, 21)))
+
+
+@on_a_loop
+async def test_the_first_stage_runs_a_chunk_while_the_last_runs_the_one_before(checkpoint):
+    async with local_fleet(checkpoint("llama"), dict(pipeline_parallel=2), chunk_size=19) as fleet:
+        ranks = *fleet.ranks["prefill"], fleet.workers["prefill"]
+        first, last = (rank.rank.engine.runner for rank in ranks)
+        begun, overlapped, block = threading.Semaphore(0), [], last.model.blocks[0]
+        before_forward(first, lambda plan: plan[0].cached and begun.release())
+
+        def held(residual, step, wanted):
+            if step.batch.prefill.cached[0] < 3 * 19:  # every chunk but the last
+                overlapped.append(begun.acquire(timeout=20))
+            block(residual, step, wanted)
+
+        last.model.blocks[0] = held
+        await check(fleet, prompt(71))
+        assert overlapped == [True] * 3
 
 
 DRAFTING = ["glm5_next", "glm_moe_dsa", "deepseek_v32", "deepseek_v3"]

@@ -10,7 +10,7 @@ from disagg.kv_transfer import copier
 from tests.oracle import tiny_models
 from tests.oracle.tiny_models import assert_completion_matches, prompt
 from tests.support.engines import keep_device_busy
-from tests.support.fleet import GREEDY, local_fleet, on_a_loop
+from tests.support.fleet import GREEDY, local_fleet, on_a_loop, until
 from tests.support.kv_transfer import assert_next_request_waits
 
 PROMPT = prompt(71)
@@ -90,6 +90,40 @@ async def test_pages_are_not_freed_under_another_ranks_copy(checkpoint, monkeypa
     tiny = dict(cache_tokens=80, max_seqs=1, tensor_parallel=2)
     async with local_fleet(checkpoint("glm5_next"), decode=tiny) as fleet:
         await assert_next_request_waits(fleet, check, copying, finish)
+
+
+@on_a_loop
+async def test_a_copy_between_siblings_stalls_no_stream_and_keeps_its_pages(
+    checkpoint, monkeypatch
+):
+    copying, finish = threading.Event(), threading.Event()
+
+    def slow_scatter(self, *arguments, scatter=copier.Copier.scatter):
+        # The prefill worker is read by gRPC, so only a sibling's memory is mapped.
+        if threading.current_thread().name.startswith("mapped"):
+            copying.set()
+            finish.wait(20)
+        scatter(self, *arguments)
+
+    decode = dict(max_seqs=2, tensor_parallel=2)
+    async with local_fleet(checkpoint("deepseek_v3"), decode=decode, kv_transport="grpc") as fleet:
+        fleet.slow_down("decode")
+        stream = fleet.client.stream(prompt(9), temperature=0, max_tokens=900)
+        for _ in range(3):
+            await anext(stream)
+        scheduler = fleet.engine("decode").scheduler
+        (running,) = scheduler.admitted
+
+        monkeypatch.setattr(copier.Copier, "scatter", slow_scatter)
+        cancelled = asyncio.create_task(fleet.client.generate(prompt(70, seed=1), **GREEDY))
+        await until(copying.is_set)
+        cancelled.cancel()
+        following, length = asyncio.create_task(check(fleet)), running.output_length
+        await until(lambda: scheduler.waiting and running.output_length > length + 10)
+        assert [request.prompt_length for request in scheduler.admitted] == [9, 70]
+        finish.set()
+        await following
+        await stream.aclose()
 
 
 @pytest.mark.skipif(len(socket.if_nameindex()) > 1, reason="it asks DNS, so it needs no network")

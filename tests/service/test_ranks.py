@@ -48,3 +48,12 @@ def test_verify_with_ranks_quantized_weights_and_a_packed_cache(checkpoint):
     result = disagg("verify", checkpoint("glm5_next"), *flags, "--device", "cpu")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "ok       against the colocated run" in result.stdout
+
+
+def test_verify_takes_a_layout_for_each_role(checkpoint):
+    flags = "--prefill-pipeline-parallel", 2, "--decode-data-parallel", 2, "--expert-parallel"
+    result = disagg("verify", checkpoint("deepseek_v32"), *flags, "--device", "cpu")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "data-parallel collectives of 2 ranks are right" in result.stderr
+    assert "ok       against the colocated run" in result.stdout
+    assert "ok       against transformers" in result.stdout

@@ -41,7 +41,7 @@ def set_overlap(engine, overlap):
 def before_forward(runner, hook):
     """Calls hook(plan) before each forward pass."""
     forward = runner.forward
-    runner.forward = lambda plan, **options: (hook(plan), forward(plan, **options))[1]
+    runner.forward = lambda plan, *rest, **named: (hook(plan), forward(plan, *rest, **named))[1]
 
 
 def after_read(runner, change):

@@ -7,6 +7,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
+
 from tests.oracle.tiny_models import prompt
 from tests.support.service import disagg, serving, wait_for
 
@@ -82,6 +84,10 @@ class Rig:
 
     def pids(self):
         return {name: worker["pid"] for name, worker in self.service.workers().items()}
+
+    def ranks(self, name):
+        worker = self.service.workers()[name]
+        return [psutil.Process(pid) for pid in (worker["pid"], *worker["follower_pids"])]
 
     def _generate(self, case):
         return self.service.client.generate(**case, timeout=240)

@@ -55,6 +55,7 @@ class WorkerActor:
         self._loop = asyncio.get_running_loop()
         self._spec, self._progress, self._address = spec, 0.0, ""
         self._started: asyncio.Task[Endpoint] | None = None
+        self._rank_actors: list[Any] = []
 
     async def start(self) -> Endpoint | str:
         """Loads the worker, once. Returns its endpoint, or an error message."""
@@ -68,6 +69,9 @@ class WorkerActor:
             return f"{self._spec.id} failed to start: {error!r}"
 
     async def progress(self) -> float:
+        """It answers only if every rank does, so that one that is frozen ends the start."""
+        answers = (actor.__ray_ready__.remote() for actor in self._rank_actors)
+        await asyncio.gather(*answers, return_exceptions=True)
         return self._progress
 
     async def live(self, address: str) -> None:

@@ -1,8 +1,8 @@
 """Loaded into a service's workers through PYTHONPATH. Files in a folder steer their faults.
 
 A worker that comes to the stage `prefill`, `transfer`, `decode` or `load` waits while a file of
-that name exists, and leaves `reached` beside it. While a file `slow` exists, each step
-pauses. Two prompts of one token are special.
+that name exists, and leaves `reached` beside it; `worker_rank` holds the ranks that do not sample.
+While a file `slow` exists, each step pauses. Two prompts of one token are special.
 """
 
 import asyncio
@@ -32,6 +32,8 @@ def plant():
     def faulty_forward(self, plan, *rest, **options):
         if (FOLDER / "slow").exists():
             time.sleep(0.1)
+        while not self.model.ranks.is_driver and held_at("worker_rank"):
+            time.sleep(0.02)
         for work in plan:
             whole_prompt = list(work.tokens) if work.draw and not work.cached else None
             if whole_prompt == DEADLY:
