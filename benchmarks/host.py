@@ -14,6 +14,7 @@ import sys
 import time
 from array import array
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import mean, median
@@ -51,8 +52,9 @@ def start_readers(ranks: int) -> list[Connection]:
 
     def read(hub: str) -> None:
         (link,) = connect_star(1, [0, 1], "127.0.0.1", lambda _: [hub], 60)
-        while link.recv_bytes():
-            pass
+        with suppress(EOFError):
+            while True:
+                link.recv_bytes()
 
     def start(hub: str) -> list[str]:
         for _ in range(ranks - 1):

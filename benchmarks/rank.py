@@ -10,11 +10,14 @@ import argparse
 import sys
 import zlib
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -30,7 +33,9 @@ from disagg.engine.engine import Engine
 from disagg.engine.runner.model_runner import ModelRunner
 from disagg.engine.startup.builder import choose_device
 from disagg.kv_cache.pools import CachePools
+from disagg.models.layers.mlp import Moe
 from disagg.models.loader import build_model
+from disagg.models.model import Model
 from disagg.models.quantization.declared import outline_quantized
 from disagg.models.quantization.scheme import Scheme
 from disagg.models.scope import Scope, Shapes
@@ -104,8 +109,24 @@ def _quantized(
     return _drawn[module]
 
 
+def balance_experts(load: Load, model: Model, tokens: int) -> None:
+    """Random routers favour some experts. This moves each one's bias, as training does, until one
+    prompt uses them evenly."""
+
+    def balancing(route: Any, logits: Tensor, bias: Tensor, routing: Any) -> Any:
+        for rate in np.geomspace(0.03, 1e-4, 200) if len(logits) == tokens else ():
+            counts = route(logits, bias, routing)[0].flatten().bincount(minlength=len(bias))
+            bias -= rate * (counts - counts.float().mean()).sign()
+        return route(logits, bias, routing)
+
+    with ExitStack() as patches:
+        for moe in (block._mlp for block in model.blocks if isinstance(block._mlp, Moe)):
+            patches.enter_context(mock.patch.object(moe, "_route", partial(balancing, moe._route)))
+        load.first_token_ms(tokens)
+
+
 def expert_use(load: Load, tokens: int) -> str:
-    """How evenly one prefill uses the experts."""
+    """How evenly another prompt uses the experts."""
     counts, dispatch = list[Tensor](), AllGatherDispatcher.dispatch
 
     def counted(self: Any, routed: Routed, spare_rows: int) -> Any:
@@ -139,6 +160,7 @@ def main() -> None:
     engine = Engine(ModelRunner(model, cache), 8192, args.tokens + 1)
     load = Load(engine, timed_steps=0)
     print(torch.cuda.get_device_name() if device.type == "cuda" else "CPU")
+    balance_experts(load, model, min(args.tokens, 8192))
     print(expert_use(load, min(args.tokens, 8192)))
     runs = [load.first_token_ms(args.tokens) for _ in range(1 + args.repeats)][1:]
     print(f"ttft_{args.tokens}_ms: {median(runs):.2f} ({', '.join(f'{x:.2f}' for x in runs)})")

@@ -46,6 +46,9 @@ def load_model(
 ) -> LoadedModel:
     """Loads this rank's shard, with the digests of what all the ranks of `all_gather` load."""
     document = hub.read_json(folder / "config.json")
+    family, declared = read_family(document)  # what cannot be served is named before any weight
+    unimplemented.check_before_loading(declared, family.activations)
+    read_scheme(declared)
     checkpoint = Checkpoint(folder, on_progress, all_gather)
     root = Scope(checkpoint, kernels, device, dtype)
     read = partial(read_quantized, checkpoint)

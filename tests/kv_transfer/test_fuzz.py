@@ -106,7 +106,7 @@ class Transfer:
         tensors = [tensor.zero_() for tensor in self._target.tensors]
         senders = SimpleNamespace(
             copier=self._copier,
-            rank=0,
+            shard=0,
             channels=SimpleNamespace(to=lambda _: Replay(messages or events())),
             source=lambda *arguments: contextlib.nullcontext(self._source),
         )
@@ -115,7 +115,9 @@ class Transfer:
             assert token == TOKEN
 
         try:
-            await pull(senders, lambda *_: [], "", asked, TARGET, lambda *_: None, on_first_token)
+            await pull(
+                senders, lambda *_: [], "peer", asked, TARGET, lambda *_: None, on_first_token
+            )
         except TransferError as error:
             assert error.reason == "corrupt"
             return False
