@@ -10,8 +10,8 @@ Nothing is published until a later token has been sampled from finite logits.
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from disagg.common.page_hashes import extend_hashes
 from disagg.engine.request import Request
-from disagg.engine.scheduler.page_hashes import extend_hashes
 from disagg.kv_cache.key_log import KeyLog
 from disagg.kv_cache.shared_allocator import SharedAllocator
 
