@@ -16,7 +16,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos protos/disagg/v1/*.proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
 
 .PHONY: install demo test test-faults test-slow test-triton test-build test-deploy test-gpu \
-	lint dashboards settings protos check-protos
+	test-8-gpus lint dashboards settings protos check-protos
 
 install: $(INSTALLED)
 
@@ -46,6 +46,9 @@ test-deploy: $(INSTALLED)
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest --gpu
+
+test-8-gpus: $(INSTALLED)
+	$(BIN)/pytest --gpu -s tests/service/test_eight_gpus.py
 
 lint: $(INSTALLED) check-protos
 	$(BIN)/ruff check

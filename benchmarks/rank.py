@@ -110,7 +110,7 @@ def _quantized(
 
 
 def balance_experts(load: Load, model: Model, tokens: int) -> None:
-    """Random routers favour some experts. This moves each one's bias, as training does, until one
+    """Random routers favour some experts. This moves each one's bias, as training does, until the
     prompt uses them evenly."""
 
     def balancing(route: Any, logits: Tensor, bias: Tensor, routing: Any) -> Any:
@@ -126,7 +126,7 @@ def balance_experts(load: Load, model: Model, tokens: int) -> None:
 
 
 def expert_use(load: Load, tokens: int) -> str:
-    """How evenly another prompt uses the experts."""
+    """How evenly a prompt uses the experts."""
     counts, dispatch = list[Tensor](), AllGatherDispatcher.dispatch
 
     def counted(self: Any, routed: Routed, spare_rows: int) -> Any:
@@ -158,14 +158,14 @@ def main() -> None:
     layout = model.cache_layout(PAGE)
     cache = CachePools(layout, layout.pages_for(args.tokens + 1), 1, device)
     engine = Engine(ModelRunner(model, cache), 8192, args.tokens + 1)
-    load = Load(engine, timed_steps=0)
+    load = partial(Load, engine, timed_steps=0)  # each new one gives the same prompt
     print(torch.cuda.get_device_name() if device.type == "cuda" else "CPU")
-    balance_experts(load, model, min(args.tokens, 8192))
-    print(expert_use(load, min(args.tokens, 8192)))
-    runs = [load.first_token_ms(args.tokens) for _ in range(1 + args.repeats)][1:]
+    balance_experts(load(), model, min(args.tokens, 8192))
+    print(expert_use(load(), min(args.tokens, 8192)))
+    runs = [load().first_token_ms(args.tokens) for _ in range(1 + args.repeats)][1:]
     print(f"ttft_{args.tokens}_ms: {median(runs):.2f} ({', '.join(f'{x:.2f}' for x in runs)})")
     if args.profile:
-        Load(engine, timed_steps=0, profile=True).first_token_ms(args.tokens)
+        load(profile=True).first_token_ms(args.tokens)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ CASES = [
 def test_ranks_differ_from_one_by_no_more_than_its_bf16_error(checkpoint, family, layout):
     folder, settings = checkpoint(family), dict(device="cuda", dtype="bfloat16")
     exact, _ = logprobs_of(folder, PROMPTS)
-    one, _ = logprobs_of(folder, PROMPTS, **settings)
+    one, _ = logprobs_of(folder, PROMPTS, turns=layout.data, **settings)  # in the same batches
     several, facts = logprobs_of(folder, PROMPTS, layout, **settings)
     assert facts == dict(graphs=True, symmetric=layout.tensor > 1)
     own_error, difference = (one - exact).abs(), (several - one).abs()

@@ -20,10 +20,11 @@ from tests.support.engines import SMALL, poison, request
 NEW_TOKENS = 10
 
 
-def logprobs_of(folder, prompts, layout=Layout(), **settings):  # noqa: B008
-    """[prompts, NEW_TOKENS, vocabulary], and what the last driver says of itself."""
+def logprobs_of(folder, prompts, layout=Layout(), turns=1, **settings):  # noqa: B008
+    """[prompts, NEW_TOKENS, vocabulary], and what the last driver says of itself. One rank that
+    takes the prompts in several `turns` forms the batches of as many data-parallel groups."""
     if layout.ranks == 1:
-        results = [_run_rank(folder, prompts, None, None, settings)]
+        results = [_run_rank(folder, prompts, None, None, settings, turns)]
     else:
         context = multiprocessing.get_context("spawn")
         first = Rendezvous.first(layout, "127.0.0.1", timeout=120)
@@ -37,7 +38,7 @@ def logprobs_of(folder, prompts, layout=Layout(), **settings):  # noqa: B008
     return logits.log_softmax(-1).view(len(prompts), NEW_TOKENS, -1), results[-1][1]
 
 
-def _run_rank(folder, prompts, place, finished, settings):
+def _run_rank(folder, prompts, place, finished, settings, turns=1):
     if place:  # a process of its own
         token_split.LEAST_TOKENS = 10
         process_group.prefers_symmetric = lambda *_: True
@@ -49,10 +50,11 @@ def _run_rank(folder, prompts, place, finished, settings):
         return run_worker_rank(engine.runner, engine.group)
 
     rows, groups = _record(engine.runner._sampler), engine.runner.model.ranks.data
-    for n in range(groups.rank, len(prompts), groups.size):
-        engine.scheduler.add(request(prompts[n], NEW_TOKENS, sampling=SamplingParams(seed=n)))
-    while engine.scheduler.admitted or engine.scheduler.waiting:
-        list(engine.step())
+    for turn in range(turns):
+        for n in range(groups.rank + turn, len(prompts), groups.size * turns):
+            engine.scheduler.add(request(prompts[n], NEW_TOKENS, sampling=SamplingParams(seed=n)))
+        while engine.scheduler.admitted or engine.scheduler.waiting:
+            list(engine.step())
     if place:
         finished.append(place.rank)
         while len(finished) < groups.size:  # an idle group keeps in step
