@@ -72,6 +72,17 @@ def placed(gpus, pools, **serve):
     return {name: Counter(node for node, _ in set(ranks)) for name, ranks in found.items()}
 
 
+def test_the_aws_file_gives_each_worker_a_node():
+    cluster = cluster_file("cluster-aws.yaml")
+    nodes = {name: kind["resources"] for name, kind in cluster["available_node_types"].items()}
+    config, demands, warnings = place(
+        ServeConfig(**script("ray/plan.py").Plan(cluster).settings), nodes
+    )
+    located = pack(demands, nodes, name_workers({role: config.workers(role) for role in ROLES}))
+    assert located == {f"{role}-0": [(role, gpu) for gpu in range(8)] for role in ROLES}
+    assert not warnings
+
+
 def test_the_cluster_file_follows_placement():
     one, apart = dict(prefill=[2], decode=[2]), dict(prefill=[2], decode=[3, 4])
     assert placed(8, one, tensor_parallel=8) == {"decode-0": {"2": 8}}
