@@ -12,6 +12,7 @@ from disagg.cli.serve import gateway, serve
 from disagg.common.credentials import read_keys
 from disagg.common.errors import ConfigError
 from disagg.common.settings import ServeConfig, SidecarConfig
+from disagg.planner.options import PlanOptions
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def load(tmp_path):
 
 def test_every_flag_is_a_key():
     flags = set(inspect.signature(serve).parameters) - {"context", "config"}
-    flags -= {"dry_run", "request_tokens", "gpu_memory"}  # these start nothing
+    flags -= {"dry_run", *vars(PlanOptions())}  # these start nothing
     assert flags == {field.name for field in fields(ServeConfig)}
 
 

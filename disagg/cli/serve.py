@@ -11,6 +11,7 @@ from disagg.cli import options
 from disagg.cli.flags import declared, print_note, with_flags
 from disagg.common.errors import ConfigError
 from disagg.common.settings import ServeConfig, SidecarConfig
+from disagg.planner.options import PlanOptions
 
 if TYPE_CHECKING:
     from disagg.gateway.server import Gateway
@@ -22,23 +23,44 @@ _dry = partial(Option, rich_help_panel="Dry run")
 def serve(
     config: options.Config = None,
     dry_run: Annotated[
-        bool, _dry("--dry-run", help="Print each rank's memory plan, from config.json alone.")
+        bool, _dry("--dry-run", help="Plan placement, memory and speed from config.json alone.")
     ] = False,
-    request_tokens: Annotated[int | None, _dry(help="The request to size. Default: 8192.")] = None,
-    gpu_memory: Annotated[
-        float | None, _dry(help="Each GPU's GiB. Default: this machine's, or an H100's.")
+    gpus: Annotated[
+        int | None, _dry(help="List the layouts that fit so many GPUs, and recommend one.")
     ] = None,
+    gpu_type: Annotated[
+        str | None, _dry(help="H100, H200, B200 or MI300X. Default: this machine's, or H100.")
+    ] = None,
+    gpu_memory: Annotated[float | None, _dry(help="Each GPU's GiB. Default: its type's.")] = None,
+    gpus_per_node: Annotated[int | None, _dry(help="The GPUs of a node. Default: 8.")] = None,
+    network_gbit: Annotated[
+        float | None, _dry(help="Each GPU's Gbit/s between nodes. Default: 400.")
+    ] = None,
+    request_tokens: Annotated[int | None, _dry(help="The prompt to size. Default: 8192.")] = None,
+    cached_tokens: Annotated[
+        int | None, _dry(help="How much of it is in the prefix cache. Default: 0.")
+    ] = None,
+    reply_tokens: Annotated[int | None, _dry(help="Its reply. Default: 1024.")] = None,
     **flags: Any,
 ) -> None:
     """Start prefill workers, decode workers and a gateway. vLLM's flags work too."""
     settings = ServeConfig.load(config, flags, print_note)
+    asked = PlanOptions(
+        gpus=gpus,
+        gpu_type=gpu_type,
+        gpu_memory=gpu_memory,
+        gpus_per_node=gpus_per_node,
+        network_gbit=network_gbit,
+        request_tokens=request_tokens,
+        cached_tokens=cached_tokens,
+        reply_tokens=reply_tokens,
+    )
     if dry_run:
         from disagg.launcher.dry_run import dry_run as plan
 
-        fits = plan(settings, request_tokens=request_tokens, gpu_memory_gib=gpu_memory)
-        raise Exit(0 if fits else 1)
-    if request_tokens is not None or gpu_memory is not None:
-        raise ConfigError("--request-tokens and --gpu-memory are for --dry-run")
+        raise Exit(0 if plan(settings, asked) else 1)
+    if given := asked.given():
+        raise ConfigError(f"{given[0]} is for --dry-run")
     with contextlib.suppress(KeyboardInterrupt):
         from disagg.launcher.service import serve_until_signalled
 

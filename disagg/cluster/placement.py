@@ -49,6 +49,11 @@ def place(config: ServeConfig, nodes: Nodes, threads_per_core: int = 1) -> Place
     )
 
 
+def can_place(config: ServeConfig, nodes: Nodes) -> bool:
+    """Whether these very workers fit. It is quicker than a refusal, which looks for advice."""
+    return _divide(config, nodes, 1) is not None
+
+
 def check_resize(placement: Placement, nodes: Nodes, counts: Counts) -> None:
     """Refuses to scale a running fleet past its nodes, unless more may join: on a cluster that
     can grow, a waiting worker is what makes Ray's autoscaler add one."""

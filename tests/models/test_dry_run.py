@@ -13,11 +13,12 @@ from disagg.common.layout import Layout
 from disagg.common.settings import EngineConfig, ServeConfig
 from disagg.distributed.tensor_parallel import Ranks
 from disagg.engine.startup.memory_plan import MemoryPlan
-from disagg.launcher.dry_run import dry_run
+from disagg.models.footprint import held_bytes, outline_model
 from disagg.models.loader import load_model
 from disagg_kernels.backends import Kernels
-from tests.oracle import kimi_k3, make_slice, quantized_models
+from tests.oracle import kimi_k3, make_slice, quantized_models, released
 from tests.oracle.tiny_models import FAMILIES, prompt
+from tests.support.dry_run import dry_run
 from tests.support.engines import SMALL, make_engine
 from tests.support.fleet import GREEDY, local_fleet, on_a_loop
 from tests.support.service import disagg
@@ -59,6 +60,18 @@ def test_weight_bytes_of_quantized_checkpoints(tmp_path, scheme):
     check(folder, "bfloat16", ranks=2)
 
 
+@pytest.mark.parametrize("family", [*FAMILIES, "k3", "drafting"])
+def test_stages_hold_what_their_ranks_build(checkpoint, drafting, family):
+    drafts, layout = family == "drafting", Layout(2, pipeline=2)
+    folder = drafting("glm5_next") if drafts else family != "k3" and checkpoint(family)
+    document = hub.read_config(str(folder)) if folder else released.k3(layers=4)
+    config = EngineConfig("m", dtype="bfloat16", speculative_tokens=drafts)
+    for stage, rank in zip(MemoryPlan(document, config, 1, layout).stages, (3, 1), strict=True):
+        built = outline_model(document, torch.bfloat16, ranks=Ranks.of(layout, rank), drafts=drafts)
+        assert (stage.layers, stage.weight_bytes) == (built.layers, held_bytes(built))
+        assert stage.cache.parts == built.cache_layout(64).parts
+
+
 def test_a_draft_layer_and_a_host_cache(drafting, capsys):
     folder, settings = drafting("glm5_next"), dict(speculative_tokens=2, host_cache_gib=1)
     config = ServeConfig(str(folder), **SMALL, **settings)
@@ -97,18 +110,18 @@ def config_only(tmp_path):
 def test_whether_kimi_linear_fits(config_only, capsys):
     """49.1 billion parameters, which is 91.5 GiB in bf16."""
     config = ServeConfig(config_only)
-    assert not dry_run(config, gpu_memory_gib=79)
+    assert not dry_run(config, gpu_memory=79)
     assert "91.5 GiB" in (printed := capsys.readouterr().out) and "does not fit" in printed
-    assert dry_run(replace(config, quantization="fp8"), gpu_memory_gib=79, request_tokens=64)
+    assert dry_run(replace(config, quantization="fp8"), gpu_memory=79, request_tokens=64)
     # 7 layers of 576 values a token; 20 of a state and a history of 3, for 32 heads of 128
     moved = 64 * 7 * 576 * 2 + 20 * 32 * 128 * (128 * 4 + 3 * 3 * 2)
     assert f"64 tokens moves 41.9 MiB ({moved:,} bytes)" in capsys.readouterr().out
-    assert not dry_run(replace(config, prefill_tensor_parallel=2), gpu_memory_gib=79)
+    assert not dry_run(replace(config, prefill_tensor_parallel=2), gpu_memory=79)
     assert (
         "prefill: workers 1, ranks in each 2" in (printed := capsys.readouterr().out)
         and "  fits" in printed
     )
-    assert dry_run(ServeConfig(config_only, prefill=0, tensor_parallel=2), gpu_memory_gib=79)
+    assert dry_run(ServeConfig(config_only, prefill=0, tensor_parallel=2), gpu_memory=79)
     assert "moves 0 bytes" in capsys.readouterr().out
 
 
@@ -122,16 +135,16 @@ def test_whether_kimi_linear_fits(config_only, capsys):
 )
 def test_why_it_does_not_fit(checkpoint, capsys, settings, tokens, reason):
     config = ServeConfig(str(checkpoint("llama")), **settings)
-    assert not dry_run(config, request_tokens=tokens, gpu_memory_gib=8)
+    assert not dry_run(config, request_tokens=tokens, gpu_memory=8)
     assert reason in capsys.readouterr().out
 
 
 def test_gpu_memory_utilization_and_overrides_change_the_plan(config_only):
     config = ServeConfig(config_only, prefill=0, quantization="fp8")
-    assert dry_run(config, gpu_memory_gib=79)
+    assert dry_run(config, gpu_memory=79)
     halved = replace(config, gpu_memory_utilization=0.5)
-    assert not dry_run(halved, gpu_memory_gib=79)
-    assert dry_run(replace(halved, hf_overrides={"moe_intermediate_size": 256}), gpu_memory_gib=79)
+    assert not dry_run(halved, gpu_memory=79)
+    assert dry_run(replace(halved, hf_overrides={"moe_intermediate_size": 256}), gpu_memory=79)
 
 
 def test_the_command(config_only):
@@ -146,7 +159,7 @@ def test_bad_input_is_named(checkpoint, tmp_path):
     assert dry_run(config)
     for settings, named in [
         (dict(request_tokens=0), "--request-tokens"),
-        (dict(gpu_memory_gib=float("nan")), "--gpu-memory"),
+        (dict(gpu_memory=float("nan")), "--gpu-memory"),
     ]:
         with pytest.raises(ConfigError, match=named):
             dry_run(config, **settings)

@@ -29,6 +29,7 @@ def outline_quantized(scheme: Scheme, module: str, rows: int, columns: int) -> Q
     return Quantized(values, scales, found.block_of(rows, columns))
 
 
+@cache  # a planner outlines a model many times, and a config may list a thousand patterns
 def _is_named(module: str, patterns: tuple[str, ...]) -> bool:
     """A pattern is "Linear", "re:" and a regular expression, or some of a name's dotted parts."""
     tail = module.removeprefix("model.")
