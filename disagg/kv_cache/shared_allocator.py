@@ -1,7 +1,7 @@
 """A reference-counted allocator with LRU eviction, for pages, slots and state snapshots."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
 
@@ -16,8 +16,6 @@ class SharedAllocator:
         self._idle: OrderedDict[int, None] = OrderedDict()  # oldest first
         self._unit_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
-        # Told of each key that is published (True) or withdrawn (False).
-        self.on_change: Callable[[bytes, bool], None] = lambda key, stored: None
 
     @property
     def free(self) -> int:
@@ -69,13 +67,11 @@ class SharedAllocator:
         if (other := self._unit_of.get(key)) is not None:
             self.withdraw([other])
         self._unit_of[key], self._key_of[unit] = unit, key
-        self.on_change(key, True)
 
     def withdraw(self, units: Iterable[int]) -> None:
         for unit in units:
             if unit in self._key_of:
-                del self._unit_of[key := self._key_of.pop(unit)]
-                self.on_change(key, False)
+                del self._unit_of[self._key_of.pop(unit)]
             if unit in self._idle:
                 del self._idle[unit]
                 self._blank.append(unit)

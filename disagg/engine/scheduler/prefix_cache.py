@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from disagg.common.page_hashes import extend_hashes
 from disagg.engine.request import Request
-from disagg.kv_cache.key_log import KeyLog
 from disagg.kv_cache.shared_allocator import SharedAllocator
 
 
@@ -55,9 +54,6 @@ class PrefixCache:
         self._pages, self._page_size, self._stateful = pages, page_size, snapshots is not None
         self.snapshots = SharedAllocator(snapshots or 0)
         self._entries: dict[Request, _Entry] = {}
-        self.page_log, self.snapshot_log = KeyLog(), KeyLog()
-        self.page_log.attach(pages)
-        self.snapshot_log.attach(self.snapshots)
 
     def match(self, request: Request) -> Match:
         page_hashes = self._hashes(request)[: (len(request.tokens) - 1) // self._page_size]
