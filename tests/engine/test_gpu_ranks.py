@@ -8,7 +8,8 @@ from tests.support.rank_processes import logprobs_of
 
 pytestmark = pytest.mark.gpu
 
-PROMPTS = [prompt(length, seed=length) for length in (131, 9, 47, 1, 60)]
+# In bf16, one changed choice of expert or key moves all of a prompt's logits. Means need many.
+PROMPTS = [prompt(length, seed=length + n) for n in range(6) for length in (131, 9, 47, 1, 60)]
 CASES = [
     ("glm5_next", Layout(2)),
     ("glm5_next", Layout(data=2, expert=True)),
@@ -27,11 +28,12 @@ def test_ranks_differ_from_one_by_no_more_than_its_bf16_error(checkpoint, family
     several, facts = logprobs_of(folder, PROMPTS, layout, **settings)
     assert facts == dict(graphs=True, symmetric=layout.tensor > 1)
     own_error, difference = (one - exact).abs(), (several - one).abs()
-    print(f"mean {difference.mean():.4f} of {own_error.mean():.4f}")
+    errors = difference, own_error, (several - exact).abs()
+    print("apart {:.4f}; from fp32, one {:.4f}, several {:.4f}".format(*(e.mean() for e in errors)))
     assert difference.mean() <= own_error.mean()
 
 
-@pytest.mark.parametrize(("family", "layout"), CASES[1::3], ids=str)
+@pytest.mark.parametrize(("family", "layout"), [*CASES[:2], CASES[4]], ids=str)
 def test_in_fp32_they_agree(checkpoint, family, layout):
     folder = checkpoint(family)
     several, facts = logprobs_of(folder, PROMPTS, layout, device="cuda", dtype="float32")

@@ -69,7 +69,7 @@ MEASURED = {
     "llama8b-fp8": (LLAMA, dict(quantization="fp8"), (22.2, 144.4, _, _, 4.47, 17.01, _)),
     "glm-slice": (sliced("glm-slice"), {}, (_, 84.6, 352, _, 2.91, 8.88, _)),
     "kimi-slice": (sliced("kimi-slice"), {}, (_, 32.5, 158, _, 1.32, 7.41, _)),
-    "glm-tp8": (glm_flash(), dict(layout=Layout(8), cluster=NO_LINKS), (_, 134.7, _, _, _, _, _)),
+    "glm-tp8": (glm_flash(), dict(layout=Layout(8), cluster=NO_LINKS), (_, 129.6, _, _, _, _, _)),
 }
 
 
