@@ -22,7 +22,8 @@ class FixedPageTable:
 
     def update(self, lists: Sequence[Sequence[int]]) -> None:
         """Sets the first rows."""
-        counts, places, values = list(map(len, lists)), [], []
+        counts, places = list(map(len, lists)), []
+        values: list[Sequence[int] | np.ndarray] = []
         for row, same in enumerate(map(is_, lists, self._lists)):
             if same and counts[row] == self._counts[row]:
                 continue
