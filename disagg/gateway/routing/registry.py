@@ -109,10 +109,10 @@ class WorkerRegistry:
 
     def mark_unreachable(self, member: pb.Member) -> None:
         """Skips a worker until it answers a probe. The controller may be down, or may still reach
-        a worker that this gateway cannot."""
-        address = member.endpoint.address
-        if address not in self._probes:
-            self._probes[address] = asyncio.create_task(self._probe(address))
+        a worker that this gateway cannot. Its data-parallel groups all fail together."""
+        if member.endpoint.address not in self._probes:
+            addresses = {member.endpoint.address, *member.endpoint.group_addresses}
+            self._probes |= dict.fromkeys(addresses, asyncio.create_task(self._probe(addresses)))
             self._wake()
 
     async def close(self) -> None:
@@ -120,15 +120,20 @@ class WorkerRegistry:
             probe.cancel()
         await self.channels.close()
 
-    async def _probe(self, address: str) -> None:
-        while any(member.endpoint.address == address for member in self._groups):
+    async def _probe(self, addresses: set[str]) -> None:
+        while addresses <= {member.endpoint.address for member in self._groups}:
             await asyncio.sleep(RETRY_SECONDS)
-            with contextlib.suppress(grpc.aio.AioRpcError):
-                worker = WorkerStub(self.channels.to(address))
-                if not (await worker.GetStatus(GetStatusRequest(), timeout=5)).draining:
-                    break
-        del self._probes[address]
+            if all(await asyncio.gather(*map(self._is_serving, addresses))):
+                break
+        for address in addresses:
+            self._probes.pop(address, None)
         self._wake()
+
+    async def _is_serving(self, address: str) -> bool:
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            worker = WorkerStub(self.channels.to(address))
+            return not (await worker.GetStatus(GetStatusRequest(), timeout=5)).draining
+        return False
 
     def _usable(self, role: Role) -> list[pb.Member]:
         return [
@@ -145,9 +150,11 @@ class WorkerRegistry:
 
 
 def groups_of(member: pb.Member) -> list[pb.Member]:
-    """A worker's data-parallel groups. Each has its own load and prefix cache."""
+    """A worker's data-parallel groups. Each has its own load and prefix cache, and lists the
+    others' addresses."""
     groups = [member]
     for number, address in enumerate(member.endpoint.group_addresses, 1):
         groups.append(group := copy.deepcopy(member))
         group.id, group.endpoint.address = f"{member.id}/{number}", address
+        group.endpoint.group_addresses[number - 1] = member.endpoint.address
     return groups
