@@ -1,5 +1,6 @@
 """Scaling and restarting real fleets under load."""
 
+import asyncio
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ import pytest
 
 from tests.support.faults import CASES, rigged
 from tests.support.service import alive, disagg, wait_for
+from tests.support.wire import Wire
 
 pytestmark = pytest.mark.faults
 
@@ -139,7 +141,12 @@ def test_scaling_needs_the_cluster_secret(rig, tmp_path):
     (tmp_path / "secret").write_text("not-the-one-that-it-made")
     result = rig.command("scale", "--decode", 2, "--cluster-secret-file", tmp_path / "secret")
     assert result.returncode == 1 and "cluster secret is missing or wrong" in result.stderr
-    stranger = disagg("restart", "--address", rig.service.http_address, TMPDIR=str(tmp_path))
+
+    async def from_elsewhere():
+        async with Wire(rig.service.http_address) as relay:
+            return await asyncio.to_thread(disagg, "restart", "--address", relay.address)
+
+    stranger = asyncio.run(from_elsewhere())
     assert stranger.returncode == 1 and "--cluster-secret-file" in stranger.stderr
     assert rig.service.status()["settled"] and roles(rig) == ["decode", "prefill"]
 
