@@ -122,7 +122,12 @@ def test_a_rank_uses_nothing_outside_its_share(checkpoint, monkeypatch):
     ("family", "overrides", "ranks", "named"),
     [
         ("llama", {}, 3, "4 attention heads"),
-        ("llama", dict(num_attention_heads=6, num_key_value_heads=3), 2, "3 key-value heads"),
+        (
+            "llama",
+            dict(hidden_size=96, num_attention_heads=6, num_key_value_heads=3),
+            2,
+            "3 key-value heads",
+        ),
         ("kimi_linear", {}, 4, "2 KDA heads"),
         ("llama", dict(vocab_size=255), 2, "255 tokens of the vocabulary"),
         ("llama", dict(intermediate_size=95), 2, "95 channels of the MLP"),
