@@ -45,7 +45,7 @@ def verify(
     model = flags.get("model")
     if not (model or kernel_table or "kernels" in flags or "kernel" in flags):
         raise ConfigError("name a model, or check the kernels alone: disagg verify --kernels")
-    fixed = dict(model=model or "", prefill=1, grpc_port=0, http_port=0)
+    fixed = dict(model=model or "", grpc_port=0, http_port=0)
     config = ServeConfig.load(None, flags | fixed, print_note)
     if kernel_table or not model:
         from disagg.verify.kernel_table import print_kernel_table
