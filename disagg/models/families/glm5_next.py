@@ -23,6 +23,7 @@ def _build(root: Scope, config: Fields) -> Model:
     config.only("qk_rope_head_dim", 0)
     config.only("mhc", True)
     config.only("mla_use_nope", True)
+    config.only("index_kpool_compress", True)
     config.only("index_kpool_always_select_tail", True)
     layers = range(config.count("num_hidden_layers"))
     sparse = config.per_layer("layer_types", _IS_SPARSE) or [n % 4 == 3 for n in layers]
