@@ -8,12 +8,12 @@ import grpc
 import numpy as np
 
 from disagg.common.rpc import CallError
+from disagg.gateway import long_text
 from disagg.gateway.chat.prompt import Prompt, chat_prompt, text_prompt
 from disagg.gateway.chat.reply_parser import ReplyParser
 from disagg.gateway.errors import ContextLengthError, FieldError
 from disagg.gateway.model_info import ModelInfo
 from disagg.gateway.sampling_defaults import check_ranges
-from disagg.tokenizer.tokenizer import Tokenizer
 from disagg.v1.inference_pb2 import GenerateRequest, Sampling
 from disagg.v1.worker_pb2 import Job
 
@@ -23,11 +23,8 @@ MAX_BIAS = 100
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
 MAX_MESSAGES = MAX_STOP_TOKENS = 65536
 MAX_ID_LENGTH = 4096
-# Prose has about 4 characters a token.
-USUAL_CHARS_PER_TOKEN, MAX_CHARS_PER_TOKEN = 6, 32
-PIECE_CHARACTERS = 1 << 20
+MAX_CHARS_PER_TOKEN, MIN_TEXT_LIMIT = 32, 1 << 20
 MIN_TOKENIZE_LIMIT = 1 << 18
-_TOKENS_ADDED_BY_A_CUT = 64  # an upper bound
 
 
 class Limits(NamedTuple):
@@ -128,29 +125,16 @@ def _prompt_tokens(
         return request.tokens.ids
     if model_info.tokenizer is None:
         raise FieldError(kind, ": this model has no tokenizer.json, so send tokens")
-    _reject_oversized_text(kind, prompt.text, model_info.tokenizer, context)
+    if len(prompt.text) > (most := max(MIN_TEXT_LIMIT, MAX_CHARS_PER_TOKEN * context)):
+        size = f"has {len(prompt.text)} characters"
+        raise ContextLengthError(kind, f"{size}; with max_model_len {context} the limit is {most}")
     if prompt.pieces:
-        encoding = model_info.tokenizer.encode_pieces(prompt.pieces)
+        tokens = long_text.encode_pieces(model_info.tokenizer, prompt.pieces, context)
     else:
-        encoding = model_info.tokenizer.encode(prompt.text, add_special_tokens and kind == "text")
-    _check_length(len(encoding), context)
-    return encoding.ids if prompt.text else []
-
-
-def _reject_oversized_text(field: str, text: str, tokenizer: Tokenizer, context: int) -> None:
-    """Counts a very long text's tokens in pieces: tokenizing takes about 100 bytes a character."""
-    if len(text) <= max(PIECE_CHARACTERS, USUAL_CHARS_PER_TOKEN * context):
-        return
-    size = f"has {len(text)} characters"
-    if len(text) > (most := max(PIECE_CHARACTERS, MAX_CHARS_PER_TOKEN * context)):
-        raise ContextLengthError(field, f"{size}; with max_model_len {context} the limit is {most}")
-    tokens = 0
-    for start in range(0, len(text), PIECE_CHARACTERS):
-        piece = tokenizer.encode(text[start : start + PIECE_CHARACTERS], add_special_tokens=False)
-        if (tokens := tokens + len(piece) - _TOKENS_ADDED_BY_A_CUT) > context:
-            raise ContextLengthError(
-                field, f"{size}, and over {tokens} tokens; max_model_len is {context}"
-            )
+        special = add_special_tokens and kind == "text"
+        tokens = long_text.encode_text(model_info.tokenizer, prompt.text, special, context)
+    _check_length(len(tokens), context)
+    return tokens if prompt.text else []
 
 
 def _check_logprobs(request: GenerateRequest, prompt_length: int, limits: Limits) -> None:

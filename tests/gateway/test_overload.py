@@ -5,12 +5,8 @@ import threading
 
 import grpc
 import pytest
-from tokenizers import Tokenizer
 
 from disagg.client import AsyncClient, RequestError
-from disagg.common.rpc import CallError
-from disagg.gateway import validation
-from disagg.gateway.model_info import ModelInfo
 from disagg.gateway.routing import failover
 from disagg.v1.inference_pb2 import GenerateRequest, Sampling, Stopping, TokenIds
 from disagg.v1.inference_pb2_grpc import InferenceStub
@@ -104,9 +100,9 @@ async def test_huge_prompts_queue_apart_and_within_a_bound(folder):
         fleet.gateway.core.admission.memory.limit = 41 * (100_100 + (64 << 10)) - 50_000
         tokenizer, release = fleet.gateway.core.model_info.tokenizer, threading.Event()
 
-        def encode(text, real=tokenizer.encode, **options):
+        def encode(text, *special, real=tokenizer.encode):
             assert len(text) < 100 or release.wait(200)
-            return real(text, **options)
+            return real(text, *special)
 
         tokenizer.encode = encode
         # More than the threads of any default pool.
@@ -120,25 +116,6 @@ async def test_huge_prompts_queue_apart_and_within_a_bound(folder):
         for call in set(huge) - {refused}:
             with pytest.raises(RequestError, match="prompt has 100000 tokens"):
                 await call
-
-
-def test_text_that_cannot_fit_is_never_tokenized_whole(folder, monkeypatch):
-    monkeypatch.setattr(validation, "PIECE_CHARACTERS", 1000)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens(["-" * 30])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    model_info, limits, sizes = ModelInfo.read(folder, "tiny"), validation.Limits(257, 1500), []
-    encode = model_info.tokenizer.encode
-    model_info.tokenizer.encode = lambda text, **kw: sizes.append(len(text)) or encode(text, **kw)
-
-    with pytest.raises(CallError, match="text has 44970 characters, and over 1872 tokens"):
-        validation.make_job(GenerateRequest(text="x" * 44970), model_info, limits)
-    assert sizes == [1000, 1000]
-    # As long, but it just fits, though every cut falls inside a token.
-    assert (
-        validation.make_job(GenerateRequest(text="-" * 44970), model_info, limits).prompt_length
-        == 1499
-    )
 
 
 @on_a_loop

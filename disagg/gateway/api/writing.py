@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import json
 import time
+from array import array
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from aiohttp import web
 # Only ASCII: some clients would take U+2028 or U+0085 for the end of a line.
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 _TURN_SECONDS = 0.002  # of formatting, before other requests get the event loop
+_SLICE = 1024  # of an array of numbers
 
 
 async def write_json(request: web.Request, value: Any) -> web.StreamResponse:
@@ -31,6 +33,11 @@ async def write_json(request: web.Request, value: Any) -> web.StreamResponse:
 
 
 def json_pieces(value: Any) -> Iterator[str]:
+    if isinstance(value, array):
+        for start in range(0, len(value), _SLICE):
+            yield "[,"[start > 0] + _encode(value[start : start + _SLICE].tolist())[1:-1]
+        yield "]" if value else "[]"
+        return
     try:
         yield _encode(value)
     except TypeError:  # it is an iterator, or holds one

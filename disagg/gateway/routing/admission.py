@@ -1,6 +1,8 @@
 """Admission control: bounds the memory, the parsing and the waiting of all requests together."""
 
 import asyncio
+import gc
+import operator
 import resource
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -96,7 +98,8 @@ class Admission:
             with Reservation(self._huge) as huge:
                 huge.resize(self._huge_share(size))
                 loop = asyncio.get_running_loop()
-                return await loop.run_in_executor(threads, lambda: pending.pop()())
+                call = _without_collections if size > HUGE_BYTES else operator.call
+                return await loop.run_in_executor(threads, lambda: call(pending.pop()))
         finally:
             pending.clear()
 
@@ -121,6 +124,15 @@ def release(error: BaseException | None) -> None:
     garbage collector may not visit for a long time."""
     while error:
         error.__traceback__, error = None, error.__cause__ or error.__context__
+
+
+def _without_collections(work: Callable[[], T]) -> T:
+    """A garbage collection holds the GIL, for long while a huge request's objects exist."""
+    gc.disable()
+    try:
+        return work()
+    finally:
+        gc.enable()
 
 
 def _available_memory() -> int:
