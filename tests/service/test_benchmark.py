@@ -58,3 +58,9 @@ def test_the_constrained_benchmark_needs_no_tokenizer(checkpoint, pytestconfig):
     model = checkpoint("llama", vocab_size=600)
     done = benchmark(pytestconfig, "benchmarks/structured_output.py", model, *sizes)
     assert done.stdout.count("2 of 3: a step of") == 3
+
+
+@pytest.mark.slow
+def test_the_digest_benchmark_runs_as_documented(checkpoint, pytestconfig):
+    done = benchmark(pytestconfig, "benchmarks/digest.py", checkpoint("llama"), "--repeats=1")
+    assert "with the digest: " in done.stdout and "without the digest: " in done.stdout

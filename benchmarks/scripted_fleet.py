@@ -1,0 +1,99 @@
+"""A controller and a decode worker that run no model, so that a gateway can be measured alone."""
+
+import asyncio
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import grpc
+
+from disagg import __version__
+from disagg.common import rpc
+from disagg.common.credentials import ClusterCredentials
+from disagg.common.settings import GatewayConfig
+from disagg.gateway.model_info import pack_model_files
+from disagg.v1 import controller_pb2 as pb
+from disagg.v1.controller_pb2_grpc import ControllerServicer, add_ControllerServicer_to_server
+from disagg.v1.inference_pb2 import FINISH_REASON_LENGTH
+from disagg.v1.worker_pb2 import DecodeEvent, DecodeRequest, Job
+from disagg.v1.worker_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
+
+MAX_SEQS, MAX_QUEUE, STEP_SECONDS = 256, GatewayConfig().max_queue, 0.02
+TOKEN = 100  # every reply repeats it
+_TEMPLATE = Path(__file__).with_name("chat_template.jinja")
+
+Context = grpc.aio.ServicerContext
+
+
+class ScriptedFleet(ControllerServicer, DecodeServicer):
+    """The worker queues and refuses as a real one does, and gives each request a token a step."""
+
+    def __init__(self, folder: Path) -> None:
+        self._files = pack_model_files(folder, "scripted", str(_TEMPLATE))
+        self.fleet = pb.Fleet(release=__version__, model_digest=self._files.digest)
+        self._slots, self._open = asyncio.Semaphore(MAX_SEQS), 0
+
+    async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
+        await context.write(self.fleet)
+        await asyncio.Event().wait()
+
+    async def GetModelFiles(self, request: object, context: Context) -> pb.ModelFiles:
+        return self._files
+
+    async def Generate(self, request: DecodeRequest, context: Context) -> None:
+        async with rpc.aborting(context):
+            if self._open >= MAX_SEQS + MAX_QUEUE:
+                raise rpc.CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, "the queue is full")
+        self._open += 1
+        try:
+            await context.send_initial_metadata([(rpc.ACCEPTED, "1")])
+            async with self._slots:
+                await _stream(request.job, context)
+        finally:
+            self._open -= 1
+
+
+async def _stream(job: Job, context: Context) -> None:
+    """Tokens that come due during a write go out together in the next."""
+    count, step = job.max_tokens - len(job.tokens) + job.prompt_length, DecodeEvent()
+    step.token_ids.append(TOKEN)
+    if job.HasField("logprobs"):
+        step.logprobs.add(top_ids=range(job.logprobs), top_logprobs=[-1.1] * job.logprobs)
+    event, began, sent = _prompt_scores(job), time.monotonic(), 0
+    while sent < count:
+        await asyncio.sleep(STEP_SECONDS)
+        due = min(count, sent + 256, int((time.monotonic() - began) / STEP_SECONDS))
+        for _ in range(sent, due):
+            event.MergeFrom(step)
+        if (sent := due) == count:
+            event.finish = FINISH_REASON_LENGTH
+        await context.write(event)
+        event = DecodeEvent()
+
+
+def _prompt_scores(job: Job) -> DecodeEvent:
+    event, one = DecodeEvent(), DecodeEvent()
+    if job.HasField("prompt_logprobs") and len(job.tokens) == job.prompt_length:
+        scores, width = one.prompt_logprobs, job.prompt_logprobs
+        scores.logprobs.append(-1.1)
+        scores.top_ids.extend(range(width))
+        scores.top_logprobs.extend([-1.1] * width)
+        event.ParseFromString(one.SerializeToString() * (job.prompt_length - 1))
+    return event
+
+
+def serve(folder: Path, endpoint: pb.Endpoint, secret: str, parent: Connection) -> None:
+    """The body of a process. Sends the controller's address to `parent`."""
+
+    async def run() -> None:
+        scripted, listener = ScriptedFleet(folder), rpc.Listener.internal(credentials)
+        add_ControllerServicer_to_server(scripted, listener.server)
+        add_DecodeServicer_to_server(scripted, listener.server)
+        endpoint.address = await listener.start("127.0.0.1")
+        ready = pb.WORKER_STATE_READY
+        scripted.fleet.workers.add(id="decode-0", role="decode", state=ready, endpoint=endpoint)
+        parent.send(endpoint.address)
+        await listener.server.wait_for_termination()
+
+    credentials = ClusterCredentials(secret)
+    asyncio.run(run())
