@@ -6,7 +6,7 @@ A step travels as integers, with only the pages that each request has gained sin
 import queue
 import threading
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
@@ -120,21 +120,24 @@ class PlanDecoder:
 def run_worker_rank(runner: ModelRunner, group: ProcessGroup) -> None:
     """Runs the driver's steps until it stops. Only the driver samples."""
     (link,), decoder = group.links, PlanDecoder()
-    receive = _read_ahead(link) if group.layout.pipeline > 1 else link.recv_bytes
-    while message := receive():
+    for message in _read_ahead(link) if group.layout.pipeline > 1 else _messages(link):
         runner.launch(*decoder.decode(message))
 
 
-def _read_ahead(link: Connection) -> Callable[[], bytes]:
+def _messages(link: Connection) -> Iterator[bytes]:
+    with suppress(EOFError, OSError):  # a driver is also stopped by killing it
+        yield from iter(link.recv_bytes, b"")
+
+
+def _read_ahead(link: Connection) -> Iterator[bytes]:
     """A pipeline's driver announces steps that it has not launched. It must not block on a rank
     that is waiting for it, so a thread takes every message at once."""
     messages = queue.SimpleQueue[bytes]()
 
     def read() -> None:
-        with suppress(EOFError, OSError):
-            while message := link.recv_bytes():
-                messages.put(message)
+        for message in _messages(link):
+            messages.put(message)
         messages.put(b"")
 
     threading.Thread(target=read, name="steps", daemon=True).start()
-    return messages.get
+    return iter(messages.get, b"")
