@@ -43,16 +43,15 @@ def encode_text(tokenizer: Tokenizer, text: str, add_special: bool, most: int) -
 
 def _encode(tokenizer: Tokenizer, texts: list[tuple[str, Encode]], most: int) -> "array[int]":
     # tiktoken needs little memory, and makes cuts of its own. Windows only tell if its text fits.
-    cuts_itself, tokens = type(tokenizer) is not Tokenizer, array("I")
-    length = sum(len(text) for text, _ in texts)
-    if not cuts_itself or length > _USUAL_CHARS_PER_TOKEN * most:
+    tokens, length = array("I"), sum(len(text) for text, _ in texts)
+    if not tokenizer.cuts_long_text or length > _USUAL_CHARS_PER_TOKEN * most:
         for ids in (ids for text, encode in texts for ids in _windows(text, encode)):
             if len(tokens) > most:
                 raise ContextLengthError(
                     "prompt", f"has over {len(tokens)} tokens; the limit is {most}"
                 )
             tokens.fromlist(ids)
-    if cuts_itself:
+    if tokenizer.cuts_long_text:
         return array("I", (token for text, encode in texts for token in encode(text)))
     return tokens
 

@@ -64,6 +64,8 @@ class _EscapedEncoder:
 
 
 class Tokenizer:
+    cuts_long_text = False  # at places of its own, which no other cuts would reproduce
+
     def __init__(self, file: Path) -> None:
         try:
             self._tokenizer = tokenizers.Tokenizer.from_file(str(file))
@@ -78,7 +80,7 @@ class Tokenizer:
         self._set_added({token.content: number for number, token in added.items()}, special)
 
     def encode(self, text: str, add_special_tokens: bool) -> Encoded:
-        """Tokenizes text without the GIL. Reading `ids` holds it, so check the length first."""
+        """Tokenizes text without the GIL. Reading `ids` holds it."""
         return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
 
     def encode_pieces(self, pieces: Iterable[Piece]) -> Encoded:
@@ -129,7 +131,7 @@ class Tokenizer:
 
 
 class _Tiktoken(Tokenizer):
-    _is_byte_level = True
+    cuts_long_text = _is_byte_level = True
 
     def __init__(self, folder: Path) -> None:
         self._encoding = encoding = tiktoken_model.read_encoding(folder)

@@ -66,7 +66,7 @@ def sized(checkpoint, tmp_path, monkeypatch):
     tokenizer = Tokenizer.from_file(
         file := str(with_tokenizer(checkpoint("llama"), tmp_path) / "tokenizer.json")
     )
-    tokenizer.add_tokens(["-x" * 15])
+    tokenizer.add_tokens(["-x" * 15, "-" * 30])
     tokenizer.save(file)
     model_info, limits, sizes = ModelInfo.read(tmp_path, "tiny"), validation.Limits(257, 1500), []
     encode = model_info.tokenizer.encode
@@ -84,6 +84,7 @@ def test_text_that_cannot_fit_is_never_tokenized_whole(sized):
         length("x " * 22485)
     assert max(sizes) < 1300 and sum(sizes) < 7000
     assert length("-x" * 22485) == 1499  # as long, but it just fits
+    assert length("-" * 44970) == 1499  # and so does one with no place for a cut
 
 
 def test_a_word_past_the_limit_is_refused_untokenized(sized, monkeypatch):
