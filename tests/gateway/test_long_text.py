@@ -68,7 +68,7 @@ def sized(checkpoint, tmp_path, monkeypatch):
     )
     tokenizer.add_tokens(["-x" * 15, "-" * 30])
     tokenizer.save(file)
-    model_info, limits, sizes = ModelInfo.read(tmp_path, "tiny"), validation.Limits(257, 1500), []
+    model_info, limits, sizes = ModelInfo.read(tmp_path, "tiny"), validation.Limits(258, 1500), []
     encode = model_info.tokenizer.encode
     model_info.tokenizer.encode = lambda text, add: sizes.append(len(text)) or encode(text, add)
 
