@@ -1,15 +1,18 @@
 """A CUDA C++ kernel for Hopper, described by its source files and compiled at its first launch."""
 
 import ctypes
-from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from disagg_kernels.nvrtc import CudaKernel
+
 Grid = tuple[int, int, int]
+TensorMap = ctypes.c_uint64 * 16
 
 
 class CudaProgram(NamedTuple):
@@ -27,16 +30,36 @@ class CudaProgram(NamedTuple):
         header = "".join(f"constexpr int {name} = {int(value)};\n" for name, value in constants)
         return header + "".join(map(_read, ("hopper_common.cuh", *self.sources)))
 
+    def load(self, device: torch.device) -> None:
+        """Compiles it now, ahead of its first launch."""
+        _loaded(self, device)
+
+    def resident_clusters(self, device: torch.device) -> int:
+        """How many clusters of CLUSTER blocks run at once. It differs between GPUs of one model."""
+        return _resident_clusters(self, device)
+
     def launch(self, device: torch.device, grid: Grid, arguments: ctypes.Structure) -> None:
         _loaded(self, device)(grid, arguments)
 
 
-def struct(pointers: str, int64s: str = "", ints: str = "", floats: str = "") -> type:
-    """The host's side of an `Arguments` that has these fields, in this order."""
-    kinds = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_float
-    groups = zip((pointers, int64s, ints, floats), kinds, strict=True)
-    fields = [(name, kind) for names, kind in groups for name in names.split()]
+def struct(
+    pointers: str, int64s: str = "", ints: str = "", floats: str = "", *, maps: str = ""
+) -> type:
+    """The host's side of an `Arguments` that has these fields: the maps, then the rest in order."""
+    kinds = TensorMap, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_float
+    groups = zip((maps, pointers, int64s, ints, floats), kinds, strict=True)
+    fields: list[tuple[str, Any]] = [(n, kind) for names, kind in groups for n in names.split()]
+    if maps:  # which are aligned to 64 bytes, as the struct's size then is
+        fields.append(("padding", ctypes.c_byte * 64))
     return type("Arguments", (ctypes.Structure,), {"_fields_": fields})
+
+
+def tensor_map(x: Tensor, box_rows: int) -> ctypes.Array[ctypes.c_uint64]:
+    """Describes x [rows, ...] to the TMA as a matrix, each row from its first element to its last.
+    A box is `box_rows` rows of 128 bytes."""
+    shape, strides = x.shape, x.stride()
+    columns = 1 + sum((n - 1) * stride for n, stride in zip(shape[1:], strides[1:], strict=True))
+    return _encoded(x.data_ptr(), x.itemsize, shape[0], columns, strides[0], box_rows)
 
 
 def addresses(*tensors: Tensor | None) -> list[int | None]:
@@ -62,8 +85,20 @@ def _read(path: str) -> str:
 
 
 @cache
-def _loaded(program: CudaProgram, device: torch.device) -> Callable[[Grid, ctypes.Structure], None]:
+def _loaded(program: CudaProgram, device: torch.device) -> "CudaKernel":
     from disagg_kernels.nvrtc import CudaKernel  # a CPU build of PyTorch lacks its bindings
 
     source = _read("hopper.cuh") + program.source()
     return CudaKernel(source, program.name, program.threads, program.shared_bytes)
+
+
+@cache
+def _resident_clusters(program: CudaProgram, device: torch.device) -> int:
+    return _loaded(program, device).resident_clusters(dict(program.constants)["CLUSTER"])
+
+
+@lru_cache(4096)
+def _encoded(*layout: int) -> ctypes.Array[ctypes.c_uint64]:
+    from disagg_kernels.nvrtc import encode_tensor_map
+
+    return TensorMap.from_buffer_copy(encode_tensor_map(*layout))

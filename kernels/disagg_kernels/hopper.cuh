@@ -17,6 +17,10 @@ DEVICE unsigned char* shared_memory() {
   return memory;
 }
 DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
+// shared_memory(), held in a register. The compiler would work its address out again in every loop.
+DEVICE unsigned char* held_shared_memory() {
+  return (unsigned char*)__cvta_shared_to_generic(__shfl_sync(0xffffffff, shared_address(shared_memory()), 0));
+}
 // threadIdx.x, unknown to the optimiser: what follows from it is not kept in registers over a loop.
 DEVICE int fresh_thread_index() {
   int thread;
@@ -30,6 +34,11 @@ DEVICE float exp2_fast(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); r
 DEVICE float log2_fast(float x) { asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 DEVICE float reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 DEVICE float rsqrt_fast(float x) { asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float tanh_fast(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float min_keeping_nan(float x, float y) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
 DEVICE float max_keeping_nan(float x, float y) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return x;
@@ -89,6 +98,11 @@ DEVICE u32 tile_product(u32 a, u32 b, u32 c) {
 DEFINE_MMA(mma_f16, "f16")
 DEFINE_MMA(mma_bf16, "bf16")
 
+// Lane 8i + r gives the place of row r of tile i.
+DEVICE void store_tile_rows(void* row, const u32 (&tiles)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(shared_address(row)), "r"(tiles[0]), "r"(tiles[1]), "r"(tiles[2]), "r"(tiles[3]) : "memory");
+}
 // Four tiles to consecutive places.
 DEVICE void store_tiles(void* first, const u32 (&tiles)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
@@ -104,15 +118,17 @@ DEVICE void store_tiles(void* first, const u32 (&tiles)[4]) {
 enum Format { F16, BF16, E4M3 };
 
 DEVICE u64 tiles_at(const void* first, u32 k_stride_bytes, u32 n_stride_bytes) {
-  return shared_address(first) >> 4 | k_stride_bytes >> 4 << 16 | (u64)(n_stride_bytes >> 4) << 32;
+  // In a cluster, an address also has the block's number.
+  return (shared_address(first) >> 4 & 0x3fff) | k_stride_bytes >> 4 << 16 | (u64)(n_stride_bytes >> 4) << 32;
 }
-// Panels of 64 rows, one after another; of any height without ROW_PER_K.
-DEVICE u64 panels_at(const void* first) { return tiles_at(first, 64 * 128, 8 * 128) | 1ull << 62; }
+// Panels one after another. Their height matters only with ROW_PER_K.
+DEVICE u64 panels_at(const void* first, int rows = 64) { return tiles_at(first, rows * 128, 8 * 128) | 1ull << 62; }
 
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
 #define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((int)add), "n"((int)ROW_PER_K)
-#define PLACES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define PLACES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define PLACES_16 PLACES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define PLACES_32 PLACES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define PLACES_64 PLACES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
                             ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
@@ -124,10 +140,21 @@ DEVICE u64 panels_at(const void* first) { return tiles_at(first, 64 * 128, 8 * 1
                "{%64, %65, %66, %67}, %68, add, 1, 1" rest "; }"                                      \
                : SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48) : OPERANDS)
 
+#define NARROW_BF16(n, places, a_and_b, adding, ...)                                                    \
+  asm volatile(IF_ADDING(adding) "wgmma.mma_async.sync.aligned.m64n" n "k16.f32.bf16.bf16 {" places "}, " \
+               a_and_b ", add, 1, 1, 0; }" : __VA_ARGS__ : OPERANDS)
+
 template <int N, bool ROW_PER_K, Format FORMAT = F16>
 DEVICE void wgmma(float* sums, bool add, const u32* a, u64 b) {
-  static_assert((N == 128 || (N == 32 && FORMAT == F16)) && !(ROW_PER_K && FORMAT == E4M3));
-  if constexpr (N == 32) {
+  static_assert(!ROW_PER_K || FORMAT == F16 || (FORMAT == BF16 && N == 128));
+  if constexpr (FORMAT == BF16 && N == 16) {
+    NARROW_BF16("16", PLACES_8, "{%8, %9, %10, %11}, %12", "%13", SUMS_4(0), SUMS_4(4));
+  } else if constexpr (FORMAT == BF16 && N == 32) {
+    NARROW_BF16("32", PLACES_16, "{%16, %17, %18, %19}, %20", "%21", SUMS_16(0));
+  } else if constexpr (FORMAT == BF16 && N == 64) {
+    NARROW_BF16("64", PLACES_32, "{%32, %33, %34, %35}, %36", "%37", SUMS_16(0), SUMS_16(16));
+  } else if constexpr (N != 128) {
+    static_assert(FORMAT == F16 && N == 32);
     asm volatile(IF_ADDING("%21") "wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {" PLACES_16 "}, "
                  "{%16, %17, %18, %19}, %20, add, 1, 1, %22; }" : SUMS_16(0) : OPERANDS);
   } else if constexpr (FORMAT == F16) {
@@ -139,15 +166,29 @@ DEVICE void wgmma(float* sums, bool add, const u32* a, u64 b) {
   }
 }
 
-// N is 64, and a is in shared memory too, with a row for each m. In bf16.
+#define SHARED_64(shape, rest)                                                                   \
+  asm volatile(IF_ADDING("%34") "wgmma.mma_async.sync.aligned.m64n64" shape " {" PLACES_32 "}, " \
+               "%32, %33, add, 1, 1" rest "; }" : SUMS_16(0), SUMS_16(16) : "l"(a), "l"(b), "r"((int)add))
+#define SHARED_128(shape, rest)                                                                   \
+  asm volatile(IF_ADDING("%66") "wgmma.mma_async.sync.aligned.m64n128" shape " {" PLACES_64 "}, " \
+               "%64, %65, add, 1, 1" rest "; }"                                                   \
+               : SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48) : "l"(a), "l"(b), "r"((int)add))
+
+// a is in shared memory too, with a row for each m.
+template <int N = 64, Format FORMAT = BF16>
 DEVICE void wgmma_from_shared(float* sums, bool add, u64 a, u64 b) {
-  asm volatile(IF_ADDING("%34") "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" PLACES_32 "}, "
-               "%32, %33, add, 1, 1, 0, 0; }" : SUMS_16(0), SUMS_16(16) : "l"(a), "l"(b), "r"((int)add));
+  static_assert((N == 64 || N == 128) && FORMAT != F16);
+  if constexpr (N == 64 && FORMAT == BF16) SHARED_64("k16.f32.bf16.bf16", ", 0, 0");
+  else if constexpr (N == 64) SHARED_64("k32.f32.e4m3.e4m3", "");
+  else if constexpr (FORMAT == BF16) SHARED_128("k16.f32.bf16.bf16", ", 0, 0");
+  else SHARED_128("k32.f32.e4m3.e4m3", "");
 }
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+// For all but the last PENDING commits.
+template <int PENDING = 0>
+DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
 
 // Keeps the compiler from moving a use of these registers across a begin or a wait.
 template <int N>
@@ -167,6 +208,14 @@ DEVICE void pin(u32 (&values)[N]) {
 DEVICE void copy_async(void* shared, const void* global, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                :: "r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0) : "memory");
+}
+DEVICE void copy_word_async(void* shared, const void* global, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               :: "r"(shared_address(shared)), "l"(global), "r"(valid ? 4 : 0) : "memory");
+}
+// This thread's arrival, made once its copies so far have arrived.
+DEVICE void arrive_after_copies(u64* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(shared_address(barrier)) : "memory");
 }
 // The barrier's phase cannot end before this thread's copies so far have arrived.
 DEVICE void hold_barrier_for_copies(u64* barrier) {
@@ -197,13 +246,81 @@ DEVICE uint4 load_once(const uint4* global) {
                : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(global));
   return x;
 }
-// Makes this thread's stores to shared memory visible to wgmma.
+// In one instruction. The compiler may use two, which each fill only half of a sector.
+DEVICE void store_whole(uint2* global, uint2 x) {
+  asm volatile("st.global.v2.u32 [%0], {%1, %2};" :: "l"(global), "r"(x.x), "r"(x.y) : "memory");
+}
+// Makes this thread's stores to shared memory visible to wgmma and the TMA.
 DEVICE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The tensor memory accelerator (TMA) copies a box of a matrix, whose rows are 128 bytes, to or from a
+// panel. What lies outside the matrix is read as zeros, and is not written.
+
+struct alignas(64) TensorMap { u64 opaque[16]; };  // from cuda_program.tensor_map
+
+// An arrival, after which the phase also waits for so many bytes of boxes.
+DEVICE void arrive_expecting(u64* barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               :: "r"(shared_address(barrier)), "r"(bytes) : "memory");
+}
+DEVICE void load_box(void* shared, const TensorMap& map, int row, int column, u64* barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               :: "r"(shared_address(shared)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(barrier)) : "memory");
+}
+// To the same place, and the same barrier, in both blocks of a cluster.
+DEVICE void multicast_box(void* shared, const TensorMap& map, int row, int column, u64* barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%2, %3}], [%4], %5;"
+               :: "r"(shared_address(shared)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(barrier)),
+                  "h"((u16)3) : "memory");
+}
+DEVICE void load_bytes(void* shared, const void* global, u32 bytes, u64* barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :: "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(barrier)) : "memory");
+}
+// From this block's shared memory to another's in the cluster. `to` and `barrier` are places there.
+DEVICE void send_bytes(int block, void* to, const void* from, u32 bytes, u64* barrier) {
+  asm volatile("{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %4; mapa.shared::cluster.u32 barrier, %3, %4;\n"
+               "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [to], [%1], %2, [barrier]; }"
+               :: "r"(shared_address(to)), "r"(shared_address(from)), "r"(bytes), "r"(shared_address(barrier)), "r"(block)
+               : "memory");
+}
+// The same for one value from registers, to any block of the cluster. It needs no fence.
+DEVICE void send_value(int block, float4* to, float4 x, u64* barrier) {
+  asm volatile("{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;\n"
+               "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [barrier]; }"
+               :: "r"(shared_address(to)), "r"(shared_address(barrier)), "r"(block), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
+               : "memory");
+}
+DEVICE void store_box(const TensorMap& map, int row, int column, const void* shared) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
+               "cp.async.bulk.commit_group;"
+               :: "l"(&map), "r"(column), "r"(row), "r"(shared_address(shared)) : "memory");
+}
+// Until all but the last PENDING of this thread's stores have left shared memory.
+template <int PENDING>
+DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory"); }
 
 // Synchronisation.
 
+// True in one lane of the warp. The compiler knows that, and so starts a TMA copy without a loop over lanes.
+DEVICE bool elected() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
 DEVICE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
+}
+// Counts towards a sync_threads without waiting for it.
+DEVICE void signal_threads(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
+}
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+// At the barrier in the same place in that block of the cluster.
+DEVICE void barrier_arrive_in(int block, u64* barrier) {
+  asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
+               "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" :: "r"(shared_address(barrier)), "r"(block) : "memory");
 }
 DEVICE void barrier_init(u64* barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"

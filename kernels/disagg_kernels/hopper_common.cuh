@@ -29,3 +29,13 @@ struct Panel {
 
   DEVICE uint4& unit(u32 row, u32 column) { return units[row][column ^ row % 8]; }
 };
+
+// A place in a ring of pipeline stages.
+template <int STAGES>
+struct Ring {
+  int stage = 0, lap = 0;
+
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, lap++;
+  }
+};

@@ -47,6 +47,14 @@ class CudaKernel:
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
 
+    def resident_clusters(self, blocks: int) -> int:
+        """Of a kernel that declares clusters of so many blocks."""
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
+        config.sharedMemBytes = self._shared_bytes
+        return _checked(driver.cuOccupancyMaxActiveClusters(self._function, config))
+
     def __call__(self, grid: tuple[int, int, int], arguments: ctypes.Structure) -> None:
         parameters = ctypes.c_void_p(ctypes.addressof(arguments))
         stream = torch.cuda.current_stream().cuda_stream
@@ -56,6 +64,25 @@ class CudaKernel:
                 ctypes.addressof(parameters), 0,
             )
         )  # fmt: skip
+
+
+def encode_tensor_map(
+    address: int, itemsize: int, rows: int, columns: int, stride: int, box_rows: int
+) -> bytes:
+    """A TMA descriptor of a matrix, for boxes whose rows are 128 bytes and swizzled."""
+    kinds, wide, narrow = driver.CUtensorMapDataType, driver.cuuint64_t, driver.cuuint32_t
+    kind = {1: kinds.CU_TENSOR_MAP_DATA_TYPE_UINT8, 2: kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16}
+    encoded = _checked(
+        driver.cuTensorMapEncodeTiled(
+            kind[itemsize], 2, address, [wide(columns), wide(rows)], [wide(stride * itemsize)],
+            [narrow(128 // itemsize), narrow(box_rows)], [narrow(1), narrow(1)],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )  # fmt: skip
+    return ctypes.string_at(encoded.getPtr(), 128)
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

@@ -50,6 +50,8 @@ def launched_programs():
         pretending("sm_90"),
         mock.patch.object(JITFunction, "run"),
         mock.patch.object(cuda_program, "_loaded", note),
+        mock.patch.object(cuda_program, "_encoded", cuda_program.TensorMap),
+        mock.patch.object(cuda_program, "_resident_clusters", lambda program, device: 1),
         mock.patch.object(triton_common, "multiprocessors", lambda device: MULTIPROCESSORS),
     ):
         for binding in hopper_bindings():

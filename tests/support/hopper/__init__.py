@@ -20,6 +20,8 @@ def hopper_kernels(device, monkeypatch, *operations):
         if not shutil.which("g++"):
             pytest.skip("the emulation needs g++")
         monkeypatch.setattr(cuda_program, "_loaded", _emulated)
+        monkeypatch.setattr(cuda_program, "_encoded", cuda_program.TensorMap)
+        monkeypatch.setattr(cuda_program, "_resident_clusters", lambda program, device: 2)
         monkeypatch.setattr(backends, "obstacle", lambda backend, device: None)
     elif reason := backends.obstacle("hopper", device):
         pytest.skip(reason)
@@ -28,8 +30,9 @@ def hopper_kernels(device, monkeypatch, *operations):
 
 @functools.cache
 def _emulated(program, device):
+    members = dict(program.constants).get("CLUSTER", 1)
     entry = f"""extern "C" bool launch(int x, int y, int z, const Arguments* a) {{
-      return run_grid(x, y, z, THREADS, [a] {{ {program.name}(*a); }});
+      return run_grid(x, y, z, THREADS, {members}, [a] {{ {program.name}(*a); }});
     }}"""
     source = Path(__file__).with_name("emulated.h").read_text() + program.source() + entry
     flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-shared", "-fPIC", "-fno-gnu-unique"]

@@ -12,6 +12,7 @@
 #define DEVICE inline
 #define __global__
 #define __grid_constant__
+#define __cluster_dims__(...)
 #define __launch_bounds__(...)
 #define MINUS_INFINITY (-INFINITY)
 using std::max;
@@ -22,45 +23,57 @@ using u64 = unsigned long long;
 using i64 = long long;
 struct alignas(8) uint2 { u32 x, y; };
 struct alignas(8) float2 { float x, y; };
+struct alignas(16) int4 { int x, y, z, w; };
 struct alignas(16) uint4 { u32 x, y, z, w; };
 struct alignas(16) float4 { float x, y, z, w; };
 
 static struct { u32 x, y, z; } threadIdx, blockIdx, gridDim;
-alignas(1024) static unsigned char memory[228 << 10];
-static ucontext_t scheduler, fibres[1024];
-static int block_threads;
+// The blocks of a cluster run together. `member` is the running thread's.
+alignas(1024) static unsigned char memories[8][228 << 10];
+static unsigned char* memory;
+static ucontext_t scheduler, fibres[8][1024];
+static int block_threads, cluster_blocks, member;
 static bool progressed;
 
 inline int fresh_thread_index() { return threadIdx.x; }
-inline void yield() { swapcontext(&fibres[threadIdx.x], &scheduler); }
+inline void yield() { swapcontext(&fibres[member][threadIdx.x], &scheduler); }
+template <typename T>
+T* in_member(int other, T* own) { return (T*)((unsigned char*)own - memory + memories[other]); }
 
-struct Barrier { u16 expected, arrived; int phase; };
-inline void barrier_init(u64* b, u32 arrivals) { *(Barrier*)b = {(u16)arrivals, 0, 0}; }
-inline void barrier_arrive(u64* at) {
+struct Barrier { u32 expected : 14, arrived : 14, phase : 4; int bytes; };
+inline void barrier_init(u64* b, u32 arrivals) { *(Barrier*)b = {arrivals, 0, 0, 0}; }
+inline void barrier_count(u64* at, int arrivals, int bytes) {
   Barrier& b = *(Barrier*)at;
-  progressed = true;
-  if (++b.arrived == b.expected) b.arrived = 0, b.phase++;
+  progressed = true, b.arrived += arrivals, b.bytes += bytes;
+  if (b.arrived == b.expected && !b.bytes) b.arrived = 0, b.phase++;
 }
+inline void barrier_arrive(u64* b) { barrier_count(b, 1, 0); }
+inline void barrier_arrive_in(int other, u64* b) { barrier_arrive(in_member(other, b)); }
+inline void arrive_expecting(u64* b, u32 bytes) { barrier_count(b, 1, bytes); }
 inline void barrier_wait(u64* b, int phase) { while ((((Barrier*)b)->phase & 1) == (phase & 1)) yield(); }
-inline void meet(Barrier& b, int threads) {
+inline void meet(Barrier& b, int threads, bool waits = true) {
   int phase = b.phase;
   b.expected = threads;
   barrier_arrive((u64*)&b);
-  barrier_wait((u64*)&b, phase);
+  if (waits) barrier_wait((u64*)&b, phase);
 }
-static Barrier named[16], warps[32];
-inline void __syncthreads() { meet(named[0], block_threads); }
-inline void sync_threads(int barrier, int threads) { meet(named[barrier], threads); }
-inline void __syncwarp() { meet(warps[threadIdx.x / 32], 32); }
+static Barrier named[8][16], warps[8][32], cluster;
+inline void __syncthreads() { meet(named[member][0], block_threads); }
+inline void sync_threads(int barrier, int threads) { meet(named[member][barrier], threads); }
+inline void signal_threads(int barrier, int threads) { meet(named[member][barrier], threads, false); }
+inline void sync_cluster() { meet(cluster, cluster_blocks * block_threads); }
+inline void __syncwarp() { meet(warps[member][threadIdx.x / 32], 32); }
+
+inline bool elected() { return __syncwarp(), threadIdx.x % 32 == 0; }
 
 // Every lane's words, once the whole warp has offered them: lanes[lane][word].
 using Words = u32[6];
 inline const Words* exchange(std::initializer_list<u32> words) {
-  static Words offered[32][2][32];
+  static Words offered[8][32][2][32];
   int warp = threadIdx.x / 32;
-  Words* lanes = offered[warp][warps[warp].phase & 1];
+  Words* lanes = offered[member][warp][warps[member][warp].phase & 1];
   std::copy(words.begin(), words.end(), lanes[threadIdx.x % 32]);
-  meet(warps[warp], 32);
+  meet(warps[member][warp], 32);
   return lanes;
 }
 
@@ -68,7 +81,13 @@ template <typename To, typename From>
 To bits(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
 inline float __uint_as_float(u32 x) { return bits<float>(x); }
 inline u32 __float_as_uint(float x) { return bits<u32>(x); }
-inline void atomicAdd(int* at, int x) { *at += x; }
+inline int atomicAdd(int* at, int x) { return (*at += x) - x; }
+inline void atomicOr(u32* at, u32 x) { *at |= x; }
+inline u32 __byte_perm(u32 low, u32 high, u32 choices) {
+  u32 result = 0;
+  for (int i = 0; i < 4; i++) result |= (((u64)high << 32 | low) >> 8 * (choices >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}
 inline int __popc(u32 x) { return __builtin_popcount(x); }
 inline int __ffs(u32 x) { return __builtin_ffs(x); }
 template <typename T>
@@ -98,7 +117,9 @@ inline float exp2_fast(float x) { return flushed(std::exp2(x)); }
 inline float log2_fast(float x) { return std::log2(x); }
 inline float reciprocal(float x) { return flushed(1 / flushed(x)); }
 inline float rsqrt_fast(float x) { return 1 / std::sqrt(x); }
-inline float max_keeping_nan(float x, float y) { return x < y ? y : x; }
+inline float tanh_fast(float x) { return std::tanh(x); }
+inline float min_keeping_nan(float x, float y) { return x > y || y != y ? y : x; }
+inline float max_keeping_nan(float x, float y) { return x < y || y != y ? y : x; }
 inline float f16(u32 pair, int half) { return bits<_Float16>((u16)(pair >> 16 * half)); }
 inline float bf16(u32 pair, int half) { return bits<float>(pair >> 16 * half << 16); }
 inline u32 pack_f16(float low, float high) { return bits<u16>((_Float16)low) | bits<u16>((_Float16)high) << 16; }
@@ -157,15 +178,20 @@ void mma(float (&sums)[4], const u32* top, const u32* bottom, const u32* b) {
 }
 constexpr auto mma_f16 = mma<f16>;
 constexpr auto mma_bf16 = mma<bf16>;
+inline void store_tile_rows(void* row, const u32 (&tiles)[4]) {
+  auto lanes = exchange({u32((unsigned char*)row - memory)});
+  for (int i = 0; i < 4; i++) ((u32*)(memory + lanes[8 * i + my_row()][0]))[threadIdx.x % 4] = tiles[i];
+}
 inline void store_tiles(void* first, const u32 (&tiles)[4]) {
   for (int i = 0; i < 4; i++) ((u32*)first)[32 * i + threadIdx.x % 32] = tiles[i];
 }
 
 inline unsigned char* shared_memory() { return memory; }
+inline unsigned char* held_shared_memory() { return memory; }
 inline u64 tiles_at(const void* first, u32 k_stride_bytes, u32 n_stride_bytes) {
   return ((unsigned char*)first - memory) >> 4 | k_stride_bytes >> 4 << 16 | (u64)(n_stride_bytes >> 4) << 32;
 }
-inline u64 panels_at(const void* first) { return tiles_at(first, 64 * 128, 8 * 128) | 1ull << 62; }
+inline u64 panels_at(const void* first, int rows = 64) { return tiles_at(first, rows * 128, 8 * 128) | 1ull << 62; }
 
 // The 16 bits at (n, k) of an operand in shared memory.
 inline u32 operand_at(u64 descriptor, int n, int k, bool row_per_k) {
@@ -182,12 +208,19 @@ inline u32 operand_at(u64 descriptor, int n, int k, bool row_per_k) {
 enum Format { F16, BF16, E4M3 };
 template <int N, bool ROW_PER_K, Format FORMAT, typename Left>
 void add_products(float* sums, bool add, Left left, u64 b) {
-  for (int i = 0; i < N / 2; i++) {
-    if (!add) sums[i] = 0;
-    for (int k = 0; k < 16; k++) {
-      u32 x = left(i / 2 % 2, k), y = operand_at(b, i / 4 * 8 + my_column(i % 2), k, ROW_PER_K);
-      if (FORMAT == E4M3) sums[i] += e4m3(x) * e4m3(y) + e4m3(x >> 8) * e4m3(y >> 8);
-      else sums[i] += FORMAT == F16 ? f16(x, 0) * f16(y, 0) : bf16(x, 0) * bf16(y, 0);
+  static const std::vector<float2> meanings = [] {
+    std::vector<float2> all;
+    for (u32 x = 0; x < 1 << 16; x++) {
+      all.push_back(FORMAT == E4M3 ? float2{e4m3(x), e4m3(x >> 8)} : float2{FORMAT == F16 ? f16(x, 0) : bf16(x, 0), 0});
+    }
+    return all;
+  }();
+  if (!add) std::fill_n(sums, N / 2, 0);
+  for (int k = 0; k < 16; k++) {
+    float2 rows[] = {meanings[(u16)left(0, k)], meanings[(u16)left(1, k)]};
+    for (int i = 0; i < N / 4; i++) {
+      float2 y = meanings[operand_at(b, i / 2 * 8 + my_column(i % 2), k, ROW_PER_K)];
+      for (int row : {0, 1}) sums[i / 2 * 4 + 2 * row + i % 2] += rows[row].x * y.x + rows[row].y * y.y;
     }
   }
 }
@@ -197,16 +230,20 @@ void wgmma(float* sums, bool add, const u32* a, u64 b) {
   auto left = [&](int bottom, int k) { return lanes[4 * my_row() + k % 8 / 2][k / 8 * 2 + bottom] >> k % 2 * 16; };
   add_products<N, ROW_PER_K, FORMAT>(sums, add, left, b);
 }
-inline void wgmma_from_shared(float* sums, bool add, u64 a, u64 b) {
+template <int N = 64, Format FORMAT = BF16>
+void wgmma_from_shared(float* sums, bool add, u64 a, u64 b) {
   auto left = [&](int bottom, int k) { return operand_at(a, threadIdx.x % 128 / 32 * 16 + 8 * bottom + my_row(), k, false); };
-  add_products<64, false, BF16>(sums, add, left, b);
+  add_products<N, false, FORMAT>(sums, add, left, b);
 }
 
 inline void copy_async(void* shared, const void* global, bool valid) {
   valid ? memcpy(shared, global, 16) : memset(shared, 0, 16);
 }
+inline void copy_word_async(void* shared, const void* global, bool valid) { *(u32*)shared = valid ? *(const u32*)global : 0; }
+inline void arrive_after_copies(u64* barrier) { barrier_arrive(barrier); }
 inline void wait_for_copies() {}
 inline void hold_barrier_for_copies(u64*) {}
+inline void store_whole(uint2* global, uint2 x) { *global = x; }
 inline uint4 load_once(const uint4* global) { return *global; }
 inline void copy_bulk(void* shared, const void* global, u32 bytes, u64* barrier) {
   memcpy(shared, global, bytes), barrier_init(barrier, 1), barrier_arrive(barrier);
@@ -216,35 +253,69 @@ inline void prefetch(const void*) {}
 inline void publish_to_wgmma() {}
 inline void wgmma_begin() {}
 inline void wgmma_commit() {}
-inline void wgmma_wait() {}
+template <int = 0> void wgmma_wait() {}
 template <typename T> void pin(T&) {}
 template <int> void grow_registers() {}
 template <int> void shrink_registers() {}
 
-// Runs every block, the last first. Returns false if one deadlocks.
-inline bool run_grid(u32 x, u32 y, u32 z, int threads, std::function<void()> kernel) {
+struct TensorMap { i64 address, itemsize, rows, columns, stride, box_rows, unused[10]; };
+// Calls visit(byte of the panel, byte of the matrix or null) over a box.
+template <typename Visit>
+void for_each_byte(const void* panel, const TensorMap& map, i64 top, i64 left, Visit visit) {
+  if (((unsigned char*)panel - memories[0]) % 1024 || map.address % 16 || map.stride * map.itemsize % 16) abort();
+  for (int at = 0; at < map.box_rows * 128; at++) {
+    i64 row = top + at / 128, byte = left * map.itemsize + at % 128;
+    bool inside = row < map.rows && byte < map.columns * map.itemsize;
+    visit(((char*)panel)[at ^ (at >> 3 & 0x70)], inside ? (char*)map.address + row * map.stride * map.itemsize + byte : nullptr);
+  }
+}
+inline void load_box(void* shared, const TensorMap& map, int row, int column, u64* barrier) {
+  for_each_byte(shared, map, row, column, [](char& to, char* from) { to = from ? *from : 0; });
+  barrier_count(barrier, 0, -128 * map.box_rows);
+}
+inline void multicast_box(void* shared, const TensorMap& map, int row, int column, u64* barrier) {
+  for (int other : {0, 1}) load_box(in_member(other, shared), map, row, column, in_member(other, barrier));
+}
+inline void store_box(const TensorMap& map, int row, int column, const void* shared) {
+  for_each_byte(shared, map, row, column, [](char& from, char* to) { if (to) *to = from; });
+}
+inline void load_bytes(void* shared, const void* global, u32 bytes, u64* barrier) {
+  memcpy(shared, global, bytes), barrier_count(barrier, 0, -bytes);
+}
+inline void send_bytes(int other, void* to, const void* from, u32 bytes, u64* barrier) {
+  load_bytes(in_member(other, to), from, bytes, in_member(other, barrier));
+}
+inline void send_value(int other, float4* to, float4 x, u64* barrier) { send_bytes(other, to, &x, 16, barrier); }
+template <int> void wait_for_stores() {}
+
+// Runs every cluster of blocks, the last first. Returns false if one deadlocks.
+inline bool run_grid(u32 x, u32 y, u32 z, int threads, int members, std::function<void()> kernel) {
   static std::function<void()> body;
   static std::vector<bool> done;
-  std::vector<char> stacks(threads << 15);
-  body = kernel, gridDim = {x, y, z}, block_threads = threads;
-  for (int block = x * y * z - 1; block >= 0; block--) {
-    blockIdx = {block % x, block / x % y, block / x / y};
-    memset(memory, 0xff, sizeof memory);  // NaN in every format
-    done.assign(threads, false);
-    for (int t = 0; t < threads; t++) {
-      getcontext(&fibres[t]);
-      fibres[t].uc_stack = {&stacks[t << 15], 0, 1 << 15};
-      fibres[t].uc_link = &scheduler;
-      makecontext(&fibres[t], [] { body(), done[threadIdx.x] = progressed = true; }, 0);
+  std::vector<char> stacks(members * threads << 15);
+  body = kernel, gridDim = {x, y, z}, block_threads = threads, cluster_blocks = members;
+  for (int first = x * y * z - members; first >= 0; first -= members) {
+    memset(memories, 0xff, members * sizeof memories[0]);  // NaN in every format
+    memset(named, 0, sizeof named);
+    done.assign(members * threads, false);
+    for (int t = 0; t < members * threads; t++) {
+      ucontext_t& fibre = fibres[t / threads][t % threads];
+      getcontext(&fibre);
+      fibre.uc_stack = {&stacks[t << 15], 0, 1 << 15};
+      fibre.uc_link = &scheduler;
+      makecontext(&fibre, [] { body(), done[member * block_threads + threadIdx.x] = progressed = true; }, 0);
     }
     // Each warp runs as far as it can, which is the order most likely to expose a missing barrier.
     while (std::count(done.begin(), done.end(), false)) {
       bool any = false;
-      for (int warp = 0; warp < threads; warp += 32) {
+      for (int warp = 0; warp < members * threads; warp += 32) {
+        member = warp / threads, memory = memories[member];
+        u32 block = first + member;
+        blockIdx = {block % x, block / x % y, block / x / y};
         do {
           progressed = false;
           for (int t = warp; t < warp + 32; t++) {
-            if (!done[t]) threadIdx.x = t, swapcontext(&scheduler, &fibres[t]);
+            if (!done[t]) threadIdx.x = t % threads, swapcontext(&scheduler, &fibres[member][t % threads]);
           }
           any |= progressed;
         } while (progressed);
