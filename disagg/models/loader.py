@@ -109,10 +109,10 @@ def dequantized_tensors(folder: Path, dtype: torch.dtype) -> dict[str, Tensor] |
         module, _, kind = name.rpartition(".")
         shape, stored = checkpoint.shape_of(name), checkpoint.dtype_of(name)
         if kind in ("weight", "weight_packed") and stored not in FLOATS:
-            columns = shape[1] * (1 if stored.is_floating_point else 2)
+            columns = shape[1] * (1 if stored.is_floating_point else 2 * stored.itemsize)
             matrix = read_quantized(checkpoint, scheme, module, shape[0], columns)
             assert matrix
             tensors[f"{module}.weight"] = matrix.dequantized(dtype)
-        elif not kind.startswith("weight_scale"):
+        elif not kind.startswith(("weight_scale", "weight_global_scale", "weight_shape")):
             tensors[name] = checkpoint.read(name, shape)
     return tensors

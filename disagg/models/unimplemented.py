@@ -37,7 +37,7 @@ _HARMLESS = re.compile(
 # Vision, and fixed scales for rounding what is here either not rounded, or scaled token by token.
 _SKIPPED_TENSORS = re.compile(
     r"((model\.)?visual|vision_tower|mm_projector)\..*|.*\.rotary_emb\.inv_freq|"
-    r".*\.(input|activation|output|q|k|v|kv|prob)_scale(_ub)?"
+    r".*\.(input|input_global|activation|output|q|k|v|kv|prob)_scale(_ub)?"
 )
 
 

@@ -19,8 +19,8 @@ def summary(traits: Traits) -> str:
 
 def _brief(value: Any) -> str:
     if isinstance(value, Quantized):
-        kind = "mxfp4" if value.four_bit else "fp8"
-        return f"{'x'.join(map(str, value.shape))}:{kind}/{value.block[0]}x{value.block[1]}"
+        shape, (high, wide) = "x".join(map(str, value.shape)), value.block
+        return f"{shape}:{value.encoding}/{high}x{wide}"
     if isinstance(value, Tensor):
         return "x".join(map(str, value.shape))
     if isinstance(value, tuple):

@@ -9,38 +9,13 @@ from disagg_kernels.moe.reference import swiglu
 from disagg_kernels.quantized import quantised_experts, quantised_linear, tilings
 from disagg_kernels.quantized import triton as triton_form
 from disagg_kernels.quantized.matrix import Quantized
+from tests.support.quantized import BLOCKS, E4M3, GROUPS, random_matrix, rounded
 from tests.support.tensors import assert_near
 
-E4M3, E2M1 = torch.float8_e4m3fn, [0, 0.5, 1, 1.5, 2, 3, 4, 6]
-BLOCKS = {"rows": (1, None), "blocks": (128, 128), "thin": (2, 128), "narrow": (4, 16)}
-FORMATS = [pytest.param(x, marks=[pytest.mark.slow] * (x == "thin")) for x in (*BLOCKS, "mxfp4")]
-
-
-def random_matrix(kind, device, *shape):
-    """A quantized matrix, and its weights worked out one by one. Neighbouring scales differ."""
-    *leading, rows, columns = shape
-    high, wide = BLOCKS.get(kind, (1, 32))
-    wide = wide or columns
-    grid = *leading, -(-rows // high), -(-columns // wide)
-    if kind == "mxfp4":
-        codes, scales = torch.randint(16, shape), torch.randint(119, 124, grid).byte()
-        values = (codes[..., 0::2] + 16 * codes[..., 1::2]).byte()
-        numbers = torch.tensor(E2M1)[codes % 8] * (1 - codes // 8 * 2)
-        factors = 2.0 ** (scales.double() - 127)
-    else:
-        values = numbers = (torch.randn(shape) * 100).clamp(-448, 448).to(E4M3)
-        scales = factors = (torch.rand(grid) + 0.2) / 100 / columns**0.5
-    each = factors[..., torch.arange(rows)[:, None] // high, torch.arange(columns) // wide]
-    matrix = Quantized(values.to(device), scales.to(device), (high, wide))
-    return matrix, (numbers.double() * each).to(device)
-
-
-def rounded(x, block_columns):
-    def one(block):
-        scale = (block.abs().amax(-1, keepdim=True) / 448).clamp_min(1e-30)
-        return (block * (1 / scale)).to(E4M3).double() * scale
-
-    return torch.cat([one(block) for block in x.float().split(block_columns, -1)], -1)
+FORMATS = [
+    pytest.param(x, marks=[pytest.mark.slow] * (x in ("thin", "int4-128")))
+    for x in (*BLOCKS, *GROUPS)
+]
 
 
 def rounds(kernels, table, matrix, tokens, dtype):
@@ -85,7 +60,9 @@ def test_every_tiling_in_the_tables(device, kind):
         assert_near(out, x @ weight.T, torch.bfloat16)
 
 
-@pytest.mark.parametrize("kind", ["rows", "blocks", "mxfp4"])
+@pytest.mark.parametrize(
+    "kind", ["rows", "blocks", "mxfp4", pytest.param("nvfp4", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     ("tokens", "limit"),
     [(2, None), pytest.param(20, 0.8, marks=pytest.mark.slow), (75, SoftLimits(0.7, 1.5))],

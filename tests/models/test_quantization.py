@@ -41,10 +41,17 @@ def load(folder, **settings):
         ("llama", "tensor"),
         ("deepseek_v3", "tensor"),
         ("kimi_linear", "mxfp4"),
+        ("kimi_linear", "int4"),
+        ("glm5_next", "nvfp4"),
+        ("llama", "nvfp4-divided"),
     ],
 )
 def test_it_is_the_dequantized_model(checkpoint, tmp_path, family, scheme):
-    check(*quantized_models.make(checkpoint(family), tmp_path, scheme))
+    folder, twin = quantized_models.make(checkpoint(family), tmp_path, scheme)
+    check(folder, twin)
+    for_oracle = dequantized_tensors(folder, torch.float32)
+    for name, tensor in load_file(twin / "model.safetensors").items():
+        torch.testing.assert_close(for_oracle[name], tensor)
 
 
 def test_edge_blocks_of_128_are_partial(checkpoint, tmp_path):
@@ -144,11 +151,11 @@ FP8 = dict(num_bits=8, strategy="channel")
     ("declared", "named"),
     [
         (dict(quant_method="gptq"), "quant_method = 'gptq' is not implemented; these are: fp8"),
-        (dict(quant_method="modelopt", quant_algo="NVFP4"), "NVFP4"),
+        (dict(quant_method="modelopt", quant_algo="W4A8_AWQ"), "W4A8_AWQ"),
         (blocks(128) | dict(fmt="e5m2"), "e5m2"),
         (blocks(96), "weight_block_size = .* two powers of two"),
-        (compressed("pack-quantized", FP8), "pack-quantized"),
-        (compressed("nvfp4-pack-quantized", FP8), "nvfp4"),
+        (compressed("marlin-24", FP8), "marlin-24"),
+        (compressed("pack-quantized", dict(type="int", num_bits=4, strategy="channel")), "channel"),
         (compressed("naive-quantized", FP8 | dict(type="int")), "type = 'int'"),
         (compressed("float-quantized", FP8 | dict(symmetric=False)), "symmetric"),
         (compressed("mixed-precision", dict(num_bits=4, group_size=16)), "group_size = 16"),

@@ -35,6 +35,15 @@ CONFIGS = {
         dict(num_bits=4, strategy="group", group_size=32),
         [r"re:.*\.experts\..*"],
     ),
+    "nvfp4": dict(quant_method="modelopt", quant_algo="NVFP4"),
+    "nvfp4-divided": compressed(
+        "nvfp4-pack-quantized", dict(num_bits=4, strategy="tensor_group", group_size=16)
+    ),
+    "int4": compressed(
+        "pack-quantized",
+        dict(type="int", num_bits=4, strategy="group", group_size=32),
+        [r"re:.*\.experts\..*"],
+    ),
 }
 
 
@@ -58,20 +67,49 @@ def _by_rows(weight):
     return values, scales, values.float() * scales
 
 
+def _e2m1(groups, scales):
+    """The packed codes, and the numbers that they stand for."""
+    codes = ((groups.abs() / scales)[..., None] - E2M1).abs().argmin(-1)
+    numbers = (E2M1[codes] * groups.sign() * scales).flatten(1)
+    codes = (codes + 8 * (groups < 0)).flatten(1)
+    return (codes[:, 0::2] + 16 * codes[:, 1::2]).byte(), numbers
+
+
 def _mxfp4(weight):
     groups = weight.unflatten(1, (-1, 32))
     exponents = (groups.abs().amax(2, keepdim=True) / 6).log2().ceil()
-    codes = ((groups.abs() / exponents.exp2())[..., None] - E2M1).abs().argmin(-1)
-    numbers = (E2M1[codes] * groups.sign() * exponents.exp2()).flatten(1)
-    codes = (codes + 8 * (groups < 0)).flatten(1)
-    packed = (codes[:, 0::2] + 16 * codes[:, 1::2]).byte()
+    packed, numbers = _e2m1(groups, exponents.exp2())
     return dict(weight_packed=packed, weight_scale=(exponents[..., 0] + 127).byte()), numbers
+
+
+def _nvfp4(weight, divided):
+    groups, factor = weight.unflatten(1, (-1, 16)), weight.abs().max() / (6 * 448)
+    scales = (groups.abs().amax(2) / 6 / factor).clamp_max(448).to(E4M3)
+    packed, numbers = _e2m1(groups, scales.float()[..., None] * factor)
+    if divided:
+        rest = dict(weight_global_scale=1 / factor[None], input_global_scale=torch.ones(1))
+        return dict(weight_packed=packed, weight_scale=scales) | rest, numbers
+    rest = dict(weight_scale_2=factor, input_scale=torch.ones(()))
+    return dict(weight=packed, weight_scale=scales) | rest, numbers
+
+
+def _int4(weight):
+    groups = weight.unflatten(1, (-1, 32))
+    scales = (groups.abs().amax(2, keepdim=True) / 7.5).bfloat16()
+    values = (groups / scales).round().clamp(-8, 7)
+    words = ((values.long() + 8).view(len(weight), -1, 8) << 4 * torch.arange(8)).sum(2).int()
+    tensors = dict(weight_packed=words, weight_scale=scales[..., 0])
+    return tensors | dict(weight_shape=torch.tensor(weight.shape)), (values * scales).flatten(1)
 
 
 def _quantize(scheme, weight):
     """The module's tensors, and the numbers that they stand for."""
     if scheme == "mxfp4":
         return _mxfp4(weight)
+    if scheme == "int4":
+        return _int4(weight)
+    if scheme.startswith("nvfp4"):
+        return _nvfp4(weight, divided=scheme != "nvfp4")
     if scheme == "channel":
         values, scales, numbers = _by_rows(weight)
         return dict(weight=values, weight_scale=scales), numbers
@@ -95,7 +133,7 @@ def make(source, out, scheme, spared=(), extra=None):
         module, tensors = name.removesuffix(".weight"), None
         if module.endswith(tuple(spared)):
             ignored.append(module)
-        elif re.fullmatch(EXPERTS if scheme == "mxfp4" else PROJECTIONS, name):
+        elif re.fullmatch(EXPERTS if scheme in ("mxfp4", "int4") else PROJECTIONS, name):
             is_query = name.endswith("_res_proj.weight")  # a vector, in Kimi-K3
             tensors, tensor = (None, tensor) if is_query else _quantize(scheme, tensor)
         stored |= {f"{module}.{k}": v for k, v in tensors.items()} if tensors else {name: tensor}

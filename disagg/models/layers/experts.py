@@ -57,16 +57,16 @@ def _stacked(
         for stack, tensor in zip(stacks, _tensors(matrix), strict=True):
             stack[number] = tensor
     if isinstance(first, Quantized):
-        return Quantized(stacks[0], stacks[1], first.block)
+        return first.with_tensors(*stacks)
     return stacks[0]
 
 
 def _tensors(matrix: Tensor | Quantized) -> tuple[Tensor, ...]:
-    return matrix[:2] if isinstance(matrix, Quantized) else (matrix,)
+    return matrix.tensors if isinstance(matrix, Quantized) else (matrix,)
 
 
 def _layout(matrix: Tensor | Quantized) -> object:
-    return (matrix.four_bit, matrix.block) if isinstance(matrix, Quantized) else None
+    return (matrix.encoding, matrix.block) if isinstance(matrix, Quantized) else None
 
 
 def _unlike(scope: Scope, expert: int, name: str) -> ModelError:

@@ -1,16 +1,22 @@
 """Feed-forward layers: a gated MLP, or a mixture of them beside a shared one."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from disagg.distributed.dispatch import AllGatherDispatcher, Dispatcher, Routed
+from disagg.distributed.tensor_parallel import Share
 from disagg.models.fields import Fields
 from disagg.models.layers.experts import load_experts
-from disagg.models.layers.linear import Linear
+from disagg.models.layers.linear import Linear, Projection
 from disagg.models.layers.norm import RmsNorm
+from disagg.models.quantization.matrices import can_merge, merged
 from disagg.models.scope import Scope
 from disagg.models.step import join_phases
 from disagg_kernels.moe import Limit, Routing, moe_route, swiglu
+from disagg_kernels.quantized import quantised_mlp
+from disagg_kernels.quantized.matrix import Quantized
 
 # All data-parallel groups' tokens reach the experts, whose scratch memory grows with them.
 SLAB_TOKENS = 16384
@@ -21,11 +27,15 @@ class Mlp:
         self, scope: Scope, hidden: int, width: int, limit: Limit = None, bias: bool = False
     ) -> None:
         share = scope.ranks.share(width, "channels of the MLP")
-        self._swiglu, self._limit = scope.bind(swiglu, width=share.count, limit=limit), limit
-        self._gate_up = scope.linear(hidden, bias=bias, gate_proj=share, up_proj=share)
-        self._down = scope.linear(share, bias=bias, down_proj=hidden)
+        self._run = None if bias else _quantized(scope, hidden, share, limit)
+        if self._run is None:
+            self._swiglu, self._limit = scope.bind(swiglu, width=share.count, limit=limit), limit
+            self._gate_up = scope.linear(hidden, bias=bias, gate_proj=share, up_proj=share)
+            self._down = scope.linear(share, bias=bias, down_proj=hidden)
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self._run:
+            return self._run(x)
         return self._down(self._swiglu(self._gate_up(x), self._limit))
 
 
@@ -109,6 +119,20 @@ def feed_forward(
     if sparse:
         return LatentMoe(scope, config, limit, latent) if latent else Moe(scope, config, limit)
     return Mlp(scope, config.count("hidden_size"), config.count("intermediate_size"), limit)
+
+
+def _quantized(scope: Scope, hidden: int, share: Share, limit: Limit) -> Projection | None:
+    """The MLP as one operation, which can fuse its activation, if its weights allow that."""
+    if not (scope.to_fp8 or scope.read_quantized(scope.prefix + "down_proj", hidden, share.whole)):
+        return None
+    gate, up = (scope.matrix(name, share, hidden) for name in ("gate_proj", "up_proj"))
+    gate_up = merged([gate, up]) if can_merge(gate, up) else None
+    down = scope.matrix("down_proj", hidden, share)
+    if not isinstance(gate_up, Quantized) or not isinstance(down, Quantized):
+        return None
+    four_bit = gate_up.four_bit and down.four_bit
+    run = scope.bind(quantised_mlp, weights=(gate_up, down), four_bit=four_bit, limit=limit)
+    return partial(run, gate_up=gate_up, down=down, limit=limit)
 
 
 def _routing(config: Fields, experts: int) -> Routing:

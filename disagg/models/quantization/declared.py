@@ -12,6 +12,7 @@ from disagg_kernels.quantized.matrix import Quantized
 
 # A config's patterns use the names of its checkpoint, which may be any of these.
 _ROOTS = "model.", "model.language_model.", "language_model.model."
+_SCALES = dict(fp8=torch.float32, mxfp4=torch.uint8, nvfp4=E4M3, int4=torch.bfloat16)
 _NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
@@ -22,11 +23,11 @@ def outline_quantized(scheme: Scheme, module: str, rows: int, columns: int) -> Q
         return None
     if found.rows is None:
         found = CHANNEL  # as it is held
-    dtypes = (torch.uint8, torch.uint8) if found.four_bit else (E4M3, torch.float32)
-    stored = columns // 2 if found.four_bit else columns
-    values = torch.empty(rows, stored, dtype=dtypes[0], device="meta")
-    scales = torch.empty(found.grid_of(rows, columns), dtype=dtypes[1], device="meta")
-    return Quantized(values, scales, found.block_of(rows, columns))
+    stored, dtype = (columns // 2, torch.uint8) if found.four_bit else (columns, E4M3)
+    values = torch.empty(rows, stored, dtype=dtype, device="meta")
+    scales = values.new_empty(found.grid_of(rows, columns), dtype=_SCALES[found.encoding])
+    row_scales = values.new_empty(rows, dtype=torch.float32) if found.encoding == "nvfp4" else None
+    return Quantized(values, scales, found.block_of(rows, columns), row_scales)
 
 
 @cache  # a planner outlines a model many times, and a config may list a thousand patterns

@@ -21,22 +21,24 @@ def share_of(matrix: Quantized, rows: Share, columns: Share, device: torch.devic
     """One rank's shard of the matrix, copied to the device and into its e4m3."""
     each = 2 if matrix.four_bit else 1
     if columns.count % each:
-        raise ConfigError(f"--tensor-parallel leaves {columns.count} MXFP4 columns, an odd number")
+        raise ConfigError(f"--tensor-parallel leaves {columns.count} 4-bit columns, an odd number")
     values = matrix.values[rows.slice, columns.start // each :][:, : columns.count // each]
     scales, block = matrix.scales, list(matrix.block)
     for axis, share in enumerate((rows, columns)):
         if share.count < share.whole:
             smaller = gcd(block[axis], share.count)
             scales, block[axis] = _regridded(scales, axis, block[axis], smaller, share), smaller
-    values, scales = (
-        x.to(device, memory_format=torch.contiguous_format, copy=True) for x in (values, scales)
+    row_scales = [] if matrix.row_scales is None else [matrix.row_scales[rows.slice]]
+    values, scales, *row_scales = (
+        x.to(device, memory_format=torch.contiguous_format, copy=True)
+        for x in (values, scales, *row_scales)
     )
-    return Quantized(values, scales, (block[0], block[1])).held_in(e4m3_of(device))
+    return Quantized(values, scales, (block[0], block[1]), *row_scales).held_in(e4m3_of(device))
 
 
 def can_merge(a: Tensor | Quantized, b: Tensor | Quantized) -> bool:
     if isinstance(a, Quantized) and isinstance(b, Quantized):
-        return (a.four_bit, a.block[1]) == (b.four_bit, b.block[1])
+        return (a.encoding, a.block[1]) == (b.encoding, b.block[1])
     return type(a) is type(b)
 
 
@@ -49,8 +51,13 @@ def merged(matrices: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
         return torch.cat([matrix for matrix in matrices if isinstance(matrix, Tensor)])
     high = gcd(*(p.block[0] for p in pieces), *(len(p.values) for p in pieces[:-1]))
     scales = [_regridded(p.scales, 0, p.block[0], high, Share.of(len(p.values))) for p in pieces]
-    values = torch.cat([p.values.view(torch.uint8) for p in pieces]).view(pieces[0].values.dtype)
-    return Quantized(values, torch.cat(scales), (high, pieces[0].block[1]))
+    row_scales = [p.row_scales for p in pieces if p.row_scales is not None]
+    return Quantized(
+        _concatenated([p.values for p in pieces]),
+        _concatenated(scales),
+        (high, pieces[0].block[1]),
+        torch.cat(row_scales) if row_scales else None,
+    )
 
 
 def in_fp8(weight: Tensor) -> Quantized:
@@ -64,3 +71,10 @@ def _regridded(scales: Tensor, axis: int, block: int, smaller: int, share: Share
         return scales.narrow(axis, share.start // block, -(-share.count // block))
     firsts = torch.arange(share.start, share.start + share.count, smaller, device=scales.device)
     return scales.index_select(axis, firsts // block)
+
+
+def _concatenated(tensors: Sequence[Tensor]) -> Tensor:
+    """torch.cat, which does not take e4m3 on every device."""
+    if tensors[0].itemsize > 1:
+        return torch.cat(list(tensors))
+    return torch.cat([x.view(torch.uint8) for x in tensors]).view(tensors[0].dtype)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from disagg.common.errors import ConfigError
 from disagg.models.fields import Fields
+from disagg_kernels.quantized.matrix import Encoding
 
 
 class Format(NamedTuple):
@@ -12,7 +13,11 @@ class Format(NamedTuple):
 
     rows: int | None
     columns: int | None
-    four_bit: bool = False
+    encoding: Encoding = "fp8"
+
+    @property
+    def four_bit(self) -> bool:
+        return self.encoding != "fp8"
 
     def block_of(self, rows: int, columns: int) -> tuple[int, int]:
         return self.rows or rows, self.columns or columns
@@ -23,7 +28,8 @@ class Format(NamedTuple):
         return -(-rows // high), -(-columns // wide)
 
 
-TENSOR, CHANNEL, MXFP4 = Format(None, None), Format(1, None), Format(1, 32, four_bit=True)
+TENSOR, CHANNEL = Format(None, None), Format(1, None)
+MXFP4, NVFP4 = Format(1, 32, "mxfp4"), Format(1, 16, "nvfp4")
 _Targets = dict[Format, tuple[str, ...]]
 _LINEARS, _EXPERTS = ("Linear",), (r"re:.*\.experts\.",)
 _IGNORING = "ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules"
@@ -60,8 +66,12 @@ def quantizes_while_loading(quantization: str | None, scheme: Scheme) -> bool:
     """From --quantization. A checkpoint that is fp8 already is served as it is."""
     if quantization not in (None, "fp8"):
         raise ConfigError(f"--quantization {quantization} is not implemented; fp8 is")
-    if quantization and MXFP4 in scheme.targets:
-        raise ConfigError("--quantization fp8 is for a 16-bit checkpoint, and this one is MXFP4")
+    for found in scheme.targets:
+        if quantization and found.four_bit:
+            name = found.encoding.upper()
+            raise ConfigError(
+                f"--quantization fp8 is for a 16-bit checkpoint, and this one is {name}"
+            )
     return bool(quantization) and not scheme.targets
 
 
@@ -80,14 +90,25 @@ def _fp8(section: Fields) -> _Targets:
 
 
 def _modelopt(section: Fields) -> _Targets:
-    formats = {"FP8": TENSOR, "FP8_PER_CHANNEL_PER_TOKEN": CHANNEL}
+    formats = {
+        "FP8": TENSOR,
+        "FP8_PER_CHANNEL_PER_TOKEN": CHANNEL,
+        "NVFP4": NVFP4,
+        "W4A16_NVFP4": NVFP4,
+    }
     if (found := formats.get(str(section.get("quant_algo")))) is None:
         raise section.error("quant_algo", "is not implemented")
     return {found: _LINEARS}
 
 
 def _compressed_tensors(section: Fields) -> _Targets:
-    packings = "float-quantized", "naive-quantized", "mxfp4-pack-quantized"
+    packings = (
+        "float-quantized",
+        "naive-quantized",
+        "mxfp4-pack-quantized",
+        "nvfp4-pack-quantized",
+        "pack-quantized",
+    )
     section.only("format", *packings, "mixed-precision", "dense")
     section.only("transform_config", {})
     section.section("sparsity_config").only("format", "dense")
@@ -108,18 +129,28 @@ def _compressed_tensors(section: Fields) -> _Targets:
 
 
 def _weights_format(weights: Fields) -> Format:
-    weights.only("type", "float")
     weights.only("symmetric", True)
     weights.only("actorder", False, "weight", "static")
     weights.only("num_bits", 4, 8)
     if weights.count("num_bits") == 4:
-        weights.only("strategy", "group")
-        weights.only("group_size", MXFP4.columns)
-        return MXFP4
+        return _four_bit_format(weights)
+    weights.only("type", "float")
     weights.only("strategy", "tensor", "channel", "block")
     if weights.get("strategy") == "block":
         return _blocks(weights, "block_structure")
     return CHANNEL if weights.get("strategy") == "channel" else TENSOR
+
+
+def _four_bit_format(weights: Fields) -> Format:
+    weights.only("type", "float", "int")
+    if weights.get("type") == "int":
+        weights.only("strategy", "group")
+        weights.only("group_size", 32, 64, 128)
+        return Format(1, weights.count("group_size"), "int4")
+    weights.only("strategy", "group", "tensor_group")
+    found = NVFP4 if weights.get("strategy") == "tensor_group" else MXFP4
+    weights.only("group_size", found.columns)
+    return found
 
 
 def _blocks(section: Fields, key: str) -> Format:

@@ -7,7 +7,7 @@ import torch
 
 from disagg.common.errors import ModelError
 from disagg.models.checkpoint import FLOATS, Checkpoint
-from disagg.models.quantization.scheme import MXFP4, Format, Scheme
+from disagg.models.quantization.scheme import Format, Scheme
 from disagg_kernels.packing import E4M3
 from disagg_kernels.quantized.matrix import Quantized, from_exponents
 
@@ -29,10 +29,10 @@ def read_quantized(
     scale = next(filter(checkpoint.has, (f"{module}.{name}" for name in _SCALES)), None)
     if scale is None:
         raise ModelError(f"tensor {weight} is {dtype}, but has no {' or '.join(_SCALES)}")
-    if dtype in (torch.uint8, torch.int8) and MXFP4 in scheme.targets:
-        values = checkpoint.read(weight, (rows, columns // 2), [dtype]).view(torch.uint8)
-        exponents = checkpoint.read(scale, MXFP4.grid_of(rows, columns), _EXPONENTS)
-        return Quantized(values, exponents.view(torch.uint8), MXFP4.block_of(rows, columns))
+    packed = [declared for declared in scheme.targets if declared.four_bit]
+    if packed and not dtype.is_floating_point:
+        fitting = (f for f in packed if f.grid_of(rows, columns) == checkpoint.shape_of(scale))
+        return _four_bit(checkpoint, next(fitting, packed[0]), weight, scale, rows, columns)
 
     values = checkpoint.read(weight, (rows, columns), [E4M3])
     found = _fp8_format(scheme, scale, checkpoint.shape_of(scale), rows, columns)
@@ -41,6 +41,29 @@ def read_quantized(
     if found.rows is None:  # for each row, so that matrices can be merged
         return Quantized(values, scales.expand(rows, 1), (1, columns))
     return Quantized(values, scales, found.block_of(rows, columns))
+
+
+def _four_bit(
+    checkpoint: Checkpoint, found: Format, weight: str, scale: str, rows: int, columns: int
+) -> Quantized:
+    module = weight.rpartition(".")[0]
+    grid, block = found.grid_of(rows, columns), found.block_of(rows, columns)
+    if found.encoding == "int4":  # eight codes to a word, the first in its lowest bits
+        words = checkpoint.read(weight, (rows, -(-columns // 8)), [torch.int32])
+        if checkpoint.has(f"{module}.weight_shape"):
+            checkpoint.read(f"{module}.weight_shape", (2,), [torch.int32, torch.int64])
+        values = words.view(torch.uint8)[:, : columns // 2]
+        return Quantized(values, checkpoint.read(scale, grid), block)
+    values = checkpoint.read(weight, (rows, columns // 2), [torch.uint8, torch.int8]).view(
+        torch.uint8
+    )
+    if found.encoding == "mxfp4":
+        return Quantized(values, checkpoint.read(scale, grid, _EXPONENTS).view(torch.uint8), block)
+    if checkpoint.has(divisor := f"{module}.weight_global_scale"):
+        factor = 1 / checkpoint.read(divisor, (1,)).float()
+    else:
+        factor = checkpoint.read(f"{module}.weight_scale_2", (1,)).float()
+    return Quantized(values, checkpoint.read(scale, grid, [E4M3]), block, factor.expand(rows))
 
 
 def _fp8_format(

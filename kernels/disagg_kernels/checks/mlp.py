@@ -61,6 +61,13 @@ def quantised_linear(
     ]
 
 
+def quantised_mlp(
+    run: Form, draw: Draw, weights: tuple[Quantized, Quantized], limit: Limit
+) -> list[Tensor]:
+    gate_up, down = (_real(draw, matrix, [...]) for matrix in weights)
+    return [run(draw.normal(draw.tokens, down.shape[0]), gate_up, down, limit)]
+
+
 def _real(draw: Draw, matrix: Any, used: list[Any]) -> Any:
     """The matrix with data. A meta matrix gets random values at these indices only."""
     held = matrix.values if isinstance(matrix, Quantized) else matrix
@@ -77,6 +84,10 @@ def _real(draw: Draw, matrix: Any, used: list[Any]) -> Any:
     if not isinstance(matrix, Quantized):
         return values
     scales = draw.uniform(0.5, 1.5, *matrix.scales.shape) * size
-    if matrix.four_bit:
+    if matrix.encoding == "mxfp4":
         return Quantized(values, (scales.log2() + 126).to(torch.uint8), matrix.block)
-    return Quantized(values, scales / 32, matrix.block)
+    if matrix.encoding == "nvfp4":
+        row_scales = draw.uniform(0.5, 1.5, *matrix.shape[:-1]) * size / 3
+        return Quantized(values, (scales / size).to(matrix.scales.dtype), matrix.block, row_scales)
+    typical = 4 if matrix.four_bit else 32
+    return Quantized(values, (scales / typical).to(matrix.scales.dtype), matrix.block)

@@ -162,7 +162,7 @@ def _grouped_matmul(
 
 @triton.jit
 def _combine(
-    outputs_ptr, experts_ptr, addend_ptr, out_ptr,
+    outputs_ptr, places_ptr, weights_ptr, addend_ptr, out_ptr,
     ACTIVE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -171,10 +171,14 @@ def _combine(
     if addend_ptr is not None:
         total += tl.load(addend_ptr + token * WIDTH + lanes, lanes < WIDTH)
     for choice in tl.static_range(ACTIVE):
-        pair, live = token * ACTIVE + choice, lanes < WIDTH
-        if experts_ptr is not None:
-            live &= tl.load(experts_ptr + pair) >= 0
-        total += tl.load(outputs_ptr + pair * WIDTH + lanes, live, 0.0)
+        pair = token * ACTIVE + choice
+        place = pair if places_ptr is None else tl.load(places_ptr + pair).to(tl.int64)
+        live = (lanes < WIDTH) & (place >= 0)
+        if weights_ptr is None:  # the rows are in the pairs' order, and `places` has their experts
+            total += tl.load(outputs_ptr + pair * WIDTH + lanes, live, 0.0)
+        else:
+            weight = tl.load(weights_ptr + pair, place >= 0, 0.0)
+            total += tl.load(outputs_ptr + place * WIDTH + lanes, live, 0.0) * weight
     tl.store(out_ptr + token * WIDTH + lanes, total, lanes < WIDTH)
 
 
@@ -243,7 +247,17 @@ def combine(
     tokens, hidden = len(outputs) // active, outputs.shape[1]
     out = outputs.new_empty(tokens, hidden, dtype=dtype)
     _combine[(tokens, triton.cdiv(hidden, 1024))](
-        outputs, experts, addend, out, active, hidden, 1024
+        outputs, experts, None, addend, out, active, hidden, 1024
+    )
+    return out
+
+
+def mix_rows(outputs: Tensor, places: Tensor, weights: Tensor, addend: Tensor | None) -> Tensor:
+    """The weighted sum of the rows of `outputs` that places [T, active] name. -1 names none."""
+    (tokens, active), hidden = places.shape, outputs.shape[1]
+    out = outputs.new_empty(tokens, hidden)
+    _combine[(tokens, triton.cdiv(hidden, 1024))](
+        outputs, places, weights, addend, out, active, hidden, 1024
     )
     return out
 

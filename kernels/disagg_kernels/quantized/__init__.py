@@ -12,10 +12,15 @@ from disagg_kernels.operation import Form, operation, require_dense, require_sha
 from disagg_kernels.packing import E4M3, E4M3_FNUZ
 from disagg_kernels.quantized.matrix import Quantized
 
-_FORMATS = (E4M3, torch.float32), (E4M3_FNUZ, torch.float32), (torch.uint8, torch.uint8)
+# The dtypes of the scales, by that of the values.
+_SCALES = {
+    E4M3: (torch.float32,),
+    E4M3_FNUZ: (torch.float32,),
+    torch.uint8: (torch.uint8, E4M3, torch.bfloat16, torch.float16, torch.float32),
+}
 
 
-@operation(triton="triton")
+@operation(hopper="hopper", triton="triton")
 def quantised_linear(
     form: Form, x: Tensor, matrix: Quantized, bias: Tensor | None = None
 ) -> Tensor:
@@ -28,7 +33,19 @@ def quantised_linear(
     return form(x, matrix, bias)
 
 
-@operation(aiter="aiter", triton="triton")
+@operation(hopper="hopper", triton="triton")
+def quantised_mlp(
+    form: Form, x: Tensor, gate_up: Quantized, down: Quantized, limit: Limit
+) -> Tensor:
+    """A gated MLP without biases: gate_up is [2 * width, hidden], and down is [hidden, width]."""
+    hidden, width = down.shape
+    require_shape("x", x, len(x), hidden)
+    _check("gate_up", gate_up, 2 * width, hidden)
+    _check("down", down, hidden, width)
+    return form(x, gate_up, down, limit)
+
+
+@operation(hopper="hopper", aiter="aiter", triton="triton")
 def quantised_experts(
     form: Form,
     x: Tensor,
@@ -48,9 +65,14 @@ def quantised_experts(
 
 
 def _check(name: str, matrix: Quantized, *shape: int) -> None:
-    (values, scales, (block_rows, block_columns)), (*leading, rows, columns) = matrix, shape
-    if (values.dtype, scales.dtype) not in _FORMATS:
-        raise ValueError(f"{name} is neither fp8 nor MXFP4")
+    values, scales, (block_rows, block_columns), row_scales = matrix
+    *leading, rows, columns = shape
+    if scales.dtype not in _SCALES.get(values.dtype, ()):
+        raise ValueError(f"{name} is not fp8, MXFP4, NVFP4 or int4")
+    if (row_scales is not None) != (matrix.encoding == "nvfp4"):
+        raise ValueError(f"{name} must have row scales if it is NVFP4, and only then")
+    if row_scales is not None:
+        require_dense(f"the row scales of {name}", row_scales, *leading, rows)
     require_dense(name, values, *leading, rows, columns // 2 if matrix.four_bit else columns)
     grid = -(-rows // block_rows), -(-columns // block_columns)
     require_dense(f"the scales of {name}", scales, *leading, *grid)

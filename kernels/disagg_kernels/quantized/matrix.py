@@ -1,12 +1,15 @@
 """A weight matrix in 8 or 4 bits, and the scales that give it its values."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from disagg_kernels.packing import E4M3, E4M3_FNUZ, SHRINK
 
+Encoding = Literal["fp8", "mxfp4", "nvfp4", "int4"]
+
+_FOUR_BIT: dict[torch.dtype, Encoding] = {torch.uint8: "mxfp4", E4M3: "nvfp4"}  # by the scales
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -15,17 +18,33 @@ class Quantized(NamedTuple):
 
     [rows, columns], or [experts, rows, columns]. A weight is its value times its block's scale.
 
-    fp8: e4m3 values and fp32 scales. MXFP4: uint8 values that hold two e2m1 each, the even column
-    in the low half, and uint8 scales that stand for 2^(byte - 127).
+    fp8:   e4m3 values, and fp32 scales.
+    mxfp4: e2m1 codes, and uint8 scales that stand for 2^(byte - 127).
+    nvfp4: e2m1 codes and e4m3 scales. Each row is also multiplied by its row scale.
+    int4:  codes that are the value + 8, and scales in bf16, fp16 or fp32.
+
+    Codes are held two to a uint8, the even column in the low half.
     """
 
     values: Tensor
     scales: Tensor  # [..., blocks down, blocks across]; the last of each may be partial
     block: tuple[int, int]  # its rows, and its columns: a power of two, or all of them
+    row_scales: Tensor | None = None  # [..., rows] fp32
 
     @property
     def four_bit(self) -> bool:
         return self.values.dtype not in SHRINK
+
+    @property
+    def encoding(self) -> Encoding:
+        return _FOUR_BIT.get(self.scales.dtype, "int4") if self.four_bit else "fp8"
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.values, self.scales, *([] if self.row_scales is None else [self.row_scales])
+
+    def with_tensors(self, values: Tensor, scales: Tensor, *row_scales: Tensor) -> "Quantized":
+        return Quantized(values, scales, self.block, *row_scales)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -33,7 +52,7 @@ class Quantized(NamedTuple):
         return *leading, stored * 2 if self.four_bit else stored
 
     def expert(self, number: int) -> "Quantized":
-        return Quantized(self.values[number], self.scales[number], self.block)
+        return self.with_tensors(*(tensor[number] for tensor in self.tensors))
 
     def held_in(self, e4m3: torch.dtype) -> "Quantized":
         """The same weights, exactly, for a device that has this e4m3."""
@@ -45,12 +64,15 @@ class Quantized(NamedTuple):
         return Quantized(codes.view(e4m3), self.scales * SHRINK[e4m3], self.block)
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
+        scales = from_exponents(self.scales) if self.encoding == "mxfp4" else self.scales.float()
         if self.four_bit:
-            table = torch.tensor([*_E2M1, *(-x for x in _E2M1)], device=self.values.device)
-            codes = torch.stack([self.values & 15, self.values >> 4], -1).flatten(-2)
-            values, scales = table[codes.int()], from_exponents(self.scales)
+            meanings = range(-8, 8) if self.encoding == "int4" else [*_E2M1, *(-x for x in _E2M1)]
+            table = torch.tensor(meanings, dtype=torch.float32, device=self.values.device)
+            values = table[torch.stack([self.values & 15, self.values >> 4], -1).flatten(-2).int()]
         else:
-            values, scales = self.values.float(), self.scales
+            values = self.values.float()
+        if self.row_scales is not None:
+            scales = scales * self.row_scales[..., None]
         for axis, length in zip((-2, -1), self.block, strict=True):
             if scales.shape[axis] > 1:
                 scales = scales.repeat_interleave(length, axis).narrow(axis, 0, values.shape[axis])

@@ -12,6 +12,10 @@ def quantised_linear(x: Tensor, matrix: Quantized, bias: Tensor | None = None) -
     return F.linear(x, matrix.dequantized(x.dtype), bias)
 
 
+def quantised_mlp(x: Tensor, gate_up: Quantized, down: Quantized, limit: Limit) -> Tensor:
+    return quantised_linear(swiglu(quantised_linear(x, gate_up), limit), down)
+
+
 def quantised_experts(
     x: Tensor,
     experts: Tensor,
@@ -22,7 +26,6 @@ def quantised_experts(
     addend: Tensor | None,
 ) -> Tensor:
     def mlp(expert: int, rows: Tensor) -> Tensor:
-        activations = swiglu(quantised_linear(rows, gate_up.expert(expert)), limit)
-        return quantised_linear(activations, down.expert(expert))
+        return quantised_mlp(rows, gate_up.expert(expert), down.expert(expert), limit)
 
     return mixture(x, experts, weights, mlp, addend)

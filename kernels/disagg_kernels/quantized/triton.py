@@ -33,11 +33,15 @@ def quantised_linear(
         rounded(x, matrix.block[1], matrix.values.dtype) if tiling.rounds else (x, None)
     )
     linear_product[(-(-tokens // tiling.tokens) * row_tiles, splits)](
-        source, scales, matrix.values, matrix.scales, bias, out, source.stride(0), tokens, span,
+        source, scales, *_pointers(matrix), bias, out, source.stride(0), tokens, span,
         rows, columns, *matrix.block, *tiling.constants,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return combine(out, splits, None, x.dtype) if splits > 1 else out
+
+
+def quantised_mlp(x: Tensor, gate_up: Quantized, down: Quantized, limit: Limit) -> Tensor:
+    return quantised_linear(swiglu(quantised_linear(x, gate_up, None), limit), down, None)
 
 
 def quantised_experts(
@@ -58,7 +62,7 @@ def quantised_experts(
         _, rows, columns = matrix.shape
         out, tiles = x.new_empty(pairs, rows), min(pairs, pairs // cut.tokens + count)
         expert_product[(tiles * triton.cdiv(rows, cut.rows),)](
-            *source, matrix.values, matrix.scales, out, order, bounds, scale, count, active,
+            *source, *_pointers(matrix), out, order, bounds, scale, count, active,
             rows, columns, *matrix.block, *cut.constants,
             num_warps=cut.warps, num_stages=cut.stages,
         )  # fmt: skip
@@ -74,3 +78,9 @@ def quantised_experts(
         source = swiglu(gates, limit), None
     del gates  # as large as the outputs, which can then take its memory
     return combine(product(source, down, second, weights), active, addend, x.dtype, experts)
+
+
+def _pointers(matrix: Quantized) -> tuple[Tensor, Tensor, Tensor | None]:
+    """NVFP4's scales go as bytes, since not every GPU converts e4m3."""
+    scales = matrix.scales.view(torch.uint8) if matrix.encoding == "nvfp4" else matrix.scales
+    return matrix.values, scales, matrix.row_scales

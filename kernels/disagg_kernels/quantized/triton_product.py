@@ -45,9 +45,25 @@ def _power_of_two(exponents):
 
 
 @triton.jit
+def _int4(packed):
+    """fp32 [rows, 2 n] from bytes [rows, n]. A code in the low bits of 2^23 is added to it."""
+    byte = packed.to(tl.uint32)
+    codes = tl.reshape(tl.join(byte & 15, byte >> 4), (packed.shape[0], 2 * packed.shape[1]))
+    return (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)
+
+
+@triton.jit
+def _e4m3(scales):
+    """bf16 from e4m3 bytes. In an fp16's places, their bits read 256 times too small."""
+    bits = ((scales.to(tl.uint16) & 0x7F) << 7) | ((scales.to(tl.uint16) & 0x80) << 8)
+    return (bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256).to(tl.bfloat16)
+
+
+@triton.jit
 def _scaled_weights(
     value_ptrs, scale_ptrs, real, base, depth,
     K: tl.constexpr, SCALE_K: tl.constexpr, BLOCK_K: tl.constexpr, DTYPE: tl.constexpr,
+    NVFP4: tl.constexpr,
 ):  # fmt: skip
     """A tile with several scales across."""
     ROWS: tl.constexpr = real.shape[0]
@@ -55,8 +71,13 @@ def _scaled_weights(
     groups = GROUPS if K % BLOCK_K == 0 else tl.cdiv(depth, SCALE_K)
     scales = load_tile(scale_ptrs + base // SCALE_K, real, groups, GROUPS)
     if value_ptrs.dtype.element_ty == tl.uint8:
-        values = _e2m1(load_tile(value_ptrs + base // 2, real, depth // 2, BLOCK_K // 2))
-        scales = _power_of_two(scales)
+        packed = load_tile(value_ptrs + base // 2, real, depth // 2, BLOCK_K // 2)
+        if scale_ptrs.dtype.element_ty != tl.uint8:
+            values = _int4(packed)
+        elif NVFP4:
+            values, scales = _e2m1(packed), _e4m3(scales)
+        else:
+            values, scales = _e2m1(packed), _power_of_two(scales)
     else:
         values = load_tile(value_ptrs + base, real, depth, BLOCK_K).to(tl.float32)
     scaled = tl.reshape(values, (ROWS, GROUPS, BLOCK_K // GROUPS)) * scales[:, :, None]
@@ -65,7 +86,8 @@ def _scaled_weights(
 
 @triton.jit
 def _tile(
-    x_ptr, x_scales_ptr, x_stride, tokens, live, values_ptr, scales_ptr, top, first, end,
+    x_ptr, x_scales_ptr, x_stride, tokens, live, values_ptr, scales_ptr, row_scales_ptr, top,
+    first, end,
     N: tl.constexpr, K: tl.constexpr, SCALE_N: tl.constexpr, SCALE_K: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, WEIGHTS_LEFT: tl.constexpr,
 ):  # fmt: skip
@@ -91,8 +113,9 @@ def _tile(
         x = load_tile(x_ptrs + base, live, depth, BLOCK_K)
         if SCALE_WEIGHTS:
             w = _scaled_weights(
-                value_ptrs, scale_ptrs, real, base, depth, K, SCALE_K, BLOCK_K, DTYPE
-            )
+                value_ptrs, scale_ptrs, real, base, depth, K, SCALE_K, BLOCK_K, DTYPE,
+                row_scales_ptr is not None,
+            )  # fmt: skip
         else:
             w = _widened(load_tile(value_ptrs + base, real, depth, BLOCK_K), DTYPE)
         if WEIGHTS_LEFT:
@@ -109,6 +132,8 @@ def _tile(
         total *= _scales(scale_ptrs, x_scales_ptr, tokens, live, 0, WEIGHTS_LEFT)
     if WEIGHTS_LEFT:
         total = tl.trans(total)
+    if row_scales_ptr is not None:
+        total *= tl.load(row_scales_ptr + rows, real, other=0.0)[None, :]
     return total
 
 
@@ -124,7 +149,7 @@ def _scales(scale_ptrs, x_scales_ptr, x_offsets, live, at, WEIGHTS_LEFT: tl.cons
 
 @triton.jit(do_not_specialize=["count"])
 def linear_product(
-    x_ptr, x_scales_ptr, values_ptr, scales_ptr, bias_ptr, out_ptr, x_stride, count,
+    x_ptr, x_scales_ptr, values_ptr, scales_ptr, row_scales_ptr, bias_ptr, out_ptr, x_stride, count,
     SPAN: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SCALE_N: tl.constexpr,
     SCALE_K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     WEIGHTS_LEFT: tl.constexpr,
@@ -141,8 +166,9 @@ def linear_product(
     top, live = place // height * BLOCK_N, tokens < count
     split = tl.program_id(1) if SPLITS > 1 else 0
     total = _tile(
-        x_ptr, x_scales_ptr, x_stride, tokens, live, values_ptr, scales_ptr, top, split * SPAN,
-        tl.minimum(split * SPAN + SPAN, K), N, K, SCALE_N, SCALE_K, BLOCK_N, BLOCK_K, WEIGHTS_LEFT,
+        x_ptr, x_scales_ptr, x_stride, tokens, live, values_ptr, scales_ptr, row_scales_ptr, top,
+        split * SPAN, tl.minimum(split * SPAN + SPAN, K),
+        N, K, SCALE_N, SCALE_K, BLOCK_N, BLOCK_K, WEIGHTS_LEFT,
     )  # fmt: skip
     rows = top + tl.arange(0, BLOCK_N)[None, :]
     if bias_ptr is not None:
@@ -153,8 +179,8 @@ def linear_product(
 
 @triton.jit
 def expert_product(
-    x_ptr, x_scales_ptr, values_ptr, scales_ptr, out_ptr, order_ptr, bounds_ptr, weights_ptr,
-    EXPERTS: tl.constexpr, ACTIVE: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    x_ptr, x_scales_ptr, values_ptr, scales_ptr, row_scales_ptr, out_ptr, order_ptr, bounds_ptr,
+    weights_ptr, EXPERTS: tl.constexpr, ACTIVE: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     SCALE_N: tl.constexpr, SCALE_K: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, WEIGHTS_LEFT: tl.constexpr,
 ):  # fmt: skip
@@ -176,8 +202,10 @@ def expert_product(
         sources, targets = places, pairs
     values_ptr += expert * N * (K // 2 if values_ptr.dtype.element_ty == tl.uint8 else K)
     scales_ptr += expert * ((N + SCALE_N - 1) // SCALE_N * ((K + SCALE_K - 1) // SCALE_K))
+    if row_scales_ptr is not None:
+        row_scales_ptr += expert * N
     total = _tile(
-        x_ptr, x_scales_ptr, K, sources, live, values_ptr, scales_ptr, top, 0, K,
+        x_ptr, x_scales_ptr, K, sources, live, values_ptr, scales_ptr, row_scales_ptr, top, 0, K,
         N, K, SCALE_N, SCALE_K, BLOCK_N, BLOCK_K, WEIGHTS_LEFT,
     )  # fmt: skip
     if weights_ptr is not None:

@@ -1,0 +1,74 @@
+"""Quantized GEMMs on Hopper: picks the CUDA kernel for a format and batch, or else Triton's."""
+
+import torch
+from torch import Tensor
+
+from disagg_kernels.moe import Limit
+from disagg_kernels.moe.hopper_sort import MOST_EXPERTS, sort_pairs
+from disagg_kernels.moe.triton_experts import mix_rows
+from disagg_kernels.quantized import hopper_four_bit, hopper_fp8, triton
+from disagg_kernels.quantized.matrix import Quantized
+from disagg_kernels.quantized.triton_round import rounded
+
+# Up to these, fp8 products are bound by reading the weights, and the inputs stay in 16 bits.
+FEW_TOKENS, FEW_PAIRS_PER_EXPERT = 64, 16
+
+
+def obstacle(dtype: torch.dtype, weights: tuple[Quantized, ...]) -> str | None:
+    if dtype != torch.bfloat16:
+        return "it needs bfloat16"
+    *first, last = weights
+    stacked = len(last.shape) == 3
+    if stacked and last.shape[0] > MOST_EXPERTS:
+        return f"it takes at most {MOST_EXPERTS} experts"
+    if hopper_fp8.multiplies(last) and all(hopper_fp8.multiplies(m, gated=True) for m in first):
+        return None
+    if stacked and all(map(hopper_four_bit.multiplies, weights)):
+        return None
+    return "it needs fp8 by channel or in blocks of 128, or 4-bit experts, in widths of 128s"
+
+
+def arrange(matrix: Quantized) -> Quantized:
+    return hopper_four_bit.arrange(matrix) if matrix.four_bit else matrix
+
+
+def quantised_linear(x: Tensor, matrix: Quantized, bias: Tensor | None) -> Tensor:
+    if len(x) <= FEW_TOKENS:
+        return triton.quantised_linear(x, matrix, bias)
+    return hopper_fp8.product(_rounded(x, matrix, by_block=True), matrix, bias)
+
+
+def quantised_mlp(x: Tensor, gate_up: Quantized, down: Quantized, limit: Limit) -> Tensor:
+    if len(x) <= FEW_TOKENS:
+        return triton.quantised_mlp(x, gate_up, down, limit)
+    source = _rounded(x, gate_up, by_block=True)
+    return hopper_fp8.product(hopper_fp8.gated_product(source, gate_up, limit), down)
+
+
+def quantised_experts(
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    gate_up: Quantized,
+    down: Quantized,
+    limit: Limit,
+    addend: Tensor | None,
+) -> Tensor:
+    count = len(down.values)
+    if down.four_bit:
+        tiling = hopper_four_bit.tiling_for(experts.numel(), count)
+        pairs = sort_pairs(experts, count, tiling.tokens)
+        activations = hopper_four_bit.product(x, gate_up, pairs, tiling, gated=True, limit=limit)
+        outputs = hopper_four_bit.product(activations, down, pairs, tiling)
+    elif experts.numel() > FEW_PAIRS_PER_EXPERT * count:
+        pairs = sort_pairs(experts, count, hopper_fp8.LARGE.tokens)
+        source = _rounded(x, gate_up, by_block=False)
+        source = hopper_fp8.gated_product(source, gate_up, limit, pairs)
+        outputs = hopper_fp8.product(source, down, pairs=pairs)
+    else:
+        return triton.quantised_experts(x, experts, weights, gate_up, down, limit, addend)
+    return mix_rows(outputs, pairs.places, weights, addend)
+
+
+def _rounded(x: Tensor, matrix: Quantized, by_block: bool) -> tuple[Tensor, Tensor]:
+    return rounded(x, matrix.block[1], matrix.values.dtype, by_block=by_block)

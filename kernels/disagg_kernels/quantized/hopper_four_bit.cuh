@@ -1,0 +1,208 @@
+// The grouped product of bf16 tokens and 4-bit weights. Blocks are persistent.
+//
+// Only wgmma's left operand may come from registers, so the weights are on the left: a thread reads its
+// codes from shared memory, in the order of hopper_four_bit.arrange, and scales them to bf16 while the
+// tensor cores work on the last ones. The tokens are on the right, where a tile may be as narrow as 16.
+// The host defines:
+//   FORMAT              an Encoding
+//   WARPGROUPS, BLOCKS  a tile has WARPGROUPS x BLOCKS blocks of 64 rows
+//   TOKENS, STAGES      the most tokens of a tile, and the pipeline's stages of two chunks of 64 columns
+//   GATED               the rows are gates above ups, the tokens are gathered, and the output is the activation
+//   RESIDENT            blocks on each multiprocessor
+
+enum Encoding { MXFP4, NVFP4, INT4 };
+constexpr int LOADERS = THREADS - 128 * WARPGROUPS, TILE_BLOCKS = WARPGROUPS * BLOCKS;
+constexpr int SCALE_WORDS = FORMAT == MXFP4 ? 1 : 2;  // of two rows, in a chunk
+// A code's bits in a bf16's places read 2^126 or more too small. The sums make up 2^64 of that, and the scales the rest.
+constexpr float SUM_FACTOR = 0x1p64f;
+
+// Mirrors hopper_four_bit.Arguments.
+struct Arguments {
+  const u16* x;
+  const uint4* codes;
+  const u32* scales;
+  const float* row_scales;  // or null
+  u16* out;
+  const int* sources;
+  const int4* bands;
+  int* counters;
+  int rows, steps;  // an expert's rows, and its columns / 128
+  float gate_limit, up_limit;
+};
+
+struct Shared {
+  Panel<TOKENS> x[STAGES][2];
+  uint4 codes[STAGES][TILE_BLOCKS][2][128];
+  u32 scales[STAGES][TILE_BLOCKS][2][32][SCALE_WORDS];
+  Tile tiles[STAGES];  // given with a tile's first stage
+  u64 filled[STAGES], emptied[STAGES];
+  int numbers[2];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+DEVICE void load_weights(const Arguments& a, const Tile& tile, int step, int stage, Shared& shared) {
+  u64* filled = &shared.filled[stage];
+  shared.tiles[stage] = tile;
+  arrive_expecting(filled, sizeof shared.codes[0] + sizeof shared.scales[0]);
+#pragma unroll
+  for (int i = 0; i < TILE_BLOCKS; i++) {
+    i64 place = (i64)(tile.expert * (a.rows / 64) + tile.column * TILE_BLOCKS + i) * a.steps + step;
+    load_bytes(shared.codes[stage][i], a.codes + place * 256, sizeof shared.codes[0][0], filled);
+    load_bytes(shared.scales[stage][i], a.scales + place * 64 * SCALE_WORDS, sizeof shared.scales[0][0], filled);
+  }
+}
+
+// Sixteen lanes copy a token's stage. Rows past the tile's end keep stale values, which reach no output.
+DEVICE void load(const Arguments& a, Shared& shared, int warp) {
+  constexpr int TOGETHER = LOADERS / 16;
+  int thread = threadIdx.x % LOADERS;
+  bool reserves = thread == LOADERS - 1;
+  TileQueue<LOADERS> queue = {TOKENS > 16 ? &a.counters[2 - GATED] : nullptr, (int)blockIdx.x, (int)gridDim.x};
+  Ring<STAGES> ring;
+  for (;; queue.advance(reserves, shared.numbers)) {
+    Tile tile = uniform(find_tile<TOKENS>(queue.number, a.rows / (64 * TILE_BLOCKS), a.bands, a.counters, 0));
+    if (tile.first < 0) break;
+    int sources[TOKENS / TOGETHER];
+#pragma unroll
+    for (int i = 0; i < TOKENS / TOGETHER; i++) {
+      int token = TOGETHER * i + thread / 16;
+      sources[i] = token >= tile.count ? -1 : GATED ? a.sources[tile.first + token] : tile.first + token;
+    }
+    for (int step = 0; step < a.steps; step++, ring.advance()) {
+      if (reserves) queue.reserve(step, a.steps);
+      barrier_wait(&shared.emptied[ring.stage], ring.lap - 1);
+      if (warp == 0 && elected()) load_weights(a, tile, step, ring.stage, shared);
+#pragma unroll
+      for (int i = 0; i < TOKENS / TOGETHER; i++) {
+        uint4& to = shared.x[ring.stage][thread / 8 % 2].unit(TOGETHER * i + thread / 16, thread % 8);
+        if (sources[i] >= 0) copy_async(&to, a.x + (u64)u32(sources[i] * a.steps + step) * 128 + thread % 16 * 8, true);
+      }
+      arrive_after_copies(&shared.filled[ring.stage]);
+    }
+  }
+  barrier_wait(&shared.emptied[ring.stage], ring.lap - 1);
+  if (warp == 0 && elected()) shared.tiles[ring.stage].first = -1, barrier_arrive(&shared.filled[ring.stage]);
+  barrier_arrive(&shared.filled[ring.stage]);
+  wait_for_copies();
+}
+
+// The scales of a thread's two rows in columns [16 part, 16 part + 16) of a chunk, as a pair of bf16.
+DEVICE u32 scale_pair(const u32 (&scales)[SCALE_WORDS], int part) {
+  if (FORMAT == INT4) return mul_bf16(scales[part / 2 % SCALE_WORDS], (127 + 69 << 7) | (127 + 65 << 23));  // the second row's bits lie higher
+  if (FORMAT == MXFP4) return __byte_perm(scales[0], 0, part / 2 ? 0x4342 : 0x4140) * 128 + (62 << 7) * 0x10001;
+  u32 word = scales[part / 2 % SCALE_WORDS], bytes = part % 2 ? sign_extended<2>(word) : sign_extended<0>(word);
+  constexpr u32 ROOT = (127 + 91 << 7) * 0x10001;  // e4m3 bits read 2^120 too small, and 2^182 is no bf16
+  return mul_bf16(mul_bf16(bytes << 4 & 0x87f087f0, ROOT), ROOT);
+}
+
+// Pair i of a word of codes, as bf16. The places of the bits are those of hopper_four_bit.py.
+DEVICE u32 code_pair(u32 word, int i) {
+  if (FORMAT == INT4) return word >> i / 2 * 8 & 0x000f000f << i % 2 * 4;
+  u32 signs = word << (i == 0 ? 0 : i == 1 ? 2 : i == 2 ? 6 : 1), sizes = i == 3 ? word >> 4 : word << 3 * i;
+  return (signs & 0x80008000) | (sizes & 0x01c001c0);
+}
+
+DEVICE void dequantize(const Shared& shared, int stage, int block, int chunk, u32 (&weights)[16]) {
+  u32 words[4], scales[SCALE_WORDS];
+  unpack_words(words, shared.codes[stage][block][chunk][threadIdx.x % 128]);
+#pragma unroll
+  for (int i = 0; i < SCALE_WORDS; i++) scales[i] = shared.scales[stage][block][chunk][threadIdx.x % 128 / 4][i];
+#pragma unroll
+  for (int i = 0; i < 16; i++) {
+    auto own_row = [i](u32 pair) { return __byte_perm(pair, 0, i % 2 ? 0x3232 : 0x1010); };
+    u32 codes = code_pair(words[i / 4], i % 4), scale = own_row(scale_pair(scales, i / 4));
+    constexpr u32 OFFSET = (0x8000 | 127 - 61 << 7) * 0x10001u;  // -8 / SUM_FACTOR, since an int4 code is its value + 8
+    weights[i] = FORMAT == INT4 ? fma_bf16(codes, scale, own_row(mul_bf16(scales[i / 8 % SCALE_WORDS], OFFSET))) : mul_bf16(codes, scale);
+  }
+  pin(weights);
+}
+
+// Sum 4j + 2h + c is of token 8j + 2 (lane % 4) + c. With g = lane / 4, its row is
+//   h x rows / 2 + 64 (block / 2) + 16 warp + 4 (g / 2) + 2 (block % 2) + g % 2,
+// so that after a transposition, a thread has neighbouring outputs of one token.
+template <int N>
+DEVICE void store(const Arguments& a, const Tile& tile, int first_block, float (&sums)[BLOCKS][N / 2]) {
+  int lane = threadIdx.x % 32, half = a.rows / 2, width = GATED ? half : a.rows;
+  int top = first_block / 2 * 64 + threadIdx.x % 128 / 32 * 16 + first_block % 2 * 2;
+#pragma unroll
+  for (int i = 0; i < 2 * BLOCKS; i++) {
+    int row = i % 2 * half + top + lane / 8 * 4 + i / 2 * 2 + lane / 4 % 2;
+    float factor = SUM_FACTOR * (FORMAT == NVFP4 ? a.row_scales[tile.expert * a.rows + row] : 1);
+#pragma unroll
+    for (int j = 0; j < N / 4; j++) sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2] *= factor;
+  }
+#pragma unroll
+  for (int j = 0; j < N / 8; j++) {
+    int token = 8 * j + lane / 4;
+#pragma unroll
+    for (int h = 0; h < 2 - GATED; h++) {
+      u32 pairs[BLOCKS];
+#pragma unroll
+      for (int b = 0; b < BLOCKS; b++) {
+        const float* s = sums[b] + 4 * j + 2 * h;
+        auto output = [&](int c) { return GATED ? activate(s[c], s[c + 2], a.gate_limit, a.up_limit) : s[c]; };
+        pairs[b] = transposed(pack_bf16(output(0), output(1)));
+      }
+      u16* target = a.out + (i64)(tile.first + token) * width + h * half + top + lane % 4 * 4;
+      if (token < tile.count && BLOCKS == 2) *(uint2*)target = {pairs[0], pairs[BLOCKS - 1]};
+      if (token < tile.count && BLOCKS == 1) *(u32*)target = pairs[0];
+    }
+  }
+}
+
+template <int N>
+DEVICE void multiply_tile(const Arguments& a, Shared& shared, const Tile& tile, int warpgroup, Ring<STAGES>& ring) {
+  float sums[BLOCKS][N / 2] = {};
+  u32 weights[2][16];
+  int previous = 0;
+  for (int step = 0; step < a.steps; step++, ring.advance()) {
+    barrier_wait(&shared.filled[ring.stage], ring.lap);
+    publish_to_wgmma();
+#pragma unroll
+    for (int turn = 0; turn < 2 * BLOCKS; turn++) {
+      int chunk = turn / BLOCKS, b = turn % BLOCKS;
+      dequantize(shared, ring.stage, warpgroup * BLOCKS + b, chunk, weights[turn % 2]);
+      u64 x = panels_at(&shared.x[ring.stage][chunk]);
+      wgmma_begin();
+#pragma unroll
+      for (int i = 0; i < 4; i++) wgmma<N, false, BF16>(sums[b], true, weights[turn % 2] + 4 * i, x + 2 * i);
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (turn == 0 && step && threadIdx.x % 32 == 0) barrier_arrive(&shared.emptied[previous]);
+    }
+    previous = ring.stage;
+  }
+  wgmma_wait();
+  if (threadIdx.x % 32 == 0) barrier_arrive(&shared.emptied[previous]);
+#pragma unroll
+  for (int b = 0; b < BLOCKS; b++) pin(sums[b]);
+  store<N>(a, tile, tile.column * TILE_BLOCKS + warpgroup * BLOCKS, sums);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) multiply_four_bit(const __grid_constant__ Arguments a) {
+  Shared& shared = *(Shared*)held_shared_memory();
+  if (threadIdx.x == 0) {
+#pragma unroll
+    for (int i = 0; i < STAGES; i++) barrier_init(&shared.filled[i], LOADERS + 1), barrier_init(&shared.emptied[i], 4 * WARPGROUPS);
+    publish_to_wgmma();
+  }
+  __syncthreads();
+  int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  if (warp >= 4 * WARPGROUPS) {
+    if constexpr (RESIDENT == 1) shrink_registers<56>();
+    load(a, shared, warp - 4 * WARPGROUPS);
+  } else {
+    if constexpr (RESIDENT == 1) grow_registers<224>();
+    for (Ring<STAGES> ring;;) {
+      barrier_wait(&shared.filled[ring.stage], ring.lap);
+      __syncwarp();
+      Tile tile = uniform(shared.tiles[ring.stage]);
+      if (tile.first < 0) break;
+      // With a fourth width, ptxas runs out of registers and stops overlapping the products.
+      if constexpr (TOKENS <= 32) multiply_tile<TOKENS>(a, shared, tile, warp / 4, ring);
+      else if (tile.count <= 32) multiply_tile<32>(a, shared, tile, warp / 4, ring);
+      else if (tile.count <= 64) multiply_tile<64>(a, shared, tile, warp / 4, ring);
+      else multiply_tile<128>(a, shared, tile, warp / 4, ring);
+    }
+  }
+}
