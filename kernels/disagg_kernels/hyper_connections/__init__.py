@@ -27,7 +27,7 @@ class Written(NamedTuple):
     mixing: Mixing
 
 
-@operation(triton="triton")
+@operation(hopper="hopper", triton="triton")
 def hyper_read(
     form: Form,
     streams: Tensor,
