@@ -35,9 +35,11 @@ def test_more_sequences_than_are_sorted(kernels, randn):
     Problem(randn, [6 + n % 5 for n in range(34)], 1, 128, -5.0).check(kernels)
 
 
-@BOUNDS
-def test_groups_keep_all_history_and_checkpoints_fall_anywhere(kernels, randn, bound, monkeypatch):
-    monkeypatch.setattr(hopper, "_groups", lambda *shape: 4)
+@pytest.mark.parametrize(("bound", "division"), [(-5.0, (4, 1)), (None, (4, 1)), (-5.0, (1, 2))])
+def test_a_divided_walk_keeps_all_history_and_checkpoints_fall_anywhere(
+    kernels, randn, bound, division, monkeypatch
+):
+    monkeypatch.setattr(hopper, "_division", lambda *shape: division)
     problem = Problem(randn, [400, 40, 250, 64], 1, 128, bound, (-14, -6))
     offsets, rows = [200, 0, 32, 64], [7, -1, 5, 8]
     problem.check(
@@ -57,8 +59,9 @@ def test_repeated_keys_stay_finite_and_accurate(kernels, randn, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", [torch.device("cuda")])
-def test_a_full_gpu_gives_the_same_bits_every_time(kernels, randn):
-    problem = Problem(randn, [1300, 547, 2048, 963], 64, 128, -5.0)
+@pytest.mark.parametrize("lengths", [[1300, 547, 2048, 963], [4100]], ids=["blocks", "clusters"])
+def test_a_full_gpu_gives_the_same_bits_every_time(kernels, randn, lengths):
+    problem = Problem(randn, lengths, 64, 128, -5.0)
     states, results = problem.states.clone(), []
     for _ in range(8):
         problem.states.copy_(states)

@@ -16,6 +16,7 @@ DIM, CHUNK = 128, 32
 LOWEST_BOUND = -10.0  # the kernel's floor on one token's log decay
 # In chunks' time: starting a block, and the scan's step from one group to the next.
 BLOCK_COST, SCAN_COST = 4, 3
+CLUSTER_COST = 0.6  # of a chunk, when two blocks share a walk
 
 Arguments = struct(
     pointers="q k v gate beta a_log bias starts slots has_state checkpoint_offsets "
@@ -54,7 +55,8 @@ def kda_prefill(
     require(aligned(q, k, v, raw_gate, out), "every token must start on 16 bytes")
     checkpoint_state, offsets, checkpoint_rows = checkpoints or (None, None, None)
     longest = -(-max(lengths) // CHUNK) + (checkpoints is not None)
-    groups = _groups(longest, -(-heads * tokens // max(lengths)), multiprocessors(q.device))
+    walks = -(-heads * tokens // max(lengths))
+    groups, cluster = _division(longest, walks, multiprocessors(q.device))
     group_chunks = -(-longest // groups)
     maps = new_maps(state_cache, len(lengths), groups, DIM)
     tensors = (
@@ -65,27 +67,35 @@ def kda_prefill(
         *addresses(*tensors), q.stride(0), raw_gate.stride(0), raw_beta.stride(0),
         heads, groups, group_chunks, decay.lower_bound or 0,
     )  # fmt: skip
-    program = _program(decay.lower_bound is not None)
+    program = _programs(q.device, decay.lower_bound is not None)[cluster]
     if groups > 1:
         program.launch(q.device, (2 * heads, groups - 1, len(lengths)), arguments)
         scan(maps, cu_seqlens, offsets, CHUNK, group_chunks)
     arguments.out = out.data_ptr()
-    program.launch(q.device, (heads, groups, len(lengths)), arguments)
+    program.launch(q.device, (heads * cluster, groups, len(lengths)), arguments)
 
 
 @cache
-def _program(bounded: bool) -> CudaProgram:
+def _programs(device: torch.device, bounded: bool) -> dict[int, CudaProgram]:
+    """By the size of a cluster. Both are compiled at once, since the batch chooses between them."""
     parts = "layout", "prologue", "recurrence", "kernel"
-    sources = tuple(f"kda/hopper_{part}.cuh" for part in parts)
-    return CudaProgram("kda_prefill", sources, 512, 214 << 10, (("BOUNDED_GATE", bounded),))
+    sources, programs = tuple(f"kda/hopper_{part}.cuh" for part in parts), {}
+    for cluster in (1, 2):
+        constants = ("BOUNDED_GATE", bounded), ("CLUSTER", cluster)
+        programs[cluster] = CudaProgram("kda_prefill", sources, 512, 214 << 10, constants)
+        programs[cluster].load(device)
+    return programs
 
 
-def _groups(chunks: int, walks: int, processors: int) -> int:
-    """The number of groups that ends soonest, for this many walks of this many chunks."""
+def _division(chunks: int, walks: int, processors: int) -> tuple[int, int]:
+    """The groups of a walk and the blocks of a cluster that end soonest."""
 
     def cost(groups: int) -> float:
         summaries = max(2 * groups - 3, 0)  # none for the last group, and no M for the first
         waves = -(-summaries * walks // processors) + -(-groups * walks // processors)
         return waves * (chunks / groups + BLOCK_COST) + SCAN_COST * (groups - 1)
 
-    return min(range(1, 17), key=cost) if 2 * walks < processors else 1
+    if 2 * walks > processors:
+        return 1, 1
+    groups = min(range(1, 17), key=cost)
+    return (1, 2) if chunks * CLUSTER_COST + BLOCK_COST < cost(groups) else (groups, 1)

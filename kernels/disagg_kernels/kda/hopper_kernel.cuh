@@ -1,6 +1,9 @@
 // KDA prefill in one kernel: a block takes one head of one group of a sequence's chunks. Two
 // warpgroups prepare chunks while two run the recurrence, so no intermediate reaches memory.
 // Groups and their maps are as in triton_scan.py.
+//
+// A block is bound by preparing. Where walks are too few to fill the GPU, a cluster of two shares one:
+// each prepares alternate chunks for both, and holds half of the state's rows.
 
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -16,12 +19,13 @@ DEVICE int sequence_of_block(const int* starts) {
   return __ffs(__ballot_sync(ALL_LANES, longer == blockIdx.z)) - 1;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) kda_prefill(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
+kda_prefill(const __grid_constant__ Arguments a) {
   // Summarising, each head has two blocks: one for B and one for M.
-  bool summarising = !a.out, second = blockIdx.x >= a.heads;
+  bool summarising = !a.out, second = blockIdx.x / CLUSTER >= a.heads;
   int group = blockIdx.y;
   Run run;
-  run.head = blockIdx.x - second * a.heads;
+  run.head = blockIdx.x / CLUSTER - second * a.heads;
   run.sequence = sequence_of_block(a.starts);
   run.start = a.starts[run.sequence];
   run.length = a.starts[run.sequence + 1] - run.start;
@@ -35,14 +39,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) kda_prefill(const __gri
   Shared& shared = *(Shared*)shared_memory();
   if (threadIdx.x < STAGES) {
     barrier_init(&shared.filled[threadIdx.x], 128);
-    barrier_init(&shared.emptied[threadIdx.x], 256);
+    barrier_init(&shared.emptied[threadIdx.x], CLUSTER > 1 ? 128 + 1 : 256);
   }
-  __syncthreads();
+  if (CLUSTER > 1 && threadIdx.x == 0) {
+    barrier_init(&shared.received, 1), barrier_init(&shared.may_send[0], 4), barrier_init(&shared.may_send[1], 4);
+    publish_to_wgmma();
+  }
+  CLUSTER > 1 ? sync_cluster() : __syncthreads();
 
   int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
   if (warpgroup >= 2) {
+    if constexpr (CLUSTER == 1) shrink_registers<96>();
+    prepare<BOUNDED_GATE != 0>(a, run.own(), shared, warpgroup - 2);
+  } else if (CLUSTER > 1 && warpgroup == 1) {
     shrink_registers<96>();
-    prepare<BOUNDED_GATE != 0>(a, run, shared, warpgroup - 2);
+    if (threadIdx.x == 128) send_chunks(run.own(), shared);
   } else {
     grow_registers<160>();
     auto map = [&](int of_group, int part) {
@@ -60,4 +71,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) kda_prefill(const __gri
     walk(a, run, shared, state, !second);
     if (summarising || last) store_state(state, summarising ? map(group, second) : stored());
   }
+  if (CLUSTER > 1) __syncwarp(), sync_cluster();  // each may still read or signal the other
 }

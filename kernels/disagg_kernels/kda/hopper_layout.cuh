@@ -1,6 +1,8 @@
 // What the two halves of the KDA prefill kernel share: arguments, chunks and shared memory.
+// The host defines BOUNDED_GATE and CLUSTER, the number of blocks that share a walk.
 
-constexpr int DIM = 128, CHUNK = 32, STAGES = 4;
+constexpr int DIM = 128, CHUNK = 32;
+constexpr int STAGES = CLUSTER > 1 ? 3 : 4;  // for the block's own chunks; a fourth receives the other's
 constexpr int BANDS = CHUNK / 8;  // a band is 8 tokens: the rows of a tile
 constexpr int TILE_BYTES = 128;
 
@@ -18,14 +20,20 @@ struct Arguments {
 
 // One block's run of chunks. A sequence is cut afresh at its checkpoint offset.
 struct Run {
-  int head, sequence, start, length, offset, first_chunk, chunks;
+  int head, sequence, start, length, offset, first_chunk, chunks, stride = 1;
 
   DEVICE int first_token(int step) const {
-    int chunk = first_chunk + step, before = (offset + CHUNK - 1) / CHUNK;
+    int chunk = first_chunk + step * stride, before = (offset + CHUNK - 1) / CHUNK;
     return chunk < before ? chunk * CHUNK : offset + (chunk - before) * CHUNK;
   }
   DEVICE int tokens_from(int first) const {
     return min(CHUNK, (first < offset ? offset : length) - first);
+  }
+  // The chunks that this block of the cluster prepares.
+  DEVICE Run own() const {
+    if (CLUSTER == 1) return *this;
+    int member = blockIdx.x % CLUSTER;
+    return {head, sequence, start, length, offset, first_chunk + member, (chunks - member + CLUSTER - 1) / CLUSTER, CLUSTER};
   }
 };
 
@@ -55,7 +63,8 @@ struct Workbench {
 };
 
 struct Shared {
-  Stage stages[STAGES];
+  Stage stages[4];
   Workbench benches[2];
   u64 filled[STAGES], emptied[STAGES];
+  u64 received, may_send[2];
 };

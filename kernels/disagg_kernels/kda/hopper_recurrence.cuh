@@ -7,6 +7,9 @@
 
 using State = float[64];
 
+// Of the warp's 16. In a cluster, each block has one of the two warpgroups.
+DEVICE int first_row() { return blockIdx.x % CLUSTER * 64 + threadIdx.x / 32 * 16; }
+
 // Calls visit(offset in a [DIM, DIM] state, index in a State) for each run of four channels,
 // which are at index + {0, 1, 4, 5}.
 template <typename Visit>
@@ -14,7 +17,7 @@ DEVICE void for_each_quad(Visit visit) {
   int g = threadIdx.x % 32 / 4;
 #pragma unroll
   for (int half = 0; half < 2; half++) {
-    int row = threadIdx.x / 32 * 16 + g / 2 * 4 + 2 * half + g % 2;
+    int row = first_row() + g / 2 * 4 + 2 * half + g % 2;
 #pragma unroll
     for (int quad = 0; quad < 8; quad++) {
       visit(row * DIM + quad / 2 * 32 + threadIdx.x % 4 * 8 + quad % 2 * 4, 8 * quad + 2 * half);
@@ -43,10 +46,9 @@ DEVICE void pack_operand(u32 (&tiles)[N], const float* sums) {
   pin(tiles);
 }
 
-// Advances the state over one chunk and gives its outputs. `load_next_v` is called once v is free.
-template <typename LoadNext>
-DEVICE void advance(State& state, const Stage& stage, const uint2 (&v)[BANDS], LoadNext load_next_v,
-                    float (&outputs)[16]) {
+// Advances the state over one chunk and gives its outputs. `midway` is called once v and from_entry are free.
+template <typename Midway>
+DEVICE void advance(State& state, const Stage& stage, const uint2 (&v)[BANDS], Midway midway, float (&outputs)[16]) {
   constexpr int BAND_BYTES = DIM / 8 * TILE_BYTES, ROW_BYTES = BANDS * TILE_BYTES;
   u32 state_f16[32], operand[8];
   float reads[16], update[16];
@@ -82,7 +84,7 @@ DEVICE void advance(State& state, const Stage& stage, const uint2 (&v)[BANDS], L
   wgmma<32, true>(update, false, operand, transform);
   wgmma<32, true>(update, true, operand + 4, transform + 2 * ROW_BYTES / 16);
   wgmma_commit();
-  load_next_v();
+  midway();
   wgmma_wait();
   pin(update), pin(operand);
 
@@ -101,7 +103,7 @@ DEVICE void advance(State& state, const Stage& stage, const uint2 (&v)[BANDS], L
 }
 
 DEVICE void walk(const Arguments& a, const Run& run, Shared& shared, State& state, bool with_values) {
-  int g = threadIdx.x % 32 / 4, channel = run.head * DIM + threadIdx.x / 32 * 16 + threadIdx.x % 4 * 4;
+  int g = threadIdx.x % 32 / 4, channel = run.head * DIM + first_row() + threadIdx.x % 4 * 4;
   uint2 v[BANDS];
   auto load_v = [&](int step) {
     int first = run.first_token(step);
@@ -116,9 +118,22 @@ DEVICE void walk(const Arguments& a, const Run& run, Shared& shared, State& stat
   load_v(0);
   for (int step = 0; step < run.chunks; step++) {
     float outputs[16];
-    barrier_wait(&shared.filled[step % STAGES], step / STAGES);
-    advance(state, shared.stages[step % STAGES], v, [&] { load_v(step + 1); }, outputs);
-    barrier_arrive(&shared.emptied[step % STAGES]);
+    int own = step / CLUSTER, other = !(blockIdx.x % CLUSTER);
+    bool received = CLUSTER > 1 && step % 2 == other;
+    if (received) {
+      if (threadIdx.x == 0) arrive_expecting(&shared.received, sizeof(Stage));
+      barrier_wait(&shared.received, own);
+      if (threadIdx.x == 0) barrier_arrive_in(other, &shared.emptied[own % STAGES]);
+    } else {
+      barrier_wait(&shared.filled[own % STAGES], own / STAGES);
+    }
+    if (CLUSTER > 1) __syncwarp();
+    auto ask_for = [&](int part) {
+      if (received && threadIdx.x % 32 == 0) barrier_arrive_in(other, &shared.may_send[part]);
+    };
+    advance(state, shared.stages[received ? STAGES : own % STAGES], v, [&] { ask_for(0), load_v(step + 1); }, outputs);
+    ask_for(1);
+    if (!received) barrier_arrive(&shared.emptied[own % STAGES]);
     if (!a.out) continue;
 
     int first = run.first_token(step), tokens = run.tokens_from(first);
@@ -127,11 +142,24 @@ DEVICE void walk(const Arguments& a, const Run& run, Shared& shared, State& stat
     for (int band = 0; band < BANDS; band++) {
       const float* o = outputs + 4 * band;
       uint2 packed = {transposed(pack_bf16(o[0], o[1])), transposed(pack_bf16(o[2], o[3]))};
-      if (8 * band + g < tokens) *(uint2*)(target + 8 * band * a.heads * DIM) = packed;
+      if (8 * band + g < tokens) store_whole((uint2*)(target + 8 * band * a.heads * DIM), packed);
     }
     if (first + tokens == run.offset) {
       i64 row = a.checkpoint_rows[run.sequence];
       store_state(state, a.checkpoints + (row * a.heads + run.head) * DIM * DIM);
     }
+  }
+}
+
+// One thread sends each chunk that this block has prepared to the other block of the cluster. That has
+// room for only one, so each of two parts goes as soon as its place is free.
+DEVICE void send_chunks(const Run& own, Shared& shared) {
+  for (int step = 0; step < own.chunks; step++) {
+    barrier_wait(&shared.filled[step % STAGES], step / STAGES);
+    Stage &from = shared.stages[step % STAGES], &to = shared.stages[3];
+    barrier_wait(&shared.may_send[0], step - 1);
+    send_bytes(!(blockIdx.x % 2), to.from_entry, from.from_entry, sizeof to.from_entry, &shared.received);
+    barrier_wait(&shared.may_send[1], step - 1);
+    send_bytes(!(blockIdx.x % 2), to.to_exit, from.to_exit, sizeof to - sizeof to.from_entry, &shared.received);
   }
 }
