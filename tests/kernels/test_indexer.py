@@ -163,3 +163,25 @@ def test_real_widths(request, device, backend, pool, heads, length, e4m3):
         (5001, length),
     ]
     check_selection(kernels, device, BF16, shapes, length == 1, pool, e4m3, 2048, heads, 128)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", ["random", "rising", "tied", "best in the sample"])
+def test_hopper_top_k_of_a_long_row(on_hopper, device, order):
+    """The last two give too many candidates and too few, so that the whole row is searched."""
+    count, top_k = 8192, 600
+    (span,), pages = make_spans([(count - 1, 1)], decoding=True)
+    scores = torch.randperm(count, device=device).float() + 1
+    if order == "rising":
+        scores = scores.sort().values
+    elif order == "tied":
+        scores = scores.clamp_max(100)
+    elif order != "random":  # the sample is the first four of each sixteen
+        scores.view(-1, 16)[:, :4] += count
+    keys = torch.eye(1, 128, device=device).repeat(count, 1)
+    cache, scales = paged([span], pages, [keys]).to(E4M3), paged([span], pages, [scores])
+    select = on_hopper.bind(index_select, dtype=BF16, heads=32, head_dim=128, kept=top_k)
+    q, weights = keys[:1].bfloat16().repeat(1, 32, 1), torch.ones(1, 32, device=device)
+    rows = select(q, weights, cache, sequences_of([span], device), top_k, 1, scales).rows
+    best = scores.sort(descending=True, stable=True).indices[:top_k].sort().values
+    assert torch.equal(rows[0].cpu(), torch.tensor(rows_of(span, count))[best.cpu()].int())

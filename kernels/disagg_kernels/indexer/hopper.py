@@ -25,9 +25,6 @@ SelectArguments = struct(
     int64s="table_stride ranks_stride",
     ints="first pool_shift page_shift keep",
 )
-_SELECT = CudaProgram(
-    "select_rows", ("indexer/hopper_select.cuh",), 1024, 25 << 10, (("MOST_KEPT", MOST_KEPT),)
-)
 
 
 def obstacle(dtype: torch.dtype, heads: int, head_dim: int, kept: int) -> str | None:
@@ -67,7 +64,7 @@ def index_select(
         arguments = SelectArguments(
             ranks.data_ptr(), *lookup, *addresses(*selection), *strides, tokens.start, *sizes
         )
-        _SELECT.launch(q.device, (len(tokens), 1, 1), arguments)
+        _selecting(keep).launch(q.device, (len(tokens), 1, 1), arguments)
 
 
 @cache
@@ -77,3 +74,11 @@ def _scoring(e4m3: bool, heads: int) -> CudaProgram:
     threads, shared_bytes = (512, 66 << 10) if e4m3 else (384, 130 << 10)
     constants = ("E4M3_KEYS", e4m3), ("HEADS", heads)
     return CudaProgram("score_keys", sources, threads, shared_bytes, constants)
+
+
+@cache
+def _selecting(keep: int) -> CudaProgram:
+    most = 2048 if keep <= 2048 else MOST_KEPT
+    constants = ("MOST_KEPT", most), ("CANDIDATES", 3 * most)
+    sources = ("indexer/hopper_select.cuh",)
+    return CudaProgram("select_rows", sources, 512, 28 * most + 256, constants)

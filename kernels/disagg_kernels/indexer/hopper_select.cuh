@@ -1,11 +1,12 @@
 // An exact top-k of one token's ranks, written as physical rows in order of position.
 //
-// Three histograms find the lowest rank that is kept, 11, 11 and 10 bits of it at a time. Each warp
-// then counts, and lists, the winners in its own stretch of the row. Only the first of these five
-// passes reaches past the L1 cache, unless the row is very long.
+// The row crosses memory once. A sample of it gives a rank that a few more than k entries reach, and
+// those candidates are copied, in order, to shared memory. Three histograms of them find the lowest rank
+// that is kept, 11, 11 and 10 bits of it at a time. If the sample misled, so that the candidates are too
+// few or too many, the histograms are made of the whole row instead.
+// The host defines MOST_KEPT and CANDIDATES.
 
-constexpr int WARPS = THREADS / 32, BINS = 2048;
-static_assert(WARPS == 32 && BINS == 2 * THREADS);
+constexpr int WARPS = THREADS / 32, BINS = 2048, OWN_BINS = BINS / THREADS;
 
 // Mirrors hopper.SelectArguments.
 struct Arguments {
@@ -23,7 +24,12 @@ struct Cut {
 };
 
 struct Shared {
-  int histogram[BINS], winners[MOST_KEPT];
+  union {
+    int histogram[BINS], winners[MOST_KEPT];
+  };
+  // The candidates. Before that, the sample fills both halves.
+  alignas(16) u32 ranks[2 * CANDIDATES];
+  DEVICE int* entries() { return (int*)ranks + CANDIDATES; }
   int totals[2][WARPS];
   Cut cut;
 };
@@ -33,7 +39,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 // Past the end the rank is 0, below every score's.
 template <typename Visit>
 DEVICE void for_each_quad(const u32* ranks, int visible, Visit visit) {
-  constexpr int BATCH = 4;
+  constexpr int BATCH = 2;
   int stretch = (visible + 4 * THREADS - 1) / (4 * THREADS) * 128;
   int begin = threadIdx.x / 32 * stretch, end = min(begin + stretch, visible);
   for (int base = begin; base < end; base += 128 * BATCH) {
@@ -64,8 +70,9 @@ DEVICE int before_warp(const int (&totals)[WARPS]) {
 // Settles bits [LOW, HIGH) of the cut, whose `ties` counts what is wanted from under its higher bits.
 template <int HIGH, int LOW>
 DEVICE Cut narrow(const u32* ranks, int visible, Cut cut, Shared& shared) {
-  int bin = BINS - 2 - 2 * threadIdx.x;  // the highest first
-  shared.histogram[bin] = shared.histogram[bin + 1] = 0;
+  int top = BINS - 1 - OWN_BINS * threadIdx.x;  // the highest first
+#pragma unroll
+  for (int i = 0; i < OWN_BINS; i++) shared.histogram[top - i] = 0;
   __syncthreads();
   for_each_quad(ranks, visible, [&](int, const u32 (&quad)[4]) {
 #pragma unroll
@@ -75,12 +82,16 @@ DEVICE Cut narrow(const u32* ranks, int visible, Cut cut, Shared& shared) {
     }
   });
   __syncthreads();
-  int low = shared.histogram[bin], high = shared.histogram[bin + 1], through = warp_prefix_sum(low + high);
+  int counts[OWN_BINS], own = 0;
+#pragma unroll
+  for (int i = 0; i < OWN_BINS; i++) own += counts[i] = shared.histogram[top - i];
+  int through = warp_prefix_sum(own);
   if (threadIdx.x % 32 == 31) shared.totals[0][threadIdx.x / 32] = through;
   __syncthreads();
-  int wanted = cut.ties - (before_warp(shared.totals[0]) + through - low - high);
-  if (0 < wanted && wanted <= low + high) {
-    shared.cut = {cut.rank + ((u32)(bin + (wanted <= high)) << LOW), wanted <= high ? wanted : wanted - high};
+  int wanted = cut.ties - (before_warp(shared.totals[0]) + through - own);
+#pragma unroll
+  for (int i = 0; i < OWN_BINS; wanted -= counts[i++]) {
+    if (0 < wanted && wanted <= counts[i]) shared.cut = {cut.rank + ((u32)(top - i) << LOW), wanted};
   }
   __syncthreads();
   return shared.cut;
@@ -134,16 +145,74 @@ DEVICE void list_winners(const u32* ranks, int visible, Cut cut, Shared& shared)
   __syncthreads();
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) select_rows(const __grid_constant__ Arguments a) {
+// Leaves in `winners` the places of the best `keep` of these ranks.
+DEVICE void select_best(const u32* ranks, int count, int keep, Shared& shared) {
+  Cut cut = narrow<21, 10>(ranks, count, narrow<32, 21>(ranks, count, {0, keep}, shared), shared);
+  list_winners(ranks, count, narrow<10, 0>(ranks, count, cut, shared), shared);
+}
+
+// A rank that at least `keep` entries very likely reach: the sample's share of them, with a margin of
+// five standard deviations, since neighbours in it are not independent.
+DEVICE u32 estimate_threshold(const u32* ranks, int visible, int keep, Shared& shared) {
+  if (visible <= CANDIDATES) return 1;
+  int quads = min(max(visible / 128, CANDIDATES / 12), CANDIDATES / 2), apart = visible / 4 / quads;
+  for (int i = threadIdx.x; i < quads; i += THREADS) ((uint4*)shared.ranks)[i] = ((const uint4*)ranks)[i * apart];
+  float share = 4.0f * quads * keep / visible;
+  Cut cut = {0, min(int(share + 5 * sqrtf(share)) + 2, 4 * quads)};
+  cut = narrow<32, 21>(shared.ranks, 4 * quads, cut, shared);
+  return max(narrow<21, 10>(shared.ranks, 4 * quads, cut, shared).rank, 1u);
+}
+
+// Returns how many entries reach the threshold, which may be more than were copied.
+DEVICE int copy_candidates(const u32* ranks, int visible, u32 threshold, Shared& shared) {
+  constexpr int OWN = 8, STRIDE = OWN * THREADS;
+  auto read = [&](int first, uint4 (&quads)[2]) {
+    if (first < visible) quads[0] = ((const uint4*)(ranks + first))[0], quads[1] = ((const uint4*)(ranks + first))[1];
+  };
+  uint4 ahead[2] = {};
+  read(OWN * threadIdx.x, ahead);
+  int total = 0, lane = threadIdx.x % 32;
+  for (int base = 0, turn = 0; base < visible; base += STRIDE, turn ^= 1) {
+    int first = base + OWN * threadIdx.x, count = 0;
+    u32 own[OWN];
+    unpack_words(own, ahead[0]), unpack_words(own + 4, ahead[1]);
+    read(first + STRIDE, ahead);
+    if (base + STRIDE > visible) {
+#pragma unroll
+      for (int i = 0; i < OWN; i++) own[i] = first + i < visible ? own[i] : 0;
+    }
+#pragma unroll
+    for (u32 rank : own) count += rank >= threshold;
+    int through = warp_prefix_sum(count);
+    if (lane == 31) shared.totals[turn][threadIdx.x / 32] = through;
+    __syncthreads();
+    int place = total + before_warp(shared.totals[turn]) + through - count;
+    total += warp_sum(lane < WARPS ? shared.totals[turn][lane] : 0);
+    if (total > CANDIDATES) break;
+#pragma unroll
+    for (int i = 0; i < OWN; i++) {
+      if (own[i] >= threshold) shared.ranks[place] = own[i], shared.entries()[place++] = first + i;
+    }
+  }
+  __syncthreads();
+  return total;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 3) select_rows(const __grid_constant__ Arguments a) {
   Shared& shared = *(Shared*)shared_memory();
   i64 token = a.first + blockIdx.x;
   int seen = a.positions[token] + 1, visible = seen >> a.pool_shift, pool = 1 << a.pool_shift;
   const int* table = a.table + a.owners[token] * a.table_stride;
   if (visible > a.keep) {
     const u32* ranks = a.ranks + blockIdx.x * a.ranks_stride;
-    Cut cut = narrow<32, 21>(ranks, visible, {0, a.keep}, shared);
-    cut = narrow<21, 10>(ranks, visible, cut, shared);
-    list_winners(ranks, visible, narrow<10, 0>(ranks, visible, cut, shared), shared);
+    int found = copy_candidates(ranks, visible, estimate_threshold(ranks, visible, a.keep, shared), shared);
+    if (a.keep <= found && found <= CANDIDATES) {
+      select_best(shared.ranks, found, a.keep, shared);
+      for (int i = threadIdx.x; i < a.keep; i += THREADS) shared.winners[i] = shared.entries()[shared.winners[i]];
+      __syncthreads();
+    } else {
+      select_best(ranks, visible, a.keep, shared);
+    }
   }
   int kept = min(visible, a.keep), count = kept * pool + seen % pool, width = (a.keep + 1) * pool - 1;
   int token_shift = a.page_shift + a.pool_shift;

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from disagg_kernels.batch import Sequences
 
-SCRATCH_SCORES = 1 << 26  # 256 MiB
+SCRATCH_SCORES = 1 << 27  # 512 MiB
 ROW_MULTIPLE = 512
 SHORT_SPAN = 16
 
