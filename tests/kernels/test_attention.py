@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from disagg_kernels import backends
-from disagg_kernels.attention import GqaCache, cudnn, gqa_decode, gqa_prefill, triton_flash
+from disagg_kernels.attention import GqaCache, cudnn, gqa_decode, gqa_prefill, hopper, triton_flash
 from disagg_kernels.backends import Kernels
 from disagg_kernels.batch import PADDING
 from disagg_kernels.mla import dense_mla_prefill
 from tests.support.attention import DECODES, SCALE, attention, mla_cache, scores_of
+from tests.support.hopper import hopper_kernels
 from tests.support.tensors import assert_near, make_spans, paged, sequences_of
 
 PREFILLS = [(0, 1), (0, 150), (37, 5), (170, 70), (16, 16)]
@@ -51,7 +52,8 @@ def check_mla_prefill(kernels, randn, shapes, nope, shared, value, packed=False)
     sequences = sequences_of(spans, records[0].device)
     expansion = randn(heads, nope + value, rank) * rank**-0.5
     q = randn(sum(sequences.lengths), heads, nope + shared)
-    prefill = kernels.bind(dense_mla_prefill, dtype=q.dtype, key_dim=nope + shared, value_dim=value)
+    widths = dict(key_dim=nope + shared, value_dim=value, shared=shared)
+    prefill = kernels.bind(dense_mla_prefill, dtype=q.dtype, **widths)
     cache, records = mla_cache(spans, pages, records, rank, packed)
     out = prefill(q, cache, expansion, sequences, SCALE)
     for n, tokens in sequences.spans():
@@ -112,3 +114,36 @@ def test_cudnn_takes_the_body_and_triton_the_rest(randn, dtype, device, shapes, 
     else:
         check_gqa(kernels, randn, shapes, False, 4, 2, int(layer[4:]))
     assert len(calls) == sum(1 + cached // 80 for cached, length in shapes if length >= 128)
+
+
+@pytest.fixture
+def on_hopper(device, monkeypatch):
+    if device.type == "cpu":  # few blocks, so that each has several tiles
+        monkeypatch.setattr(hopper, "multiprocessors", lambda device: 2)
+    monkeypatch.setattr(triton_flash, "PIECE_TOKENS", 160 if device.type == "cpu" else 1000)
+    return hopper_kernels(device, monkeypatch, "gqa_prefill", "dense_mla_prefill")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16])
+@pytest.mark.parametrize("layer", ["gqa", "mla"])
+def test_hopper(on_hopper, randn, device, layer):
+    shapes = [(0, 1), (0, 260), (170, 5)] if layer == "gqa" else [(20, 130)]
+    if device.type == "cuda":
+        shapes += [(2300, 2900), (128, 128), (1, 1024)]
+    if layer == "mla":
+        check_mla_prefill(on_hopper, randn, shapes, 128, 64, 128)
+    else:
+        heads = (2, 1) if device.type == "cpu" else (18, 3)
+        check_gqa(on_hopper, randn, shapes, False, *heads, 128)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16])
+def test_hopper_keeps_a_nan_out_of_the_sequence_before(on_hopper, randn, dtype, device):
+    sequences = sequences_of(make_spans([(0, 5), (0, 9)], decoding=False)[0], device)
+    q, k, v = randn(3, 14, 1, 128)
+    k[5:] = v[5:] = torch.nan
+    prefill = on_hopper.bind(gqa_prefill, dtype=dtype, key_dim=128, value_dim=128)
+    out = prefill(q, k, v, GqaCache(*randn(2, 1, 16, 1, 128)), sequences, SCALE)
+    assert_near(out[:5], attention(q[:5], k[:5], v[:5]), dtype)

@@ -7,13 +7,13 @@ import torch
 
 from disagg_kernels.attention import triton_rows, triton_split
 from disagg_kernels.backends import BackendError, Kernels
-from disagg_kernels.batch import PADDING
+from disagg_kernels.batch import PADDING, Batch
 from disagg_kernels.indexer import Selection
-from disagg_kernels.mla import dense_mla_decode, hopper, sparse_mla
+from disagg_kernels.mla import dense_mla_decode, hopper, hopper_sparse, sparse_mla
 from disagg_kernels.rope import rope_cache_write
 from tests.support.attention import DECODES, SCALE, attention, mla_cache, stored
 from tests.support.hopper import hopper_kernels
-from tests.support.tensors import assert_near, make_spans, poisoned, sequences_of
+from tests.support.tensors import PAGE, assert_near, make_spans, poisoned, rows_of, sequences_of
 
 FP32, BF16 = torch.float32, torch.bfloat16
 
@@ -83,10 +83,10 @@ def check_dense(kernels, randn, layer, shapes, sharpness=0.3):
     assert not out[-1].any()
 
 
-def check_sparse(kernels, layer, q, cache, records, rows, counts):
+def check_sparse(kernels, layer, q, cache, records, rows, counts, prefill=None):
     selection = Selection(rows.int(), torch.tensor(counts, dtype=torch.int32, device=q.device))
     sparse, rank = layer.bind(kernels, sparse_mla), layer.rank
-    out = sparse(q[..., :rank], q[..., rank:], cache, selection, SCALE)
+    out = sparse(q[..., :rank], q[..., rank:], cache, selection, SCALE, prefill)
     for t, count in enumerate(counts):
         chosen = records[rows[t, :count][rows[t, :count] >= 0], None]
         if len(chosen):
@@ -179,3 +179,32 @@ def test_a_full_gpu_gives_the_same_bits_every_time(kernels, randn, layer, device
     q, sparse = randn(tokens, layer.heads, 512 + layer.shared), layer.bind(kernels, sparse_mla)
     results = [sparse(q[..., :512], q[..., 512:], cache, selection, SCALE) for _ in range(8)]
     assert all(torch.equal(result, results[0]) for result in results)
+
+
+@on(
+    *(
+        Layer("hopper", BF16, *x)
+        for x in [(8, 512, 0, False), (32, 512, 64, True), (3, 512, 0, True)]
+    )
+)
+def test_long_chunks_among_other_tokens(kernels, randn, layer, device, monkeypatch):
+    """They are unpacked once, and tokens of few heads share tiles. A remainder goes alone."""
+    cached, length, top_k = (150, 17, 20) if device.type == "cpu" else (9000, 1101, 300)
+    monkeypatch.setattr(hopper_sparse, "LEAST_TOKENS", 8)
+    monkeypatch.setattr(hopper_sparse, "SPARSEST_UNION", 16)
+    spans, pages = make_spans([(30, 1), (cached, length), (5, 2), (0, 8)], decoding=False)
+    spans[0], width = spans[0]._replace(decoding=True), layer.rank + layer.shared
+    records = [randn(s.cached + s.length, width) for s in spans]
+    cache, records = mla_cache(spans, pages, records, layer.rank, layer.packed)
+    by_row, chosen = records[0].new_full((pages * PAGE, width), torch.nan), []
+    for span, own in zip(spans, records, strict=True):
+        physical = torch.tensor(rows_of(span, len(own)))
+        by_row[physical] = own
+        for seen in range(span.cached + 1, len(own) + 1):
+            chosen.append(physical[torch.randperm(seen)[:top_k]])
+    counts = [len(rows) for rows in chosen]
+    rows = torch.nn.utils.rnn.pad_sequence(chosen, batch_first=True).to(device)
+    rows[:, 2::7], counts[3] = -1, 0
+    q = randn(layer.heads, len(rows), width).transpose(0, 1) * 0.3
+    prefill = Batch.build(spans, PAGE, device).prefill
+    check_sparse(kernels, layer, q, cache, by_row, rows, counts, prefill)

@@ -1,5 +1,7 @@
 """Multi-head latent attention, dense or sparse. Only the latent and the shared key are cached."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -104,14 +106,14 @@ class Mla:
             return self._project(self._expand(self._attend_split(q, cache, step)), x)
         if self._sparse:
             assert step.selection
-            whole = [(slice(None), cache, step.selection)]
-            absorbed = self._absorb(q)
-            outputs = [
-                self._attend_selected(absorbed[0][t], absorbed[1][t], rows, selection, scale)
-                for t, rows, selection in (
-                    self._host_cache(cache, step) if self._host_cache else whole
-                )
-            ]
+            absorbed, attend = self._absorb(q), self._attend_selected
+            if self._host_cache:
+                outputs = [
+                    attend(absorbed[0][t], absorbed[1][t], rows, selection, scale)
+                    for t, rows, selection in self._host_cache(cache, step)
+                ]
+            else:
+                outputs = [attend(*absorbed, cache, step.selection, scale, batch.prefill)]
             return self._project(self._expand(join_phases(outputs)), x)
         outputs = []
         if batch.decode:
@@ -136,7 +138,8 @@ class Mla:
         joined = split.to_tokens(torch.cat([part[first:] for part in absorbed], 2))
         latent, shared = joined.split([part.shape[2] for part in absorbed], 2)
         own = Selection(*(column[first:].clone() for column in step.selection))
-        mixed = self._attend_all_heads(latent, shared, cache, own, self._scale)
+        chunks = replace(split.own, tokens=slice(0, len(joined)))
+        mixed = self._attend_all_heads(latent, shared, cache, own, self._scale, chunks)
         return join_phases([*outputs, split.to_heads(mixed)])
 
     def _project(self, values: Tensor, x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from disagg_kernels.batch import Sequences
 from disagg_kernels.operation import Form, operation, require, require_dense, require_shape
 
 
-@operation(cudnn="cudnn", aiter="aiter", triton="triton")
+@operation(hopper="hopper", cudnn="cudnn", aiter="aiter", triton="triton")
 def gqa_prefill(
     form: Form, q: Tensor, k: Tensor, v: Tensor, cache: GqaCache, sequences: Sequences, scale: float
 ) -> Tensor:

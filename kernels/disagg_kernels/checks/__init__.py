@@ -25,7 +25,7 @@ SIZES, PRODUCT_SIZES = (FEW, 2048), (FEW, 50, 100, 250, 1000, 2048)
 # reference too. Sums in fp32 are far longer here than in the tests.
 LIMITS = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 4e-3}
 # Inputs rounded to e4m3 cost a product 2.7%. An expert's gate, up and activation each bear that.
-ROUNDED_LIMITS = {"quantised_linear": 0.05, "quantised_experts": 0.09}
+ROUNDED_LIMITS = {"quantised_linear": 0.05, "quantised_mlp": 0.09, "quantised_experts": 0.09}
 _CACHE_WRITES = "rope_cache_write", "gqa_cache_write", "index_cache_write"
 
 

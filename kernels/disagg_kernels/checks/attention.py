@@ -60,14 +60,14 @@ def dense_mla_decode(
 def sparse_mla(
     run: Form, draw: Draw, heads: int, rank: int, shared: int, scales: ScaleFormat | None
 ) -> list[Tensor]:
-    paged, scale = Paged(draw, [(199, 1)], decoding=False), SHARPNESS * (rank + shared) ** -0.5
-    tokens = min(draw.tokens, 520)  # enough that none is split
-    width, written = 80, paged.rows().int()
-    rows = written[draw.integers(0, len(written) - 1, tokens, width)]
+    tokens, width = min(draw.tokens, 523), 80  # enough for a long chunk, and none split
+    paged = Paged(draw, [(120, tokens)], decoding=False)
+    rows = paged.rows().int()[draw.uniform(0, 1, tokens, 120 + tokens).argsort(1)[:, :width]]
     rows[:, 1::7] = -1
     selection = Selection(rows, draw.integers(width // 2, width, tokens))
     q = draw.normal(tokens, heads, rank + shared).split([rank, shared], 2)
-    return [run(*q, paged.latents(rank, shared, scales), selection, scale)]
+    cache, scale = paged.latents(rank, shared, scales), SHARPNESS * (rank + shared) ** -0.5
+    return [run(*q, cache, selection, scale, hint) for hint in (None, paged.sequences)]
 
 
 def index_select(

@@ -34,11 +34,13 @@ HIDDEN, WIDTH, EXPERTS = 2048, 1024, 16
 def survey(device: torch.device, dtype: torch.dtype) -> Iterator[Use]:
     """Each operation with its traits. fp8 is left out where the device lacks it."""
     target = target_of(device)
-    uses = [*_without_pages(), *_paged(dtype, None), *_products(torch.uint8, (1, 32))]
+    uses = [*_without_pages(), *_paged(dtype, None)]
+    for scales, group in ((torch.uint8, 32), (E4M3, 16), (torch.bfloat16, 32)):
+        uses += _products(torch.uint8, scales, (1, group))
     if not target.fp8_obstacle:
         uses += _paged(target.e4m3, "arbitrary_fp32")
         for block in ((128, 128), (1, None)):
-            uses += _products(E4M3, block)
+            uses += _products(E4M3, torch.float32, block)
     stacks = tuple(torch.empty(shape, dtype=dtype, device="meta") for shape in _stack_shapes())
     uses.append((moe.moe_experts, dict(weights=stacks, active=2, limit=None)))
     return ((op, dict(dtype=dtype, **traits)) for op, traits in uses)
@@ -72,7 +74,7 @@ def _paged(stored: torch.dtype, scales: ScaleFormat | None) -> Iterator[Use]:
     yield mla.dense_mla_decode, latents
     for shared, pool, heads in ((64, 1, 64), (0, 4, 32)):  # DeepSeek-V3.2's, and GLM-5.3-Flash's
         keys: dict[str, Any] = dict(head_dim=128, pool=pool, scales=scales)
-        yield mla.sparse_mla, dict(latents, heads=64, shared=shared)
+        yield mla.sparse_mla, dict(latents, heads=64 if shared else 8, shared=shared)
         yield indexer.index_cache_write, keys
         yield indexer.index_select, dict(keys, heads=heads, kept=2048 // pool)
         yield host_cache.hot_place, dict(selected=2048 + pool - 1)
@@ -82,20 +84,26 @@ def _paged(stored: torch.dtype, scales: ScaleFormat | None) -> Iterator[Use]:
     )
 
 
-def _products(held: torch.dtype, block: tuple[int, int | None]) -> Iterator[Use]:
+def _products(
+    held: torch.dtype, scales_dtype: torch.dtype, block: tuple[int, int | None]
+) -> Iterator[Use]:
     four_bit = held == torch.uint8
 
     def outline(*shape: int) -> Quantized:
         *leading, rows, columns = shape
         high, wide = block[0], block[1] or columns
         values = torch.empty(*leading, rows, columns // (1 + four_bit), dtype=held, device="meta")
-        scales = torch.empty(*leading, rows // high, columns // wide, device="meta")
-        return Quantized(values, scales, (high, wide))
+        scales = values.new_empty(*leading, rows // high, columns // wide, dtype=scales_dtype)
+        row_scales = torch.empty(*leading, rows, device="meta") if scales_dtype == E4M3 else None
+        return Quantized(values, scales, (high, wide), row_scales)
 
     common: dict[str, Any] = dict(four_bit=four_bit)
     yield quantized.quantised_linear, dict(common, weights=(outline(WIDTH, HIDDEN),), biased=False)
     stacks = tuple(outline(*shape) for shape in _stack_shapes())
     limit = moe.SoftLimits(4.0, 25.0) if four_bit else None
+    if not four_bit:
+        matrices = tuple(outline(*shape[1:]) for shape in _stack_shapes())
+        yield quantized.quantised_mlp, dict(common, weights=matrices, limit=limit)
     yield quantized.quantised_experts, dict(common, weights=stacks, active=2, limit=limit)
 
 

@@ -17,7 +17,7 @@ from disagg_kernels.operation import Form, operation, require, require_dense, re
 from disagg_kernels.packing import shared_width
 
 
-@operation(cudnn="cudnn", aiter="aiter_prefill", triton="triton")
+@operation(hopper="hopper_prefill", cudnn="cudnn", aiter="aiter_prefill", triton="triton")
 def dense_mla_prefill(
     form: Form, q: Tensor, cache: Tensor, expansion: Tensor, sequences: Sequences, scale: float
 ) -> Tensor:
@@ -51,7 +51,7 @@ def dense_mla_decode(
     return out
 
 
-@operation(hopper="hopper", aiter="aiter_sparse", triton="triton")
+@operation(hopper="hopper_sparse", aiter="aiter_sparse", triton="triton")
 def sparse_mla(
     form: Form,
     q_latent: Tensor,
@@ -59,13 +59,17 @@ def sparse_mla(
     cache: Tensor,
     selection: Selection,
     scale: float,
+    prefill: Sequences | None = None,
 ) -> Tensor:
-    """As dense_mla_decode, but only the selected rows are read. It serves prefill too.
-    A token with no valid row gives zeros."""
+    """Absorbed MLA over the selected rows only. A token with no valid row gives zeros.
+
+    `prefill` may tell a backend which tokens are chunks of which sequences. Each of those must
+    select rows of its own sequence only, and none twice.
+    """
     out = _check_absorbed(q_latent, q_shared, cache, len(selection.rows))
     require_shape("rows", selection.rows, *selection.rows.shape)
     require_dense("counts", selection.counts, len(out))
-    form(q_latent, q_shared, cache, selection, scale, out)
+    form(q_latent, q_shared, cache, selection, scale, out, prefill)
     return out
 
 

@@ -4,6 +4,7 @@ import torch
 from aiter.ops.triton.attention.unified_attention_sparse_mla import unified_attention_sparse_mla
 from torch import Tensor
 
+from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
 from disagg_kernels.packing import ScaleFormat
 
@@ -33,6 +34,7 @@ def sparse_mla(
     selection: Selection,
     scale: float,
     out: Tensor,
+    prefill: Sequences | None,
 ) -> None:
     (tokens, _, rank), width = out.shape, selection.rows.shape[1]
     unread = torch.arange(width, device=out.device) >= selection.counts[:, None]

@@ -16,9 +16,9 @@ from disagg_kernels.triton_common import multiprocessors
 RANK, HEAD_TILE = 512, 64
 
 Arguments = struct(
-    pointers="q_latent q_shared cache table owners limits out parts lse pieces",
+    pointers="q_latent q_shared cache table owners limits pages out parts lse pieces",
     int64s="q_stride q_head_stride shared_stride shared_head_stride table_stride",
-    ints="tokens heads page_shift",
+    ints="tokens heads page_shift moved_shift",
     floats="scale",
 )
 
@@ -29,38 +29,43 @@ def obstacle(dtype: torch.dtype, rank: int, shared: int) -> str | None:
     return None
 
 
-def _attend(
+def attend(
     q_latent: Tensor,
     q_shared: Tensor,
     cache: Tensor,
     rows: Sequences | Selection,
     scale: float,
     out: Tensor,
+    pages: Tensor | None = None,
+    group: int = 1,
 ) -> None:
-    (tokens, heads, rank), shared = q_latent.shape, q_shared.shape[2]
+    """`pages` and `group` are as in hopper_layout.cuh, and need a cache in bf16."""
+    out = out.view(len(out) // group, -1, out.shape[2])
+    (tokens, heads, rank), shared = out.shape, q_shared.shape[2]
     refuse_if(obstacle(q_latent.dtype, rank, shared))
     require(aligned(q_latent, q_shared, cache), "every head and record must start on 16 bytes")
     table, owners, limits = row_lookup(rows)
-    page = 1 if owners is None else cache.shape[1]
+    page = 1 if owners is None and pages is None else cache.shape[1]
     require(page & (page - 1) == 0, "the page size must be a power of two")
+    shift = page.bit_length() - 1
     head_tiles = -(-heads // HEAD_TILE)
     resident = max(1, multiprocessors(out.device) // head_tiles)
     split = Split(out, resident)
     arguments = Arguments(
-        *addresses(q_latent, q_shared, cache, table, owners, limits, out, *split.workspace),
+        *addresses(q_latent, q_shared, cache, table, owners, limits, pages, out, *split.workspace),
         *q_latent.stride()[:2], *q_shared.stride()[:2], table.stride(0),
-        tokens, heads, page.bit_length() - 1, scale * math.log2(math.e),
+        tokens, heads, 0 if owners is None else shift, shift, scale * math.log2(math.e),
     )  # fmt: skip
     grid = head_tiles, split.blocks or resident, 1
-    _program(cache.dtype == torch.uint8, shared).launch(out.device, grid, arguments)
+    program(cache.dtype == torch.uint8, shared, group).launch(out.device, grid, arguments)
     split.merge()
 
 
-dense_mla_decode = sparse_mla = _attend
+dense_mla_decode = attend
 
 
 @cache
-def _program(packed: bool, shared: int) -> CudaProgram:
+def program(packed: bool, shared: int, group: int) -> CudaProgram:
     parts = (f"mla/hopper_{part}.cuh" for part in ("layout", "gather", "attend"))
-    constants = ("PACKED", packed), ("SHARED_KEY", shared)
+    constants = ("PACKED", packed), ("SHARED_KEY", shared), ("GROUP", group)
     return CudaProgram("attend_latents", ("hopper_share.cuh", *parts), 384, 226 << 10, constants)

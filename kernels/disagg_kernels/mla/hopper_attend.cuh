@@ -6,18 +6,18 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 constexpr float FLOOR = -1e30f;  // as in attention/triton_softmax.py
 constexpr float SLACK = 8;       // weights may reach 2^SLACK before the sums are rescaled
-constexpr int OWN_PANELS = RANK / 64 / 2;
+constexpr int OWN_PANELS = RANK / 64 / 2, OWN_HEADS = HEAD_TILE / GROUP;
 
 // A thread has two rows: heads g and g + 8 of its warp's 16.
 struct Softmax {
   float peak[2] = {FLOOR, FLOOR}, mass[2] = {};
 
   // Gives the tile's weights, and returns what the sums so far must be multiplied by.
-  DEVICE float2 fold(float (&scores)[32], u64 valid, float scale, u32 (&weights)[16]) {
-    if (~valid) {
-      valid >>= threadIdx.x % 4 * 2;
+  DEVICE float2 fold(float (&scores)[32], u64 upper, u64 lower, float scale, u32 (&weights)[16]) {
+    if (~(upper & lower)) {
+      u64 valid[] = {upper >> threadIdx.x % 4 * 2, lower >> threadIdx.x % 4 * 2};
 #pragma unroll
-      for (int i = 0; i < 32; i++) scores[i] = valid >> (i / 4 * 8 + i % 2) & 1 ? scores[i] : MINUS_INFINITY;
+      for (int i = 0; i < 32; i++) scores[i] = valid[i / 2 % 2] >> (i / 4 * 8 + i % 2) & 1 ? scores[i] : MINUS_INFINITY;
     }
     float shrink[2];
 #pragma unroll
@@ -58,11 +58,12 @@ struct Softmax {
 
 // Each warp loads the part of the block that it later passes its output through.
 template <int HALF>
-DEVICE void load_queries(const Arguments& a, int token, Block& queries) {
+DEVICE void load_queries(const Arguments& a, int group, Block& queries) {
   int thread = fresh_thread_index() & 127, unit = thread % 8;
 #pragma unroll
   for (int i = 0; i < 4; i++) {
-    int row = thread / 32 * 16 + 4 * i + thread % 32 / 8, head = blockIdx.x * HEAD_TILE + row;
+    int row = thread / 32 * 16 + 4 * i + thread % 32 / 8, head = blockIdx.x * HEAD_TILE + row % OWN_HEADS;
+    int token = group * GROUP + row / OWN_HEADS;
     const u16* latent = a.q_latent + token * a.q_stride + head * a.q_head_stride + 8 * unit;
 #pragma unroll
     for (int panel = HALF * OWN_PANELS; panel < (HALF + 1) * OWN_PANELS; panel++) {
@@ -160,10 +161,11 @@ DEVICE void attend(const Arguments& a, Shared& shared) {
       if (!HALF) {
         barrier_wait(&shared.filled[stage], step / STAGES);
         publish_to_wgmma();
-        u64 valid = *(const u64*)shared.valid[stage];
+        auto valid = [&](int row) { return *(const u64*)shared.valid[stage][GROUP > 1 ? row / OWN_HEADS : 0]; };
+        u64 top = valid(threadIdx.x / 32 * 16), bottom = valid(threadIdx.x / 32 * 16 + 8);
         float scores[32];
         score(shared.queries, shared.keys[stage], scores);
-        factors = softmax.fold(scores, valid, a.scale, weights);
+        factors = softmax.fold(scores, top, bottom, a.scale, weights);
       }
       hand_over<HALF>(shared, turn++, factors, weights);
       mix(sums, factors, weights, &shared.keys[stage][HALF * OWN_PANELS]);

@@ -70,8 +70,13 @@ struct PackedPart {
 DEVICE int key_in_warp(int i) { return 4 * i + threadIdx.x % 32 / 8; }
 DEVICE int key_in_tile(int i) { return threadIdx.x % 128 / 32 * 16 + key_in_warp(i); }
 
-DEVICE void hand_in(Shared& shared, int stage, u32 valid) {
-  if (threadIdx.x % 32 == 0) shared.valid[stage][threadIdx.x % 128 / 32] = valid;
+// `readers` has a bit for each token of the group that attends to this lane's key.
+DEVICE void hand_in(Shared& shared, int stage, u32 readers) {
+#pragma unroll
+  for (int token = 0; token < GROUP; token++) {
+    u32 valid = __ballot_sync(ALL_LANES, readers >> token & 1);
+    if (threadIdx.x % 32 == 0) shared.valid[stage][token][threadIdx.x % 128 / 32] = valid;
+  }
   hold_barrier_for_copies(&shared.filled[stage]);
   barrier_arrive(&shared.filled[stage]);
 }
@@ -81,6 +86,9 @@ DEVICE void gather(const Arguments& a, Shared& shared) {
   Lookup ahead = tiles.next(a);
   for (int step = 0; ahead.exists; step++) {
     int row = ahead.row(a), stage = step % STAGES, lane = threadIdx.x % 8;
+    u32 readers = row < 0 ? 0 : GROUP > 1 ? row & 255 : 1;
+    if (GROUP > 1) row >>= 8;
+    if (a.pages && row >= 0) row = (a.pages[row >> a.moved_shift] << a.moved_shift) + (row & ((1 << a.moved_shift) - 1));
     ahead = tiles.next(a);
     barrier_wait(&shared.emptied[stage], step / STAGES - 1);
 #pragma unroll
@@ -92,7 +100,7 @@ DEVICE void gather(const Arguments& a, Shared& shared) {
         copy_async(&shared.keys[stage][panel].unit(key_in_tile(i), lane), units + 8 * panel, own >= 0);
       }
     }
-    hand_in(shared, stage, __ballot_sync(ALL_LANES, row >= 0));
+    hand_in(shared, stage, readers);
   }
 }
 
@@ -126,6 +134,6 @@ DEVICE void gather_packed(const Arguments& a, Shared& shared) {
     row = next_row;
 #pragma unroll
     for (int i = 0; i < 4; i++) parts[i].write(shared.keys[stage], key_in_tile(i), valid >> key_in_warp(i) & 1);
-    hand_in(shared, stage, valid);
+    hand_in(shared, stage, valid >> threadIdx.x % 32 & 1);
   }
 }

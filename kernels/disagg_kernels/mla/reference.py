@@ -53,6 +53,7 @@ def sparse_mla(
     selection: Selection,
     scale: float,
     out: Tensor,
+    prefill: Sequences | None,
 ) -> None:
     q = torch.cat([q_latent, q_shared], -1)
     rows = selection.rows[:, : max(1, int(selection.counts.max()))]

@@ -5,6 +5,7 @@ from torch import Tensor
 from disagg_kernels.attention.triton_flash import attend_chunks
 from disagg_kernels.attention.triton_rows import attend_rows
 from disagg_kernels.batch import Sequences
+from disagg_kernels.indexer import Selection
 from disagg_kernels.mla.keys import expanded_keys
 
 
@@ -15,4 +16,16 @@ def dense_mla_prefill(
     return attend_chunks(q, own, read_history, sequences, scale)
 
 
-dense_mla_decode = sparse_mla = attend_rows
+dense_mla_decode = attend_rows
+
+
+def sparse_mla(
+    q_latent: Tensor,
+    q_shared: Tensor,
+    cache: Tensor,
+    selection: Selection,
+    scale: float,
+    out: Tensor,
+    prefill: Sequences | None,
+) -> None:
+    attend_rows(q_latent, q_shared, cache, selection, scale, out)

@@ -1,0 +1,85 @@
+"""Launches the prefill attention of hopper_flash.cuh."""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from disagg_kernels.attention.keys import GqaCache, Keys, ReadHistory
+from disagg_kernels.attention.triton_flash import history_pieces
+from disagg_kernels.batch import Sequences
+from disagg_kernels.cuda_program import (
+    CudaProgram,
+    addresses,
+    aligned,
+    refuse_if,
+    struct,
+    tensor_map,
+)
+from disagg_kernels.operation import require
+from disagg_kernels.triton_common import multiprocessors
+
+TILE, VALUE_DIM = 128, 128
+
+Arguments = struct(
+    maps="q keys shared_keys values",
+    pointers="out lse starts counter",
+    ints="sequences slots heads group key_count q_head_stride key_head_stride value_head_stride",
+    floats="scale",
+)
+
+
+def obstacle(dtype: torch.dtype, key_dim: int, value_dim: int) -> str | None:
+    if dtype != torch.bfloat16 or key_dim not in (128, 192) or value_dim != VALUE_DIM:
+        return f"it needs bfloat16, keys of 128 or 192 and values of {VALUE_DIM}"
+    return None
+
+
+def gqa_prefill(
+    q: Tensor, k: Tensor, v: Tensor, cache: GqaCache, sequences: Sequences, scale: float
+) -> Tensor:
+    return attend_chunks(q, Keys(k, v), cache.reader(q.dtype), sequences, scale)
+
+
+def attend_chunks(
+    q: Tensor, own: Keys, read_history: ReadHistory, sequences: Sequences, scale: float
+) -> Tensor:
+    """One launch for the chunks against themselves, and one for each piece of history."""
+    tokens, heads, dim = q.shape
+    refuse_if(obstacle(q.dtype, dim, own.values.shape[2]))
+    out = q.new_empty(tokens, heads, VALUE_DIM)
+    lse = q.new_empty(tokens, heads, dtype=torch.float32)
+
+    def launch(piece: Keys, starts: Tensor, queries: int, resume: bool) -> None:
+        keys, values, shared = piece
+        shared = keys if shared is None or not shared.numel() else shared
+        operands = q, keys, shared, values
+        require(aligned(*operands), "every head must start on 16 bytes")
+        program = _program(keys.shape[2], dim - keys.shape[2], resume)
+        cluster = 1 + resume
+        count, counter = len(starts) - 1, None if resume else starts.new_zeros(1)
+        slots = (queries - 1) // (TILE * cluster) + count
+        arguments = Arguments(
+            tensor_map(q, TILE), *(tensor_map(x, TILE // cluster) for x in operands[1:]),
+            *addresses(out, lse, starts, counter),
+            count, slots, heads, heads // keys.shape[1], len(keys),
+            q.stride(1), keys.stride(1), values.stride(1), scale * math.log2(math.e),
+        )  # fmt: skip
+        grid = min(slots * heads, multiprocessors(q.device) // cluster) * cluster, 1, 1
+        program.launch(q.device, grid, arguments)
+
+    launch(own, sequences.starts, tokens, resume=False)
+    for n, length in enumerate(sequences.lengths):
+        for piece in history_pieces(read_history, sequences, n):
+            launch(piece, sequences.starts[n : n + 2], length, resume=True)
+    return out
+
+
+@cache
+def _program(own_dim: int, shared_dim: int, resume: bool) -> CudaProgram:
+    constants = dict(
+        KEY_PANELS=own_dim // 64, SHARED_PANELS=shared_dim // 64, RESUME=resume, CLUSTER=1 + resume
+    )
+    sources = ("attention/hopper_flash.cuh",)
+    return CudaProgram("flash_attention", sources, 384, 209 << 10, tuple(constants.items()))
