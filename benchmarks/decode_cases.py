@@ -15,7 +15,7 @@ from disagg_kernels.attention import GqaCache, gqa_decode
 from disagg_kernels.backends import Kernels
 from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
-from disagg_kernels.packing import ScaleFormat, record_bytes
+from disagg_kernels.packing import ScaleFormat, packed, record_bytes, unpacked
 from disagg_kernels.rope import rope_cache_write
 
 CONTEXT, TOP_K, RANK, SHARED, DIM = 32768, 2048, 512, 64, 128
@@ -28,8 +28,8 @@ def cases(ours: Kernels, peers: Peers | None) -> Iterator[tuple[str, Case]]:
         # The peer reads the cache that we wrote, in one format or the other.
         scales: ScaleFormat = "pow2_fp32" if batch == 16 else "arbitrary_fp32"
         yield "sparse_mla_decode", partial(_sparse_decode, ours, peers, batch, heads, scales)
-    for heads in (64, 128):
-        yield "sparse_mla_prefill", partial(_sparse_prefill, ours, peers, heads)
+    for heads, in_fp8 in ((64, False), (128, False), (8, False), (64, True), (8, True)):
+        yield "sparse_mla_prefill", partial(_sparse_prefill, ours, peers, heads, in_fp8)
     for batch, heads, length in ((1, 32, 32768), (64, 32, 8192), (64, 128, 8192)):
         name = f"b{batch}-h{heads}-{length // 1024}k"
         yield "dense_mla_decode", partial(_dense, ours, peers, name, [length] * batch, heads)
@@ -60,6 +60,7 @@ def _absorbed(
     rows: Sequences | Selection,
     read: tuple[int, int],
     peer: Callable[[], Tensor] | None,
+    *chunk: Sequences,
 ) -> Row:
     """`read` counts the rows that are attended to, and the distinct ones among them."""
 
@@ -68,7 +69,7 @@ def _absorbed(
         form: Callable[..., Tensor] = kernels.bind(
             operation, dtype=q.dtype, rank=RANK, shared=SHARED
         )
-        return partial(form, *q.split(RANK, 2), cache, rows, SCALE)
+        return partial(form, *q.split(RANK, 2), cache, rows, SCALE, *chunk)
 
     call, expected = bound(ours), bound(REFERENCE)()
     error, peer_us = checked_error((call(), expected)), None
@@ -105,17 +106,21 @@ def _sparse_decode(
     return _absorbed("sparse_mla_decode", name, ours, q, cache, selection, read, peer)
 
 
-def _sparse_prefill(ours: Kernels, peers: Peers | None, heads: int) -> Row:
+def _sparse_prefill(ours: Kernels, peers: Peers | None, heads: int, in_fp8: bool) -> Row:
+    """The peer's heads are padded to 64, and it is given an fp8 cache already dequantized."""
     q, selection = randn(4096, heads, RANK + SHARED), _selection(4096, 0)
-    cache, peer = randn(CONTEXT // PAGE, PAGE, RANK + SHARED), None
+    records, peer = randn(CONTEXT, RANK + SHARED), None
+    records = packed(records, RANK, "arbitrary_fp32") if in_fp8 else records
     if peers:
-        flash, keys = peers.flash_mla(), cache.view(CONTEXT, 1, -1)
+        flash, padded = peers.flash_mla(), F.pad(q, (0, 0, 0, -heads % 64))
+        keys = unpacked(records, RANK, q.dtype)[:, None]
 
         def peer() -> Tensor:
-            return flash.flash_mla_sparse_fwd(q, keys, selection.rows[:, None], SCALE)[0]
+            return flash.flash_mla_sparse_fwd(padded, keys, selection.rows[:, None], SCALE)[0]
 
-    read = selection.rows.numel(), CONTEXT
-    return _absorbed("sparse_mla_prefill", f"h{heads}", ours, q, cache, selection, read, peer)
+    name, read = f"h{heads}" + "-fp8" * in_fp8, (selection.rows.numel(), CONTEXT)
+    cache, chunk = records.unflatten(0, (-1, PAGE)), sequences_of([(CONTEXT - 4096, 4096)], False)
+    return _absorbed("sparse_mla_prefill", name, ours, q, cache, selection, read, peer, chunk)
 
 
 def _dense(ours: Kernels, peers: Peers | None, name: str, lengths: list[int], heads: int) -> Row:

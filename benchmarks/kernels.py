@@ -31,7 +31,7 @@ def main() -> None:
     args = parser.parse_args()
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; microseconds")
-    print(f"{'op':25}{'case':21}{'ours':>8}{'peer':>8}{'floor':>8}{'error':>9}")
+    print(f"{'op':25}{'case':21}{'ours':>8}{'peer':>8}{'floor':>8}{'error':>9}{'of peer':>9}")
 
     rows: list[Row] = []
     ours, peers = (
@@ -44,7 +44,8 @@ def main() -> None:
             rows.append(row := case())
             peer = f"{row.peer_us:.0f}" if row.peer_us else "-"
             times = f"{row.ours_us:8.0f}{peer:>8}{row.floor_us:8.0f}"
-            print(f"{op:25}{row.case:21}{times}{row.error:9.1e}", flush=True)
+            errors = (f"{error:9.1e}" for error in (row.error, row.peer_error) if error is not None)
+            print(f"{op:25}{row.case:21}{times}{''.join(errors)}", flush=True)
     for op in dict.fromkeys(row.op for row in rows):
         if ratios := [row.peer_us / row.ours_us for row in rows if row.op == op and row.peer_us]:
             print(f"{op}: peer / ours, mean {geometric_mean(ratios):.2f}, least {min(ratios):.2f}")

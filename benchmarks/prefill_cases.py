@@ -15,6 +15,7 @@ from disagg_kernels import attention, kda, mla
 from disagg_kernels.backends import Kernels
 from disagg_kernels.batch import Sequences
 from disagg_kernels.conv import conv
+from disagg_kernels.hyper_connections import Connection, Mixing, Written, hyper_read
 from disagg_kernels.norm import gated_norm
 from disagg_kernels.rope import Rotation, rope_cache_write
 
@@ -40,6 +41,8 @@ def cases(ours: Kernels, peers: Peers | None) -> Iterator[tuple[str, Case]]:
     yield "rope_cache_write", partial(_rope_cache_write, ours)
     yield "conv", partial(_conv, ours)
     yield "gated_norm", partial(_gated_norm, ours)
+    for tokens in (1, TOKENS):
+        yield "hyper_read", partial(_hyper_read, ours, tokens)
 
 
 def _prefill(lengths: list[int], cached: int = 0) -> Sequences:
@@ -112,7 +115,8 @@ def _mla(ours: Kernels, cached: int) -> Row:
     k = torch.cat([k, records[:, None, 512:].expand(-1, 32, -1)], 2)
 
     def run(kernels: Kernels) -> Tensor:
-        op = kernels.bind(mla.dense_mla_prefill, dtype=q.dtype, key_dim=192, value_dim=DIM)
+        widths = dict(key_dim=192, value_dim=DIM, shared=64)
+        op = kernels.bind(mla.dense_mla_prefill, dtype=q.dtype, **widths)
         return op(q, cache, expansion, sequences, 192**-0.5)
 
     return _attention(ours, run, q, k, v)
@@ -182,3 +186,22 @@ def _gated_norm(ours: Kernels) -> Row:
         return kernels.bind(gated_norm)(x, gate, weight, 1e-5)
 
     return _bound_by_memory(ours, "gated_norm", 3 * x.nbytes, run, x)
+
+
+def _hyper_read(ours: Kernels, tokens: int) -> Row:
+    """GLM-5.3-Flash's, with the last sublayer's output mixed in. The peer is our Triton form."""
+    streams, output, weight = randn(tokens, 4, 4096), randn(tokens, 4096), randn(4096)
+    connection = Connection(
+        randn(24, 4 * 4096) / 128, randn(24).float(), randn(3).float(), 1e-6, 20
+    )
+
+    def bound(kernels: Kernels) -> Callable[..., tuple[Tensor, Mixing]]:
+        op = kernels.bind(hyper_read, dtype=streams.dtype, streams=4, hidden=4096)
+        return partial(op, streams.clone(), connection, weight, 1e-5)
+
+    calls = [bound(k) for k in (ours, Kernels(CUDA, "triton"), Kernels(CUDA, "reference"))]
+    written = Written(output, calls[2]()[1])
+    call, peer, reference = (partial(form, written) for form in calls)
+    error, floor = checked_error((call()[0], reference()[0])), floor_us(10 * output.nbytes)
+    times = microseconds(call), "our Triton", microseconds(peer)
+    return Row("hyper_read", str(tokens), *times, floor, error)

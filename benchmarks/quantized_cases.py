@@ -1,89 +1,174 @@
-"""Products with quantized weights at glm-slice's shapes, against the same weights in bf16."""
+"""Quantized GEMMs at the shapes of make_checkpoint.py's models.
 
-from collections.abc import Iterator
-from functools import partial
+Errors are against the dequantized weights. Where inputs are rounded to e4m3, the peer gets the same
+rounded inputs, and its error is given too.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from benchmarks.inputs import CUDA, randn
 from benchmarks.moe_cases import ACTIVE, SHAPES
 from benchmarks.peers import Peers
+from benchmarks.quantized_inputs import FOUR_BIT, in_bf16, random_matrix
 from benchmarks.timing import MOST_ERROR, Case, Row, checked_error, floor_us, microseconds
 from disagg_kernels.backends import Kernels
 from disagg_kernels.moe import moe_experts
+from disagg_kernels.moe.triton_experts import mix_rows
 from disagg_kernels.packing import E4M3
-from disagg_kernels.quantized import quantised_experts, quantised_linear, tilings
+from disagg_kernels.quantized import hopper_fp8, quantised_experts, quantised_linear, reference
 from disagg_kernels.quantized.matrix import Quantized
+from disagg_kernels.quantized.triton_round import rounded
 
-FORMATS, TOKENS = ("channel", "block", "mxfp4"), (1, 64, 128, 8192)
-LINEARS = {"in": (24896, 4096), "out": (4096, 8192)}  # a KDA layer's rows and columns
+BF16, TOKENS = torch.bfloat16, (256, 2048, 8192)
+# Rows and columns: GLM-5's attention, and the output of Kimi-Linear's shared expert.
+LINEARS = dict(qkv_a=(2624, 6144), q_b=(16384, 2048), o=(6144, 16384), shared=(2304, 1024))
+CHANNEL_LINEARS = dict(gate_up=(28672, 4096), down=(4096, 14336))  # Llama-3.1-8B's
+EXPERTS = dict(kimi=(256, 2304, 1024), dsa=(256, 6144, 2048), rank=(288, 4096, 256))
 # Rounding an input to e4m3 costs 2.7%. In an expert, the gate, the up and their product bear it.
 ROUNDED_LINEAR_ERROR, ROUNDED_EXPERTS_ERROR = 0.035, 0.06
+CHECKED_TOKENS = 16  # of the experts' cases, since the reference dequantizes each expert anew
 
 
 def cases(ours: Kernels, peers: Peers | None) -> Iterator[tuple[str, Case]]:
-    for kind in FORMATS:
+    for name in LINEARS:
         for tokens in TOKENS:
-            yield "quantised_experts", partial(_experts, ours, kind, tokens)
-    for kind in FORMATS[:2]:
-        for name in LINEARS:
-            for tokens in TOKENS:
-                yield "quantised_linear", partial(_linear, ours, kind, name, tokens)
+            yield "block_fp8_linear", partial(_linear, peers, "block", name, tokens)
+    for name in CHANNEL_LINEARS:
+        for tokens in TOKENS:
+            yield "channel_fp8_linear", partial(_linear, peers, "channel", name, tokens)
+    for name in EXPERTS:
+        for tokens in TOKENS:
+            yield "block_fp8_experts", partial(_fp8_experts, ours, peers, name, tokens)
+    for kind in FOUR_BIT:
+        for tokens in (1, 8, 64, 128):
+            yield "four_bit_experts_decode", partial(_four_bit_experts, ours, kind, tokens)
+        yield "four_bit_experts_prefill", partial(_four_bit_experts, ours, kind, 8192)
+    yield from (("quantised_linear", partial(_few_tokens, ours, n)) for n in (1, 64))
 
 
-def _random_matrix(kind: str, *shape: int) -> Quantized:
-    *leading, rows, columns = shape
-    if kind == "mxfp4":
-        draw = partial(torch.randint, dtype=torch.uint8, device=CUDA)
-        scales = draw(118, 121, (*leading, rows, columns // 32))
-        return Quantized(draw(0, 256, (*leading, rows, columns // 2)), scales, (1, 32))
-    high, wide = (128, 128) if kind == "block" else (1, columns)
-    values = torch.randn(shape, dtype=torch.bfloat16, device=CUDA).mul_(64).clamp_(-448, 448)
-    scales = torch.rand(*leading, -(-rows // high), -(-columns // wide), device=CUDA) + 0.5
-    return Quantized(values.to(E4M3), scales / 64 / columns**0.5, (high, wide))
+@lru_cache(2)
+def _stacks(kind: str, count: int, hidden: int, width: int) -> tuple[Quantized, Quantized]:
+    return random_matrix(kind, count, 2 * width, hidden), random_matrix(kind, count, hidden, width)
 
 
-def _in_bf16(experts: Quantized) -> torch.Tensor:
-    numbers = range(len(experts.values))
-    return torch.stack([experts.expert(n).dequantized(torch.bfloat16) for n in numbers])
-
-
-def _floor(matrix: Quantized, read: float, uses: int, tiling: tilings.Tiling) -> float:
+def _floor(matrix: Quantized, read: float, uses: int) -> float:
     """`read` is the share of the matrix that is needed, and `uses` counts rows of input."""
     operations = 2 * uses * matrix.shape[-2] * matrix.shape[-1]
-    moved = read * (matrix.values.nbytes + matrix.scales.nbytes)
-    return floor_us(moved, operations / 2 if tiling.rounds else operations)
+    moved = read * sum(tensor.nbytes for tensor in matrix.tensors)
+    return floor_us(moved, operations if matrix.four_bit else operations / 2)
 
 
-def _experts(ours: Kernels, kind: str, tokens: int) -> Row:
-    count, hidden, width = SHAPES["glm"]
-    weights, experts = torch.rand(tokens, count, device=CUDA).topk(ACTIVE)
-    matrices = (
-        _random_matrix(kind, count, 2 * width, hidden),
-        _random_matrix(kind, count, hidden, width),
-    )
-    routed = randn(tokens, hidden), experts.int(), weights
-    run = ours.bind(quantised_experts, four_bit=kind == "mxfp4")
-    call = partial(run, *routed, matrices[0], matrices[1], None)
-    plain = partial(
-        ours.bind(moe_experts), *routed, _in_bf16(matrices[0]), _in_bf16(matrices[1]), None
-    )
-    tiling = tilings.choose(tilings.EXPERTS, matrices[0], experts.numel() / count, torch.bfloat16)
-    most = ROUNDED_EXPERTS_ERROR if tiling.rounds else MOST_ERROR
-    error = checked_error((call(), plain()), most=most)
-    floor = sum(_floor(m, len(experts.unique()) / count, experts.numel(), tiling) for m in matrices)
-    times = microseconds(call), "bf16", microseconds(plain)
-    return Row("quantised_experts", f"{kind}-{tokens}", *times, floor, error)
-
-
-def _linear(ours: Kernels, kind: str, name: str, tokens: int) -> Row:
-    matrix = _random_matrix(kind, *LINEARS[name])
+def _linear(peers: Peers | None, kind: str, name: str, tokens: int) -> Row:
+    """The Hopper kernel alone: neither side's time includes the rounding."""
+    matrix = random_matrix(kind, *(LINEARS | CHANNEL_LINEARS)[name])
     x = randn(tokens, matrix.shape[1])
-    call = partial(ours.bind(quantised_linear, four_bit=False), x, matrix)
-    plain = partial(F.linear, x, matrix.dequantized(torch.bfloat16))
-    tiling = tilings.choose(tilings.LINEAR, matrix, tokens, torch.bfloat16)
-    most = ROUNDED_LINEAR_ERROR if tiling.rounds else MOST_ERROR
-    error, floor = checked_error((call(), plain()), most=most), _floor(matrix, 1, tokens, tiling)
+    source = rounded(x, matrix.block[1], E4M3, by_block=True)
+    expected, call = (
+        F.linear(x, matrix.dequantized(BF16)),
+        partial(hopper_fp8.product, source, matrix),
+    )
+    error = checked_error((call(), expected), most=ROUNDED_LINEAR_ERROR)
+    row = Row(
+        f"{kind}_fp8_linear",
+        f"{name}-{tokens}",
+        microseconds(call),
+        None,
+        None,
+        _floor(matrix, 1, tokens),
+        error,
+    )
+
+    def peer() -> Tensor:
+        if peers and kind == "block":
+            peers.deep_gemm().fp8_gemm_nt(source, matrix[:2], out := torch.empty_like(expected))
+            return out
+        operands = source[0], matrix.values.T, source[1], matrix.scales.T
+        return torch._scaled_mm(*operands, out_dtype=BF16, use_fast_accum=True)
+
+    if kind == "block" and not peers:
+        return row
+    error = checked_error((peer(), expected), most=ROUNDED_LINEAR_ERROR)
+    name = "DeepGEMM" if kind == "block" else "torch"
+    return row._replace(peer=name, peer_us=microseconds(peer), peer_error=error)
+
+
+def _few_tokens(ours: Kernels, tokens: int) -> Row:
+    matrix, x = random_matrix("block", *LINEARS["o"]), randn(tokens, LINEARS["o"][1])
+    run = ours.bind(quantised_linear, dtype=BF16, weights=(matrix,), four_bit=False)
+    call, plain = partial(run, x, matrix), partial(F.linear, x, matrix.dequantized(BF16))
+    error, floor = checked_error((call(), plain())), _floor(matrix, 1, tokens)
     times = microseconds(call), "cuBLAS in bf16", microseconds(plain)
-    return Row("quantised_linear", f"{kind}-{name}-{tokens}", *times, floor, error)
+    return Row("quantised_linear", f"o-{tokens}", *times, floor, error)
+
+
+def _routed(tokens: int, count: int, hidden: int) -> tuple[Tensor, Tensor, Tensor]:
+    weights, experts = torch.rand(tokens, count, device=CUDA).topk(ACTIVE)
+    return randn(tokens, hidden), experts.int(), weights
+
+
+def _bound(
+    ours: Kernels, routed: tuple[Tensor, ...], stacks: tuple[Quantized, ...]
+) -> Callable[[], Tensor]:
+    traits = dict(dtype=BF16, weights=stacks, four_bit=stacks[0].four_bit)
+    backend = ours.choose(quantised_experts, **traits).backend
+    gate_up, down = (quantised_experts.arranged(backend, stack) for stack in stacks)
+    x, experts, weights = routed
+    return partial(quantised_experts.on(backend), x, experts, weights, gate_up, down, None)
+
+
+def _experts_error(out: Tensor, routed: tuple[Tensor, ...], stacks: tuple[Quantized, ...]) -> float:
+    x, experts, weights = (tensor[:CHECKED_TOKENS] for tensor in routed)
+    expected = reference.quantised_experts(x, experts, weights, stacks[0], stacks[1], None, None)
+    most = MOST_ERROR if stacks[0].four_bit else ROUNDED_EXPERTS_ERROR
+    return checked_error((out[:CHECKED_TOKENS], expected), most=most)
+
+
+def _experts_row(
+    op: str, case: str, ours: Kernels, routed: tuple[Tensor, ...], stacks: tuple[Quantized, ...]
+) -> Row:
+    call, experts = _bound(ours, routed, stacks), routed[1]
+    error, read = _experts_error(call(), routed, stacks), len(experts.unique()) / stacks[0].shape[0]
+    floor = sum(_floor(stack, read, experts.numel()) for stack in stacks)
+    return Row(op, case, microseconds(call), None, None, floor, error)
+
+
+def _fp8_experts(ours: Kernels, peers: Peers | None, name: str, tokens: int) -> Row:
+    """Ours is the whole operation. DeepGEMM's time is its two products alone, without the sort,
+    the gather, the rounding, the activation and the weighted sum that go around them."""
+    (count, hidden, _), stacks = EXPERTS[name], _stacks("block", *EXPERTS[name])
+    x, experts, weights = routed = _routed(tokens, count, hidden)
+    row = _experts_row("block_fp8_experts", f"{name}-{tokens}", ours, routed, stacks)
+    if not peers:
+        return row
+    # Each expert's rows start on a multiple of 128, and padding belongs to expert -1.
+    chosen, order = experts.flatten().sort()
+    padding = -chosen.bincount(minlength=count) % 128
+    rows = torch.arange(len(chosen), device=CUDA) + (padding.cumsum(0) - padding)[chosen]
+    owners = chosen.new_full((len(chosen) + int(padding.sum()),), -1).index_put_((rows,), chosen)
+    out, peer_us = x.new_zeros(len(owners), hidden).index_put_((rows,), x[order // ACTIVE]), 0.0
+    for stack, gated in zip(stacks, (False, True), strict=True):
+        source = rounded(out, 128, E4M3, gated=gated, by_block=True)
+        out = x.new_zeros(len(owners), stack.shape[1])
+        product = peers.deep_gemm().m_grouped_fp8_gemm_nt_contiguous
+        peer_us += microseconds(partial(product, source, stack[:2], out, owners))
+    mixed = mix_rows(out, rows[order.argsort()].view(experts.shape).int(), weights, None)
+    error = _experts_error(mixed, routed, stacks)
+    return row._replace(peer="DeepGEMM", peer_us=peer_us, peer_error=error)
+
+
+def _four_bit_experts(ours: Kernels, kind: str, tokens: int) -> Row:
+    """Against our own experts: in block fp8 for few tokens, and in bf16 for a chunk."""
+    shape, decoding = SHAPES["glm"], tokens <= 128
+    routed, stacks = _routed(tokens, *shape[:2]), _stacks(kind, *shape)
+    op = "four_bit_experts_" + ("decode" if decoding else "prefill")
+    row = _experts_row(op, f"{kind}-{tokens}", ours, routed, stacks)
+    if decoding:
+        peer_us = microseconds(_bound(ours, routed, _stacks("block", *shape)))
+        return row._replace(peer="our block fp8", peer_us=peer_us)
+    plain = partial(ours.bind(moe_experts), *routed, in_bf16(stacks[0]), in_bf16(stacks[1]), None)
+    return row._replace(peer="our bf16", peer_us=microseconds(plain))

@@ -20,6 +20,7 @@ class Row(NamedTuple):
     peer_us: float | None
     floor_us: float
     error: float  # relative, against the reference
+    peer_error: float | None = None
 
 
 Case = Callable[[], Row]
