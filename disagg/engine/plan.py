@@ -1,6 +1,8 @@
 """The scheduler's output: one step as plain numbers, which is all that a rank needs to run it."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from disagg.engine.request import PromptLogprobArrays, SamplingParams
@@ -68,3 +70,23 @@ class Padding(NamedTuple):
 NO_PADDING = Padding(0, 0)
 # Decoding requests come first.
 StepPlan = Sequence[Work]
+
+
+class Decodes(NamedTuple):
+    """A plan's decoding works by column, for loops that run in C and not in Python."""
+
+    tokens: Sequence[int] = ()
+    cached: Sequence[int] = ()
+    pages: Sequence[Sequence[int]] = ()
+    slots: Sequence[int] = ()
+    draws: Sequence[Draw | None] = ()
+    saves: Sequence[int | None] = ()
+    drafts: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, plan: StepPlan) -> "Decodes":
+        if not (count := bisect_left(plan, True, key=lambda work: not work.decoding)):
+            return cls()
+        columns = zip(*plan[:count], strict=True)
+        tokens, cached, pages, slots, _, draws, _, saves, _, _, _, drafts, _ = columns
+        return cls(list(chain.from_iterable(tokens)), cached, pages, slots, draws, saves, drafts)

@@ -1,77 +1,107 @@
 """Batch metadata for CUDA graphs: at addresses that never change, and refilled for each step."""
 
 from collections.abc import Sequence
-from operator import is_
+from itertools import compress
+from operator import is_not, itemgetter, ne, or_
 
 import numpy as np
 import torch
 
-from disagg_kernels.batch import PADDING, Batch, Sequences, Span, pack, upload
+from disagg_kernels.batch import PADDING, Batch, Sequences, upload
 
-_REFILLED = "tokens", "slots", "has_state", "kept", "positions", "cache_rows"
+# The rows of a FixedBatch's inputs. The first three have a value for each token.
+_FIELDS = (
+    "tokens", "positions", "cache_rows", "slots", "has_state", "kept", "table_rows", "places",
+    "pages",
+)  # fmt: skip
+_FIRST_OF_REQUESTS = 3
 
 
 class FixedPageTable:
-    """A page table that stays on the device, so that a step sends only what has changed. A row's
-    list of pages may grow from one update to the next, or be replaced, but not change otherwise."""
+    """Each slot's pages, on the host and on the device, so that a step sends only what has changed.
+    A slot's list may grow from one step to the next, or be replaced, but not change otherwise."""
 
-    def __init__(self, rows: int, pages: int, device: torch.device) -> None:
-        self.tensor = torch.zeros(rows, pages, dtype=torch.int32, device=device)
-        self._lists: list[Sequence[int]] = [()] * rows
-        self._counts = [0] * rows
+    def __init__(self, slots: int, pages: int, device: torch.device) -> None:
+        self.slots = slots
+        self.host = np.zeros((slots + 1, pages), np.int32)  # the last row is padding's
+        self.tensor = torch.zeros(slots + 1, pages, dtype=torch.int32, device=device)
+        self.gathered = torch.zeros_like(self.tensor)  # the rows of a step's requests
+        self._lists: list[Sequence[int]] = [()] * (slots + 1)
+        self._counts = [0] * (slots + 1)
 
-    def update(self, lists: Sequence[Sequence[int]]) -> None:
-        """Sets the first rows."""
-        counts, places = list(map(len, lists)), []
-        values: list[Sequence[int] | np.ndarray] = []
-        for row, same in enumerate(map(is_, lists, self._lists)):
-            if same and counts[row] == self._counts[row]:
-                continue
-            first, end = self._counts[row] * same, max(counts[row], self._counts[row])
-            start = row * self.tensor.shape[1]
+    def update(self, slots: Sequence[int], lists: Sequence[Sequence[int]]) -> np.ndarray:
+        """Sets the host's rows, and returns the flat places that the device has yet to get."""
+        own = itemgetter(*slots, -1)  # with one more, so that it always gives a tuple
+        replaced = map(is_not, lists, own(self._lists))
+        changed = map(or_, replaced, map(ne, map(len, lists), own(self._counts)))
+        places = [np.zeros(0, np.int32)]
+        for slot, pages in list(compress(zip(slots, lists, strict=True), changed)):
+            first = self._counts[slot] if pages is self._lists[slot] else 0
+            count, end = len(pages), max(len(pages), self._counts[slot])
+            self.host[slot, first:count], self.host[slot, count:end] = pages[first:], 0
+            self._lists[slot], self._counts[slot] = pages, count
+            start = slot * self.host.shape[1]
             places.append(np.arange(start + first, start + end))
-            values += lists[row][first:], np.zeros(end - counts[row], np.int32)
-        self._lists[: len(lists)], self._counts[: len(lists)] = lists, counts
-        if places:
-            arrays = np.concatenate(places), np.concatenate(values)
-            index, pages = upload(arrays, self.tensor.device)
-            self.tensor.view(-1)[index] = pages
+        return np.concatenate(places)
 
 
 class FixedBatch:
-    """`size` decoding requests with `length` tokens each. Its host copies describe only padding."""
+    """`size` decoding requests with `length` tokens each, of which their state keeps `kept`. A step
+    calls `fill` on the host, and then `gather_pages` on the device, which a graph can hold. The
+    batch's host copies describe only padding."""
 
-    def __init__(self, table: FixedPageTable, size: int, page_size: int, length: int = 1) -> None:
-        self._table, self._size, self._page_size, self._length = table, size, page_size, length
-        self._padding, device = PADDING._replace(length=length), table.tensor.device
-        arrays = self._arrays(np.zeros(0), [self._padding] * size)
-        fields = dict(zip(_REFILLED, upload(arrays, device), strict=True))
-        self.tokens = fields.pop("tokens")
-        self._memory = self.tokens.new_empty(0).set_(self.tokens.untyped_storage())
-        constant = np.arange(size + 1) * length, np.arange(size * length) // length
+    def __init__(
+        self, table: FixedPageTable, size: int, page_size: int, length: int = 1, kept: int = 1
+    ) -> None:
+        self._table, self._page_size, device = table, page_size, table.tensor.device
+        self._offsets, self._kept, tokens = np.arange(length), kept, size * length
+        padding = 0, -1, -1, -1, 0, length, table.slots, table.host.size - 1, 0
+        # Rows start on 16 bytes: Triton compiles a kernel again for a pointer that does not.
+        self._padding = np.array(padding, np.int32)[:, None].repeat(tokens + -tokens % 4, 1)
+        self._memory = torch.tensor(self._padding, device=device)
+        fields = {
+            name: self._memory[row, : tokens if row < _FIRST_OF_REQUESTS else size]
+            for row, name in enumerate(_FIELDS)
+        }
+        self.tokens, self._rows = fields.pop("tokens"), fields.pop("table_rows")
+        self._places, self._pages = fields.pop("places"), fields.pop("pages")
+        constant = np.arange(size + 1) * length, np.arange(tokens) // length
         fields["starts"], fields["owners"] = upload(constant, device)
-        fields["page_table"] = table.tensor[:size]
+        fields["page_table"] = table.gathered[:size]
         lengths, cached = (length,) * size, (PADDING.cached,) * size
-        decode = Sequences(slice(0, size * length), lengths, cached, page_size, **fields)
-        self.batch = Batch(decode.positions, decode.cache_rows, decode, prefill=None)
+        self._decode = Sequences(slice(0, tokens), lengths, cached, page_size, **fields)
+        self.batch = Batch(self._decode.positions, self._decode.cache_rows, self._decode, None)
 
-    def fill(self, tokens: np.ndarray, spans: Sequence[Span]) -> None:
-        spans = [*spans, *[self._padding] * (self._size - len(spans))]
-        packed, _ = pack(self._arrays(tokens, spans), self._memory.device)
-        self._memory.copy_(packed, non_blocking=True)
-        self._table.update([span.pages for span in spans])
+    def fill(
+        self,
+        tokens: np.ndarray,
+        slots: Sequence[int],
+        cached: Sequence[int],
+        lists: Sequence[Sequence[int]],
+    ) -> None:
+        """Sends the first requests, in one copy. The others are padding."""
+        table, memory = self._table, self._memory
+        staged = torch.empty(memory.shape, dtype=torch.int32, pin_memory=memory.is_cuda)
+        host = staged.numpy()
+        host[:] = self._padding
+        host[0, : len(tokens)] = tokens
+        if count := len(slots):
+            places = table.update(slots, lists)
+            if len(places) <= len(self._places):
+                host[7:, : len(places)] = places, table.host.take(places)
+            else:  # a request has joined
+                index, pages = upload([places, table.host.take(places)], memory.device)
+                table.tensor.view(-1)[index] = pages
+            rows, before = np.array(slots), np.array(cached)
+            positions = before[:, None] + self._offsets
+            page, offset = np.divmod(positions, self._page_size)
+            cache_rows = table.host[rows[:, None], page] * self._page_size + offset
+            host[1, : positions.size], host[2, : positions.size] = positions.flat, cache_rows.flat
+            host[3, :count] = host[6, :count] = rows
+            host[4, :count], host[5, :count] = before > 0, self._kept
+        memory.copy_(staged, non_blocking=True)
 
-    def _arrays(self, tokens: np.ndarray, spans: Sequence[Span]) -> list[np.ndarray]:
-        size, length = self._page_size, self._length
-        cached, _, pages, slots, _, kept = zip(*spans, strict=True)
-        before = np.array(cached)[:, None]
-        positions = (before + np.arange(length) * (before >= 0)).ravel()
-        owners = pages if length == 1 else [own for own in pages for _ in range(length)]
-        rows = [
-            own[at // size] * size + at % size if at >= 0 else -1
-            for own, at in zip(owners, positions.tolist(), strict=True)
-        ]
-        padded = np.zeros(len(rows), np.int32)
-        padded[: len(tokens)] = tokens
-        counts = np.array([length if count is None else count for count in kept])
-        return [padded, np.array(slots), before[:, 0] > 0, counts, positions, np.array(rows)]
+    def gather_pages(self) -> None:
+        table = self._table.tensor
+        table.view(-1)[self._places] = self._pages
+        torch.index_select(table, 0, self._rows, out=self._decode.page_table)

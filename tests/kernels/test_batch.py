@@ -62,7 +62,8 @@ def test_the_fastest_backend_that_can_serve_a_layer_is_chosen(monkeypatch):
             kernels.choose(gqa_prefill, dtype=torch.bfloat16, key_dim=dim, value_dim=dim),
         )
 
-    assert [choice.backend for choice in chosen(128)] == ["hopper", "cudnn"]
+    assert [choice.backend for choice in chosen(128)] == ["hopper", "hopper"]
+    assert [choice.backend for choice in chosen(64)] == ["triton", "cudnn"]
     assert [choice.backend for choice in chosen(96)] == ["triton", "triton"]
     assert chosen(96)[0].reason == "not hopper: it needs bfloat16 and heads of 128"
 
@@ -96,6 +97,12 @@ def test_a_backend_that_cannot_serve_is_an_error(monkeypatch):
         Kernels(CPU, "triton").bind(backends.OPERATIONS["conv"])
 
 
+def fill(fixed, tokens, spans):
+    cached, _, lists, slots, *_ = zip(*spans, strict=True)
+    fixed.fill(tokens, slots, cached, lists)
+    fixed.gather_pages()
+
+
 def test_a_fixed_batch_is_refilled_in_place(device):
     fixed = FixedBatch(FixedPageTable(4, 9, device), 4, 16)
     held = fixed.batch.decode
@@ -103,7 +110,7 @@ def test_a_fixed_batch_is_refilled_in_place(device):
         [Span(40, 1, [7, 2, 5], 3, True), Span(0, 1, [1], 0, True), Span(16, 1, [4, 6], 1, True)],
         [Span(17, 1, [4, 6], 1, True)],
     ):
-        fixed.fill(np.arange(5, 5 + len(spans)), spans)
+        fill(fixed, np.arange(5, 5 + len(spans)), spans)
         fresh = Batch.build(spans + [PADDING] * (4 - len(spans)), 16, device).decode
         for name in ("starts", "slots", "has_state", "kept", "owners", "positions", "cache_rows"):
             assert torch.equal(getattr(held, name), getattr(fresh, name))
@@ -112,21 +119,24 @@ def test_a_fixed_batch_is_refilled_in_place(device):
 
 
 def test_the_page_table_follows_lists_that_grow_move_and_are_replaced(device):
-    rng, table, lists = random.Random(0), FixedPageTable(5, 60, device), [[] for _ in range(5)]
+    rng, table, lists = random.Random(0), FixedPageTable(5, 60, device), [[1] for _ in range(5)]
+    batches = {size: FixedBatch(table, size, 16) for size in (2, 4, 5)}  # which share the table
     for _ in range(50):
         rng.choice(lists).append(rng.randrange(1, 99))
         if rng.random() < 0.3:
-            del lists[rng.randrange(5)]
-            lists.append([rng.randrange(1, 99) for _ in range(rng.randrange(4))])
-        count = rng.choice([2, 4, 5])  # graphs of several sizes share the table
-        table.update(lists[:count])
-        assert table.tensor[:count].tolist() == [(own + [0] * 60)[:60] for own in lists[:count]]
+            lists[rng.randrange(5)] = [rng.randrange(1, 99) for _ in range(rng.randrange(1, 9))]
+        size = rng.choice(list(batches))
+        spans = [Span(0, 1, lists[slot], slot, True) for slot in rng.sample(range(5), size)]
+        fill(batches[size], np.zeros(size), spans)
+        expected = [(span.pages + [0] * 60)[:60] for span in spans]
+        assert batches[size].batch.decode.page_table.tolist() == expected
 
 
 def test_spans_that_go_on_from_the_kept_tokens_are_those_that_the_host_would_build(device):
     spans = [Span(13, 3, [5, 2], 1, True, kept=2), Span(40, 3, [7, 1, 4], 0, True, kept=1)]
-    fixed = FixedBatch(FixedPageTable(3, 3, device), 3, 16, length=3)
-    fixed.fill(np.arange(6), spans)
+    fixed = FixedBatch(FixedPageTable(3, 3, device), 3, 16, length=3, kept=0)
+    fill(fixed, np.arange(6), spans)
+    fixed.batch.decode.kept[:2] = torch.tensor([span.kept for span in spans])
     later = [span._replace(cached=span.cached + span.kept) for span in spans] + [PADDING]
     expected = Batch.build([span._replace(length=2, kept=0) for span in later], 16, device).decode
     derived = fixed.batch.decode.after_kept(2, read=True).decode

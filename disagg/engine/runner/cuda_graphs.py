@@ -1,13 +1,14 @@
 """CUDA graphs of decode steps: one for each of a few batch sizes, in one memory pool."""
 
-from collections.abc import Callable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from disagg_kernels.batch import Batch, Span
+from disagg.engine.runner.inputs import Inputs
+from disagg_kernels.batch import Batch
 from disagg_kernels.fixed_batch import FixedBatch, FixedPageTable
 
 Result = TypeVar("Result")
@@ -43,26 +44,27 @@ class DecodeGraphs(Generic[Result]):
         sequel: Callable[[Result], None] | None = None,
     ) -> None:
         pool, self._captured = torch.cuda.graph_pool_handle(), dict[int, _Captured[Result]]()
-        self._sizes = batch_sizes(len(page_table.tensor))
+        self._sizes = batch_sizes(page_table.slots)
         for size in reversed(self._sizes):  # the smaller ones reuse the largest's memory
-            inputs = FixedBatch(page_table, size, page_size, length)
+            inputs = FixedBatch(page_table, size, page_size, length, kept=int(length == 1))
+            inputs.gather_pages()
             result = forward(inputs.tokens, inputs.batch)  # compiles; every row is padding
             if sequel:
                 sequel(result)
             first, second = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
             with torch.cuda.graph(first, pool, capture_error_mode="thread_local"):
+                inputs.gather_pages()
                 result = forward(inputs.tokens, inputs.batch)
             if sequel:
                 with torch.cuda.graph(second, pool, capture_error_mode="thread_local"):
                     sequel(result)
             self._captured[size] = _Captured(inputs, first, result, second.replay)
 
-    def replay(
-        self, tokens: np.ndarray, spans: Sequence[Span]
-    ) -> tuple[Result, Callable[[], None]]:
+    def replay(self, step: Inputs) -> tuple[Result, Callable[[], None]]:
         """Runs the graph. Returns its padded result and its sequel, valid until the next replay."""
-        size = next(size for size in self._sizes if size >= len(spans))
+        decodes = step.decodes
+        size = self._sizes[bisect_left(self._sizes, len(decodes.slots) + step.padding)]
         inputs, graph, result, sequel = self._captured[size]
-        inputs.fill(tokens, spans)
+        inputs.fill(step.numbers, decodes.slots, decodes.cached, decodes.pages)
         graph.replay()
         return result, sequel

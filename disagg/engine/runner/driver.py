@@ -8,15 +8,16 @@ import threading
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import compress, repeat
 from multiprocessing.connection import Connection
+from operator import attrgetter, is_not, ne
 
 from disagg.distributed.process_group import ProcessGroup
-from disagg.engine.plan import NO_PADDING, UNREAD, Padding, Scoring, StepPlan, Work
+from disagg.engine.plan import NO_PADDING, UNREAD, Decodes, Padding, Scoring, StepPlan, Work
 from disagg.engine.request import PromptLogprobArrays
 from disagg.engine.runner.model_runner import ModelRunner
 
-_FIELDS = 14  # of each work, before its tokens and its new pages
-_PLAIN = 0  # in place of the first: a decode with no new page or snapshot, which takes 4 more
+_FIELDS = 15  # of a work's details, before its tokens and its new pages
 
 
 class Driver:
@@ -60,22 +61,31 @@ def _padding(counts: list[list[int]], decodes: int, prompt_tokens: int) -> Paddi
 
 
 class PlanEncoder:
+    """A message has the padding, the number of decodes and their four columns. Then come the
+    details of each prefill chunk, and of each decode that has a new page or a snapshot."""
+
     def __init__(self) -> None:
-        self._sent: dict[int, tuple[Sequence[int], int]] = {}  # by slot: its pages, and how many
+        self._lists: dict[int, Sequence[int]] = {}  # of pages, by slot
+        self._counts: dict[int, int] = {}  # that were sent
 
     def encode(self, plan: StepPlan, padding: Padding) -> bytes:
-        numbers = list[int](padding)
-        for w in plan:
-            pages, known = self._sent.get(w.slot, ((), 0))
-            if pages is not w.pages:
-                known = 0
-            elif known == len(pages) and w.decoding and w.save is None and not w.first_decoding:
-                numbers += _PLAIN, w.slot, w.cached, w.tokens[0], w.drafts
-                continue
-            self._sent[w.slot] = w.pages, len(w.pages)
+        decodes = Decodes.of(plan)
+        count, slots, lists = len(decodes.slots), decodes.slots, decodes.pages
+        numbers = [*padding, count, *decodes.tokens, *decodes.cached, *slots, *decodes.drafts]
+        changes = zip(
+            map(is_not, lists, map(self._lists.get, slots)),
+            map(ne, map(len, lists), map(self._counts.get, slots)),
+            map(is_not, decodes.saves, repeat(None)),
+            map(attrgetter("first_decoding"), plan),
+            strict=False,
+        )
+        for place in (*compress(range(count), map(any, changes)), *range(count, len(plan))):
+            w = plan[place]
+            known = self._counts[w.slot] if w.pages is self._lists.get(w.slot) else 0
+            self._lists[w.slot], self._counts[w.slot] = w.pages, len(w.pages)
             restore = -1 if w.restore is None else w.restore
             numbers += (
-                len(w.tokens), known, len(w.pages) - known, w.cached, w.slot, w.decoding,
+                place, len(w.tokens), known, len(w.pages) - known, w.cached, w.slot, w.decoding,
                 w.draw is not None, restore, -1 if w.save is None else w.save, w.save_offset,
                 len(w.scoring.following) if w.scoring else 0, w.following, w.drafts,
                 w.first_decoding, *w.tokens, *w.pages[known:],
@@ -88,33 +98,34 @@ class PlanDecoder:
         self._pages: dict[int, array[int]] = {}  # by slot
 
     def decode(self, message: bytes) -> tuple[StepPlan, Padding]:
-        numbers, plan, at = array("i", message).tolist(), [], len(NO_PADDING)
+        numbers = array("i", message).tolist()
+        *padding, count = numbers[: (at := len(NO_PADDING) + 1)]
+        tokens, before, slots, most = (numbers[at + n * count :][:count] for n in range(4))
+        # Work's fields from `decoding` to `following`, which are the same in every plain decode.
+        same = map(repeat, (True, UNREAD, None, None, 0, None, 0))
+        columns = zip(tokens), before, map(self._pages.get, slots), slots, *same, most
+        works = zip(*columns, repeat(False), strict=False)
+        plan: list[Work] = list(map(tuple.__new__, repeat(Work), works))
+        at += 4 * count
         while at < len(numbers):
-            if numbers[at] == _PLAIN:
-                _, slot, cached, token, drafts = numbers[at : (at := at + 5)]
-                place = (token,), cached, self._pages[slot], slot
-                plan.append(Work(*place, True, UNREAD, drafts=drafts))
-                continue
             (
-                length, known, new, cached, slot, decoding, draws, restore, save, offset, scored,
-                following, drafts, first,
+                place, length, known, new, cached, slot, decoding, draws, restore, save, offset,
+                scored, following, drafts, first,
             ) = numbers[at : (at := at + _FIELDS)]  # fmt: skip
             tokens = numbers[at : (at := at + length)]
-            pages = self._pages[slot] if known else array("i")
-            if new:
-                pages.fromlist(numbers[at : (at := at + new)])
-                self._pages[slot] = pages
+            pages = self._pages[slot] = self._pages[slot] if known else array("i")
+            pages.fromlist(numbers[at : (at := at + new)])
             scoring = (
                 Scoring([0] * scored, PromptLogprobArrays.blank(scored, 0)) if scored else None
             )
-            plan.append(
+            plan[place : place + 1] = [
                 Work(
                     tokens, cached, pages, slot, decoding == 1, UNREAD if draws else None,
                     None if restore < 0 else restore, None if save < 0 else save, offset, scoring,
                     following, drafts, first == 1,
                 )
-            )  # fmt: skip
-        return plan, Padding(*numbers[: len(NO_PADDING)])
+            ]  # fmt: skip
+        return plan, Padding(*padding)
 
 
 def run_worker_rank(runner: ModelRunner, group: ProcessGroup) -> None:

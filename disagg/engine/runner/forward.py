@@ -85,7 +85,7 @@ class ForwardPass:
         """Launches the model and its head. The logits are valid until the next launch."""
         if not (self._graphs and inputs.only_decodes) or spare_rows:
             return self._launch_kernels(plan, inputs, spare_rows, after_layers)
-        result, sequel = self._graphs.replay(inputs.numbers, inputs.spans)
+        result, sequel = self._graphs.replay(inputs)
         count = len(inputs.rows)
         if not self._proposer:
             return ForwardOutput(*(column[:count] for column in result))
@@ -97,7 +97,8 @@ class ForwardPass:
         self, plan: StepPlan, inputs: Inputs, spare_rows: int, after: AfterLayers | None
     ) -> ForwardOutput:
         model, proposer, count = self._model, self._proposer, len(inputs.rows)
-        batch = Batch.build(inputs.spans, self._cache.layout.page_size, model.device)
+        spans = self._table.spans(plan, inputs)
+        batch = Batch.build(spans, self._cache.layout.page_size, model.device)
         scored = scored_rows(plan, inputs.ends)
         arrays = inputs.numbers, np.concatenate([inputs.rows, *scored]), inputs.slots
         numbers, wanted, slots = upload(arrays, model.device)

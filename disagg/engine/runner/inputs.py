@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disagg.engine.plan import PENDING, StepPlan
+from disagg.engine.plan import PENDING, Decodes, StepPlan
 from disagg_kernels.batch import PADDING, Span
 
 
 class Inputs(NamedTuple):
-    spans: list[Span]  # the decoding works, any padding, and then the prefill chunks
+    """The tokens are those of the decoding works, any padding, and then the prefill chunks."""
+
+    decodes: Decodes
+    padding: int
     numbers: np.ndarray  # [tokens] in the TokenTable
     ends: np.ndarray  # [works] past each one's last token
     rows: np.ndarray  # the tokens that are sampled after
@@ -39,29 +42,36 @@ class TokenTable:
 
     def lay_out(self, plan: StepPlan, padding: int = 0) -> Inputs:
         """Builds a step's inputs. Draft tokens follow their request's token."""
-        depth, width, kept = self.depth, 1 + self.depth, 0 if self.depth else None
-        decodes, pack, latest = [w for w in plan if w.decoding], self._packed, self._first_latest
-        spans = [Span(w.cached, width, pack(w.pages, w.slot), w.slot, True, kept) for w in decodes]
-        numbers = [latest + w.slot if w.tokens[0] == PENDING else w.tokens[0] for w in decodes]
+        decodes, depth, width = Decodes.of(plan), self.depth, 1 + self.depth
+        count, drawn = len(decodes.slots), all(decodes.draws)
+        tokens, slots = np.array(decodes.tokens, np.int32), np.array(decodes.slots, np.int32)
+        numbers = np.where(tokens == PENDING, slots + self._first_latest, tokens)
+        ends, rows = np.arange(width, count * width + 1, width), np.arange(count * width)
         if depth:
-            firsts = (self._first_draft + max(w.slot, 0) * depth for w in decodes)
-            pairs = zip(numbers, firsts, strict=True)
-            numbers = [n for token, first in pairs for n in (token, *range(first, first + depth))]
-        ends = list(range(width, len(numbers) + 1, width))
-        rows = [row for row in range(len(numbers)) if decodes[row // width].draw]
-        slots = [decodes[row // width].slot for row in rows]
-        spans += [PADDING._replace(length=width)] * padding
-        numbers += [0] * (width * padding)
-        for w in plan[len(decodes) :]:
-            spans.append(Span(w.cached, len(w.tokens), self._packed(w.pages, w.slot), w.slot))
-            numbers += w.tokens
-            ends.append(len(numbers))
-            if w.draw:
-                rows.append(len(numbers) - 1)
-                slots.append(w.slot)
-        only_decodes = len(decodes) == len(plan) and len(rows) == len(plan) * width
-        arrays = (np.array(values, np.int32) for values in (numbers, ends, rows, slots))
-        return Inputs(spans, next(arrays), next(arrays), next(arrays), next(arrays), only_decodes)
+            drafts = slots.clip(0)[:, None] * depth + np.arange(depth) + self._first_draft
+            numbers, slots = np.column_stack([numbers, drafts]).ravel(), slots.repeat(width)
+        if not drawn:
+            rows = rows[np.repeat(list(map(bool, decodes.draws)), width)]
+            slots = slots[rows]
+        if chunks := plan[count:]:
+            parts = numbers, np.zeros(width * padding, np.int32), *(w.tokens for w in chunks)
+            numbers, after = np.concatenate(parts), np.cumsum(list(map(len, parts)))[2:]
+            sampled = [bool(w.draw) for w in chunks]
+            ends, rows = np.append(ends, after), np.append(rows, after[sampled] - 1)
+            slots = np.append(slots, np.array([w.slot for w in chunks])[sampled])
+        elif padding:
+            numbers = np.pad(numbers, (0, width * padding))
+        return Inputs(decodes, padding, numbers, ends, rows, slots, drawn and not chunks)
+
+    def spans(self, plan: StepPlan, inputs: Inputs) -> list[Span]:
+        """Each request's run of those tokens, for a step that is no graph."""
+        count, width, kept = len(inputs.decodes.slots), 1 + self.depth, 0 if self.depth else None
+        packed = [(w, self._packed(w.pages, w.slot)) for w in plan]
+        return [
+            *(Span(w.cached, width, pages, w.slot, True, kept) for w, pages in packed[:count]),
+            *[PADDING._replace(length=width)] * inputs.padding,
+            *(Span(w.cached, len(w.tokens), pages, w.slot) for w, pages in packed[count:]),
+        ]
 
     def _packed(self, pages: Sequence[int], slot: int) -> Sequence[int]:
         """The pages as an array, which NumPy copies at once. A request's list only grows, so only
