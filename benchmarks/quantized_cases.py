@@ -22,7 +22,7 @@ from disagg_kernels.moe.triton_experts import mix_rows
 from disagg_kernels.packing import E4M3
 from disagg_kernels.quantized import hopper_fp8, quantised_experts, quantised_linear, reference
 from disagg_kernels.quantized.matrix import Quantized
-from disagg_kernels.quantized.triton_round import rounded
+from disagg_kernels.triton_rounding import rounded
 
 BF16, TOKENS = torch.bfloat16, (256, 2048, 8192)
 # Rows and columns: GLM-5's attention, and the output of Kimi-Linear's shared expert.

@@ -97,7 +97,7 @@ def _run_all(
 
 def _show(profile: Profile, steps: float = 1) -> None:
     total = sum(row[0] for row in profile), sum(row[1] for row in profile), "all kernels"
-    for microseconds, launches, name in [total, *profile[:22]]:
+    for microseconds, launches, name in [total, *profile[:32]]:
         print(f"{microseconds / steps:10.1f} us {launches / steps:7.1f} x {name}", flush=True)
 
 

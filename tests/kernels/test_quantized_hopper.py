@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from disagg_kernels import triton_rounding
 from disagg_kernels.backends import BackendError
 from disagg_kernels.moe import SoftLimits, hopper_sort
 from disagg_kernels.moe.reference import swiglu
@@ -12,7 +13,6 @@ from disagg_kernels.quantized import (
     quantised_experts,
     quantised_linear,
     quantised_mlp,
-    triton_round,
 )
 from tests.support.hopper import hopper_kernels
 from tests.support.quantized import E4M3, random_matrix, rounded
@@ -48,7 +48,7 @@ def test_every_dense_tiling_gives_the_same_bits(kernels, randn, device, kind):
     matrix, weight = random_matrix(kind, device, rows, columns)
     x, bias = randn(tokens, columns + 32)[:, 16:-16], randn(rows)
     x[1, 5] = torch.nan
-    source = triton_round.rounded(x, matrix.block[1], E4M3, by_block=True)
+    source = triton_rounding.rounded(x, matrix.block[1], E4M3, by_block=True)
     tilings = hopper_fp8.DENSE_TILINGS[:: 3 if (device.type, kind) == ("cpu", "rows") else 1]
     first, *others = (hopper_fp8.product(source, matrix, bias, tiling=t) for t in tilings)
     assert first[1].isnan().all()

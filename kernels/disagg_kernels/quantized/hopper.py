@@ -8,7 +8,7 @@ from disagg_kernels.moe.hopper_sort import MOST_EXPERTS, sort_pairs
 from disagg_kernels.moe.triton_experts import mix_rows
 from disagg_kernels.quantized import hopper_four_bit, hopper_fp8, triton
 from disagg_kernels.quantized.matrix import Quantized
-from disagg_kernels.quantized.triton_round import rounded
+from disagg_kernels.triton_rounding import rounded
 
 # Up to these, fp8 products are bound by reading the weights, and the inputs stay in 16 bits.
 FEW_TOKENS, FEW_PAIRS_PER_EXPERT = 64, 16

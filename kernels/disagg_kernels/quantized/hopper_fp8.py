@@ -10,8 +10,8 @@ from disagg_kernels.cuda_program import CudaProgram, TensorMap, addresses, struc
 from disagg_kernels.moe import Limit, hopper_activation
 from disagg_kernels.moe.hopper_sort import LAYOUT, ROW_MULTIPLE, SortedPairs
 from disagg_kernels.quantized.matrix import Quantized
-from disagg_kernels.quantized.triton_round import new_scales
 from disagg_kernels.triton_common import multiprocessors
+from disagg_kernels.triton_rounding import new_scales
 
 DEPTH = 128  # the columns of a pipeline stage, and of a block of scales
 

@@ -5,7 +5,7 @@
 // up in fp32. The tensor cores meanwhile serve the other warpgroup.
 
 constexpr int SUMS = ROWS / 2;  // sum 4j + 2r + c is of token 8r + lane / 4, and row 8j + 2 (lane % 4) + c
-constexpr float E4M3_MAX = 448, LEAST_SCALE = 0x1p-100f;  // as in triton_round.py
+constexpr float E4M3_MAX = 448, LEAST_SCALE = 0x1p-100f;  // as in triton_rounding.py
 
 struct Place {
   int warpgroup, warp, lane;  // the warp within its warpgroup

@@ -9,8 +9,8 @@ from disagg_kernels.moe.triton_experts import combine, sort_pairs, swiglu
 from disagg_kernels.quantized.matrix import Quantized
 from disagg_kernels.quantized.tilings import Tiling, choose, tables_for
 from disagg_kernels.quantized.triton_product import expert_product, linear_product
-from disagg_kernels.quantized.triton_round import rounded
 from disagg_kernels.targets import Target
+from disagg_kernels.triton_rounding import rounded
 
 LEAST_SPLIT_COLUMNS = 512
 
