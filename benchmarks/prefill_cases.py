@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ from disagg_kernels.conv import conv
 from disagg_kernels.hyper_connections import Connection, Mixing, Written, hyper_read
 from disagg_kernels.norm import gated_norm
 from disagg_kernels.rope import Rotation, rope_cache_write
+from disagg_kernels.rounding import plain
 
 TOKENS, HISTORY, DIM = 8192, 24576, 128
 KDA_CASES = {
@@ -101,7 +103,7 @@ def _gqa(ours: Kernels, cached: int) -> Row:
 
     def run(kernels: Kernels) -> Tensor:
         op = kernels.bind(attention.gqa_prefill, dtype=q.dtype, key_dim=DIM, value_dim=DIM)
-        return op(q, k[cached:], v[cached:], cache, sequences, DIM**-0.5)
+        return plain(op(q, k[cached:], v[cached:], cache, sequences, DIM**-0.5))
 
     return _attention(ours, run, q, k, v)
 
@@ -117,7 +119,7 @@ def _mla(ours: Kernels, cached: int) -> Row:
     def run(kernels: Kernels) -> Tensor:
         widths = dict(key_dim=192, value_dim=DIM, shared=64)
         op = kernels.bind(mla.dense_mla_prefill, dtype=q.dtype, **widths)
-        return op(q, cache, expansion, sequences, 192**-0.5)
+        return plain(op(q, cache, expansion, sequences, 192**-0.5))
 
     return _attention(ours, run, q, k, v)
 
@@ -183,7 +185,7 @@ def _gated_norm(ours: Kernels) -> Row:
     (x, gate), weight = randn(2, TOKENS, 64, DIM), randn(DIM)
 
     def run(kernels: Kernels, x: Tensor) -> Tensor:
-        return kernels.bind(gated_norm)(x, gate, weight, 1e-5)
+        return plain(kernels.bind(gated_norm)(x, gate, weight, 1e-5))
 
     return _bound_by_memory(ours, "gated_norm", 3 * x.nbytes, run, x)
 
@@ -195,7 +197,7 @@ def _hyper_read(ours: Kernels, tokens: int) -> Row:
         randn(24, 4 * 4096) / 128, randn(24).float(), randn(3).float(), 1e-6, 20
     )
 
-    def bound(kernels: Kernels) -> Callable[..., tuple[Tensor, Mixing]]:
+    def bound(kernels: Kernels) -> Callable[..., tuple[Any, Mixing]]:
         op = kernels.bind(hyper_read, dtype=streams.dtype, streams=4, hidden=4096)
         return partial(op, streams.clone(), connection, weight, 1e-5)
 

@@ -22,6 +22,7 @@ from disagg_kernels.moe.triton_experts import mix_rows
 from disagg_kernels.packing import E4M3
 from disagg_kernels.quantized import hopper_fp8, quantised_experts, quantised_linear, reference
 from disagg_kernels.quantized.matrix import Quantized
+from disagg_kernels.rounding import Rounded
 from disagg_kernels.triton_rounding import rounded
 
 BF16, TOKENS = torch.bfloat16, (256, 2048, 8192)
@@ -67,7 +68,7 @@ def _linear(peers: Peers | None, kind: str, name: str, tokens: int) -> Row:
     """The Hopper kernel alone: neither side's time includes the rounding."""
     matrix = random_matrix(kind, *(LINEARS | CHANNEL_LINEARS)[name])
     x = randn(tokens, matrix.shape[1])
-    source = rounded(x, matrix.block[1], E4M3, by_block=True)
+    source = rounded(x, matrix.block[1], E4M3)
     expected, call = (
         F.linear(x, matrix.dequantized(BF16)),
         partial(hopper_fp8.product, source, matrix),
@@ -83,11 +84,13 @@ def _linear(peers: Peers | None, kind: str, name: str, tokens: int) -> Row:
         error,
     )
 
+    theirs = _by_block(source)
+
     def peer() -> Tensor:
         if peers and kind == "block":
-            peers.deep_gemm().fp8_gemm_nt(source, matrix[:2], out := torch.empty_like(expected))
+            peers.deep_gemm().fp8_gemm_nt(theirs, matrix[:2], out := torch.empty_like(expected))
             return out
-        operands = source[0], matrix.values.T, source[1], matrix.scales.T
+        operands = source.values, matrix.values.T, source.scales, matrix.scales.T
         return torch._scaled_mm(*operands, out_dtype=BF16, use_fast_accum=True)
 
     if kind == "block" and not peers:
@@ -95,6 +98,11 @@ def _linear(peers: Peers | None, kind: str, name: str, tokens: int) -> Row:
     error = checked_error((peer(), expected), most=ROUNDED_LINEAR_ERROR)
     name = "DeepGEMM" if kind == "block" else "torch"
     return row._replace(peer=name, peer_us=microseconds(peer), peer_error=error)
+
+
+def _by_block(x: Rounded) -> tuple[Tensor, Tensor]:
+    """With each block's scales together, or DeepGEMM would transpose them itself."""
+    return x.values, x.scales.T.contiguous().T
 
 
 def _few_tokens(ours: Kernels, tokens: int) -> Row:
@@ -152,10 +160,10 @@ def _fp8_experts(ours: Kernels, peers: Peers | None, name: str, tokens: int) -> 
     owners = chosen.new_full((len(chosen) + int(padding.sum()),), -1).index_put_((rows,), chosen)
     out, peer_us = x.new_zeros(len(owners), hidden).index_put_((rows,), x[order // ACTIVE]), 0.0
     for stack, gated in zip(stacks, (False, True), strict=True):
-        source = rounded(out, 128, E4M3, gated=gated, by_block=True)
+        source = rounded(out, 128, E4M3, gated=gated)
         out = x.new_zeros(len(owners), stack.shape[1])
         product = peers.deep_gemm().m_grouped_fp8_gemm_nt_contiguous
-        peer_us += microseconds(partial(product, source, stack[:2], out, owners))
+        peer_us += microseconds(partial(product, _by_block(source), stack[:2], out, owners))
     mixed = mix_rows(out, rows[order.argsort()].view(experts.shape).int(), weights, None)
     error = _experts_error(mixed, routed, stacks)
     return row._replace(peer="DeepGEMM", peer_us=peer_us, peer_error=error)

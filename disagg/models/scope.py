@@ -14,11 +14,11 @@ from torch import Tensor
 
 from disagg.distributed.tensor_parallel import ONE_RANK, Ranks, Share
 from disagg.kv_cache.format import CacheFormat
-from disagg.models.layers.linear import Linear, Projection, SideBySide
+from disagg.models.layers.linear import Bound, Linear, Projection, SideBySide
 from disagg.models.quantization.matrices import can_merge, in_fp8, merged, share_of
 from disagg_kernels.backends import Kernels
 from disagg_kernels.operation import Operation, P, R
-from disagg_kernels.quantized import quantised_linear
+from disagg_kernels.quantized import quantised_linear, rounding
 from disagg_kernels.quantized.matrix import Quantized
 
 META = torch.device("meta")
@@ -86,6 +86,9 @@ class Scope:
         backend, and are the arguments of its probe in the self-check."""
         return self.kernels.bind(op, dtype=self.dtype, **traits)
 
+    def backend(self, op: Operation[P, R], **traits: Any) -> str:
+        return self.kernels.choose(op, dtype=self.dtype, **traits).backend
+
     def has(self, name: str) -> bool:
         return self.source.has(self.prefix + name)
 
@@ -143,7 +146,6 @@ class Scope:
     def _product(self, matrix: Tensor | Quantized, bias: Tensor | None) -> Projection:
         if isinstance(matrix, Tensor):
             return Linear(matrix, bias)
-        product = self.bind(
-            quantised_linear, weights=(matrix,), four_bit=matrix.four_bit, biased=bias is not None
-        )
-        return partial(product, matrix=matrix, bias=bias)
+        traits = dict(weights=(matrix,), four_bit=matrix.four_bit, biased=bias is not None)
+        product = partial(self.bind(quantised_linear, **traits), matrix=matrix, bias=bias)
+        return Bound(product, rounding(self.backend(quantised_linear, **traits), matrix))

@@ -34,7 +34,7 @@ class FixedPageTable:
         own = itemgetter(*slots, -1)  # with one more, so that it always gives a tuple
         replaced = map(is_not, lists, own(self._lists))
         changed = map(or_, replaced, map(ne, map(len, lists), own(self._counts)))
-        places = [np.zeros(0, np.int32)]
+        places: list[np.ndarray] = [np.zeros(0, np.int32)]
         for slot, pages in list(compress(zip(slots, lists, strict=True), changed)):
             first = self._counts[slot] if pages is self._lists[slot] else 0
             count, end = len(pages), max(len(pages), self._counts[slot])

@@ -11,6 +11,14 @@ DEVICE void unpack_words(u32* words, uint4 packed) {
 
 DEVICE int warp_sum(int x) { return __reduce_add_sync(ALL_LANES, x); }
 
+DEVICE float largest_of_four_lanes(float x) {
+  x = max_keeping_nan(x, __shfl_xor_sync(ALL_LANES, x, 1));
+  return max_keeping_nan(x, __shfl_xor_sync(ALL_LANES, x, 2));
+}
+
+// Of activations whose largest size is this, as in triton_rounding.py.
+DEVICE float e4m3_scale(float largest) { return max_keeping_nan(largest * (1 / 448.0f), 0x1p-100f); }
+
 // This lane's included.
 DEVICE int warp_prefix_sum(int x) {
 #pragma unroll

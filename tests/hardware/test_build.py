@@ -61,7 +61,7 @@ def test_every_kernel_compiles_and_fits(target, compiled, pytestconfig):
     result = compiled("compile_survey", target, "bfloat16", *others)
     assert too_large(result["variants"], target) == []
     unused = {"_round"} if target in ("sm_80", "gfx90a") else set()  # they multiply no fp8
-    unused |= set() if target == "sm_90" else {"_unpack"}  # the Hopper form of sparse_mla has it
+    unused |= set() if target == "sm_90" else {"_unpack", "_expand"}  # for the Hopper forms
     kernels = {v["kernel"] for v in result["variants"]}
     assert kernels == launched_kernels(pytestconfig.rootpath) - unused
     assert [m for m in result["modules"] if re.search("hopper|cudnn|cuda_program|nvrtc", m)] == []

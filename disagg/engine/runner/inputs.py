@@ -54,7 +54,7 @@ class TokenTable:
             rows = rows[np.repeat(list(map(bool, decodes.draws)), width)]
             slots = slots[rows]
         if chunks := plan[count:]:
-            parts = numbers, np.zeros(width * padding, np.int32), *(w.tokens for w in chunks)
+            parts = [numbers, np.zeros(width * padding, int), *(np.array(w.tokens) for w in chunks)]
             numbers, after = np.concatenate(parts), np.cumsum(list(map(len, parts)))[2:]
             sampled = [bool(w.draw) for w in chunks]
             ends, rows = np.append(ends, after), np.append(rows, after[sampled] - 1)

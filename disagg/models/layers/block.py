@@ -13,12 +13,14 @@ from disagg.models.layers.residual import HyperConnection, Residual, SublayerInp
 from disagg.models.scope import Scope
 from disagg.models.step import Step
 from disagg_kernels.hyper_connections import Connection, hyper_read, hyper_write
+from disagg_kernels.rounding import Activations
 
 
 class Attention(Protocol):
     parts: list[CachePart]
+    rounding: int | None  # of its first projection
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor: ...
+    def __call__(self, x: Activations, step: Step) -> Tensor: ...
 
 
 class Block:
@@ -29,28 +31,36 @@ class Block:
         hidden, eps = config.count("hidden_size"), config.number("rms_norm_eps")
         self._before_attention, self._before_mlp = (
             SublayerInput(
-                RmsNorm(scope.at(norm), hidden, eps), self._connection(scope, config, name)
+                RmsNorm(scope.at(norm), hidden, eps, rounding=rounding),
+                self._connection(scope, config, name, rounding),
             )
-            for norm, name in (("input_layernorm", "attn"), ("post_attention_layernorm", "ffn"))
+            for norm, name, rounding in (
+                ("input_layernorm", "attn", attention.rounding),
+                ("post_attention_layernorm", "ffn", mlp.rounding),
+            )
         )
 
     def __call__(self, residual: Residual, step: Step, wanted: Tensor | None = None) -> None:
         """Runs the layer. Every token reaches the KV cache; only the `wanted` rows go on."""
         rows, mlp = step.rows, self._mlp
-        x = rows.gather(residual.read(self._before_attention))
+        x = rows.gather_input(residual.read(self._before_attention))
         residual.write(rows.reduce(self.attention(x, step)))
         if wanted is not None:
             residual.keep(wanted)
         if wanted is None or len(wanted):
-            x = rows.gather(residual.read(self._before_mlp))
+            x = rows.gather_input(residual.read(self._before_mlp))
             residual.write(rows.reduce(mlp(x, rows.spare) if isinstance(mlp, Moe) else mlp(x)))
 
-    def _connection(self, scope: Scope, config: Fields, name: str) -> HyperConnection | None:
+    def _connection(
+        self, scope: Scope, config: Fields, name: str, rounding: int | None
+    ) -> HyperConnection | None:
         return None
 
 
 class HyperBlock(Block):
-    def _connection(self, scope: Scope, config: Fields, name: str) -> HyperConnection:
+    def _connection(
+        self, scope: Scope, config: Fields, name: str, rounding: int | None
+    ) -> HyperConnection:
         streams = config.count("hc_mult")
         logits, hidden = streams * (streams + 2), config.count("hidden_size")
         rounds = config.count("hc_sinkhorn_iters")
@@ -61,7 +71,9 @@ class HyperBlock(Block):
             config.number("hc_eps"),
             rounds,
         )
-        read = scope.bind(hyper_read, streams=streams, hidden=hidden, rounds=rounds)
+        read = scope.bind(
+            hyper_read, streams=streams, hidden=hidden, rounds=rounds, rounding=rounding
+        )
         return HyperConnection(
             weights, read, scope.bind(hyper_write, streams=streams, hidden=hidden)
         )

@@ -1,17 +1,18 @@
 """Loads this rank's routed experts of a layer, stacked: whole ones, or a shard of each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor
 
 from disagg.common.errors import ModelError
 from disagg.distributed.tensor_parallel import Share
+from disagg.models.layers.linear import Bound
 from disagg.models.quantization.matrices import can_merge, merged
 from disagg.models.scope import Scope
 from disagg_kernels.moe import Limit, moe_experts
 from disagg_kernels.operation import Operation
-from disagg_kernels.quantized import quantised_experts
+from disagg_kernels.quantized import quantised_experts, rounding
 from disagg_kernels.quantized.matrix import Quantized
 
 _NAMES, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
@@ -19,7 +20,7 @@ _NAMES, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
 def load_experts(
     scope: Scope, held: range, hidden: int, share: Share, limit: Limit, active: int
-) -> Callable[..., Tensor]:
+) -> Bound:
     """A function of x, the `active` chosen experts, their weights and `addend`."""
     gate, up, down = _NUMBERED if scope.has("0.w1") else _NAMES
     first = _stacked(scope, held, (gate, up), share, hidden)
@@ -32,9 +33,10 @@ def load_experts(
         traits["four_bit"] = first.four_bit and second.four_bit
     elif type(first) is not type(second):
         raise _unlike(scope, 0, down)
-    mix, choice = scope.bind(op, **traits), scope.kernels.choose(op, dtype=scope.dtype, **traits)
-    first, second = (op.arranged(choice.backend, matrix) for matrix in (first, second))
-    return partial(mix, gate_up=first, down=second, limit=limit)
+    mix, backend = scope.bind(op, **traits), scope.backend(op, **traits)
+    block = rounding(backend, first) if isinstance(first, Quantized) else None
+    first, second = (op.arranged(backend, matrix) for matrix in (first, second))
+    return Bound(partial(mix, gate_up=first, down=second, limit=limit), block)
 
 
 def _stacked(

@@ -9,10 +9,11 @@ from disagg.kv_cache.parts import CachePart
 from disagg.models.fields import Fields
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
-from disagg.models.step import Step, join_phases
+from disagg.models.step import Step
 from disagg_kernels.attention import GqaCache, gqa_decode, gqa_prefill
 from disagg_kernels.packing import SHRINK
 from disagg_kernels.rope import gqa_cache_write
+from disagg_kernels.rounding import Activations, join_heads
 
 
 def head_width(config: Fields) -> int:
@@ -43,7 +44,6 @@ class Gqa:
         bias = config.flag("attention_bias", False)
         self._layer = scope.layer
         traits = dict(heads=queries.count, kv_heads=keys.count, key_dim=dim, stored=stored)
-        self._prefill = scope.bind(gqa_prefill, value_dim=dim, **traits)
         self._write = scope.bind(gqa_cache_write, **traits)
         self._decode = scope.bind(gqa_decode, **traits)
         self._heads, self._dim = [queries.count, keys.count, keys.count], dim
@@ -51,6 +51,8 @@ class Gqa:
             hidden, bias=bias, q_proj=queries * dim, k_proj=keys * dim, v_proj=keys * dim
         )
         self._output = scope.linear(queries * dim, bias=bias, o_proj=hidden)
+        self.rounding, rounding = self._qkv.rounding, self._output.rounding
+        self._prefill = scope.bind(gqa_prefill, value_dim=dim, rounding=rounding, **traits)
         self._norms = [
             RmsNorm(scope.at(name), dim, config.number("rms_norm_eps"), share.count)
             for name, share in ((("q_norm", queries), ("k_norm", keys)) if head_norms else ())
@@ -61,7 +63,7 @@ class Gqa:
             for name in ("keys", "values")
         ]
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Activations, step: Step) -> Tensor:
         batch, scale = step.batch, self._dim**-0.5
         keys, values = (step.cache.of(part, self._layer) for part in self.parts)
         cache = GqaCache(keys, values, *self._cache_scales)
@@ -70,10 +72,11 @@ class Gqa:
             q, k = self._norms[0](q), self._norms[1](k)
         assert step.rotation
         q = self._write(q, k, v, step.rotation, cache, batch.cache_rows)
-        outputs = []
+        outputs: list[Activations] = []
         if batch.decode:
             outputs.append(self._decode(q[batch.decode.tokens], cache, batch.decode, scale))
         if batch.prefill:
             t = batch.prefill.tokens
-            outputs.append(self._prefill(q[t], k[t], v[t], cache, batch.prefill, scale))
-        return self._output(join_phases(outputs).flatten(1))
+            chunks = q[t], k[t], v[t], cache, batch.prefill
+            outputs.append(self._prefill(*chunks, scale, self._output.rounding))
+        return self._output(join_heads(outputs))

@@ -14,6 +14,7 @@ from disagg.models.scope import Scope
 from disagg.models.step import Step, join_phases
 from disagg_kernels.indexer import Pooling, Selection, index_cache_write, index_select
 from disagg_kernels.rope import Rotation, rope
+from disagg_kernels.rounding import Activations, plain
 
 
 def own_indexers(config: Fields, sparse: list[bool]) -> list[bool]:
@@ -74,7 +75,7 @@ class Indexer:
             shape = 2, self._pool, dim
             self.parts.append(CachePart("index_pending", shape, scope.dtype, None, saved_from=1))
 
-    def __call__(self, x: Tensor, query_latent: Tensor, step: Step) -> Selection:
+    def __call__(self, x: Tensor, query_latent: Activations, step: Step) -> Selection:
         cache, *pending = (step.cache.of(part, self._layer) for part in self.parts)
         scales = pending.pop(0) if self._scales else None
         keys = F.layer_norm(self._key(x), cache.shape[2:], *self._key_norm, eps=1e-6)
@@ -97,7 +98,7 @@ class Indexer:
             def own(rows: Tensor) -> Tensor:
                 return torch.cat([rows[sequences.tokens] for sequences in phases])
 
-            x, query_latent = own(x), own(query_latent)
+            x, query_latent = own(x), own(plain(query_latent))
             rotation = rotation and Rotation(own(rotation.cos), own(rotation.sin), self._pairs)
         q = self._query(query_latent).view(len(x), -1, keys.shape[1])
         if rotation:

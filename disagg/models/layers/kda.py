@@ -16,6 +16,7 @@ from disagg.models.step import Step
 from disagg_kernels.conv import conv
 from disagg_kernels.kda import Decay, kda_decode, kda_prefill
 from disagg_kernels.norm import gated_norm
+from disagg_kernels.rounding import Activations, Rounded, join_heads
 
 
 class Kda:
@@ -36,7 +37,6 @@ class Kda:
         self._prefill = scope.bind(kda_prefill, lower_bound=lower_bound, **traits)
         self._decode = scope.bind(kda_decode, lower_bound=lower_bound, taps=taps, **traits)
         self._convolve = scope.bind(conv, channels=3 * width.count, taps=taps)
-        self._gated_norm = scope.bind(gated_norm, **traits)
         self._splits = [3 * width.count, dim, width.count if full_gate else dim, heads.whole]
         self._heads = heads.slice
         gate: dict[str, int | Share] = {"g_proj": width} if full_gate else {"g_a_proj": dim}
@@ -65,6 +65,8 @@ class Kda:
         )
         self._norm, self._eps = scope.tensor("o_norm.weight", dim), config.number("rms_norm_eps")
         self._output = scope.linear(width, o_proj=hidden)
+        self._gated_norm = scope.bind(gated_norm, rounding=self._output.rounding, **traits)
+        self.rounding = self._input.rounding
         state, history = (heads.whole, dim, dim), (taps - 1, 3, heads.whole, dim)
         self.parts = [
             CachePart("kda_state", state, torch.float32, None, split_axis=0, saved_from=1),
@@ -73,7 +75,7 @@ class Kda:
             ),
         ]
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Activations, step: Step) -> Tensor:
         head_shape = self._decay.bias.shape
         states, history = (step.cache.of(part, self._layer) for part in self.parts)
         history = history.flatten(2)
@@ -124,7 +126,9 @@ class Kda:
                 checkpoint_offsets=snapshots.offsets if snapshots else None,
                 checkpoint_state_indices=snapshots.states if snapshots else None,
             )
-            self._gated_norm(out[t], gate[t], self._norm, self._eps)
+            normed = self._gated_norm(out[t], gate[t], self._norm, self._eps, self._output.rounding)
+            if isinstance(normed, Rounded):
+                return self._output(join_heads([out[: t.start], normed] if decode else [normed]))
         return self._output(out.flatten(1))
 
 

@@ -1,15 +1,34 @@
 """A projection: plain, quantized, or several of those side by side."""
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Projection = Callable[[Tensor], Tensor]
+from disagg_kernels.rounding import Activations, plain
+
+
+class Projection(Protocol):
+    rounding: int | None  # the columns that share a scale, if it takes inputs rounded to fp8
+
+    def __call__(self, x: Activations) -> Tensor: ...
+
+
+class Bound:
+    """A kernel operation with its weights."""
+
+    def __init__(self, run: Callable[..., Tensor], rounding: int | None = None) -> None:
+        self._run, self.rounding = run, rounding
+
+    def __call__(self, x: Activations, *others: Tensor, **named: Tensor | None) -> Tensor:
+        return self._run(x if self.rounding else plain(x), *others, **named)
 
 
 class Linear:
+    rounding: int | None = None
+
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         # A CPU decodes as fast as it reads weights. FBGEMM holds them in fp16 and computes in fp32.
         self._packed = _packs_without_loss(weight)
@@ -18,7 +37,8 @@ class Linear:
         )
         self._bias = bias
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Activations) -> Tensor:
+        x = plain(x)
         if self._packed:
             return torch.ops.quantized.linear_dynamic_fp16(x, self._weight)
         return F.linear(x, self._weight, self._bias)
@@ -35,8 +55,9 @@ class SideBySide:
 
     def __init__(self, projections: Sequence[Projection]) -> None:
         self._projections = projections
+        self.rounding = next(filter(None, (each.rounding for each in projections)), None)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Activations) -> Tensor:
         return torch.cat([project(x) for project in self._projections], 1)
 
 

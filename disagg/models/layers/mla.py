@@ -13,9 +13,10 @@ from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
 from disagg.models.step import Step, join_phases
 from disagg_kernels.indexer import Selection
-from disagg_kernels.mla import dense_mla_decode, dense_mla_prefill, sparse_mla
+from disagg_kernels.mla import dense_mla_decode, dense_mla_prefill, expand_latents, sparse_mla
 from disagg_kernels.packing import record_bytes
 from disagg_kernels.rope import rope_cache_write
+from disagg_kernels.rounding import Activations, join_heads, plain
 
 
 class Mla:
@@ -47,6 +48,12 @@ class Mla:
         self._scales = scope.cache_format.scales
         traits = dict(heads=heads.count, rank=rank, shared=shared, scales=self._scales)
         self._write = scope.bind(rope_cache_write, key_dim=nope + shared, pairs=pairs, **traits)
+        self._gate = scope.linear(hidden, g_proj=heads * value) if gated else None
+        self._output = scope.linear(heads * value, o_proj=hidden)
+        self._rounding = rounding = None if gated else self._output.rounding
+        self._expand_latents = scope.bind(
+            expand_latents, heads=heads.count, rank=rank, value_dim=value, rounding=rounding
+        )
         if selected:
             self._attend_selected = scope.bind(sparse_mla, **traits)
             if scope.ranks.size > 1:
@@ -54,7 +61,11 @@ class Mla:
         else:
             self._decode = scope.bind(dense_mla_decode, **traits)
             self._prefill = scope.bind(
-                dense_mla_prefill, key_dim=nope + shared, value_dim=value, **traits
+                dense_mla_prefill,
+                key_dim=nope + shared,
+                value_dim=value,
+                rounding=rounding,
+                **traits,
             )
 
         queries, self._query = heads * (nope + shared), None
@@ -65,14 +76,15 @@ class Mla:
             q_rank = config.count("q_lora_rank")
             self._input = scope.linear(hidden, q_a_proj=q_rank, kv_a_proj_with_mqa=rank + shared)
             self._splits = [q_rank, rank, shared]
-            self._query_norm = RmsNorm(scope.at("q_a_layernorm"), q_rank, latent_eps)
             self._query = scope.linear(q_rank, q_b_proj=queries)
+            self._query_norm = RmsNorm(
+                scope.at("q_a_layernorm"), q_rank, latent_eps, rounding=self._query.rounding
+            )
         self._latent_norm = RmsNorm(scope.at("kv_a_layernorm"), rank, latent_eps)
         expansion = scope.plain_matrix("kv_b_proj", heads * (nope + value), rank)
         self._expansion = expansion.view(heads.count, nope + value, rank)
         self._to_key, self._to_value = self._expansion.split([nope, value], 1)
-        self._gate = scope.linear(hidden, g_proj=heads * value) if gated else None
-        self._output = scope.linear(heads * value, o_proj=hidden)
+        self.rounding = self._input.rounding
         width, stored = rank + shared, scope.dtype
         if self._scales:
             if rank % 4:
@@ -83,15 +95,15 @@ class Mla:
         self._host_cache = HostCacheReader(scope, self._latents, bool(indexer)) if on_host else None
         self.parts = [self._latents, *(indexer.parts if indexer else ())]
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Activations, step: Step) -> Tensor:
         batch, scale = step.batch, self._scale
         cache, heads = step.cache.of(self._latents, self._layer), len(self._expansion)
         q, latent, shared_key = self._input(x).split(self._splits, 1)
         if self._query:
-            query_latent = self._query_norm(q)
+            query_latent = self._query_norm.for_projection(q)
             q = self._query(query_latent)
             if self._indexer:
-                step.selection = self._indexer(x, query_latent, step)
+                step.selection = self._indexer(plain(x), query_latent, step)
         q = self._write(
             q.unflatten(1, (heads, -1)),
             self._latent_norm(latent),
@@ -103,7 +115,7 @@ class Mla:
         )
 
         if self._sparse and step.split:
-            return self._project(self._expand(self._attend_split(q, cache, step)), x)
+            return self._project([self._expand(self._attend_split(q, cache, step))], x)
         if self._sparse:
             assert step.selection
             absorbed, attend = self._absorb(q), self._attend_selected
@@ -114,16 +126,16 @@ class Mla:
                 ]
             else:
                 outputs = [attend(*absorbed, cache, step.selection, scale, batch.prefill)]
-            return self._project(self._expand(join_phases(outputs)), x)
-        outputs = []
+            return self._project([self._expand(join_phases(outputs))], x)
+        values: list[Activations] = []
         if batch.decode:
             absorbed = self._absorb(q[batch.decode.tokens])
             mixed = self._decode(*absorbed, cache, batch.decode, scale)
-            outputs.append(self._expand(mixed))
+            values.append(self._expand_latents(mixed, self._to_value))
         if batch.prefill:
-            t = batch.prefill.tokens
-            outputs.append(self._prefill(q[t], cache, self._expansion, batch.prefill, scale))
-        return self._project(join_phases(outputs), x)
+            chunks = q[batch.prefill.tokens], cache, self._expansion, batch.prefill
+            values.append(self._prefill(*chunks, scale, self._rounding))
+        return self._project(values, x)
 
     def _attend_split(self, q: Tensor, cache: Tensor, step: Step) -> Tensor:
         """Sparse attention in which this rank has all heads of some prefill tokens. Decodes stay
@@ -142,16 +154,14 @@ class Mla:
         mixed = self._attend_all_heads(latent, shared, cache, own, self._scale, chunks)
         return join_phases([*outputs, split.to_heads(mixed)])
 
-    def _project(self, values: Tensor, x: Tensor) -> Tensor:
-        values = values.flatten(1)
-        return self._output(self._gate(x).sigmoid_().mul_(values) if self._gate else values)
+    def _project(self, phases: list[Activations], x: Activations) -> Tensor:
+        values = join_heads(phases)
+        return self._output(self._gate(x).sigmoid_().mul_(plain(values)) if self._gate else values)
 
     def _absorb(self, q: Tensor) -> tuple[Tensor, Tensor]:
         """Queries [T, H, rank] that meet latents directly, and their part for the shared key."""
         absorbed = torch.bmm(q[..., : self._nope].transpose(0, 1), self._to_key)
         return absorbed.transpose(0, 1), q[..., self._nope :]
 
-    def _expand(self, latents: Tensor) -> Tensor:
-        out = latents.new_empty(len(latents), *self._to_value.shape[:2])
-        torch.bmm(latents.transpose(0, 1), self._to_value.mT, out=out.transpose(0, 1))
-        return out
+    def _expand(self, latents: Tensor) -> Activations:
+        return self._expand_latents(latents.contiguous(), self._to_value, self._rounding)

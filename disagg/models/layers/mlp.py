@@ -9,14 +9,15 @@ from disagg.distributed.dispatch import AllGatherDispatcher, Dispatcher, Routed
 from disagg.distributed.tensor_parallel import Share
 from disagg.models.fields import Fields
 from disagg.models.layers.experts import load_experts
-from disagg.models.layers.linear import Linear, Projection
+from disagg.models.layers.linear import Bound, Linear, Projection
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.quantization.matrices import can_merge, merged
 from disagg.models.scope import Scope
 from disagg.models.step import join_phases
 from disagg_kernels.moe import Limit, Routing, moe_route, swiglu
-from disagg_kernels.quantized import quantised_mlp
+from disagg_kernels.quantized import quantised_mlp, rounding
 from disagg_kernels.quantized.matrix import Quantized
+from disagg_kernels.rounding import Activations, plain
 
 # All data-parallel groups' tokens reach the experts, whose scratch memory grows with them.
 SLAB_TOKENS = 16384
@@ -32,8 +33,9 @@ class Mlp:
             self._swiglu, self._limit = scope.bind(swiglu, width=share.count, limit=limit), limit
             self._gate_up = scope.linear(hidden, bias=bias, gate_proj=share, up_proj=share)
             self._down = scope.linear(share, bias=bias, down_proj=hidden)
+        self.rounding = (self._run or self._gate_up).rounding
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Activations) -> Tensor:
         if self._run:
             return self._run(x)
         return self._down(self._swiglu(self._gate_up(x), self._limit))
@@ -63,22 +65,25 @@ class Moe:
         self._dispatcher: Dispatcher = AllGatherDispatcher(self._groups, own)
         shared = width * config.count("n_shared_experts", 1, least=0)
         self._shared = Mlp(scope.at("shared_experts"), hidden, shared, limit) if shared else None
+        self.rounding = self._shared.rounding if self._shared else self._experts.rounding
 
-    def __call__(self, x: Tensor, spare_rows: int = 0) -> Tensor:
+    def __call__(self, given: Activations, spare_rows: int = 0) -> Tensor:
+        x = plain(given)
         logits = self._router.to_float32(x.to(self._router_dtype))
         routed = Routed(self._expert_input(x), *self._route(logits, self._bias, self._routing))
         arrived = self._dispatcher.dispatch(routed, spare_rows)
-        shared = self._shared(x) if self._shared else None  # while the tokens travel
-        return self._mix(arrived(), len(x), shared)
+        shared = self._shared(given) if self._shared else None  # while the tokens travel
+        return self._mix(arrived(), given, shared)
 
     def _expert_input(self, x: Tensor) -> Tensor:
         return x
 
-    def _mix(self, tokens: Routed, count: int, shared: Tensor | None) -> Tensor:
+    def _mix(self, tokens: Routed, given: Activations, shared: Tensor | None) -> Tensor:
         if self._groups.size == 1:
-            return self._experts(*tokens, addend=shared)
+            x = given if tokens.x is plain(given) else tokens.x
+            return self._experts(x, *tokens[1:], addend=shared)
         slabs = zip(*(column.split(SLAB_TOKENS) for column in tokens), strict=True)
-        out = self._dispatcher.combine(join_phases([self._experts(*s) for s in slabs]), count)
+        out = self._dispatcher.combine(join_phases([self._experts(*s) for s in slabs]), len(given))
         return out if shared is None else out.add_(shared)
 
 
@@ -99,8 +104,8 @@ class LatentMoe(Moe):
     def _expert_input(self, x: Tensor) -> Tensor:
         return self._down(x)
 
-    def _mix(self, tokens: Routed, count: int, shared: Tensor | None) -> Tensor:
-        mixture = self._ranks.sum(super()._mix(tokens, count, None))
+    def _mix(self, tokens: Routed, given: Activations, shared: Tensor | None) -> Tensor:
+        mixture = self._ranks.sum(super()._mix(tokens, given, None))
         if self._norm:
             mixture = self._norm(mixture)
         out = self._up(mixture[:, self._channels.slice])
@@ -130,9 +135,9 @@ def _quantized(scope: Scope, hidden: int, share: Share, limit: Limit) -> Project
     down = scope.matrix("down_proj", hidden, share)
     if not isinstance(gate_up, Quantized) or not isinstance(down, Quantized):
         return None
-    four_bit = gate_up.four_bit and down.four_bit
-    run = scope.bind(quantised_mlp, weights=(gate_up, down), four_bit=four_bit, limit=limit)
-    return partial(run, gate_up=gate_up, down=down, limit=limit)
+    traits = dict(weights=(gate_up, down), four_bit=gate_up.four_bit and down.four_bit, limit=limit)
+    run = partial(scope.bind(quantised_mlp, **traits), gate_up=gate_up, down=down, limit=limit)
+    return Bound(run, rounding(scope.backend(quantised_mlp, **traits), gate_up))
 
 
 def _routing(config: Fields, experts: int) -> Routing:

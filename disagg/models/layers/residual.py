@@ -8,13 +8,14 @@ from torch import Tensor
 
 from disagg.models.layers.norm import RmsNorm
 from disagg_kernels.hyper_connections import Connection, Mixing, Written
+from disagg_kernels.rounding import Activations
 
 
 class HyperConnection(NamedTuple):
     """One sublayer's hyper-connection weights, and the kernels that apply them."""
 
     weights: Connection
-    read: Callable[..., tuple[Tensor, Mixing]]
+    read: Callable[..., tuple[Activations, Mixing]]
     write: Callable[..., Tensor]
 
 
@@ -26,7 +27,7 @@ class SublayerInput(NamedTuple):
 
 
 class Residual(Protocol):
-    def read(self, sublayer: SublayerInput) -> Tensor: ...
+    def read(self, sublayer: SublayerInput) -> Activations: ...
 
     def write(self, output: Tensor) -> None: ...
 
@@ -48,8 +49,8 @@ class Sum:
         self._x = x
         self._output: Tensor | None = None
 
-    def read(self, sublayer: SublayerInput) -> Tensor:
-        return sublayer.norm(self._x, self._output)
+    def read(self, sublayer: SublayerInput) -> Activations:
+        return sublayer.norm.for_projection(self._x, self._output)
 
     def write(self, output: Tensor) -> None:
         self._output = output
@@ -77,12 +78,12 @@ class Streams:
         self._streams = torch.stack([x] * count, 1)
         self._written: Written | None = None
 
-    def read(self, sublayer: SublayerInput) -> Tensor:
+    def read(self, sublayer: SublayerInput) -> Activations:
         norm, connection = sublayer
         assert connection
         self._connection = connection
         x, self._mixing = connection.read(
-            self._streams, connection.weights, norm.weight, norm.eps, self._written
+            self._streams, connection.weights, norm.weight, norm.eps, self._written, norm.rounding
         )
         return x
 

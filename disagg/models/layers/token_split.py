@@ -10,6 +10,7 @@ from torch import Tensor
 
 from disagg.distributed.collectives import Axis
 from disagg_kernels.batch import Sequences, upload
+from disagg_kernels.rounding import Activations, plain
 
 # A shorter prefill is bound by its launches, of which splitting has more.
 LEAST_TOKENS = 1024
@@ -30,6 +31,10 @@ class WholeRows:
         """Every token's row, from this rank's."""
         return x
 
+    def gather_input(self, x: Activations) -> Activations:
+        """The same for a sublayer's input, which may be rounded."""
+        return x
+
     def reduce(self, x: Tensor) -> Tensor:
         """This rank's rows of the sum of the ranks' x."""
         return self._ranks.sum(x)
@@ -47,6 +52,9 @@ class SplitRows(WholeRows):
 
     def gather(self, x: Tensor) -> Tensor:
         return self._ranks.all_gather(x)[: self._tokens]
+
+    def gather_input(self, x: Activations) -> Activations:
+        return self.gather(plain(x))  # some readers need 16 bits, and those alone are sent
 
     def reduce(self, x: Tensor) -> Tensor:
         return self._ranks.reduce_scatter(self._padded(x))

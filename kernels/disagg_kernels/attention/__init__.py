@@ -5,12 +5,20 @@ from torch import Tensor
 from disagg_kernels.attention.keys import GqaCache
 from disagg_kernels.batch import Sequences
 from disagg_kernels.operation import Form, operation, require, require_dense, require_shape
+from disagg_kernels.rounding import Activations, hinted
 
 
 @operation(hopper="hopper", cudnn="cudnn", aiter="aiter", triton="triton")
 def gqa_prefill(
-    form: Form, q: Tensor, k: Tensor, v: Tensor, cache: GqaCache, sequences: Sequences, scale: float
-) -> Tensor:
+    form: Form,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: GqaCache,
+    sequences: Sequences,
+    scale: float,
+    rounding: int | None = None,
+) -> Activations:
     """Causal attention for prefill chunks.
 
     q [T, H, d] against each sequence's cached history and this chunk's own k and v.
@@ -18,7 +26,7 @@ def gqa_prefill(
     _check(q, cache, sequences)
     require_shape("k", k, len(q), *cache.keys.shape[2:])
     require_shape("v", v, *k.shape)
-    return form(q, k, v, cache, sequences, scale)
+    return hinted(form, rounding, len(q))(q, k, v, cache, sequences, scale)
 
 
 @operation(triton="triton")

@@ -20,7 +20,10 @@ struct Arguments {
   float* lse;  // [tokens, heads], in base 2
   const int* starts;
   int* counter;
+  u16* rounded;  // the output in e4m3, or null
+  float* scales;
   int sequences, slots, heads, group, key_count, q_head_stride, key_head_stride, value_head_stride;
+  int keeps;  // whether `out` and `lse` are written
   float scale;  // for base 2
 };
 
@@ -174,13 +177,26 @@ DEVICE void store(const Arguments& a, const Work& work, const Softmax& softmax, 
   for (int r = 0; r < 2; r++) {
     float mass = softmax.mass[r] + __shfl_xor_sync(ALL_LANES, softmax.mass[r], 1);
     mass += __shfl_xor_sync(ALL_LANES, mass, 2);
-    if (query_of(r) >= work.count) continue;
+    bool live = query_of(r) < work.count;
     i64 row = (i64)(work.first + query_of(r)) * a.heads + work.head;
-    float factor = reciprocal(mass);
-    a.lse[row] = softmax.peak[r] + log2_fast(mass);
+    float factor = reciprocal(mass), largest = 0;
+    u32 pairs[16];
+#pragma unroll
+    for (int j = 0; j < 16; j++) pairs[j] = pack_bf16(sums[4 * j + 2 * r] * factor, sums[4 * j + 2 * r + 1] * factor);
+    if (live && a.keeps) {
+      a.lse[row] = softmax.peak[r] + log2_fast(mass);
+#pragma unroll
+      for (int j = 0; j < 16; j++) ((u32*)(a.out + row * VALUE_DIM))[4 * j + threadIdx.x % 4] = pairs[j];
+    }
+    if (!a.rounded) continue;
+#pragma unroll
+    for (u32 pair : pairs) largest = max_keeping_nan(largest, max_keeping_nan(fabsf(low_bf16(pair)), fabsf(high_bf16(pair))));
+    float scale = e4m3_scale(largest_of_four_lanes(largest)), inverse = reciprocal(scale);
+    if (!live) continue;
+    a.scales[row] = scale;
 #pragma unroll
     for (int j = 0; j < 16; j++) {
-      ((u32*)(a.out + row * VALUE_DIM))[4 * j + threadIdx.x % 4] = pack_bf16(sums[4 * j + 2 * r] * factor, sums[4 * j + 2 * r + 1] * factor);
+      a.rounded[row * VALUE_DIM / 2 + 4 * j + threadIdx.x % 4] = pack_e4m3(low_bf16(pairs[j]) * inverse, high_bf16(pairs[j]) * inverse);
     }
   }
 }

@@ -16,6 +16,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from disagg_kernels.backends import Binding, obstacle
 from disagg_kernels.checks import attention, caches, copy, host_cache, kda, mlp, residuals, sampling
 from disagg_kernels.checks.draw import FEW, Draw
+from disagg_kernels.packing import E4M3, E4M3_MAX
+from disagg_kernels.rounding import Activations, Rounded
 from disagg_kernels.traits import summary
 
 # Tokens. The larger fills a block of the cudnn backend. A product has a tiling for each of several
@@ -92,8 +94,10 @@ def probe(
     return function(op.on(backend), draw, **named)
 
 
-def difference(actual: Tensor, expected: Tensor) -> float:
+def difference(actual: Activations, expected: Tensor) -> float:
     """The relative error. Integers must be equal, and so must the places that hold no number."""
+    if isinstance(actual, Rounded):
+        return _beyond_rounding(actual, expected.flatten(1))
     if actual.shape != expected.shape:
         return math.inf
     if not expected.is_floating_point():
@@ -105,6 +109,16 @@ def difference(actual: Tensor, expected: Tensor) -> float:
     gap, size = (x.masked_fill(blank, 0).norm() for x in (actual - expected, expected))
     error = float(gap / size.clamp_min(1e-30))
     return math.inf if math.isnan(error) else error
+
+
+def _beyond_rounding(actual: Rounded, expected: Tensor) -> float:
+    """The error that is left, once that of rounding the reference itself is taken from it."""
+    blocks = expected.float().unflatten(1, (actual.scales.shape[1], -1))
+    scales = blocks.abs().amax(2, keepdim=True).clamp_min(1e-20) / E4M3_MAX
+    least = difference((blocks / scales).to(E4M3).float() * scales, blocks)
+    error = difference(actual.values.float().view_as(blocks) * actual.scales[..., None], blocks)
+    unrounded = 0.0 if actual.plain is None else difference(actual.plain, expected)
+    return max(unrounded, math.sqrt(abs(error**2 - least**2)))
 
 
 def _found(name: str, backend: str, case: str, limit: float, both: Callable[[], Any]) -> Finding:

@@ -1,5 +1,7 @@
 """Self-check probes of attention and the indexer."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -8,19 +10,26 @@ from disagg_kernels.checks.draw import FEW, Draw, Paged
 from disagg_kernels.indexer import Selection
 from disagg_kernels.operation import Form
 from disagg_kernels.packing import ScaleFormat
+from disagg_kernels.rounding import Activations
 from disagg_kernels.targets import e4m3_of
 
 SHARPNESS = 2  # or attention would be so even that a wrong score changed little
 
 
 def gqa_prefill(
-    run: Form, draw: Draw, heads: int, kv_heads: int, key_dim: int, stored: torch.dtype
-) -> list[Tensor]:
+    run: Form,
+    draw: Draw,
+    heads: int,
+    kv_heads: int,
+    key_dim: int,
+    stored: torch.dtype,
+    rounding: int | None = None,
+) -> list[Activations]:
     paged = draw.prefilling()
     q, k, v = (draw.columns(paged.tokens, n, key_dim) for n in (heads, kv_heads, kv_heads))
     cache = _gqa_cache(draw, paged, kv_heads, key_dim, stored)
-    out = run(q, k, v, cache, paged.sequences, SHARPNESS * key_dim**-0.5)
-    return [*out.split(paged.sequences.lengths)]
+    call = partial(run, q, k, v, cache, paged.sequences, SHARPNESS * key_dim**-0.5)
+    return [*call().split(paged.sequences.lengths), *([call(rounding)] if rounding else [])]
 
 
 def gqa_decode(
@@ -41,12 +50,20 @@ def dense_mla_prefill(
     key_dim: int,
     value_dim: int,
     scales: ScaleFormat | None,
-) -> list[Tensor]:
+    rounding: int | None = None,
+) -> list[Activations]:
     paged = draw.prefilling()
     q, cache = draw.columns(paged.tokens, heads, key_dim), paged.latents(rank, shared, scales)
     expansion = draw.normal(heads, key_dim - shared + value_dim, rank) * rank**-0.5
-    out = run(q, cache, expansion, paged.sequences, SHARPNESS * key_dim**-0.5)
-    return [*out.split(paged.sequences.lengths)]
+    call = partial(run, q, cache, expansion, paged.sequences, SHARPNESS * key_dim**-0.5)
+    return [*call().split(paged.sequences.lengths), *([call(rounding)] if rounding else [])]
+
+
+def expand_latents(
+    run: Form, draw: Draw, heads: int, rank: int, value_dim: int, rounding: int | None
+) -> list[Activations]:
+    weights = (draw.normal(heads, 2 * value_dim, rank) * rank**-0.5)[:, value_dim:]
+    return [run(draw.normal(draw.tokens, heads, rank), weights, rounding)]
 
 
 def dense_mla_decode(

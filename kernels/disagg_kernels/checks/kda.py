@@ -6,6 +6,7 @@ from torch import Tensor
 from disagg_kernels.checks.draw import Draw
 from disagg_kernels.kda import Decay
 from disagg_kernels.operation import Form
+from disagg_kernels.rounding import Activations
 
 EPS = 1e-5
 
@@ -17,9 +18,11 @@ def conv(run: Form, draw: Draw, channels: int, taps: int) -> list[Tensor]:
     return [run(x, draw.fp32(taps, channels), history, paged.sequences), history[:2]]
 
 
-def gated_norm(run: Form, draw: Draw, heads: int, head_dim: int) -> list[Tensor]:
+def gated_norm(
+    run: Form, draw: Draw, heads: int, head_dim: int, rounding: int | None = None
+) -> list[Activations]:
     x, gate = draw.normal(draw.tokens, heads, head_dim), draw.columns(draw.tokens, heads, head_dim)
-    return [run(x, gate, draw.normal(head_dim), EPS)]
+    return [run(x, gate, draw.normal(head_dim), EPS, rounding)]
 
 
 def kda_prefill(

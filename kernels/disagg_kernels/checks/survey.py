@@ -41,6 +41,7 @@ def survey(device: torch.device, dtype: torch.dtype) -> Iterator[Use]:
         uses += _paged(target.e4m3, "arbitrary_fp32")
         for block in ((128, 128), (1, None)):
             uses += _products(E4M3, torch.float32, block)
+    uses += _before_products(128 if target.name == "sm_90" and dtype == torch.bfloat16 else None)
     stacks = tuple(torch.empty(shape, dtype=dtype, device="meta") for shape in _stack_shapes())
     uses.append((moe.moe_experts, dict(weights=stacks, active=2, limit=None)))
     return ((op, dict(dtype=dtype, **traits)) for op, traits in uses)
@@ -52,15 +53,23 @@ def _without_pages() -> Iterator[Use]:
         yield kda.kda_prefill, dict(heads, lower_bound=bound)
         yield kda.kda_decode, dict(heads, lower_bound=bound, taps=4)
     yield conv.conv, dict(channels=3 * 16 * 128, taps=4)
-    yield norm.gated_norm, heads
-    yield norm.rms_norm, dict(heads=1, width=7168)
     yield rope.rope, dict(heads=64, head_dim=128, rotated=64, pairs=False)
-    yield hyper_connections.hyper_read, dict(streams=4, hidden=4096, rounds=20)
     yield hyper_connections.hyper_write, dict(streams=4, hidden=4096)
     yield attention_residuals.depth_read, dict(hidden=7168)
     yield moe.swiglu, dict(width=2048, limit=10.0)
     yield moe.moe_route, dict(experts=256, routing=moe.Routing(8, 8, 4, True, 2.5))
     yield sampling.pick_tokens, dict(vocabulary=129_280)
+
+
+def _before_products(rounding: int | None) -> Iterator[Use]:
+    """The operations that may round their output for Hopper's fp8 products."""
+    for op, traits in (
+        (norm.gated_norm, dict(heads=16, head_dim=128)),
+        (norm.rms_norm, dict(heads=1, width=7168)),
+        (hyper_connections.hyper_read, dict(streams=4, hidden=4096, rounds=20)),
+        (mla.expand_latents, dict(heads=16, rank=512, value_dim=256)),
+    ):
+        yield op, dict(traits, rounding=rounding)
 
 
 def _paged(stored: torch.dtype, scales: ScaleFormat | None) -> Iterator[Use]:

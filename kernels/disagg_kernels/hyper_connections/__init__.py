@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from disagg_kernels.operation import Form, operation, require_dense
+from disagg_kernels.rounding import Activations, hinted
 
 
 class Connection(NamedTuple):
@@ -35,7 +36,8 @@ def hyper_read(
     norm_weight: Tensor,
     norm_eps: float,
     written: Written | None = None,
-) -> tuple[Tensor, Mixing]:
+    rounding: int | None = None,
+) -> tuple[Activations, Mixing]:
     """The sublayer's normalised input [T, hidden], from streams [T, S, hidden]. They are first
     updated in place, as by `hyper_write`, if the last sublayer has `written`."""
     if written:
@@ -46,7 +48,7 @@ def hyper_read(
     require_dense("base", connection.base, count * (count + 2))
     require_dense("scale", connection.scale, 3)
     require_dense("norm_weight", norm_weight, hidden)
-    return form(streams, connection, norm_weight, norm_eps, written)
+    return hinted(form, rounding, len(streams))(streams, connection, norm_weight, norm_eps, written)
 
 
 @operation(triton="triton")

@@ -8,11 +8,13 @@ from torch import Tensor
 from disagg_kernels.cuda_program import CudaProgram, addresses, aligned, refuse_if, struct
 from disagg_kernels.hyper_connections import Connection, Mixing, Written
 from disagg_kernels.operation import require
+from disagg_kernels.rounding import Activations, Rounded
 
 STREAMS, CLUSTER, MOST_HIDDEN = 4, 8, 4096
 
 Arguments = struct(
-    pointers="streams output old_write old_carry projection norm_weight base scale x write carry",
+    pointers="streams output old_write old_carry projection norm_weight base scale x write carry "
+    "values scales",
     ints="tokens rounds",
     floats="eps norm_eps",
 )
@@ -32,7 +34,8 @@ def hyper_read(
     norm_weight: Tensor,
     norm_eps: float,
     written: Written | None,
-) -> tuple[Tensor, Mixing]:
+    rounding: int | None = None,
+) -> tuple[Activations, Mixing]:
     tokens, count, hidden = streams.shape
     refuse_if(obstacle(streams.dtype, count, hidden))
     projection, base, scale, eps, rounds = connection
@@ -40,13 +43,17 @@ def hyper_read(
     require(aligned(streams, projection, norm_weight, *old), "every row must start on 16 bytes")
     x, program = streams.new_empty(tokens, hidden), _program(hidden)
     mixing = Mixing(base.new_empty(tokens, count), base.new_empty(tokens, count, count))
+    both = (
+        Rounded.empty(x, hidden, 128, keep=True) if rounding == 128 and hidden % 1024 == 0 else None
+    )
     arguments = Arguments(
         *addresses(streams, *(old or [None] * 3), projection, norm_weight, base, scale, x, *mixing),
+        *addresses(*((both.values, both.scales) if both else (None, None))),
         tokens, rounds, eps, norm_eps,
     )  # fmt: skip
     clusters = min(-(-tokens // CLUSTER), program.resident_clusters(x.device))
     program.launch(x.device, (max(clusters, 1) * CLUSTER, 1, 1), arguments)
-    return x, mixing
+    return both or x, mixing
 
 
 @cache

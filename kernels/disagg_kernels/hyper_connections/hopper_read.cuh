@@ -17,6 +17,8 @@ struct Arguments {
   const float *base, *scale;
   u16* x;
   float *write, *carry;
+  uint2* values;  // x in e4m3, or null
+  float* scales;
   int tokens, rounds;
   float eps, norm_eps;
 };
@@ -28,6 +30,7 @@ struct alignas(16) Sums {
 struct Shared {
   uint4 projection[STREAMS][LOGITS / 8][THREADS];  // lane 4g + t has logit g of each eight
   Sums warps[WARPS], blocks[2][CLUSTER], total;    // alternate tiles use alternate `blocks`
+  float largest[WARPS][TILE];
   u64 received[2];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && CLUSTER == TILE);
@@ -133,6 +136,23 @@ DEVICE void sum_over_cluster(Shared& shared, int turn) {
   __syncthreads();
 }
 
+// Four warps share a scale.
+DEVICE void store_rounded(const Arguments& a, Shared& shared, const u32 (&pairs)[4], i64 token, int channel) {
+  int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4;
+  float largest = 0;
+#pragma unroll
+  for (int n = 0; n < 8; n++) largest = max_keeping_nan(largest, fabsf(channel_of(pairs, n)));
+  shared.largest[warp][g] = largest_of_four_lanes(largest);
+  sync_threads(1 + warp / 4, 128);
+#pragma unroll
+  for (int other = 0; other < 4; other++) largest = max_keeping_nan(largest, shared.largest[warp / 4 * 4 + other][g]);
+  if (token >= a.tokens) return;
+  float scale = e4m3_scale(largest), inverse = reciprocal(scale);
+  auto pair = [&](int i) { return pack_e4m3(low_bf16(pairs[i]) * inverse, high_bf16(pairs[i]) * inverse); };
+  a.values[(token * HIDDEN + channel) / 8] = {pair(0) | pair(1) << 16, pair(2) | pair(3) << 16};
+  if (channel % 128 == 0) a.scales[(token * HIDDEN + channel) / 128] = scale;
+}
+
 // Turns the logits that were left in `write` and `carry` into their shares.
 DEVICE void finish_mixing(const Arguments& a, int token) {
   float carry[STREAMS][STREAMS];
@@ -192,7 +212,6 @@ hyper_read(const __grid_constant__ Arguments a) {
     inputs.load(a, token + gridDim.x, channel);
     sum_over_warp(streams, shared);
     sum_over_cluster(shared, turn);
-    if (token >= a.tokens) continue;
 
     auto total = [&](int i) { return shared.total.of[i][g]; };
     float squares = 0, read[STREAMS], mixed_squares = 0;
@@ -212,7 +231,10 @@ hyper_read(const __grid_constant__ Arguments a) {
       for (int i = 0; i < STREAMS; i++) x[n] = fmaf(channel_of(streams[i], n), read[i], x[n]);
       x[n] *= factor * channel_of(norm_weight, n);
     }
-    *(uint4*)(a.x + token * HIDDEN + channel) = {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]), pack_bf16(x[4], x[5]), pack_bf16(x[6], x[7])};
+    u32 pairs[] = {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]), pack_bf16(x[4], x[5]), pack_bf16(x[6], x[7])};
+    if (a.values) store_rounded(a, shared, pairs, token, channel);
+    if (token >= a.tokens) continue;
+    *(uint4*)(a.x + token * HIDDEN + channel) = {pairs[0], pairs[1], pairs[2], pairs[3]};
 #pragma unroll
     for (int i = 0; i < STREAMS; i++) {
       if (a.output) *(uint4*)(a.streams + (token * STREAMS + i) * HIDDEN + channel) = {streams[i][0], streams[i][1], streams[i][2], streams[i][3]};

@@ -15,12 +15,19 @@ from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
 from disagg_kernels.operation import Form, operation, require, require_dense, require_shape
 from disagg_kernels.packing import shared_width
+from disagg_kernels.rounding import Activations, hinted
 
 
 @operation(hopper="hopper_prefill", cudnn="cudnn", aiter="aiter_prefill", triton="triton")
 def dense_mla_prefill(
-    form: Form, q: Tensor, cache: Tensor, expansion: Tensor, sequences: Sequences, scale: float
-) -> Tensor:
+    form: Form,
+    q: Tensor,
+    cache: Tensor,
+    expansion: Tensor,
+    sequences: Sequences,
+    scale: float,
+    rounding: int | None = None,
+) -> Activations:
     """Causal MLA for prefill chunks.
 
     [T, H, v] for q [T, H, nope + r] and expansion [H, nope + v, rank].
@@ -30,7 +37,7 @@ def dense_mla_prefill(
     require_dense("expansion", expansion, heads, expanded, rank)
     nope = q.shape[2] - _check_cache(cache, rank, q.dtype)
     require(0 < nope < expanded, "q does not fit the expansion")
-    return form(q, cache, expansion, sequences, scale)
+    return hinted(form, rounding, len(q))(q, cache, expansion, sequences, scale)
 
 
 @operation(hopper="hopper", aiter="aiter_decode", triton="triton")
@@ -71,6 +78,17 @@ def sparse_mla(
     require_dense("counts", selection.counts, len(out))
     form(q_latent, q_shared, cache, selection, scale, out, prefill)
     return out
+
+
+@operation(triton="triton_expand")
+def expand_latents(
+    form: Form, latents: Tensor, weights: Tensor, rounding: int | None = None
+) -> Activations:
+    """Values [T, H, v], from absorbed MLA's latents [T, H, rank] and weights [H, v, rank]."""
+    heads, dim, rank = weights.shape
+    require_dense("latents", latents, len(latents), heads, rank)
+    require_dense("a head's weights", weights[0], dim, rank)
+    return hinted(form, rounding, len(latents))(latents, weights)
 
 
 def _check_absorbed(q_latent: Tensor, q_shared: Tensor, cache: Tensor, tokens: int) -> Tensor:

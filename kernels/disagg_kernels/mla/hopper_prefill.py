@@ -6,6 +6,7 @@ from torch import Tensor
 from disagg_kernels.attention import hopper
 from disagg_kernels.batch import Sequences
 from disagg_kernels.mla.keys import expanded_keys
+from disagg_kernels.rounding import Activations
 
 
 def obstacle(dtype: torch.dtype, key_dim: int, value_dim: int, shared: int) -> str | None:
@@ -15,7 +16,12 @@ def obstacle(dtype: torch.dtype, key_dim: int, value_dim: int, shared: int) -> s
 
 
 def dense_mla_prefill(
-    q: Tensor, cache: Tensor, expansion: Tensor, sequences: Sequences, scale: float
-) -> Tensor:
+    q: Tensor,
+    cache: Tensor,
+    expansion: Tensor,
+    sequences: Sequences,
+    scale: float,
+    rounding: int | None = None,
+) -> Activations:
     own, read_history = expanded_keys(q, cache, expansion, sequences, whole=False)
-    return hopper.attend_chunks(q, own, read_history, sequences, scale)
+    return hopper.attend_chunks(q, own, read_history, sequences, scale, rounding)

@@ -65,3 +65,9 @@ def sparse_mla(
         records = unpacked(records, out.shape[2], torch.float32).masked_fill_(hidden[..., None], 0)
         scores = (q[tile].float() @ records.mT * scale).masked_fill_(hidden[:, None], -1e30)
         out[tile] = scores.softmax(-1) @ records[..., : out.shape[2]]
+
+
+def expand_latents(latents: Tensor, weights: Tensor) -> Tensor:
+    out = latents.new_empty(len(latents), *weights.shape[:2])
+    torch.bmm(latents.transpose(0, 1), weights.mT, out=out.transpose(0, 1))
+    return out

@@ -4,15 +4,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from disagg_kernels.rounding import Activations, Rounded
 from disagg_kernels.triton_common import load_tile, sigmoid, store_tile
+from disagg_kernels.triton_rounding import store_rounded
 
 BLOCK_ROWS = 16
 
 
 @triton.jit
 def _rms_norm(
-    x_ptr, addend_ptr, weight_ptr, out_ptr, x_stride, eps,
+    x_ptr, addend_ptr, weight_ptr, out_ptr, values_ptr, scales_ptr, x_stride, eps,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+    SPAN: tl.constexpr,
 ):  # fmt: skip
     token, heads = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_H)
     valid, offsets = heads < HEADS, (token * HEADS + heads) * DIM
@@ -26,11 +29,19 @@ def _rms_norm(
         tl.debug_barrier()  # a small row is loaded by several warps: none may see the sum
         store_tile(x_ptrs, x, valid, DIM)
     store_tile(out_ptr + offsets, normed, valid, DIM)
+    if values_ptr is not None:  # from the stored values, as when they are rounded apart
+        blocks, ACROSS = tl.arange(0, BLOCK_D // SPAN), (DIM + SPAN - 1) // SPAN
+        columns = blocks[:, None] * SPAN + tl.arange(0, SPAN)[None, :]
+        stored = normed.to(out_ptr.dtype.element_ty).to(tl.float32).reshape(columns.shape)
+        store_rounded(
+            tl.where(columns < DIM, stored, 0.0), values_ptr + token * DIM + columns,
+            scales_ptr + token * ACROSS + blocks, columns < DIM, blocks < ACROSS,
+        )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def _gated_norm(
-    x_ptr, gate_ptr, weight_ptr, gate_stride, row_count, eps,
+    x_ptr, gate_ptr, weight_ptr, values_ptr, scales_ptr, gate_stride, row_count, eps,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)  # token * HEADS + head
@@ -42,23 +53,39 @@ def _gated_norm(
     channels = tl.arange(0, BLOCK_D)
     weight = tl.load(weight_ptr + channels, channels < DIM).to(tl.float32)
     normed = x * tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None] * weight[None, :]
-    store_tile(x_ptrs, normed * sigmoid(gate), valid, DIM)
+    out = (normed * sigmoid(gate)).to(x_ptr.dtype.element_ty)
+    if values_ptr is None:
+        store_tile(x_ptrs, out, valid, DIM)
+    else:
+        values_ptrs = values_ptr + rows.to(tl.int64)[:, None] * DIM + channels[None, :]
+        store_rounded(out.to(tl.float32), values_ptrs, scales_ptr + rows, valid[:, None], valid)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, addend: Tensor | None) -> Tensor:
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, addend: Tensor | None, rounding: int | None = None
+) -> Activations:
     out, heads, dim = x.new_empty(x.shape), x.shape[1] if x.dim() == 3 else 1, x.shape[-1]
     block_h, block_d = triton.next_power_of_2(heads), triton.next_power_of_2(dim)
+    span = triton.next_power_of_2(min(rounding or dim, dim))
+    both = Rounded.empty(out, dim, span, keep=True) if rounding else None
     _rms_norm[(len(x),)](
-        x, addend, weight, out, x.stride(0), eps, heads, dim, block_h, block_d,
-        num_warps=8 if block_h * block_d > 2048 else 4,
+        x, addend, weight, out, *_targets(both), x.stride(0), eps, heads, dim, block_h, block_d,
+        span, num_warps=8 if block_h * block_d > 2048 else 4,
     )  # fmt: skip
-    return out
+    return both or out
 
 
-def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+def gated_norm(
+    x: Tensor, gate: Tensor, weight: Tensor, eps: float, rounding: int | None = None
+) -> Activations:
     tokens, heads, dim = x.shape
+    out = Rounded.empty(x, heads * dim, dim) if rounding == dim and dim.bit_count() == 1 else None
     _gated_norm[(triton.cdiv(tokens * heads, BLOCK_ROWS),)](
-        x, gate, weight, gate.stride(0), tokens * heads, eps,
+        x, gate, weight, *_targets(out), gate.stride(0), tokens * heads, eps,
         heads, dim, BLOCK_ROWS, triton.next_power_of_2(dim),
     )  # fmt: skip
-    return x
+    return out or x
+
+
+def _targets(out: Rounded | None) -> tuple[Tensor | None, Tensor | None]:
+    return (out.values, out.scales) if out else (None, None)

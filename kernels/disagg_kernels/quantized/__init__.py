@@ -2,6 +2,7 @@
 
 Each stands for the product with the dequantized weights. For many 16-bit tokens and fp8 weights,
 a backend may first round the inputs to e4m3, with a scale for each token and block of columns.
+One for which `rounding` gives a number also takes inputs that are so rounded already.
 """
 
 import torch
@@ -11,6 +12,7 @@ from disagg_kernels.moe import Limit, check_mixture
 from disagg_kernels.operation import Form, operation, require_dense, require_shape
 from disagg_kernels.packing import E4M3, E4M3_FNUZ
 from disagg_kernels.quantized.matrix import Quantized
+from disagg_kernels.rounding import Activations
 
 # The dtypes of the scales, by that of the values.
 _SCALES = {
@@ -22,11 +24,11 @@ _SCALES = {
 
 @operation(hopper="hopper", triton="triton")
 def quantised_linear(
-    form: Form, x: Tensor, matrix: Quantized, bias: Tensor | None = None
+    form: Form, x: Activations, matrix: Quantized, bias: Tensor | None = None
 ) -> Tensor:
     """x [T, columns] times the transpose of matrix [rows, columns], plus the bias."""
     rows, columns = matrix.shape
-    require_shape("x", x, len(x), columns)
+    require_shape("x", _tensor(x), len(x), columns)
     _check("matrix", matrix, rows, columns)
     if bias is not None:
         require_dense("bias", bias, rows)
@@ -35,11 +37,11 @@ def quantised_linear(
 
 @operation(hopper="hopper", triton="triton")
 def quantised_mlp(
-    form: Form, x: Tensor, gate_up: Quantized, down: Quantized, limit: Limit
+    form: Form, x: Activations, gate_up: Quantized, down: Quantized, limit: Limit
 ) -> Tensor:
     """A gated MLP without biases: gate_up is [2 * width, hidden], and down is [hidden, width]."""
     hidden, width = down.shape
-    require_shape("x", x, len(x), hidden)
+    require_shape("x", _tensor(x), len(x), hidden)
     _check("gate_up", gate_up, 2 * width, hidden)
     _check("down", down, hidden, width)
     return form(x, gate_up, down, limit)
@@ -48,7 +50,7 @@ def quantised_mlp(
 @operation(hopper="hopper", aiter="aiter", triton="triton")
 def quantised_experts(
     form: Form,
-    x: Tensor,
+    x: Activations,
     experts: Tensor,
     weights: Tensor,
     gate_up: Quantized,
@@ -58,10 +60,19 @@ def quantised_experts(
 ) -> Tensor:
     """As moe_experts: gate_up is [E, 2 * width, hidden], and down is [E, hidden, width]."""
     count, hidden, width = down.shape
-    check_mixture(x, experts, weights, addend, hidden)
+    check_mixture(_tensor(x), experts, weights, addend, hidden)
     _check("gate_up", gate_up, count, 2 * width, hidden)
     _check("down", down, count, hidden, width)
     return form(x, experts, weights, gate_up, down, limit, addend)
+
+
+def rounding(backend: str, matrix: Quantized) -> int | None:
+    """The columns that share a scale in the rounded inputs that this backend takes, if any."""
+    return matrix.block[1] if backend == "hopper" and not matrix.four_bit else None
+
+
+def _tensor(x: Activations) -> Tensor:
+    return x if isinstance(x, Tensor) else x.values
 
 
 def _check(name: str, matrix: Quantized, *shape: int) -> None:

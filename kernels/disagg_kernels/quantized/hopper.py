@@ -8,10 +8,10 @@ from disagg_kernels.moe.hopper_sort import MOST_EXPERTS, sort_pairs
 from disagg_kernels.moe.triton_experts import mix_rows
 from disagg_kernels.quantized import hopper_four_bit, hopper_fp8, triton
 from disagg_kernels.quantized.matrix import Quantized
+from disagg_kernels.rounding import FEW_TOKENS, Activations, Rounded, plain
 from disagg_kernels.triton_rounding import rounded
 
-# Up to these, fp8 products are bound by reading the weights, and the inputs stay in 16 bits.
-FEW_TOKENS, FEW_PAIRS_PER_EXPERT = 64, 16
+FEW_PAIRS_PER_EXPERT = 16  # as FEW_TOKENS
 
 
 def obstacle(dtype: torch.dtype, weights: tuple[Quantized, ...]) -> str | None:
@@ -32,21 +32,21 @@ def arrange(matrix: Quantized) -> Quantized:
     return hopper_four_bit.arrange(matrix) if matrix.four_bit else matrix
 
 
-def quantised_linear(x: Tensor, matrix: Quantized, bias: Tensor | None) -> Tensor:
+def quantised_linear(x: Activations, matrix: Quantized, bias: Tensor | None) -> Tensor:
     if len(x) <= FEW_TOKENS:
-        return triton.quantised_linear(x, matrix, bias)
-    return hopper_fp8.product(_rounded(x, matrix, by_block=True), matrix, bias)
+        return triton.quantised_linear(plain(x), matrix, bias)
+    return hopper_fp8.product(_rounded(x, matrix), matrix, bias)
 
 
-def quantised_mlp(x: Tensor, gate_up: Quantized, down: Quantized, limit: Limit) -> Tensor:
+def quantised_mlp(x: Activations, gate_up: Quantized, down: Quantized, limit: Limit) -> Tensor:
     if len(x) <= FEW_TOKENS:
-        return triton.quantised_mlp(x, gate_up, down, limit)
-    source = _rounded(x, gate_up, by_block=True)
+        return triton.quantised_mlp(plain(x), gate_up, down, limit)
+    source = _rounded(x, gate_up)
     return hopper_fp8.product(hopper_fp8.gated_product(source, gate_up, limit), down)
 
 
 def quantised_experts(
-    x: Tensor,
+    x: Activations,
     experts: Tensor,
     weights: Tensor,
     gate_up: Quantized,
@@ -58,17 +58,21 @@ def quantised_experts(
     if down.four_bit:
         tiling = hopper_four_bit.tiling_for(experts.numel(), count)
         pairs = sort_pairs(experts, count, tiling.tokens)
-        activations = hopper_four_bit.product(x, gate_up, pairs, tiling, gated=True, limit=limit)
+        activations = hopper_four_bit.product(
+            plain(x), gate_up, pairs, tiling, gated=True, limit=limit
+        )
         outputs = hopper_four_bit.product(activations, down, pairs, tiling)
     elif experts.numel() > FEW_PAIRS_PER_EXPERT * count:
         pairs = sort_pairs(experts, count, hopper_fp8.LARGE.tokens)
-        source = _rounded(x, gate_up, by_block=False)
+        source = _rounded(x, gate_up)
         source = hopper_fp8.gated_product(source, gate_up, limit, pairs)
         outputs = hopper_fp8.product(source, down, pairs=pairs)
     else:
-        return triton.quantised_experts(x, experts, weights, gate_up, down, limit, addend)
+        return triton.quantised_experts(plain(x), experts, weights, gate_up, down, limit, addend)
     return mix_rows(outputs, pairs.places, weights, addend)
 
 
-def _rounded(x: Tensor, matrix: Quantized, by_block: bool) -> tuple[Tensor, Tensor]:
-    return rounded(x, matrix.block[1], matrix.values.dtype, by_block=by_block)
+def _rounded(x: Activations, matrix: Quantized) -> Rounded:
+    if isinstance(x, Rounded) and x.scales.shape[1] == matrix.scales.shape[-1]:
+        return x
+    return rounded(plain(x), matrix.block[1], matrix.values.dtype)

@@ -10,15 +10,15 @@ from disagg_kernels.cuda_program import CudaProgram, TensorMap, addresses, struc
 from disagg_kernels.moe import Limit, hopper_activation
 from disagg_kernels.moe.hopper_sort import LAYOUT, ROW_MULTIPLE, SortedPairs
 from disagg_kernels.quantized.matrix import Quantized
+from disagg_kernels.rounding import Rounded
 from disagg_kernels.triton_common import multiprocessors
-from disagg_kernels.triton_rounding import new_scales
 
 DEPTH = 128  # the columns of a pipeline stage, and of a block of scales
 
 Arguments = struct(
     maps="x_map weights_map out_map",
     pointers="x x_scales weight_scales bias out out_scales sources bands counters",
-    ints="tokens rows steps scale_rows scale_stride",
+    ints="tokens rows steps scale_rows",
     floats="gate_limit up_limit",
 )
 
@@ -49,35 +49,34 @@ def multiplies(matrix: Quantized, gated: bool = False) -> bool:
 
 
 def product(
-    x: tuple[Tensor, Tensor],
+    x: Rounded,
     matrix: Quantized,
     bias: Tensor | None = None,
     pairs: SortedPairs | None = None,
     tiling: Tiling | None = None,
 ) -> Tensor:
-    """bf16 [T, rows], from e4m3 values [T, columns] and their scales, laid out `by_block`."""
-    out = x[0].new_empty(len(x[0]), matrix.shape[-2], dtype=torch.bfloat16)
+    """bf16 [T, rows]."""
+    out = x.values.new_empty(len(x), matrix.shape[-2], dtype=torch.bfloat16)
     _launch(x, matrix, bias, pairs, out, None, None, tiling)
     return out
 
 
 def gated_product(
-    x: tuple[Tensor, Tensor],
+    x: Rounded,
     matrix: Quantized,
     limit: Limit,
     pairs: SortedPairs | None = None,
     tiling: Tiling | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> Rounded:
     """swiglu of the product in e4m3, with a scale for each 128 columns. With `pairs`, it has their
-    rows, and x has the tokens, whose scales are then not `by_block`."""
-    rows, width = len(pairs.sources if pairs else x[0]), matrix.shape[-2] // 2
-    out, scales = x[0].new_empty(rows, width), new_scales(x[0], rows, width // DEPTH, by_block=True)
-    _launch(x, matrix, None, pairs, out, scales, limit, tiling)
-    return out, scales
+    rows, and x has the tokens."""
+    out = Rounded.empty(pairs.sources if pairs else x.values, matrix.shape[-2] // 2, DEPTH)
+    _launch(x, matrix, None, pairs, out.values, out.scales, limit, tiling)
+    return out
 
 
 def _launch(
-    x: tuple[Tensor, Tensor],
+    x: Rounded,
     matrix: Quantized,
     bias: Tensor | None,
     pairs: SortedPairs | None,
@@ -86,7 +85,7 @@ def _launch(
     limit: Limit,
     tiling: Tiling | None,
 ) -> None:
-    (values, scales), (rows, columns), device = x, matrix.shape[-2:], out.device
+    values, scales, (rows, columns), device = x.values, x.scales, matrix.shape[-2:], out.device
     gated, row_scales = out_scales is not None, _has_row_scales(matrix)
     blocks = multiprocessors(device)
     kinds, limits = hopper_activation.activation(limit)
@@ -99,7 +98,6 @@ def _launch(
             else _fastest(len(values), rows, _loaded_tilings(device, *traits), blocks)
         )
     box_rows = tiling.rows // (4 if gated else tiling.cluster)
-    scale_stride = (scales if out_scales is None else out_scales).stride(1)
     if not pairs:
         blocks = min(blocks // tiling.cluster, _tiles(tiling, len(values), rows)) * tiling.cluster
     arguments = Arguments(
@@ -107,7 +105,7 @@ def _launch(
         TensorMap() if gated else tensor_map(out, ROW_MULTIPLE),
         *addresses(values, scales, matrix.scales, bias, out, out_scales),
         *addresses(*(pairs[1:] if pairs else [None] * 3)),
-        len(values), rows, columns // DEPTH, matrix.block[0], scale_stride, *limits,
+        len(values), rows, columns // DEPTH, matrix.block[0], *limits,
     )  # fmt: skip
     _program(tiling, *traits).launch(device, (blocks, 1, 1), arguments)
 

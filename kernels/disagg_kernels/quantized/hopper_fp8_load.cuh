@@ -17,14 +17,14 @@ constexpr int BOXES = GATED ? 4 : CLUSTER;  // in which the TMA brings a stage's
 struct Arguments {
   TensorMap x_map, weights_map, out_map;
   const unsigned char* x;
-  const float *x_scales, *weight_scales;  // x_scales is [tokens, steps] if gathered, else [steps, scale_stride]
+  const float *x_scales, *weight_scales;  // x_scales is [tokens, steps] with BLOCK_SCALES
   const u16* bias;
   unsigned char* out;
   float* out_scales;
   const int* sources;
   const int4* bands;
   int* counters;
-  int tokens, rows, steps, scale_rows, scale_stride;  // an expert's rows, its columns / DEPTH, and a block's rows
+  int tokens, rows, steps, scale_rows;  // an expert's rows, its columns / DEPTH, and a block's rows
   float gate_limit, up_limit;
 };
 
@@ -88,8 +88,11 @@ struct Copier {
     }
     if (BLOCK_SCALES && GATHERS) {
       copy_word_async(&shared.x_scales[stage][thread], a.x_scales + max(own, 0) * a.steps + step, own >= 0);
-    } else if (BLOCK_SCALES && 4 * thread < tile.count) {
-      copy_async(&shared.x_scales[stage][4 * thread], a.x_scales + step * a.scale_stride + tile.first + 4 * thread, true);
+    }
+#pragma unroll
+    for (int i = 0; i < (BLOCK_SCALES && !GATHERS ? TOKENS / COPIERS : 0); i++) {
+      int token = i * COPIERS + thread;
+      if (token < tile.count) copy_word_async(&shared.x_scales[stage][token], a.x_scales + (tile.first + token) * a.steps + step, true);
     }
     if (!ROW_SCALES && thread < 4) copy_word_async(&shared.weight_scales[stage][thread], a.weight_scales + block * a.steps + step, true);
     arrive_after_copies(&shared.filled[stage]);

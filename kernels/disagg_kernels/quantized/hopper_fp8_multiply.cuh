@@ -5,7 +5,6 @@
 // up in fp32. The tensor cores meanwhile serve the other warpgroup.
 
 constexpr int SUMS = ROWS / 2;  // sum 4j + 2r + c is of token 8r + lane / 4, and row 8j + 2 (lane % 4) + c
-constexpr float E4M3_MAX = 448, LEAST_SCALE = 0x1p-100f;  // as in triton_rounding.py
 
 struct Place {
   int warpgroup, warp, lane;  // the warp within its warpgroup
@@ -146,15 +145,13 @@ DEVICE void store_activations(const Arguments& a, Shared& shared, const Tile& ti
       *gate = activate(*gate, gate[SUMS / 2], a.gate_limit, a.up_limit);
       largest[n] = max_keeping_nan(largest[n], fabsf(*gate));
     }
-    largest[n] = max_keeping_nan(largest[n], __shfl_xor_sync(ALL_LANES, largest[n], 1));
-    largest[n] = max_keeping_nan(largest[n], __shfl_xor_sync(ALL_LANES, largest[n], 2));
-    own.largest[turn][n][at.lane / 4] = largest[n];
+    own.largest[turn][n][at.lane / 4] = largest[n] = largest_of_four_lanes(largest[n]);
   }
   sync_threads(2 + at.warp, 64);
 #pragma unroll
   for (int n = 0; n < 2 * USED; n++) {
     float both = max_keeping_nan(largest[n], twin.largest[turn][n][at.lane / 4]);
-    float scale = max_keeping_nan(both * (1 / E4M3_MAX), LEAST_SCALE), inverse = reciprocal(scale);
+    float scale = e4m3_scale(both), inverse = reciprocal(scale);
     uint4* row = own.values[8 * n + at.lane / 4];
 #pragma unroll
     for (int j = 0; j < SUMS / 8; j++) {
@@ -166,7 +163,7 @@ DEVICE void store_activations(const Arguments& a, Shared& shared, const Tile& ti
     if (token >= tile.count) continue;
     i64 first = (i64)(tile.first + token) * width + tile.column * ROWS;
     ((uint4*)(a.out + first + at.warpgroup * BOX))[at.lane % 4] = row[at.lane % 4];
-    if (at.warpgroup == 0 && at.lane % 4 == 0) a.out_scales[tile.column * a.scale_stride + tile.first + token] = scale;
+    if (at.warpgroup == 0 && at.lane % 4 == 0) a.out_scales[first / ROWS] = scale;
   }
 }
 

@@ -29,9 +29,7 @@ def quantised_linear(
     span = -(-columns // (wanted * tiling.columns)) * tiling.columns
     splits = -(-columns // span)
     out = x.new_empty(tokens * splits, rows, dtype=torch.float32 if splits > 1 else x.dtype)
-    source, scales = (
-        rounded(x, matrix.block[1], matrix.values.dtype) if tiling.rounds else (x, None)
-    )
+    source, scales = _rounded(x, matrix) if tiling.rounds else (x, None)
     linear_product[(-(-tokens // tiling.tokens) * row_tiles, splits)](
         source, scales, *_pointers(matrix), bias, out, source.stride(0), tokens, span,
         rows, columns, *matrix.block, *tiling.constants,
@@ -70,14 +68,21 @@ def quantised_experts(
 
     _, table = tables_for(x.device)
     first, second = (choose(table, m, pairs / count, x.dtype) for m in (gate_up, down))
-    source = rounded(x, gate_up.block[1], gate_up.values.dtype) if first.rounds else (x, None)
+    source = _rounded(x, gate_up) if first.rounds else (x, None)
     gates = product(source, gate_up, first, None)
     if second.rounds:
-        source = rounded(gates, down.block[1], down.values.dtype, gated=True, limit=limit)
+        source = _rounded(gates, down, gated=True, limit=limit)
     else:
         source = swiglu(gates, limit), None
     del gates  # as large as the outputs, which can then take its memory
     return combine(product(source, down, second, weights), active, addend, x.dtype, experts)
+
+
+def _rounded(
+    x: Tensor, matrix: Quantized, gated: bool = False, limit: Limit = None
+) -> tuple[Tensor, Tensor | None]:
+    out = rounded(x, matrix.block[1], matrix.values.dtype, gated=gated, limit=limit)
+    return out.values, out.scales
 
 
 def _pointers(matrix: Quantized) -> tuple[Tensor, Tensor, Tensor | None]:
