@@ -9,7 +9,15 @@ from torch import Tensor
 
 from benchmarks.inputs import CUDA, PAGE, randn, sequences_of
 from benchmarks.peers import Peers
-from benchmarks.timing import Case, Row, checked_error, floor_us, microseconds
+from benchmarks.timing import (
+    Case,
+    Peer,
+    Row,
+    checked_error,
+    floor_us,
+    timed,
+    timed_against_floor,
+)
 from disagg_kernels import kda, mla
 from disagg_kernels.attention import GqaCache, gqa_decode
 from disagg_kernels.backends import Kernels
@@ -72,13 +80,13 @@ def _absorbed(
         return partial(form, *q.split(RANK, 2), cache, rows, SCALE, *chunk)
 
     call, expected = bound(ours), bound(REFERENCE)()
-    error, peer_us = checked_error((call(), expected)), None
+    error, flash = checked_error((call(), expected)), None
     if peer:
-        checked_error((peer().view(len(q), -1, RANK)[:, : q.shape[1]], expected))
-        peer_us = microseconds(peer)
+        theirs = peer().view(len(q), -1, RANK)[:, : q.shape[1]]
+        flash = Peer("FlashMLA", peer, checked_error((theirs, expected)))
     moved = read[1] * cache[0, 0].nbytes + q.nbytes + expected.nbytes
     floor = floor_us(moved, 2 * read[0] * q.shape[1] * (2 * RANK + SHARED))
-    return Row(op, name, microseconds(call), peer and "FlashMLA", peer_us, floor, error)
+    return timed(op, name, call, floor, error, flash)
 
 
 def _sparse_decode(
@@ -146,7 +154,7 @@ def _gqa(ours: Kernels, name: str, lengths: list[int]) -> Row:
     call = partial(ours.bind(gqa_decode), *inputs, DIM**-0.5)
     error = checked_error((call(), REFERENCE.bind(gqa_decode)(*inputs, DIM**-0.5)))
     floor = floor_us(pools.nbytes)
-    return Row("gqa_decode", name, microseconds(call), "byte floor", floor, floor, error)
+    return timed_against_floor("gqa_decode", name, call, floor, error)
 
 
 def _kda(ours: Kernels, peers: Peers | None, batch: int, heads: int = 64) -> Row:
@@ -171,10 +179,8 @@ def _kda(ours: Kernels, peers: Peers | None, batch: int, heads: int = 64) -> Row
         return call, states, history
 
     (call, *changed), (reference, *expected) = bound(ours), bound(REFERENCE)
-    error, peer_us = (
-        checked_error((call(), reference()), *zip(changed, expected, strict=True)),
-        None,
-    )
+    error = checked_error((call(), reference()), *zip(changed, expected, strict=True))
+    theirs = None
     if peers:
         q, k, v = (x.contiguous() for x in qkv.view(batch, 3, 1, heads, DIM).unbind(1))
         peer = partial(
@@ -183,7 +189,6 @@ def _kda(ours: Kernels, peers: Peers | None, batch: int, heads: int = 64) -> Row
             use_gate_in_kernel=True, use_qk_l2norm_in_kernel=True, lower_bound=-5.0,
             use_beta_sigmoid_in_kernel=True, state_v_first=True,
         )  # fmt: skip
-        peer_us = microseconds(peer)
+        theirs = Peer("FLA", peer)
     floor = floor_us(2 * initial[0].nbytes + initial[1].nbytes + 3 * qkv.nbytes)
-    name = "FLA" if peers else None
-    return Row("kda_decode", f"b{batch}", microseconds(call), name, peer_us, floor, error)
+    return timed("kda_decode", f"b{batch}", call, floor, error, theirs)

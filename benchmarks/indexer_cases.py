@@ -8,7 +8,14 @@ from torch import Tensor
 
 from benchmarks.inputs import CUDA, PAGE, randn, sequences_of
 from benchmarks.peers import Peers
-from benchmarks.timing import MOST_ERROR, Case, Row, floor_us, microseconds
+from benchmarks.timing import (
+    MOST_ERROR,
+    Case,
+    Peer,
+    Row,
+    floor_us,
+    timed,
+)
 from disagg_kernels.backends import Kernels
 from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection, index_select
@@ -47,32 +54,31 @@ def _select(ours: Kernels, peers: Peers | None, decoding: bool, e4m3: bool) -> R
     error = float((found != expected).float().mean())
     if not error < MOST_ERROR:
         raise ArithmeticError(f"{error:.2%} of the rows were missed")
-    peer_us = None
+    peer = None
     if peers and scales is not None:
-        time_peer = _paged_scores if decoding else _unpaged_scores
-        peer_us = time_peer(peers, q.to(E4M3), weights, cache.view(torch.uint8), scales, sequences)
+        scores = _paged_scores if decoding else _unpaged_scores
+        peer = scores(peers, q.to(E4M3), weights, cache.view(torch.uint8), scales, sequences)
     moved = cache.nbytes + q.nbytes + expected.nbytes + (0 if scales is None else scales.nbytes)
     # e4m3 products run at twice the rate of bf16's.
     operations = int(sequences.positions.sum()) * HEADS * DIM * cache.element_size()
     name = ("decode" if decoding else "prefill") + ("" if e4m3 else "-bf16")
-    peer, floor = "DeepGEMM" if peer_us else None, floor_us(moved, operations)
-    return Row("index_select", name, microseconds(call), peer, peer_us, floor, error)
+    return timed("index_select", name, call, floor_us(moved, operations), error, peer)
 
 
 def _paged_scores(
     peers: Peers, q: Tensor, weights: Tensor, keys: Tensor, scales: Tensor, sequences: Sequences
-) -> float:
+) -> Peer:
     gemm, seen = peers.deep_gemm(), sequences.positions[:, None] + 1
     pages = torch.cat([keys.flatten(1), scales.view(torch.uint8)], 1).view(-1, PAGE, 1, DIM + 4)
     plan = gemm.get_paged_mqa_logits_metadata(seen, PAGE, gemm.get_num_sms())
     inputs = (q[:, None], None), pages, weights, seen, sequences.page_table, plan, CONTEXT
-    return microseconds(lambda: gemm.fp8_fp4_paged_mqa_logits(*inputs))
+    return Peer("DeepGEMM", lambda: gemm.fp8_fp4_paged_mqa_logits(*inputs))
 
 
 def _unpaged_scores(
     peers: Peers, q: Tensor, weights: Tensor, keys: Tensor, scales: Tensor, sequences: Sequences
-) -> float:
+) -> Peer:
     gemm, ends = peers.deep_gemm(), sequences.positions + 1
     keys, scales = (read_range(x, sequences.page_table[0], 0, CONTEXT) for x in (keys, scales))
     inputs = (q, None), (keys.view(E4M3), scales), weights, torch.zeros_like(ends), ends, CONTEXT
-    return microseconds(lambda: gemm.fp8_fp4_mqa_logits(*inputs), graphed=False)
+    return Peer("DeepGEMM", lambda: gemm.fp8_fp4_mqa_logits(*inputs), graphed=False)

@@ -7,7 +7,13 @@ import torch
 
 from benchmarks.inputs import CUDA, randn
 from benchmarks.peers import Peers
-from benchmarks.timing import Case, Row, checked_error, floor_us, microseconds
+from benchmarks.timing import (
+    Case,
+    Row,
+    checked_error,
+    floor_us,
+    timed_against_floor,
+)
 from disagg_kernels.backends import Kernels
 from disagg_kernels.moe import moe_experts
 
@@ -30,4 +36,4 @@ def _experts(ours: Kernels, model: str, tokens: int) -> Row:
     error = checked_error((call(), Kernels(CUDA, "reference").bind(moe_experts)(*inputs)))
     values = 3 * hidden * width
     floor = floor_us(2 * values * len(experts.unique()), 2 * values * experts.numel())
-    return Row("moe_experts", f"{model}-{tokens}", microseconds(call), "floor", floor, floor, error)
+    return timed_against_floor("moe_experts", f"{model}-{tokens}", call, floor, error)

@@ -11,7 +11,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.inputs import CUDA, PAGE, paged, randn, sequences_of
 from benchmarks.peers import Peers
-from benchmarks.timing import Case, Row, checked_error, floor_us, microseconds
+from benchmarks.timing import (
+    Case,
+    Peer,
+    Row,
+    checked_error,
+    floor_us,
+    timed,
+    timed_against_floor,
+)
 from disagg_kernels import attention, kda, mla
 from disagg_kernels.backends import Kernels
 from disagg_kernels.batch import Sequences
@@ -78,22 +86,20 @@ def _kda(
     (call, states), (reference, expected_states) = run(ours), run(Kernels(CUDA, "reference"))
     expected = reference()
     error = checked_error((call(), expected), (states, expected_states))
-    peer_us = None
+    theirs = None
     if peer:
         flash, out, final = peer.flash_kda(), torch.empty_like(v), torch.empty_like(initial)
         scratch = v.new_empty(
             flash.get_workspace_size(tokens, heads, len(lengths)), dtype=torch.uint8
         )
         inputs = [x[None] for x in (q, k, v, gate, beta)]
-        peer_us = microseconds(
+        theirs = Peer(
+            "FlashKDA",
             lambda: flash.fwd(
                 *inputs, DIM**-0.5, out[None], scratch, *decay, sequences.starts, initial, final
-            )
+            ),
         )
-    floor = floor_us(5 * v.nbytes)
-    return Row(
-        "kda_prefill", name, microseconds(call), "FlashKDA" if peer else None, peer_us, floor, error
-    )
+    return timed("kda_prefill", name, call, floor_us(5 * v.nbytes), error, theirs)
 
 
 def _gqa(ours: Kernels, cached: int) -> Row:
@@ -141,8 +147,8 @@ def _attention(
 
     name = f"{dim}-{'history' if cached else 'fresh'}"
     floor = floor_us(0, heads * tokens * (tokens + 2 * cached) * (dim + DIM))
-    ours_us = microseconds(lambda: run(ours))
-    return Row("paged_prefill_attention", name, ours_us, "cuDNN", microseconds(peer), floor, error)
+    call = partial(run, ours)
+    return timed("paged_prefill_attention", name, call, floor, error, Peer("cuDNN", peer))
 
 
 def _bound_by_memory(
@@ -152,8 +158,8 @@ def _bound_by_memory(
     copies = [x.clone() for x in changed]
     results = run(ours, *changed), run(Kernels(CUDA, "reference"), *copies)
     error = checked_error(results, *zip(changed, copies, strict=True))
-    ours_us, floor = microseconds(lambda: run(ours, *changed)), floor_us(moved_bytes)
-    return Row(op, str(TOKENS), ours_us, "byte floor", floor, floor, error)
+    call = partial(run, ours, *changed)
+    return timed_against_floor(op, str(TOKENS), call, floor_us(moved_bytes), error)
 
 
 def _rope_cache_write(ours: Kernels) -> Row:
@@ -205,5 +211,4 @@ def _hyper_read(ours: Kernels, tokens: int) -> Row:
     written = Written(output, calls[2]()[1])
     call, peer, reference = (partial(form, written) for form in calls)
     error, floor = checked_error((call()[0], reference()[0])), floor_us(10 * output.nbytes)
-    times = microseconds(call), "our Triton", microseconds(peer)
-    return Row("hyper_read", str(tokens), *times, floor, error)
+    return timed("hyper_read", str(tokens), call, floor, error, Peer("our Triton", peer))

@@ -5,6 +5,7 @@ rounded inputs, and its error is given too.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
 
 import torch
@@ -15,14 +16,28 @@ from benchmarks.inputs import CUDA, randn
 from benchmarks.moe_cases import ACTIVE, SHAPES
 from benchmarks.peers import Peers
 from benchmarks.quantized_inputs import FOUR_BIT, in_bf16, random_matrix
-from benchmarks.timing import MOST_ERROR, Case, Row, checked_error, floor_us, microseconds
+from benchmarks.timing import (
+    MOST_ERROR,
+    Case,
+    Peer,
+    Row,
+    checked_error,
+    floor_us,
+    timed,
+)
 from disagg_kernels.backends import Kernels
 from disagg_kernels.moe import moe_experts
 from disagg_kernels.moe.triton_experts import mix_rows
 from disagg_kernels.packing import E4M3
-from disagg_kernels.quantized import hopper_fp8, quantised_experts, quantised_linear, reference
+from disagg_kernels.quantized import (
+    hopper_fp8,
+    quantised_experts,
+    quantised_linear,
+    reference,
+    rounding,
+)
 from disagg_kernels.quantized.matrix import Quantized
-from disagg_kernels.rounding import Rounded
+from disagg_kernels.rounding import Activations, Rounded
 from disagg_kernels.triton_rounding import rounded
 
 BF16, TOKENS = torch.bfloat16, (256, 2048, 8192)
@@ -68,36 +83,23 @@ def _linear(peers: Peers | None, kind: str, name: str, tokens: int) -> Row:
     """The Hopper kernel alone: neither side's time includes the rounding."""
     matrix = random_matrix(kind, *(LINEARS | CHANNEL_LINEARS)[name])
     x = randn(tokens, matrix.shape[1])
-    source = rounded(x, matrix.block[1], E4M3)
-    expected, call = (
-        F.linear(x, matrix.dequantized(BF16)),
-        partial(hopper_fp8.product, source, matrix),
-    )
-    error = checked_error((call(), expected), most=ROUNDED_LINEAR_ERROR)
-    row = Row(
-        f"{kind}_fp8_linear",
-        f"{name}-{tokens}",
-        microseconds(call),
-        None,
-        None,
-        _floor(matrix, 1, tokens),
-        error,
-    )
+    source = rounded(x, matrix.block[1], E4M3, by_block=True)
+    expected = F.linear(x, matrix.dequantized(BF16))
+    call, peer = partial(hopper_fp8.product, source, matrix), None
 
-    theirs = _by_block(source)
+    def error(run: Callable[[], Tensor]) -> float:
+        return checked_error((run(), expected), most=ROUNDED_LINEAR_ERROR)
 
-    def peer() -> Tensor:
-        if peers and kind == "block":
-            peers.deep_gemm().fp8_gemm_nt(theirs, matrix[:2], out := torch.empty_like(expected))
-            return out
+    if kind == "channel":
         operands = source.values, matrix.values.T, source.scales, matrix.scales.T
-        return torch._scaled_mm(*operands, out_dtype=BF16, use_fast_accum=True)
-
-    if kind == "block" and not peers:
-        return row
-    error = checked_error((peer(), expected), most=ROUNDED_LINEAR_ERROR)
-    name = "DeepGEMM" if kind == "block" else "torch"
-    return row._replace(peer=name, peer_us=microseconds(peer), peer_error=error)
+        scaled = partial(torch._scaled_mm, *operands, out_dtype=BF16, use_fast_accum=True)
+        peer = Peer("torch", scaled, error(scaled))
+    elif peers:
+        out = torch.empty_like(expected)
+        gemm = partial(peers.deep_gemm().fp8_gemm_nt, _by_block(source), matrix[:2], out)
+        peer = Peer("DeepGEMM", gemm, error(lambda: (gemm(), out)[1]))
+    floor = _floor(matrix, 1, tokens)
+    return timed(f"{kind}_fp8_linear", f"{name}-{tokens}", call, floor, error(call), peer)
 
 
 def _by_block(x: Rounded) -> tuple[Tensor, Tensor]:
@@ -110,8 +112,8 @@ def _few_tokens(ours: Kernels, tokens: int) -> Row:
     run = ours.bind(quantised_linear, dtype=BF16, weights=(matrix,), four_bit=False)
     call, plain = partial(run, x, matrix), partial(F.linear, x, matrix.dequantized(BF16))
     error, floor = checked_error((call(), plain())), _floor(matrix, 1, tokens)
-    times = microseconds(call), "cuBLAS in bf16", microseconds(plain)
-    return Row("quantised_linear", f"o-{tokens}", *times, floor, error)
+    peer = Peer("cuBLAS in bf16", plain)
+    return timed("quantised_linear", f"o-{tokens}", call, floor, error, peer)
 
 
 def _routed(tokens: int, count: int, hidden: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -126,7 +128,10 @@ def _bound(
     backend = ours.choose(quantised_experts, **traits).backend
     gate_up, down = (quantised_experts.arranged(backend, stack) for stack in stacks)
     x, experts, weights = routed
-    return partial(quantised_experts.on(backend), x, experts, weights, gate_up, down, None)
+    given: Activations = x
+    if block := rounding(backend, gate_up):  # as the norm before a MoE leaves it
+        given = replace(rounded(x, block, E4M3, by_block=True), plain=x)
+    return partial(quantised_experts.on(backend), given, experts, weights, gate_up, down, None)
 
 
 def _experts_error(out: Tensor, routed: tuple[Tensor, ...], stacks: tuple[Quantized, ...]) -> float:
@@ -137,46 +142,59 @@ def _experts_error(out: Tensor, routed: tuple[Tensor, ...], stacks: tuple[Quanti
 
 
 def _experts_row(
-    op: str, case: str, ours: Kernels, routed: tuple[Tensor, ...], stacks: tuple[Quantized, ...]
+    op: str,
+    case: str,
+    ours: Kernels,
+    routed: tuple[Tensor, ...],
+    stacks: tuple[Quantized, ...],
+    peer: Peer | None,
 ) -> Row:
     call, experts = _bound(ours, routed, stacks), routed[1]
     error, read = _experts_error(call(), routed, stacks), len(experts.unique()) / stacks[0].shape[0]
     floor = sum(_floor(stack, read, experts.numel()) for stack in stacks)
-    return Row(op, case, microseconds(call), None, None, floor, error)
+    return timed(op, case, call, floor, error, peer)
 
 
 def _fp8_experts(ours: Kernels, peers: Peers | None, name: str, tokens: int) -> Row:
-    """Ours is the whole operation. DeepGEMM's time is its two products alone, without the sort,
-    the gather, the rounding, the activation and the weighted sum that go around them."""
-    (count, hidden, _), stacks = EXPERTS[name], _stacks("block", *EXPERTS[name])
-    x, experts, weights = routed = _routed(tokens, count, hidden)
-    row = _experts_row("block_fp8_experts", f"{name}-{tokens}", ours, routed, stacks)
-    if not peers:
-        return row
+    """Ours is the whole operation, from rounded inputs."""
+    routed, stacks = _routed(tokens, *EXPERTS[name][:2]), _stacks("block", *EXPERTS[name])
+    peer = _deep_gemm_experts(peers, routed, stacks) if peers else None
+    return _experts_row("block_fp8_experts", f"{name}-{tokens}", ours, routed, stacks, peer)
+
+
+def _deep_gemm_experts(
+    peers: Peers, routed: tuple[Tensor, ...], stacks: tuple[Quantized, ...]
+) -> Peer:
+    """Its two products alone, without the sort, the gather, the activation and its rounding, and
+    the weighted sum that go around them."""
+    (x, experts, weights), (count, hidden, _) = routed, stacks[1].shape
     # Each expert's rows start on a multiple of 128, and padding belongs to expert -1.
     chosen, order = experts.flatten().sort()
     padding = -chosen.bincount(minlength=count) % 128
     rows = torch.arange(len(chosen), device=CUDA) + (padding.cumsum(0) - padding)[chosen]
     owners = chosen.new_full((len(chosen) + int(padding.sum()),), -1).index_put_((rows,), chosen)
-    out, peer_us = x.new_zeros(len(owners), hidden).index_put_((rows,), x[order // ACTIVE]), 0.0
+    out, products = x.new_zeros(len(owners), hidden).index_put_((rows,), x[order // ACTIVE]), []
     for stack, gated in zip(stacks, (False, True), strict=True):
-        source = rounded(out, 128, E4M3, gated=gated)
+        source = _by_block(rounded(out, 128, E4M3, gated=gated))
         out = x.new_zeros(len(owners), stack.shape[1])
         product = peers.deep_gemm().m_grouped_fp8_gemm_nt_contiguous
-        peer_us += microseconds(partial(product, _by_block(source), stack[:2], out, owners))
+        products.append(partial(product, source, stack[:2], out, owners))
+        products[-1]()
     mixed = mix_rows(out, rows[order.argsort()].view(experts.shape).int(), weights, None)
     error = _experts_error(mixed, routed, stacks)
-    return row._replace(peer="DeepGEMM", peer_us=peer_us, peer_error=error)
+    return Peer("DeepGEMM", lambda: [product() for product in products], error)
 
 
 def _four_bit_experts(ours: Kernels, kind: str, tokens: int) -> Row:
     """Against our own experts: in block fp8 for few tokens, and in bf16 for a chunk."""
     shape, decoding = SHAPES["glm"], tokens <= 128
     routed, stacks = _routed(tokens, *shape[:2]), _stacks(kind, *shape)
-    op = "four_bit_experts_" + ("decode" if decoding else "prefill")
-    row = _experts_row(op, f"{kind}-{tokens}", ours, routed, stacks)
     if decoding:
-        peer_us = microseconds(_bound(ours, routed, _stacks("block", *shape)))
-        return row._replace(peer="our block fp8", peer_us=peer_us)
-    plain = partial(ours.bind(moe_experts), *routed, in_bf16(stacks[0]), in_bf16(stacks[1]), None)
-    return row._replace(peer="our bf16", peer_us=microseconds(plain))
+        peer = Peer("our block fp8", _bound(ours, routed, _stacks("block", *shape)))
+    else:
+        plain = partial(
+            ours.bind(moe_experts), *routed, in_bf16(stacks[0]), in_bf16(stacks[1]), None
+        )
+        peer = Peer("our bf16", plain)
+    op = "four_bit_experts_" + ("decode" if decoding else "prefill")
+    return _experts_row(op, f"{kind}-{tokens}", ours, routed, stacks, peer)

@@ -1,6 +1,7 @@
 """Timing one kernel on a GPU, and the least time that the hardware allows it."""
 
 from collections.abc import Callable
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from triton.testing import do_bench
 
 # An H100's, as measured by a large copy and a large bf16 matrix product.
 BYTES_PER_SECOND, OPERATIONS_PER_SECOND = 3.0e12, 800e12
-MOST_ERROR = 1e-2
+MOST_ERROR, TURNS = 1e-2, 5
 
 
 class Row(NamedTuple):
@@ -24,19 +25,49 @@ class Row(NamedTuple):
 
 
 Case = Callable[[], Row]
+Call = Callable[[], object]
 
 
-def microseconds(call: Callable[[], object], graphed: bool = True) -> float:
-    """The median replay of a CUDA graph, with the L2 cache flushed before each."""
+class Peer(NamedTuple):
+    name: str
+    call: Call
+    error: float | None = None
+    graphed: bool = True
+
+
+def timed(
+    op: str,
+    case: str,
+    ours: Call,
+    floor: float,
+    error: float,
+    peer: Peer | None = None,
+) -> Row:
+    """The median replay of each side's CUDA graph, with the L2 cache flushed before every one. The
+    sides take several turns, since the GPU's clock follows its recent power."""
+    runs: list[Call] = [_graph(ours).replay]
+    if peer:
+        runs.append(_graph(peer.call).replay if peer.graphed else peer.call)
+    turns = [
+        [1e3 * do_bench(run, warmup=10, rep=30, return_mode="median") for run in runs]
+        for _ in range(TURNS)
+    ]
+    ours_us, *peer_us = map(median, zip(*turns, strict=True))
+    if not peer:
+        return Row(op, case, ours_us, None, None, floor, error)
+    return Row(op, case, ours_us, peer.name, peer_us[0], floor, error, peer.error)
+
+
+def timed_against_floor(op: str, case: str, ours: Call, floor: float, error: float) -> Row:
+    return timed(op, case, ours, floor, error)._replace(peer="the floor", peer_us=floor)
+
+
+def _graph(call: Call) -> torch.cuda.CUDAGraph:
     call()
     torch.cuda.synchronize()
-    if graphed:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            call()
-    return 1e3 * do_bench(
-        graph.replay if graphed else call, warmup=20, rep=100, return_mode="median"
-    )
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        call()
+    return graph
 
 
 def floor_us(moved_bytes: float, operations: float = 0) -> float:

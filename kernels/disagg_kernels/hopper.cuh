@@ -129,9 +129,10 @@ DEVICE u64 panels_at(const void* first, int rows = 64) { return tiles_at(first, 
 #define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((int)add), "n"((int)ROW_PER_K)
 #define PLACES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define PLACES_16 PLACES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define PLACES_32 PLACES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define PLACES_64 PLACES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-                            ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define PLACES_24 PLACES_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define PLACES_32 PLACES_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define PLACES_48 PLACES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define PLACES_64 PLACES_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
 #define IF_ADDING(place) "{ .reg .pred add; setp.ne.b32 add, " place ", 0;\n"
 
@@ -166,22 +167,20 @@ DEVICE void wgmma(float* sums, bool add, const u32* a, u64 b) {
   }
 }
 
-#define SHARED_64(shape, rest)                                                                   \
-  asm volatile(IF_ADDING("%34") "wgmma.mma_async.sync.aligned.m64n64" shape " {" PLACES_32 "}, " \
-               "%32, %33, add, 1, 1" rest "; }" : SUMS_16(0), SUMS_16(16) : "l"(a), "l"(b), "r"((int)add))
-#define SHARED_128(shape, rest)                                                                   \
-  asm volatile(IF_ADDING("%66") "wgmma.mma_async.sync.aligned.m64n128" shape " {" PLACES_64 "}, " \
-               "%64, %65, add, 1, 1" rest "; }"                                                   \
-               : SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48) : "l"(a), "l"(b), "r"((int)add))
+#define FROM_SHARED(shape, places, a_and_b, adding, rest, ...)                              \
+  asm volatile(IF_ADDING(adding) "wgmma.mma_async.sync.aligned.m64n" shape " {" places "}, " \
+               a_and_b ", add, 1, 1" rest "; }" : __VA_ARGS__ : "l"(a), "l"(b), "r"((int)add))
+#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 
 // a is in shared memory too, with a row for each m.
 template <int N = 64, Format FORMAT = BF16>
 DEVICE void wgmma_from_shared(float* sums, bool add, u64 a, u64 b) {
-  static_assert((N == 64 || N == 128) && FORMAT != F16);
-  if constexpr (N == 64 && FORMAT == BF16) SHARED_64("k16.f32.bf16.bf16", ", 0, 0");
-  else if constexpr (N == 64) SHARED_64("k32.f32.e4m3.e4m3", "");
-  else if constexpr (FORMAT == BF16) SHARED_128("k16.f32.bf16.bf16", ", 0, 0");
-  else SHARED_128("k32.f32.e4m3.e4m3", "");
+  static_assert(FORMAT == BF16 ? N == 64 || N == 128 : FORMAT == E4M3 && (N == 48 || N == 96 || N == 128));
+  if constexpr (N == 48) FROM_SHARED("48k32.f32.e4m3.e4m3", PLACES_24, "%24, %25", "%26", "", SUMS_16(0), SUMS_4(16), SUMS_4(20));
+  else if constexpr (N == 64) FROM_SHARED("64k16.f32.bf16.bf16", PLACES_32, "%32, %33", "%34", ", 0, 0", SUMS_32(0));
+  else if constexpr (N == 96) FROM_SHARED("96k32.f32.e4m3.e4m3", PLACES_48, "%48, %49", "%50", "", SUMS_32(0), SUMS_16(32));
+  else if constexpr (FORMAT == BF16) FROM_SHARED("128k16.f32.bf16.bf16", PLACES_64, "%64, %65", "%66", ", 0, 0", SUMS_32(0), SUMS_32(32));
+  else FROM_SHARED("128k32.f32.e4m3.e4m3", PLACES_64, "%64, %65", "%66", "", SUMS_32(0), SUMS_32(32));
 }
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -242,7 +241,7 @@ DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0]
 // Of memory that this kernel does not write, and that this block will not read again.
 DEVICE uint4 load_once(const uint4* global) {
   uint4 x;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(global));
   return x;
 }

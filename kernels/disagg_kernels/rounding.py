@@ -29,10 +29,19 @@ class Rounded:
 
     @classmethod
     def empty(
-        cls, like: Tensor, columns: int, block: int, e4m3: torch.dtype = E4M3, keep: bool = False
+        cls,
+        like: Tensor,
+        columns: int,
+        block: int,
+        e4m3: torch.dtype = E4M3,
+        keep: bool = False,
+        by_block: bool = False,
     ) -> "Rounded":
         """For as many tokens as `like` has. With `keep`, that is `plain`."""
-        scales = like.new_empty(len(like), -(-columns // block), dtype=torch.float32)
+        tokens, blocks = len(like), -(-columns // block)
+        scales = like.new_empty(tokens, blocks, dtype=torch.float32)
+        if by_block:
+            scales = like.new_empty(blocks, tokens + -tokens % 4, dtype=torch.float32).T[:tokens]
         return cls(like.new_empty(len(like), columns, dtype=e4m3), scales, like if keep else None)
 
     @property

@@ -25,9 +25,10 @@ def store_rounded(x, values_ptrs, scales_ptrs, inside, live):
     tl.store(values_ptrs, (x * (1.0 / scales)[:, None]).to(DTYPE), inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["token_stride", "block_stride"])
 def _round(
-    x_ptr, out_ptr, scales_ptr, x_stride, K: tl.constexpr, GATED: tl.constexpr,
+    x_ptr, out_ptr, scales_ptr, x_stride, token_stride, block_stride,
+    K: tl.constexpr, GATED: tl.constexpr,
     LIMIT: tl.constexpr, SOFT_GATE: tl.constexpr, SOFT_UP: tl.constexpr,
     GROUPS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
@@ -40,20 +41,29 @@ def _round(
     if GATED:
         up = tl.load(x_ptrs + K, inside, other=0.0).to(tl.float32)
         x = activate(x, up, LIMIT, SOFT_GATE, SOFT_UP)
-    scales_ptrs = scales_ptr + token * ACROSS + groups
+    scales_ptrs = scales_ptr + token * token_stride + groups * block_stride
     store_rounded(x, out_ptr + token * K + columns, scales_ptrs, inside, groups < ACROSS)
 
 
 def rounded(
-    x: Tensor, block_columns: int, e4m3: torch.dtype, *, gated: bool = False, limit: Limit = None
+    x: Tensor,
+    block_columns: int,
+    e4m3: torch.dtype,
+    *,
+    gated: bool = False,
+    limit: Limit = None,
+    by_block: bool = False,
 ) -> Rounded:
     """Of x, or of swiglu(x [T, 2 K]) if it is `gated`."""
     columns = x.shape[1] // 2 if gated else x.shape[1]
     span = triton.next_power_of_2(min(block_columns, columns))
-    out, across = Rounded.empty(x, columns, span, e4m3), triton.cdiv(columns, span)
+    out, across = (
+        Rounded.empty(x, columns, span, e4m3, by_block=by_block),
+        triton.cdiv(columns, span),
+    )
     groups = min(triton.next_power_of_2(across), max(1, VALUES_A_PROGRAM // span))
     _round[(len(x), triton.cdiv(across, groups))](
-        x, out.values, out.scales, x.stride(0), columns, gated, *limit_constants(limit), groups,
-        span, num_warps=min(16, max(4, span // 1024)),
+        x, out.values, out.scales, x.stride(0), *out.scales.stride(), columns, gated,
+        *limit_constants(limit), groups, span, num_warps=min(16, max(4, span // 1024)),
     )  # fmt: skip
     return out

@@ -35,7 +35,7 @@ def test_more_sequences_than_are_sorted(kernels, randn):
     Problem(randn, [6 + n % 5 for n in range(34)], 1, 128, -5.0).check(kernels)
 
 
-@pytest.mark.parametrize(("bound", "division"), [(-5.0, (4, 1)), (None, (4, 1)), (-5.0, (1, 2))])
+@pytest.mark.parametrize(("bound", "division"), [(-5.0, (4, 1)), (None, (4, 2)), (-5.0, (1, 2))])
 def test_a_divided_walk_keeps_all_history_and_checkpoints_fall_anywhere(
     kernels, randn, bound, division, monkeypatch
 ):

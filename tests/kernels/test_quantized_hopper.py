@@ -44,12 +44,12 @@ def assert_near_twice_rounded(out, expected):
 @pytest.mark.parametrize("kind", ["rows", "blocks"])
 def test_every_dense_tiling_gives_the_same_bits(kernels, randn, device, kind):
     """Partial tiles on both edges; on a GPU also several bands, and many laps of the pipeline."""
-    tokens, rows, columns = (150, 264, 256) if device.type == "cpu" else (4500, 2632, 1152)
+    tokens, rows, columns = (150, 264, 384) if device.type == "cpu" else (4500, 2632, 1152)
     matrix, weight = random_matrix(kind, device, rows, columns)
     x, bias = randn(tokens, columns + 32)[:, 16:-16], randn(rows)
     x[1, 5] = torch.nan
-    source = triton_rounding.rounded(x, matrix.block[1], E4M3)
-    tilings = hopper_fp8.DENSE_TILINGS[:: 3 if (device.type, kind) == ("cpu", "rows") else 1]
+    source = triton_rounding.rounded(x, matrix.block[1], E4M3, by_block=True)
+    tilings = hopper_fp8.DENSE_TILINGS[:: 5 if (device.type, kind) == ("cpu", "rows") else 1]
     first, *others = (hopper_fp8.product(source, matrix, bias, tiling=t) for t in tilings)
     assert first[1].isnan().all()
     assert all(torch.equal(out.view(torch.int16), first.view(torch.int16)) for out in others)
@@ -74,7 +74,7 @@ def test_mlp(kernels, randn, device, kind, limit, monkeypatch):
     [
         ("blocks", 150, None),
         ("rows", 70, SoftLimits(0.7, 1.5)),
-        ("mxfp4", 150, SoftLimits(0.7, None)),
+        ("mxfp4", 330, SoftLimits(0.7, None)),
         ("nvfp4", 18, 0.8),
         ("int4-128", 2, None),
     ],

@@ -4,7 +4,8 @@
 // those candidates are copied, in order, to shared memory. Three histograms of them find the lowest rank
 // that is kept, 11, 11 and 10 bits of it at a time. If the sample misled, so that the candidates are too
 // few or too many, the histograms are made of the whole row instead.
-// The host defines MOST_KEPT and CANDIDATES.
+// The host defines MOST_KEPT, CANDIDATES, RESIDENT blocks on a multiprocessor, and OWN, the ranks that a
+// thread reads at once.
 
 constexpr int WARPS = THREADS / 32, BINS = 2048, OWN_BINS = BINS / THREADS;
 
@@ -165,17 +166,21 @@ DEVICE u32 estimate_threshold(const u32* ranks, int visible, int keep, Shared& s
 
 // Returns how many entries reach the threshold, which may be more than were copied.
 DEVICE int copy_candidates(const u32* ranks, int visible, u32 threshold, Shared& shared) {
-  constexpr int OWN = 8, STRIDE = OWN * THREADS;
-  auto read = [&](int first, uint4 (&quads)[2]) {
-    if (first < visible) quads[0] = ((const uint4*)(ranks + first))[0], quads[1] = ((const uint4*)(ranks + first))[1];
+  constexpr int STRIDE = OWN * THREADS;
+  auto read = [&](int first, uint4 (&quads)[OWN / 4]) {
+#pragma unroll
+    for (int i = 0; i < OWN / 4; i++) {
+      if (first < visible) quads[i] = ((const uint4*)(ranks + first))[i];
+    }
   };
-  uint4 ahead[2] = {};
+  uint4 ahead[OWN / 4] = {};
   read(OWN * threadIdx.x, ahead);
   int total = 0, lane = threadIdx.x % 32;
   for (int base = 0, turn = 0; base < visible; base += STRIDE, turn ^= 1) {
     int first = base + OWN * threadIdx.x, count = 0;
     u32 own[OWN];
-    unpack_words(own, ahead[0]), unpack_words(own + 4, ahead[1]);
+#pragma unroll
+    for (int i = 0; i < OWN / 4; i++) unpack_words(own + 4 * i, ahead[i]);
     read(first + STRIDE, ahead);
     if (base + STRIDE > visible) {
 #pragma unroll
@@ -198,7 +203,7 @@ DEVICE int copy_candidates(const u32* ranks, int visible, u32 threshold, Shared&
   return total;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3) select_rows(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) select_rows(const __grid_constant__ Arguments a) {
   Shared& shared = *(Shared*)shared_memory();
   i64 token = a.first + blockIdx.x;
   int seen = a.positions[token] + 1, visible = seen >> a.pool_shift, pool = 1 << a.pool_shift;

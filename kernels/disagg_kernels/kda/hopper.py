@@ -1,7 +1,8 @@
 """Launches the fused KDA prefill kernel of hopper_kernel.cuh."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -16,13 +17,13 @@ DIM, CHUNK = 128, 32
 LOWEST_BOUND = -10.0  # the kernel's floor on one token's log decay
 # In chunks' time: starting a block, and the scan's step from one group to the next.
 BLOCK_COST, SCAN_COST = 4, 3
-CLUSTER_COST = 0.6  # of a chunk, when two blocks share a walk
+CLUSTER_COST = 0.7  # of a chunk, when two blocks share a walk
 
 Arguments = struct(
     pointers="q k v gate beta a_log bias starts slots has_state checkpoint_offsets "
     "checkpoint_rows states maps checkpoints out",
     int64s="qkv_stride gate_stride beta_stride",
-    ints="heads groups group_chunks",
+    ints="heads groups group_chunks second_pass",
     floats="lower_bound",
 )
 
@@ -61,18 +62,19 @@ def kda_prefill(
     maps = new_maps(state_cache, len(lengths), groups, DIM)
     tensors = (
         q, k, v, raw_gate, raw_beta, decay.a_log, decay.bias, cu_seqlens, state_indices,
-        has_initial_state, offsets, checkpoint_rows, state_cache, maps, checkpoint_state, None,
+        has_initial_state, offsets, checkpoint_rows, state_cache, maps, checkpoint_state, out,
     )  # fmt: skip
     arguments = Arguments(
         *addresses(*tensors), q.stride(0), raw_gate.stride(0), raw_beta.stride(0),
-        heads, groups, group_chunks, decay.lower_bound or 0,
+        heads, groups, group_chunks, False, decay.lower_bound or 0,
     )  # fmt: skip
-    program = _programs(q.device, decay.lower_bound is not None)[cluster]
+    programs = _programs(q.device, decay.lower_bound is not None)
     if groups > 1:
-        program.launch(q.device, (2 * heads, groups - 1, len(lengths)), arguments)
+        programs[1].launch(q.device, (2 * heads, groups - 1, len(lengths)), arguments)
         scan(maps, cu_seqlens, offsets, CHUNK, group_chunks)
-    arguments.out = out.data_ptr()
-    program.launch(q.device, (heads * cluster, groups, len(lengths)), arguments)
+        arguments.second_pass = True
+    grid = heads * cluster, max(groups - 1, 1), len(lengths)
+    programs[cluster].launch(q.device, grid, arguments)
 
 
 @cache
@@ -87,15 +89,18 @@ def _programs(device: torch.device, bounded: bool) -> dict[int, CudaProgram]:
     return programs
 
 
+@lru_cache(1024)
 def _division(chunks: int, walks: int, processors: int) -> tuple[int, int]:
-    """The groups of a walk and the blocks of a cluster that end soonest."""
+    """The groups of a walk, and the blocks of a cluster in its last pass, that end soonest."""
 
-    def cost(groups: int) -> float:
-        summaries = max(2 * groups - 3, 0)  # none for the last group, and no M for the first
-        waves = -(-summaries * walks // processors) + -(-groups * walks // processors)
-        return waves * (chunks / groups + BLOCK_COST) + SCAN_COST * (groups - 1)
+    def cost(division: tuple[int, int]) -> float:
+        groups, cluster = division
 
-    if 2 * walks > processors:
-        return 1, 1
-    groups = min(range(1, 17), key=cost)
-    return (1, 2) if chunks * CLUSTER_COST + BLOCK_COST < cost(groups) else (groups, 1)
+        def of_pass(blocks: int, share: float) -> float:
+            return -(-blocks * walks // processors) * (chunks / groups * share + BLOCK_COST)
+
+        # The first pass has one block for the first group, and none for the last.
+        first = of_pass(2 * groups - 3, 1) + SCAN_COST * (groups - 1) if groups > 1 else 0
+        return first + of_pass(max(groups - 1, 1) * cluster, CLUSTER_COST if cluster > 1 else 1)
+
+    return (1, 1) if 2 * walks > processors else min(product(range(1, 17), (1, 2)), key=cost)

@@ -1,6 +1,6 @@
 // KDA prefill in one kernel: a block takes one head of one group of a sequence's chunks. Two
 // warpgroups prepare chunks while two run the recurrence, so no intermediate reaches memory.
-// Groups and their maps are as in triton_scan.py.
+// Groups and their maps are as in triton_scan.py, but the first group gives its outputs in the first pass.
 //
 // A block is bound by preparing. Where walks are too few to fill the GPU, a cluster of two shares one:
 // each prepares alternate chunks for both, and holds half of the state's rows.
@@ -21,9 +21,9 @@ DEVICE int sequence_of_block(const int* starts) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
 kda_prefill(const __grid_constant__ Arguments a) {
-  // Summarising, each head has two blocks: one for B and one for M.
-  bool summarising = !a.out, second = blockIdx.x / CLUSTER >= a.heads;
-  int group = blockIdx.y;
+  // A group that is summarised has two blocks for each head: one for B, and a second for M.
+  int group = blockIdx.y + a.second_pass;
+  bool summarising = group > 0 && !a.second_pass, second = blockIdx.x / CLUSTER >= a.heads;
   Run run;
   run.head = blockIdx.x / CLUSTER - second * a.heads;
   run.sequence = sequence_of_block(a.starts);
@@ -33,8 +33,8 @@ kda_prefill(const __grid_constant__ Arguments a) {
   run.first_chunk = group * a.group_chunks;
   int all_chunks = (run.offset + CHUNK - 1) / CHUNK + (run.length - run.offset + CHUNK - 1) / CHUNK;
   bool last = run.first_chunk + a.group_chunks >= all_chunks;
-  if (run.first_chunk >= all_chunks || (summarising && last)) return;
-  run.chunks = second && group == 0 ? 0 : min(a.group_chunks, all_chunks - run.first_chunk);
+  if (run.first_chunk >= all_chunks || (summarising ? last : second)) return;
+  run.chunks = min(a.group_chunks, all_chunks - run.first_chunk);
 
   Shared& shared = *(Shared*)shared_memory();
   if (threadIdx.x < STAGES) {
@@ -60,16 +60,10 @@ kda_prefill(const __grid_constant__ Arguments a) {
       return a.maps + ((((i64)run.sequence * a.groups + of_group) * a.heads + run.head) * 2 + part) * DIM * DIM;
     };
     auto stored = [&] { return a.states + ((i64)a.slots[run.sequence] * a.heads + run.head) * DIM * DIM; };
-    const float* entry = nullptr;
-    if (group == 0 && (summarising || last)) {
-      entry = a.has_state[run.sequence] ? stored() : nullptr;
-    } else if (!summarising) {
-      entry = group == 0 ? map(0, 1) : map(group - 1, 0);
-    }
     State state;
-    load_state(state, entry, second && group > 0);
-    walk(a, run, shared, state, !second);
-    if (summarising || last) store_state(state, summarising ? map(group, second) : stored());
+    load_state(state, a.second_pass ? map(group - 1, 0) : group == 0 && a.has_state[run.sequence] ? stored() : nullptr, second);
+    walk(a, run, shared, state, !second, !summarising);
+    if (last || !a.second_pass) store_state(state, last ? stored() : map(group, second));
   }
   if (CLUSTER > 1) __syncwarp(), sync_cluster();  // each may still read or signal the other
 }

@@ -12,9 +12,9 @@ struct Arguments {
   const float *a_log, *bias;
   const int *starts, *slots, *has_state, *checkpoint_offsets, *checkpoint_rows;
   float *states, *maps, *checkpoints;
-  u16* out;  // null in the pass that summarises groups
+  u16* out;
   i64 qkv_stride, gate_stride, beta_stride;
-  int heads, groups, group_chunks;
+  int heads, groups, group_chunks, second_pass;
   float lower_bound;
 };
 

@@ -12,6 +12,7 @@
 
 enum Encoding { MXFP4, NVFP4, INT4 };
 constexpr int LOADERS = THREADS - 128 * WARPGROUPS, TILE_BLOCKS = WARPGROUPS * BLOCKS;
+constexpr bool JOINED = WARPGROUPS == 2 && BLOCKS == 1;
 constexpr int SCALE_WORDS = FORMAT == MXFP4 ? 1 : 2;  // of two rows, in a chunk
 // A code's bits in a bf16's places read 2^126 or more too small. The sums make up 2^64 of that, and the scales the rest.
 constexpr float SUM_FACTOR = 0x1p64f;
@@ -52,9 +53,9 @@ DEVICE void load_weights(const Arguments& a, const Tile& tile, int step, int sta
   }
 }
 
-// Sixteen lanes copy a token's stage. Rows past the tile's end keep stale values, which reach no output.
+// Eight lanes copy a token's stage. Rows past the tile's end reach no output, and may hold anything.
 DEVICE void load(const Arguments& a, Shared& shared, int warp) {
-  constexpr int TOGETHER = LOADERS / 16;
+  constexpr int TOGETHER = LOADERS / 8;
   int thread = threadIdx.x % LOADERS;
   bool reserves = thread == LOADERS - 1;
   TileQueue<LOADERS> queue = {TOKENS > 16 ? &a.counters[2 - GATED] : nullptr, (int)blockIdx.x, (int)gridDim.x};
@@ -62,20 +63,24 @@ DEVICE void load(const Arguments& a, Shared& shared, int warp) {
   for (;; queue.advance(reserves, shared.numbers)) {
     Tile tile = uniform(find_tile<TOKENS>(queue.number, a.rows / (64 * TILE_BLOCKS), a.bands, a.counters, 0));
     if (tile.first < 0) break;
-    int sources[TOKENS / TOGETHER];
+    u32 sources[TOKENS / TOGETHER];  // in stages of 256 bytes
 #pragma unroll
     for (int i = 0; i < TOKENS / TOGETHER; i++) {
-      int token = TOGETHER * i + thread / 16;
-      sources[i] = token >= tile.count ? -1 : GATED ? a.sources[tile.first + token] : tile.first + token;
+      int row = tile.first + min(TOGETHER * i + thread / 8, tile.count - 1);
+      sources[i] = (GATED ? a.sources[row] : row) * a.steps;
     }
+    pin(sources);
     for (int step = 0; step < a.steps; step++, ring.advance()) {
       if (reserves) queue.reserve(step, a.steps);
       barrier_wait(&shared.emptied[ring.stage], ring.lap - 1);
       if (warp == 0 && elected()) load_weights(a, tile, step, ring.stage, shared);
+      const uint4* from = (const uint4*)a.x + 16 * step + thread % 8;
 #pragma unroll
       for (int i = 0; i < TOKENS / TOGETHER; i++) {
-        uint4& to = shared.x[ring.stage][thread / 8 % 2].unit(TOGETHER * i + thread / 16, thread % 8);
-        if (sources[i] >= 0) copy_async(&to, a.x + (u64)u32(sources[i] * a.steps + step) * 128 + thread % 16 * 8, true);
+        if (i % 2 == 0 && TOGETHER * i >= tile.count) break;
+        uint4* to = &shared.x[ring.stage][0].unit(TOGETHER * i % 8 + thread / 8, thread % 8) + TOGETHER * i / 8 * 64;
+        copy_async(to, from + 16ull * sources[i], true);
+        copy_async(to + 8 * TOKENS, from + 16ull * sources[i] + 8, true);
       }
       arrive_after_copies(&shared.filled[ring.stage]);
     }
@@ -119,21 +124,20 @@ DEVICE void dequantize(const Shared& shared, int stage, int block, int chunk, u3
 
 // Sum 4j + 2h + c is of token 8j + 2 (lane % 4) + c. With g = lane / 4, its row is
 //   h x rows / 2 + 64 (block / 2) + 16 warp + 4 (g / 2) + 2 (block % 2) + g % 2,
-// so that after a transposition, a thread has neighbouring outputs of one token.
-template <int N>
-DEVICE void store(const Arguments& a, const Tile& tile, int first_block, float (&sums)[BLOCKS][N / 2]) {
-  int lane = threadIdx.x % 32, half = a.rows / 2, width = GATED ? half : a.rows;
-  int top = first_block / 2 * 64 + threadIdx.x % 128 / 32 * 16 + first_block % 2 * 2;
+// so that after a transposition, a thread has neighbouring outputs of one token. This calls
+// use(token, h, those outputs), where each of the warpgroup's blocks gives a pair.
+template <int N, typename Use>
+DEVICE void for_each_output(const Arguments& a, const Tile& tile, int first_block, float (&sums)[BLOCKS][N / 2], Use use) {
+  int lane = threadIdx.x % 32, top = first_block / 2 * 64 + threadIdx.x % 128 / 32 * 16 + first_block % 2 * 2;
 #pragma unroll
   for (int i = 0; i < 2 * BLOCKS; i++) {
-    int row = i % 2 * half + top + lane / 8 * 4 + i / 2 * 2 + lane / 4 % 2;
+    int row = i % 2 * (a.rows / 2) + top + lane / 8 * 4 + i / 2 * 2 + lane / 4 % 2;
     float factor = SUM_FACTOR * (FORMAT == NVFP4 ? a.row_scales[tile.expert * a.rows + row] : 1);
 #pragma unroll
     for (int j = 0; j < N / 4; j++) sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2] *= factor;
   }
 #pragma unroll
   for (int j = 0; j < N / 8; j++) {
-    int token = 8 * j + lane / 4;
 #pragma unroll
     for (int h = 0; h < 2 - GATED; h++) {
       u32 pairs[BLOCKS];
@@ -143,15 +147,43 @@ DEVICE void store(const Arguments& a, const Tile& tile, int first_block, float (
         auto output = [&](int c) { return GATED ? activate(s[c], s[c + 2], a.gate_limit, a.up_limit) : s[c]; };
         pairs[b] = transposed(pack_bf16(output(0), output(1)));
       }
-      u16* target = a.out + (i64)(tile.first + token) * width + h * half + top + lane % 4 * 4;
-      if (token < tile.count && BLOCKS == 2) *(uint2*)target = {pairs[0], pairs[BLOCKS - 1]};
-      if (token < tile.count && BLOCKS == 1) *(u32*)target = pairs[0];
+      use(8 * j + lane / 4, h, pairs);
     }
   }
 }
 
+DEVICE u16* output_at(const Arguments& a, const Tile& tile, int token, int h, int block) {
+  return a.out + (i64)(tile.first + token) * (a.rows >> GATED) + h * (a.rows / 2) + block / 2 * 64;
+}
+
+template <int N>
+DEVICE void store(const Arguments& a, const Tile& tile, int block, float (&sums)[BLOCKS][N / 2]) {
+  for_each_output<N>(a, tile, block, sums, [&](int token, int h, const u32 (&pairs)[BLOCKS]) {
+    u16* target = output_at(a, tile, token, h, block) + threadIdx.x % 128 / 32 * 16 + block % 2 * 2 + threadIdx.x % 4 * 4;
+    if (token < tile.count && BLOCKS == 2) *(uint2*)target = {pairs[0], pairs[BLOCKS - 1]};
+    if (token < tile.count && BLOCKS == 1) *(u32*)target = pairs[0];
+  });
+}
+
+// Two warpgroups with a block each join their outputs into whole lines, in their last stage's panels.
+template <int N>
+DEVICE void store_joined(const Arguments& a, const Tile& tile, int block, float (&sums)[BLOCKS][N / 2], Panel<TOKENS> (&panels)[2]) {
+  sync_threads(2, 256);
+  for_each_output<N>(a, tile, block, sums, [&](int token, int h, const u32 (&pairs)[BLOCKS]) {
+    ((u32*)&panels[h].unit(token, threadIdx.x % 128 / 32 * 2 + threadIdx.x % 4 / 2))[threadIdx.x % 2 * 2 + block % 2] = pairs[0];
+  });
+  sync_threads(2, 256);
+#pragma unroll
+  for (int i = 0; i < N / 32 * (2 - GATED); i++) {
+    int h = i / (N / 32), token = i % (N / 32) * 32 + threadIdx.x / 8;
+    if (token < tile.count) ((uint4*)output_at(a, tile, token, h, block))[threadIdx.x % 8] = panels[h].unit(token, threadIdx.x % 8);
+  }
+  __syncwarp();
+}
+
 template <int N>
 DEVICE void multiply_tile(const Arguments& a, Shared& shared, const Tile& tile, int warpgroup, Ring<STAGES>& ring) {
+  constexpr int WIDTH = N < 128 ? N : 128;  // of one product
   float sums[BLOCKS][N / 2] = {};
   u32 weights[2][16];
   int previous = 0;
@@ -165,7 +197,12 @@ DEVICE void multiply_tile(const Arguments& a, Shared& shared, const Tile& tile, 
       u64 x = panels_at(&shared.x[ring.stage][chunk]);
       wgmma_begin();
 #pragma unroll
-      for (int i = 0; i < 4; i++) wgmma<N, false, BF16>(sums[b], true, weights[turn % 2] + 4 * i, x + 2 * i);
+      for (int i = 0; i < 4; i++) {
+#pragma unroll
+        for (int top = 0; top < N; top += WIDTH) {
+          wgmma<WIDTH, false, BF16>(sums[b] + top / 2, true, weights[turn % 2] + 4 * i, x + 8 * top + 2 * i);
+        }
+      }
       wgmma_commit();
       wgmma_wait<1>();
       if (turn == 0 && step && threadIdx.x % 32 == 0) barrier_arrive(&shared.emptied[previous]);
@@ -173,10 +210,12 @@ DEVICE void multiply_tile(const Arguments& a, Shared& shared, const Tile& tile, 
     previous = ring.stage;
   }
   wgmma_wait();
-  if (threadIdx.x % 32 == 0) barrier_arrive(&shared.emptied[previous]);
 #pragma unroll
   for (int b = 0; b < BLOCKS; b++) pin(sums[b]);
-  store<N>(a, tile, tile.column * TILE_BLOCKS + warpgroup * BLOCKS, sums);
+  int block = tile.column * TILE_BLOCKS + warpgroup * BLOCKS;
+  if constexpr (JOINED) store_joined<N>(a, tile, block, sums, shared.x[previous]);
+  if (threadIdx.x % 32 == 0) barrier_arrive(&shared.emptied[previous]);
+  if constexpr (!JOINED) store<N>(a, tile, block, sums);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) multiply_four_bit(const __grid_constant__ Arguments a) {
@@ -200,9 +239,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) multiply_four_bi
       if (tile.first < 0) break;
       // With a fourth width, ptxas runs out of registers and stops overlapping the products.
       if constexpr (TOKENS <= 32) multiply_tile<TOKENS>(a, shared, tile, warp / 4, ring);
-      else if (tile.count <= 32) multiply_tile<32>(a, shared, tile, warp / 4, ring);
-      else if (tile.count <= 64) multiply_tile<64>(a, shared, tile, warp / 4, ring);
-      else multiply_tile<128>(a, shared, tile, warp / 4, ring);
+      else if (tile.count <= TOKENS / 4) multiply_tile<TOKENS / 4>(a, shared, tile, warp / 4, ring);
+      else if (tile.count <= TOKENS / 2) multiply_tile<TOKENS / 2>(a, shared, tile, warp / 4, ring);
+      else multiply_tile<TOKENS>(a, shared, tile, warp / 4, ring);
     }
   }
 }

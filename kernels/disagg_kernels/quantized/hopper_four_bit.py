@@ -41,7 +41,7 @@ class Tiling(NamedTuple):
 TILINGS = {
     1: Tiling(16, 1, 1, 32, 6, 4),
     24: Tiling(32, 2, 2, 32, 3, 2),
-    inf: Tiling(128, 2, 2, 128, 4, 1),
+    inf: Tiling(256, 2, 1, 128, 3, 1),
 }
 
 

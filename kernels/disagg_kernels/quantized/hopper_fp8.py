@@ -18,7 +18,7 @@ DEPTH = 128  # the columns of a pipeline stage, and of a block of scales
 Arguments = struct(
     maps="x_map weights_map out_map",
     pointers="x x_scales weight_scales bias out out_scales sources bands counters",
-    ints="tokens rows steps scale_rows",
+    ints="tokens rows steps scale_rows token_stride step_stride out_stride",
     floats="gate_limit up_limit",
 )
 
@@ -31,12 +31,14 @@ class Tiling(NamedTuple):
     nanoseconds: int  # of a stage, roughly, on an H100
 
 
-LARGE = Tiling(128, 256, 4, 1, 810)
+LARGE = Tiling(128, 256, 4, 1, 830)
 DENSE_TILINGS = (
     Tiling(128, 256, 4, 2, 780),
     LARGE,
-    Tiling(128, 128, 5, 1, 500),
-    Tiling(64, 128, 7, 1, 360),
+    Tiling(128, 192, 4, 2, 600),
+    Tiling(128, 128, 5, 2, 430),
+    Tiling(128, 96, 6, 1, 375),
+    Tiling(64, 96, 8, 1, 270),
 )
 
 
@@ -70,7 +72,9 @@ def gated_product(
 ) -> Rounded:
     """swiglu of the product in e4m3, with a scale for each 128 columns. With `pairs`, it has their
     rows, and x has the tokens."""
-    out = Rounded.empty(pairs.sources if pairs else x.values, matrix.shape[-2] // 2, DEPTH)
+    out = Rounded.empty(
+        pairs.sources if pairs else x.values, matrix.shape[-2] // 2, DEPTH, by_block=True
+    )
     _launch(x, matrix, None, pairs, out.values, out.scales, limit, tiling)
     return out
 
@@ -105,7 +109,8 @@ def _launch(
         TensorMap() if gated else tensor_map(out, ROW_MULTIPLE),
         *addresses(values, scales, matrix.scales, bias, out, out_scales),
         *addresses(*(pairs[1:] if pairs else [None] * 3)),
-        len(values), rows, columns // DEPTH, matrix.block[0], *limits,
+        len(values), rows, columns // DEPTH, matrix.block[0], *scales.stride(),
+        out_scales.stride(1) if out_scales is not None else 0, *limits,
     )  # fmt: skip
     _program(tiling, *traits).launch(device, (blocks, 1, 1), arguments)
 
@@ -146,8 +151,11 @@ def _program(
     kinds: tuple[tuple[str, int], ...],
 ) -> CudaProgram:
     parts = (f"quantized/hopper_{part}.cuh" for part in ("tiles", "fp8_load", "fp8_multiply"))
+    halves = (
+        1 if tiling.tokens == 128 >= tiling.rows else 2
+    )  # a wide product reads less shared memory
     constants = dict(
-        SLICES=tiling.tokens // 64, ROWS=tiling.rows // 2, STAGES=tiling.stages,
+        SLICES=tiling.tokens // 64, ROWS=tiling.rows // halves, HALVES=halves, STAGES=tiling.stages,
         CLUSTER=tiling.cluster, GROUPED=grouped, GATED=gated, BLOCK_SCALES=block_scales,
         ROW_SCALES=row_scales,
     )  # fmt: skip

@@ -1,5 +1,6 @@
 // The fp8 product's shared memory, and the warpgroup that fills it. The host defines:
-//   SLICES, ROWS  a tile is SLICES x 64 tokens by 2 x ROWS rows of weights
+//   SLICES, ROWS  a tile is SLICES x 64 tokens by HALVES x ROWS rows of weights
+//   HALVES        2 if each warpgroup has half of the rows, and 1 if each has a slice of the tokens
 //   STAGES        of the pipeline; each holds 128 columns
 //   GROUPED       the tokens are sorted by expert, and blocks take tiles from a counter
 //   GATED         the weights are gate rows above up rows, and the output is the activation in e4m3
@@ -7,7 +8,8 @@
 //   ROW_SCALES    the weights have a scale for each row, and not for each block
 //   CLUSTER       2 if pairs of blocks share the loads of their weights
 
-constexpr int TOKENS = 64 * SLICES, BOX = ROWS / 2, DEPTH = 128;
+constexpr int TOKENS = 64 * SLICES, DEPTH = 128;
+constexpr int PARTS = ROWS % 3 ? 2 : 3, BOX = ROWS / PARTS;  // a warpgroup's boxes of rows, each under one scale
 constexpr bool GATHERS = GROUPED && GATED;  // the first product reads each token where it lies
 // One warp starts the TMA's copies, and another copies the scales. All four gather.
 constexpr int LOADERS = GATHERS ? 128 : 64, COPIERS = GATHERS ? 128 : 32;
@@ -17,7 +19,7 @@ constexpr int BOXES = GATED ? 4 : CLUSTER;  // in which the TMA brings a stage's
 struct Arguments {
   TensorMap x_map, weights_map, out_map;
   const unsigned char* x;
-  const float *x_scales, *weight_scales;  // x_scales is [tokens, steps] with BLOCK_SCALES
+  const float *x_scales, *weight_scales;
   const u16* bias;
   unsigned char* out;
   float* out_scales;
@@ -25,15 +27,16 @@ struct Arguments {
   const int4* bands;
   int* counters;
   int tokens, rows, steps, scale_rows;  // an expert's rows, its columns / DEPTH, and a block's rows
+  int token_stride, step_stride, out_stride;  // of x_scales, and of the steps of out_scales
   float gate_limit, up_limit;
 };
 
 struct Shared {
   Panel<64> x[STAGES][SLICES];
-  Panel<BOX> weights[STAGES][4];  // two boxes for each warpgroup
+  Panel<BOX> weights[STAGES][PARTS * HALVES];
   Panel<16> staging[8][2];        // of each warp's output
   alignas(16) float x_scales[STAGES][TOKENS];
-  alignas(8) float weight_scales[STAGES][4];
+  alignas(8) float weight_scales[STAGES][2 * PARTS];
   Tile tiles[STAGES];  // given with a tile's first stage
   u64 filled[STAGES], emptied[STAGES];
   int numbers[2];
@@ -42,7 +45,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // Within the expert. With GATED, a warpgroup has a box of gates and the box of their ups.
 DEVICE int box_row(const Arguments& a, const Tile& tile, int box) {
-  return GATED ? box % 2 * (a.rows / 2) + tile.column * ROWS + box / 2 * BOX : (tile.column * 4 + box) * BOX;
+  return GATED ? box % 2 * (a.rows / 2) + tile.column * ROWS + box / 2 * BOX : (tile.column * PARTS * HALVES + box) * BOX;
 }
 
 DEVICE int slices_of(const Tile& tile) { return SLICES > 1 && tile.count > 64 ? 2 : 1; }
@@ -54,7 +57,7 @@ DEVICE void load_boxes(const Arguments& a, const Tile& tile, int step, int stage
   arrive_expecting(filled, sizeof shared.weights[0] + slices * sizeof(Panel<64>));
 #pragma unroll
   for (int i = 0; i < BOXES / CLUSTER; i++) {
-    int box = (i * CLUSTER + blockIdx.x % CLUSTER) * (4 / BOXES), row = tile.expert * a.rows + box_row(a, tile, box);
+    int box = (i * CLUSTER + blockIdx.x % CLUSTER) * (PARTS * HALVES / BOXES), row = tile.expert * a.rows + box_row(a, tile, box);
     if (CLUSTER > 1) multicast_box(&shared.weights[stage][box], a.weights_map, row, step * DEPTH, filled);
     else load_box(&shared.weights[stage][box], a.weights_map, row, step * DEPTH, filled);
   }
@@ -71,7 +74,7 @@ struct Copier {
 
   DEVICE Copier(const Arguments& a, const Tile& tile) : thread(threadIdx.x % COPIERS) {
     int blocks_down = (a.rows + a.scale_rows - 1) / a.scale_rows;
-    block = tile.expert * blocks_down + min(box_row(a, tile, thread % 4) / a.scale_rows, blocks_down - 1);
+    block = tile.expert * blocks_down + min(box_row(a, tile, thread % (2 * PARTS)) / a.scale_rows, blocks_down - 1);
     if (!GATHERS) return;
     auto source = [&](int row) { return row < tile.count ? a.sources[tile.first + row] : -1; };
     own = source(thread);
@@ -86,22 +89,22 @@ struct Copier {
       uint4& to = shared.x[stage][i / 4].unit(i % 4 * 16 + thread / 8, thread % 8);
       if (i < 4 * slices_of(tile)) copy_async(&to, from, gathered[i] >= 0);
     }
+    const float* scales = a.x_scales + step * a.step_stride;
     if (BLOCK_SCALES && GATHERS) {
-      copy_word_async(&shared.x_scales[stage][thread], a.x_scales + max(own, 0) * a.steps + step, own >= 0);
+      copy_word_async(&shared.x_scales[stage][thread], scales + max(own, 0) * a.token_stride, own >= 0);
+    } else if (BLOCK_SCALES && a.token_stride == 1) {
+      if (4 * thread < tile.count) copy_async(&shared.x_scales[stage][4 * thread], scales + tile.first + 4 * thread, true);
+    } else if (BLOCK_SCALES) {
+      for (int token = thread; token < tile.count; token += COPIERS) copy_word_async(&shared.x_scales[stage][token], scales + (tile.first + token) * a.token_stride, true);
     }
-#pragma unroll
-    for (int i = 0; i < (BLOCK_SCALES && !GATHERS ? TOKENS / COPIERS : 0); i++) {
-      int token = i * COPIERS + thread;
-      if (token < tile.count) copy_word_async(&shared.x_scales[stage][token], a.x_scales + (tile.first + token) * a.steps + step, true);
-    }
-    if (!ROW_SCALES && thread < 4) copy_word_async(&shared.weight_scales[stage][thread], a.weight_scales + block * a.steps + step, true);
+    if (!ROW_SCALES && thread < 2 * PARTS) copy_word_async(&shared.weight_scales[stage][thread], a.weight_scales + block * a.steps + step, true);
     arrive_after_copies(&shared.filled[stage]);
   }
 };
 
 DEVICE void load(const Arguments& a, Shared& shared, int warp) {
   bool copies = GATHERS || warp == 1, reserves = threadIdx.x % 128 == 32;
-  int columns = (a.rows + 2 * ROWS - 1) / (2 * ROWS);
+  int columns = (a.rows + HALVES * ROWS - 1) / (HALVES * ROWS);
   TileQueue<LOADERS> queue = {GROUPED ? &a.counters[2 - GATED] : nullptr, int(blockIdx.x / CLUSTER), int(gridDim.x / CLUSTER)};
   Ring<STAGES> ring;
   for (;; queue.advance(reserves, shared.numbers)) {

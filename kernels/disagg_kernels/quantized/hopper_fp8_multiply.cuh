@@ -1,6 +1,6 @@
 // The product of e4m3 tokens and e4m3 weights, dense or grouped by expert. Blocks are persistent.
 //
-// Each of two warpgroups multiplies all of a tile's tokens by half of its weights. Block scales change
+// Each of two warpgroups multiplies half of a tile. Block scales change
 // with every stage, so the tensor cores sum one stage, and ordinary arithmetic scales that and adds it
 // up in fp32. The tensor cores meanwhile serve the other warpgroup.
 
@@ -9,7 +9,9 @@ constexpr int SUMS = ROWS / 2;  // sum 4j + 2r + c is of token 8r + lane / 4, an
 struct Place {
   int warpgroup, warp, lane;  // the warp within its warpgroup
 
-  DEVICE int token(int slice, int r) const { return 64 * slice + 16 * warp + 8 * r + lane / 4; }
+  DEVICE int half() const { return HALVES > 1 ? warpgroup : 0; }
+  DEVICE int slice(int own) const { return HALVES > 1 ? own : warpgroup; }
+  DEVICE int token(int own, int r) const { return 64 * slice(own) + 16 * warp + 8 * r + lane / 4; }
 };
 
 DEVICE void release(Shared& shared, int stage, int lane) {
@@ -29,20 +31,24 @@ DEVICE void sum_scaled_stages(const Arguments& a, Shared& shared, Place at, Ring
     int stage = ring.stage;
     barrier_wait(&shared.filled[stage], ring.lap);
     if (GATHERS) publish_to_wgmma();
-    float2 boxes = ROW_SCALES ? float2{1, 1} : ((const float2*)shared.weight_scales[stage])[at.warpgroup];
+    float boxes[PARTS];
+#pragma unroll
+    for (int i = 0; i < PARTS; i++) boxes[i] = ROW_SCALES ? 1 : shared.weight_scales[stage][PARTS * at.half() + i];
 #pragma unroll
     for (int slice = 0; slice < USED; slice++) {
       float part[SUMS], tokens[] = {shared.x_scales[stage][at.token(slice, 0)], shared.x_scales[stage][at.token(slice, 1)]};
       wgmma_begin();
-      multiply_stage(part, false, panels_at(&shared.x[stage][slice]), panels_at(&shared.weights[stage][2 * at.warpgroup]));
+      multiply_stage(part, false, panels_at(&shared.x[stage][at.slice(slice)]), panels_at(&shared.weights[stage][PARTS * at.half()]));
       wgmma_commit();
-      float scales[] = {tokens[0] * boxes.x, tokens[1] * boxes.x, tokens[0] * boxes.y, tokens[1] * boxes.y};
+      float scales[2 * PARTS];
+#pragma unroll
+      for (int i = 0; i < 2 * PARTS; i++) scales[i] = tokens[i % 2] * boxes[i / 2];
       pin(scales);
       wgmma_wait();
       pin(part);
       if (slice == USED - 1) release(shared, stage, at.lane);
 #pragma unroll
-      for (int i = 0; i < SUMS; i++) sums[slice][i] = fmaf(part[i], scales[i / (SUMS / 2) * 2 + i / 2 % 2], sums[slice][i]);
+      for (int i = 0; i < SUMS; i++) sums[slice][i] = fmaf(part[i], scales[i / (SUMS / PARTS) * 2 + i / 2 % 2], sums[slice][i]);
       pin(sums[slice]);
     }
   }
@@ -57,7 +63,7 @@ DEVICE void sum_stages(const Arguments& a, Shared& shared, Place at, Ring<STAGES
     wgmma_begin();
 #pragma unroll
     for (int slice = 0; slice < USED; slice++) {
-      multiply_stage(sums[slice], step > 0, panels_at(&shared.x[ring.stage][slice]), panels_at(&shared.weights[ring.stage][2 * at.warpgroup]));
+      multiply_stage(sums[slice], step > 0, panels_at(&shared.x[ring.stage][at.slice(slice)]), panels_at(&shared.weights[ring.stage][PARTS * at.half()]));
     }
     wgmma_commit();
     wgmma_wait<1>();
@@ -74,7 +80,7 @@ DEVICE void sum_stages(const Arguments& a, Shared& shared, Place at, Ring<STAGES
 template <int USED>
 DEVICE void finish_sums(const Arguments& a, const Tile& tile, Place at, float (&sums)[USED][SUMS]) {
   auto row_of = [&](int j) {
-    return min(box_row(a, tile, 2 * at.warpgroup + j / (BOX / 8)) + j % (BOX / 8) * 8, a.rows - 8) + at.lane % 4 * 2;
+    return min(box_row(a, tile, PARTS * at.half() + j / (BOX / 8)) + j % (BOX / 8) * 8, a.rows - 8) + at.lane % 4 * 2;
   };
   if (ROW_SCALES) {
     float tokens[2 * USED];
@@ -103,23 +109,30 @@ DEVICE void finish_sums(const Arguments& a, const Tile& tile, Place at, float (&
 // A warp stores 16 tokens by 64 outputs at a time, through its two panels in turn.
 template <int USED>
 DEVICE void store_bf16(const Arguments& a, Shared& shared, const Tile& tile, Place at, int& stores, const float (&sums)[USED][SUMS]) {
+  constexpr int ACROSS = (ROWS + 63) / 64;
 #pragma unroll
-  for (int i = 0; i < USED * ROWS / 64; i++) {
-    int slice = i / (ROWS / 64), part = i % (ROWS / 64), top = 64 * slice + 16 * at.warp;
-    int left = box_row(a, tile, 2 * at.warpgroup) + 64 * part;
+  for (int i = 0; i < USED * ACROSS; i++) {
+    int slice = i / ACROSS, part = i % ACROSS, top = 64 * at.slice(slice) + 16 * at.warp;
+    int left = box_row(a, tile, PARTS * at.half()) + 64 * part, units = ROWS - 64 * part < 64 ? ROWS % 64 / 8 : 8;
     if (top >= tile.count || left >= a.rows) continue;
-    Panel<16>& panel = shared.staging[4 * at.warpgroup + at.warp][stores++ % 2];
+    Panel<16>& panel = shared.staging[4 * at.warpgroup + at.warp][stores % 2];
     if (at.lane == 0) wait_for_stores<1>();
     __syncwarp();
 #pragma unroll
-    for (int j = 0; j < 4; j++) {
+    for (int j = 0; j < units / 2; j++) {
       const float* s = sums[slice] + 32 * part + 8 * j;
       u32 tiles[] = {pack_bf16(s[0], s[1]), pack_bf16(s[2], s[3]), pack_bf16(s[4], s[5]), pack_bf16(s[6], s[7])};
       store_tile_rows(&panel.unit(at.lane % 16, 2 * j + at.lane / 16), tiles);
     }
-    publish_to_wgmma();
+    if (units == 8) publish_to_wgmma(), stores++;
     __syncwarp();
-    if (at.lane == 0) store_box(a.out_map, tile.first + top, left, &panel);
+    if (units == 8 && at.lane == 0) store_box(a.out_map, tile.first + top, left, &panel);
+#pragma unroll
+    for (int j = 0; j < units % 8 / 2; j++) {  // the TMA would write a whole panel
+      int row = (32 * j + at.lane) / units, unit = (32 * j + at.lane) % units;
+      u16* target = (u16*)a.out + (i64)(tile.first + top + row) * a.rows + left + 8 * unit;
+      if (top + row < tile.count && left + 8 * unit < a.rows) *(uint4*)target = panel.unit(row, unit);
+    }
   }
 }
 
@@ -163,7 +176,7 @@ DEVICE void store_activations(const Arguments& a, Shared& shared, const Tile& ti
     if (token >= tile.count) continue;
     i64 first = (i64)(tile.first + token) * width + tile.column * ROWS;
     ((uint4*)(a.out + first + at.warpgroup * BOX))[at.lane % 4] = row[at.lane % 4];
-    if (at.warpgroup == 0 && at.lane % 4 == 0) a.out_scales[first / ROWS] = scale;
+    if (at.warpgroup == 0 && at.lane % 4 == 0) a.out_scales[tile.column * a.out_stride + tile.first + token] = scale;
   }
 }
 
@@ -177,7 +190,7 @@ DEVICE void multiply_tile(const Arguments& a, Shared& shared, const Tile& tile, 
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
 multiply_fp8(const __grid_constant__ Arguments a) {
-  static_assert((ROWS == 128 || !GATED) && (BLOCK_SCALES || ROW_SCALES) && (CLUSTER == 1 || !GROUPED));
+  static_assert((HALVES * ROWS == 256 || !GATED) && (BLOCK_SCALES || ROW_SCALES) && (CLUSTER == 1 || !GROUPED));
   Shared& shared = *(Shared*)held_shared_memory();
   if (threadIdx.x == 0) {
 #pragma unroll
@@ -199,7 +212,7 @@ multiply_fp8(const __grid_constant__ Arguments a) {
       Tile tile = shared.tiles[ring.stage];
       int slices = __shfl_sync(ALL_LANES, tile.first < 0 ? 0 : slices_of(tile), 0);
       if (!slices) break;
-      if (slices == SLICES) multiply_tile<SLICES>(a, shared, tile, at, ring, stores);
+      if (slices == SLICES && HALVES > 1) multiply_tile<HALVES == 1 ? 1 : SLICES>(a, shared, tile, at, ring, stores);
       else multiply_tile<1>(a, shared, tile, at, ring, stores);
     }
     wait_for_stores<0>();
