@@ -112,30 +112,12 @@ class Sampler:
     def _pick(self, scores: Tensor, draws: Sequence[Draw]) -> Tensor:
         if all(d.mask is None and d.sampling.temperature < _GREEDY_BELOW for d in draws):
             return scores.argmax(1)
-        each, truncated = list[Rule](), list[int]()
-        for row, draw in enumerate(draws):
-            sampling = draw.sampling
+        rules = []
+        for sampling, number, _, _, mask in draws:
             temperature = sampling.temperature * (sampling.temperature >= _GREEDY_BELOW)
-            each.append(Rule(temperature, sampling.min_p, sampling.seed, draw.number, draw.mask))
-            if temperature and (sampling.top_k or sampling.top_p < 1):
-                truncated.append(row)
-        rules = Rules.send(each, scores.shape[1], self._device)
-        if truncated:
-            rows, own = self._upload(truncated), [draws[row] for row in truncated]
-            rules.settings[rows, 2] = self._least_kept(rules.masked(scores, rows), own)
-        return self._pick_tokens(scores, rules)
-
-    def _least_kept(self, scores: Tensor, draws: list[Draw]) -> Tensor:
-        """The score of each row's last token within its top-k and top-p."""
-        temperature, top_p = self._columns(draws, "temperature", "top_p")
-        vocabulary = scores.shape[1]
-        limits = [min(d.sampling.top_k or vocabulary, vocabulary) for d in draws]
-        ranked = scores.topk(max(limits)).values
-        within = torch.arange(max(limits), device=self._device) < self._upload(limits)[:, None]
-        scaled = (ranked - ranked[:, :1]) / temperature
-        shares = scaled.masked_fill_(~within, -torch.inf).softmax(1)
-        within &= (shares.cumsum(1) - shares < top_p) | (top_p >= 1)
-        return ranked.gather(1, (within.sum(1, keepdim=True) - 1).clamp_min(0))[:, 0]
+            limits = sampling.top_k, sampling.top_p
+            rules.append(Rule(temperature, sampling.min_p, sampling.seed, number, mask, *limits))
+        return self._pick_tokens(scores, Rules.send(rules, scores.shape[1], self._device))
 
     def _columns(self, draws: list[Draw], *names: str) -> tuple[Tensor, ...]:
         """A [rows, 1] tensor for each named sampling parameter."""

@@ -1,4 +1,4 @@
-"""Token sampling: grammar bitmask, temperature, min-p and a Gumbel-max draw."""
+"""Token sampling: grammar bitmask, temperature, top-k, top-p, min-p and a Gumbel-max draw."""
 
 from collections.abc import Sequence
 from math import inf, log
@@ -12,13 +12,16 @@ from disagg_kernels.batch import upload
 from disagg_kernels.operation import Form, operation, require, require_dense, require_shape
 
 # As the kernel reads it. `mask` is a row of the masks, or -1.
-_RECORD = np.dtype([("seed", "u8"), ("number", "u8"), ("settings", "f4", 3), ("mask", "i4")])
+_RECORD = np.dtype(
+    [("seed", "u8"), ("number", "i4"), ("top_k", "i4"), ("settings", "f4", 3), ("mask", "i4")]
+)
 
 
 class Rule(NamedTuple):
     """Sampling settings of one row.
 
-    For one row. At a temperature of 0 it takes its best allowed token, the lowest of equals.
+    At a temperature of 0 it takes its best allowed token, the lowest of equals. Top-p counts within
+    the top-k. Both keep every token that ties with their last.
     """
 
     temperature: float = 0.0
@@ -26,6 +29,8 @@ class Rule(NamedTuple):
     seed: int = 0
     number: int = 0
     mask: bytes | None = None  # bit i % 8 of byte i // 8 allows token i
+    top_k: int = 0
+    top_p: float = 1.0
 
 
 class Rules(NamedTuple):
@@ -37,10 +42,10 @@ class Rules(NamedTuple):
     @classmethod
     def send(cls, rules: Sequence[Rule], vocabulary: int, device: torch.device) -> "Rules":
         words, masks, records = -(-vocabulary // 32), list[bytes](), []
-        for temperature, min_p, seed, number, mask in rules:
+        for temperature, min_p, seed, number, mask, top_k, top_p in rules:
             place = -1 if mask is None else len(masks)
-            settings = temperature, log(min_p) if min_p else -inf, -inf
-            records.append((seed, number, settings, place))
+            settings = temperature, log(min_p) if min_p else -inf, top_p
+            records.append((seed, number, top_k if top_k < vocabulary else 0, settings, place))
             if mask is not None:
                 masks.append(mask[: 4 * words].ljust(4 * words, b"\0"))
         bits = np.frombuffer(b"".join(masks), np.int32).reshape(-1, words)
@@ -50,12 +55,12 @@ class Rules(NamedTuple):
 
     @property
     def settings(self) -> Tensor:
-        """[rows, 3] temperature, log of min-p, and the least score to draw, which a caller sets."""
+        """[rows, 3] temperature, log of min-p, and top-p."""
         return self.records[:, 4:7].view(torch.float32)
 
-    def masked(self, scores: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
-        """These rows of the scores, with -inf for each token that is barred."""
-        scores, places = scores[rows], self.records[rows, 7:]
+    def masked(self, scores: Tensor) -> Tensor:
+        """The scores, with -inf for each token that is barred."""
+        places = self.records[:, 7:]
         if not len(self.masks):
             return scores
         words = torch.where(places < 0, -1, self.masks[places[:, 0]])

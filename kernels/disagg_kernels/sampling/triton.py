@@ -1,6 +1,10 @@
 """Token sampling in Triton.
 
 One program a row. It finds the best score, and unless greedy, reads the row again to draw.
+
+Nothing is sorted. Top-k searches for its last score. Top-p tests the token that was drawn, and if
+that lies outside, draws again among better ones. The noise stays the same, so the result is the
+token that a draw within the top-p would have given.
 """
 
 import torch
@@ -41,6 +45,45 @@ def _first_of_best(values, ids):
     return tl.min(tl.where(values == tl.max(values), ids, 1 << 30))
 
 
+@triton.jit
+def _flipped(bits):
+    """Takes a float's bits to an integer in the same order, and back."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def _kth_best(row, mask_ptr, masked, k, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
+    """A search over the order of floats, two bits a pass. At least k scores reach `low`."""
+    low, width, reached = tl.full([], -(1 << 31), tl.int64), tl.full([], 1 << 30, tl.int64), k + 1
+    while (width > 0) & (reached > k):
+        pivots = (low + width * tl.arange(0, 4)).to(tl.int32)
+        counts = tl.zeros([4, BLOCK], tl.int32)
+        for first in range(0, VOCABULARY, BLOCK):
+            scores = _allowed(row, mask_ptr, masked, first + tl.arange(0, BLOCK), VOCABULARY)
+            counts += _flipped(scores.to(tl.int32, bitcast=True))[None, :] >= pivots[:, None]
+        totals = tl.sum(counts, 1)
+        low += width * (tl.sum((totals >= k).to(tl.int32)) - 1)
+        width, reached = width >> 2, tl.min(tl.where(totals >= k, totals, 1 << 30))
+    return _flipped(low.to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _is_past_top_p(
+    row, mask_ptr, masked, score, top, temperature, least, top_k, top_p,
+    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    above, total = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    counts = tl.zeros([BLOCK], tl.int32)
+    for first in range(0, VOCABULARY, BLOCK):
+        scores = _allowed(row, mask_ptr, masked, first + tl.arange(0, BLOCK), VOCABULARY)
+        shares = tl.where(scores < least, 0.0, tl.exp((scores - top) / temperature))
+        above, total = above + tl.where(scores > score, shares, 0.0), total + shares
+        counts += scores >= least
+    spare = tl.where(top_k > 0, tl.sum(counts) - top_k, 0)  # which tie with the kth
+    mass = tl.sum(total) - tl.where(spare > 0, spare * tl.exp((least - top) / temperature), 0.0)
+    return (score < top) & (tl.sum(above) >= top_p * mass)
+
+
 @triton.jit(do_not_specialize=["stride"])
 def _pick(
     scores_ptr, records_ptr, masks_ptr, out_ptr, stride,
@@ -49,27 +92,38 @@ def _pick(
     number, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     row, record = scores_ptr + number * stride, records_ptr + 8 * number
     settings, place = (record + 4).to(tl.pointer_type(tl.float32)), tl.load(record + 7)
-    mask_ptr = masks_ptr + tl.maximum(place, 0) * ((VOCABULARY + 31) // 32)
+    mask_ptr, masked = masks_ptr + tl.maximum(place, 0) * ((VOCABULARY + 31) // 32), place >= 0
     best, best_ids = tl.full([BLOCK], _LOWEST, tl.float32), tl.zeros([BLOCK], tl.int32)
     for first in range(0, VOCABULARY, BLOCK):
-        scores = _allowed(row, mask_ptr, place >= 0, first + lanes, VOCABULARY)
+        scores = _allowed(row, mask_ptr, masked, first + lanes, VOCABULARY)
         better = scores > best  # never of a NaN
         best, best_ids = tl.where(better, scores, best), tl.where(better, first + lanes, best_ids)
+    top, picked = tl.max(best), _first_of_best(best, best_ids)
 
-    temperature = tl.load(settings)
-    if temperature > 0:
-        top, floor, least = tl.max(best), tl.load(settings + 1), tl.load(settings + 2)
-        keys = record.to(tl.pointer_type(tl.uint64))
-        key = _mix(_mix(tl.load(keys) + _STEP) + tl.load(keys + 1) * _STEP)
+    temperature, floor, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
+    top_k, drawing = tl.load(record + 3), temperature > 0
+    least, refused = tl.full([], _LOWEST, tl.float32), tl.full([], _LOWEST, tl.float32)
+    if drawing & (top_k > 0):
+        least = _kth_best(row, mask_ptr, masked, top_k, VOCABULARY, BLOCK)
+    seed = tl.load(record.to(tl.pointer_type(tl.uint64)))
+    key = _mix(_mix(seed + _STEP) + tl.load(record + 2).to(tl.uint64) * _STEP)
+    while drawing:
         best = tl.full([BLOCK], _LOWEST, tl.float32)
         for first in range(0, VOCABULARY, BLOCK):
             ids = first + lanes
-            scores = _allowed(row, mask_ptr, place >= 0, ids, VOCABULARY)
+            scores = _allowed(row, mask_ptr, masked, ids, VOCABULARY)
             scaled = (scores - top) / temperature
             noisy = scaled + _gumbel(key, ids)
-            better = (noisy > best) & (scaled >= floor) & (scores >= least)
+            better = (noisy > best) & (scaled >= floor) & ~(scores < least) & (scores > refused)
             best, best_ids = tl.where(better, noisy, best), tl.where(better, ids, best_ids)
-    tl.store(out_ptr + number, _first_of_best(best, best_ids))
+        picked = _first_of_best(best, best_ids)
+        refused, drawing = tl.load(row + picked), (top_p < 1) & (tl.max(best) > _LOWEST)
+        if drawing:
+            drawing = _is_past_top_p(
+                row, mask_ptr, masked, refused, top, temperature, least, top_k, top_p,
+                VOCABULARY, BLOCK,
+            )  # fmt: skip
+    tl.store(out_ptr + number, picked)
 
 
 def pick_tokens(scores: Tensor, rules: Rules) -> Tensor:
