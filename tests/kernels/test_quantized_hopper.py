@@ -49,7 +49,7 @@ def test_every_dense_tiling_gives_the_same_bits(kernels, randn, device, kind):
     x, bias = randn(tokens, columns + 32)[:, 16:-16], randn(rows)
     x[1, 5] = torch.nan
     source = triton_rounding.rounded(x, matrix.block[1], E4M3, by_block=True)
-    tilings = hopper_fp8.DENSE_TILINGS[:: 5 if (device.type, kind) == ("cpu", "rows") else 1]
+    tilings = hopper_fp8.DENSE_TILINGS[:: 4 if (device.type, kind) == ("cpu", "rows") else 1]
     first, *others = (hopper_fp8.product(source, matrix, bias, tiling=t) for t in tilings)
     assert first[1].isnan().all()
     assert all(torch.equal(out.view(torch.int16), first.view(torch.int16)) for out in others)

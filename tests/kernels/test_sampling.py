@@ -40,14 +40,14 @@ def test_each_row_follows_its_own_rule(kernels, device, vocabulary):
 
 
 @pytest.mark.parametrize("ties", [False, True])
-@pytest.mark.parametrize("vocabulary", [37, 5001])
+@pytest.mark.parametrize("vocabulary", [37, 8100])
 def test_top_k_and_top_p_give_the_token_that_a_sort_would(kernels, device, vocabulary, ties):
     rng = random.Random(1)
     rules = [
         Rule(rng.choice([0.7, 2]), 0, rng.getrandbits(64), 3, mask, top_k, top_p)
         for mask in (None, rng.randbytes(2))
-        for top_k in (0, 1, 5, 30, 10**9)
-        for top_p in (0, 0.31, 0.83, 1)
+        for top_k in (0, 1, 30, 700, 8000, 10**9)
+        for top_p in (0, 0.83, 1)
     ]
     scores = torch.randn(len(rules), vocabulary) - torch.rand(len(rules), 1) * 4
     scores = scores.round() if ties else scores

@@ -50,7 +50,7 @@ def index_select(
     weights, table = head_weights.float(), sequences.page_table
     lookup = addresses(table, sequences.owners, sequences.positions)
     sizes = pool.bit_length() - 1, per_page.bit_length() - 1, keep
-    scoring = _scoring(q.device, key_scales is not None, heads)
+    score = _scoring(key_scales is not None, heads)
     queries = PANELS // -(-heads // PANEL_HEADS) * PANEL_QUERIES
     for tokens, ranks, runs, shared in slabs(sequences, per_page, pool, keep):
         strides = table.stride(0), ranks.stride(0)
@@ -60,7 +60,7 @@ def index_select(
                 ranks[run.start - tokens.start].data_ptr(), *strides,
                 run.start, run.stop, queries if shared else 1, *sizes,
             )  # fmt: skip
-            scoring[shared].launch(q.device, (1, multiprocessors(q.device), 1), arguments)
+            score.launch(q.device, (1, multiprocessors(q.device), 1), arguments)
         arguments = SelectArguments(
             ranks.data_ptr(), *lookup, *addresses(*selection), *strides, tokens.start, *sizes
         )
@@ -69,15 +69,12 @@ def index_select(
 
 
 @cache
-def _scoring(device: torch.device, e4m3: bool, heads: int) -> list[CudaProgram]:
-    """For decodes, and for chunks. Keys in bf16 take twice the registers, as two runs do."""
-    sources, programs = ("hopper_share.cuh", "indexer/hopper_score.cuh"), []
-    for threads, runs in ((512, 1), (384, 2)) if e4m3 else ((384, 1),) * 2:
-        constants = ("E4M3_KEYS", e4m3), ("HEADS", heads), ("RUNS", runs)
-        shared_bytes = (66 if e4m3 else 130) << 10
-        programs.append(CudaProgram("score_keys", sources, threads, shared_bytes, constants))
-        programs[-1].load(device)
-    return programs
+def _scoring(e4m3: bool, heads: int) -> CudaProgram:
+    """Keys in bf16 take twice the registers, so a block has one warpgroup less."""
+    sources = "hopper_share.cuh", "indexer/hopper_score.cuh"
+    threads, shared_bytes = (512, 66 << 10) if e4m3 else (384, 130 << 10)
+    constants = ("E4M3_KEYS", e4m3), ("HEADS", heads)
+    return CudaProgram("score_keys", sources, threads, shared_bytes, constants)
 
 
 @cache

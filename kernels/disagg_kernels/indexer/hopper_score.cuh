@@ -1,13 +1,12 @@
 // The indexer's scores, stored as ranks: unsigned integers in the same order.
 //
 // A block keeps a unit of queries in shared memory, as panels of 4 queries by 32 heads. Each
-// warpgroup takes tiles of keys straight from the cache into registers, and multiplies them by
+// warpgroup takes tiles of 64 keys straight from the cache into registers, and multiplies them by
 // every panel. A panel's rows are ordered so that lane 4g + t gets all heads of query t, for keys 2g
 // and 2g + 1 of its warp's 16, so the sum over heads needs no exchange.
-// The host defines E4M3_KEYS, HEADS and RUNS, the runs of 64 keys in a tile. With 1, the next tile loads
-// during this one. With 2, the head weights are read half as often, which is what bounds a prefill.
+// The host defines E4M3_KEYS and HEADS.
 
-constexpr int DIM = 128, KEY_TILE = 64 * RUNS, PANELS = 4, WARPGROUPS = THREADS / 128;
+constexpr int DIM = 128, KEY_TILE = 64, PANELS = 4, WARPGROUPS = THREADS / 128;
 constexpr int HEAD_PANELS = (HEADS + 31) / 32;
 constexpr int KEY_BYTES = E4M3_KEYS ? DIM : 2 * DIM, KEY_UNITS = KEY_BYTES / 64;  // 16 bytes a lane
 
@@ -70,34 +69,28 @@ DEVICE void load_queries(const Arguments& a, int top, int count, Shared& shared)
   publish_to_wgmma();
 }
 
-// Adds one panel's heads to the scores of a thread's two keys in each run.
-DEVICE void score_panel(u32 (&keys)[RUNS][8 * KEY_UNITS], const Shared& shared, int panel, float (&scores)[RUNS][4]) {
+// Adds one panel's heads to the scores of a thread's two keys.
+DEVICE void score_panel(u32 (&keys)[8 * KEY_UNITS], const Shared& shared, int panel, float (&scores)[4]) {
+  float products[64];
   u64 queries = panels_at(shared.queries[panel]);
-  float4 weights[8];
+  wgmma_begin();
 #pragma unroll
-  for (int run = 0; run < RUNS; run++) {
-    float products[64];
-    wgmma_begin();
+  for (int i = 0; i < KEY_BYTES / 32; i++) {
+    int offset = (i / 4 * sizeof(Panel<128>) + i % 4 * 32) / 16;
+    wgmma<128, false, E4M3_KEYS ? E4M3 : BF16>(products, i > 0, keys + 4 * i, queries + offset);
+  }
+  wgmma_commit();
+  wgmma_wait();
+  pin(products), pin(keys);
 #pragma unroll
-    for (int i = 0; i < KEY_BYTES / 32; i++) {
-      int offset = (i / 4 * sizeof(Panel<128>) + i % 4 * 32) / 16;
-      wgmma<128, false, E4M3_KEYS ? E4M3 : BF16>(products, i > 0, keys[run] + 4 * i, queries + offset);
+  for (int four = 0; four < 8; four++) {
+    float4 w = shared.weights[panel][four][threadIdx.x % 4];
+    float weights[] = {w.x, w.y, w.z, w.w};
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+      float x = products[8 * four + i];
+      scores[i % 4] = fmaf(x + fabsf(x), weights[i / 4 * 2 + i % 2], scores[i % 4]);
     }
-    wgmma_commit();
-#pragma unroll
-    for (int four = 0; four < (RUNS > 1 && !run ? 8 : 0); four++) weights[four] = shared.weights[panel][four][threadIdx.x % 4];
-    wgmma_wait();
-    pin(products), pin(keys[run]);
-#pragma unroll
-    for (int four = 0; four < 8; four++) {
-      float4 w = RUNS > 1 ? weights[four] : shared.weights[panel][four][threadIdx.x % 4];
-#pragma unroll
-      for (int i = 0; i < 8; i++) {
-        float x = products[8 * four + i], weight = i < 4 ? (i % 2 ? w.y : w.x) : (i % 2 ? w.w : w.z);
-        scores[run][i % 4] = fmaf(x + fabsf(x), weight, scores[run][i % 4]);
-      }
-    }
-    pin(scores[run]);
   }
 }
 
@@ -111,63 +104,52 @@ DEVICE void score_piece(const Arguments& a, const Piece& piece, int top, int cou
   int t = threadIdx.x % 4, own = threadIdx.x % 128 / 4 * 2;
   const int* table = a.table + a.owners[top] * a.table_stride;
   int last = min(a.visible(piece.unit), piece.end * KEY_TILE) - 1;
-  // Pages are looked up a tile before their keys are loaded. Past the end, the last key repeats.
-  int pages[2 * RUNS];
-  uint4 loaded[2 * RUNS][KEY_UNITS];
-  float loaded_scales[2 * RUNS];
-  auto entry = [&](int tile, int key) { return min(tile * KEY_TILE + key / 2 * 64 + own + key % 2, last); };
+  // Pages are looked up two tiles ahead, and keys loaded one ahead. Past the end, the last repeats.
+  int pages[2];
+  uint4 loaded[2][KEY_UNITS];
+  float loaded_scales[2] = {1, 1};
+  auto entry = [&](int tile, int key) { return min(tile * KEY_TILE + own + key, last); };
   auto look_up = [&](int tile) {
-#pragma unroll
-    for (int key = 0; key < 2 * RUNS; key++) pages[key] = table[entry(tile, key) >> a.page_shift];
+    for (int key = 0; key < 2; key++) pages[key] = table[entry(tile, key) >> a.page_shift];
   };
   auto load = [&](int tile) {
 #pragma unroll
-    for (int key = 0; key < 2 * RUNS; key++) {
+    for (int key = 0; key < 2; key++) {
       i64 row = (pages[key] << a.page_shift) + (entry(tile, key) & ((1 << a.page_shift) - 1));
 #pragma unroll
       for (int i = 0; i < KEY_UNITS; i++) {
         loaded[key][i] = load_once((const uint4*)(a.keys + row * KEY_BYTES) + 4 * i + t);
       }
-      loaded_scales[key] = E4M3_KEYS ? a.key_scales[row] : 1;
+      if (E4M3_KEYS) loaded_scales[key] = a.key_scales[row];
     }
     look_up(tile + WARPGROUPS);
   };
   int tile = piece.first + __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
-  look_up(tile);
-  if (RUNS == 1) load(tile);
+  look_up(tile), load(tile);
   for (; tile < piece.end; tile += WARPGROUPS) {
-    if (RUNS > 1) load(tile);
-    u32 keys[RUNS][8 * KEY_UNITS];
-    float scales[2 * RUNS];
+    u32 keys[8 * KEY_UNITS];
+    float scales[] = {loaded_scales[0], loaded_scales[1]};
 #pragma unroll
-    for (int key = 0; key < 2 * RUNS; key++) {
-      scales[key] = loaded_scales[key];
-#pragma unroll
-      for (int i = 0; i < KEY_UNITS; i++) {
-        uint4 unit = loaded[key][i];
-        u32* words = keys[key / 2] + 8 * i + key % 2;
-        words[0] = unit.x, words[2] = unit.y, words[4] = unit.z, words[6] = unit.w;
-      }
-      if (key % 2) pin(keys[key / 2]);
+    for (int i = 0; i < 2 * KEY_UNITS; i++) {
+      uint4 unit = loaded[i % 2][i / 2];
+      u32* words = keys + i / 2 * 8 + i % 2;
+      words[0] = unit.x, words[2] = unit.y, words[4] = unit.z, words[6] = unit.w;
     }
-    if (RUNS == 1) load(tile + WARPGROUPS);
+    pin(keys);
+    load(tile + WARPGROUPS);
     u32* target = a.ranks + (top - a.first + t) * a.ranks_stride + tile * KEY_TILE + own;
     for (int query = 0; query < count; query += 4, target += 4 * a.ranks_stride) {
-      float scores[RUNS][4] = {};
+      float scores[4] = {};
 #pragma unroll 1
       for (int i = 0; i < HEAD_PANELS; i++) score_panel(keys, shared, query / 4 * HEAD_PANELS + i, scores);
-#pragma unroll
-      for (int run = 0; run < RUNS; run++) {
-        const float* s = scores[run];
-        uint2 ranks = {rank_of((s[0] + s[1]) * scales[2 * run]), rank_of((s[2] + s[3]) * scales[2 * run + 1])};
-        if (query + t < count) *(uint2*)(target + 64 * run) = ranks;
-      }
+      uint2 ranks = {rank_of((scores[0] + scores[1]) * scales[0]), rank_of((scores[2] + scores[3]) * scales[1])};
+      if (query + t < count) *(uint2*)target = ranks;
     }
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) score_keys(const __grid_constant__ Arguments a) {
-  Shared& shared = *(Shared*)held_shared_memory();
+  Shared& shared = *(Shared*)shared_memory();
   auto tiles = [&](int unit) {
     int visible = a.visible(unit);
     return visible > a.keep ? (visible + KEY_TILE - 1) / KEY_TILE : 0;

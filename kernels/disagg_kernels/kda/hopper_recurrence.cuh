@@ -105,23 +105,19 @@ DEVICE void advance(State& state, const Stage& stage, const uint2 (&v)[BANDS], M
 DEVICE void walk(const Arguments& a, const Run& run, Shared& shared, State& state, bool with_values, bool with_outputs) {
   int g = threadIdx.x % 32 / 4, channel = run.head * DIM + first_row() + threadIdx.x % 4 * 4;
   uint2 v[BANDS];
-  int first = run.first_token(0), tokens = run.tokens_from(first);
-  const u16* source = a.v + (run.start + first + g) * a.qkv_stride + channel;
-  u16* target = a.out + (i64)(run.start + first + g) * a.heads * DIM + channel;
-  u32 source_stride = a.qkv_stride, target_stride = a.heads * DIM;
-  auto load_v = [&](int count) {
+  auto load_v = [&](int step) {
+    int first = run.first_token(step);
+    int tokens = with_values && step < run.chunks ? run.tokens_from(first) : 0;
+    const u16* source = a.v + (run.start + first + g) * a.qkv_stride + channel;
 #pragma unroll
     for (int band = 0; band < BANDS; band++) {
       v[band] = {0, 0};
-      if (8 * band + g < count) v[band] = *(const uint2*)(source + 8 * band * source_stride);
+      if (8 * band + g < tokens) v[band] = *(const uint2*)(source + 8 * band * a.qkv_stride);
     }
-    source += count * source_stride;
   };
-  load_v(with_values ? tokens : 0);
+  load_v(0);
   for (int step = 0; step < run.chunks; step++) {
     float outputs[16];
-    int done = tokens;
-    first += done, tokens = run.tokens_from(first);
     int own = step / CLUSTER, other = !(blockIdx.x % CLUSTER);
     bool received = CLUSTER > 1 && step % 2 == other;
     if (received) {
@@ -135,19 +131,20 @@ DEVICE void walk(const Arguments& a, const Run& run, Shared& shared, State& stat
     auto ask_for = [&](int part) {
       if (received && threadIdx.x % 32 == 0) barrier_arrive_in(other, &shared.may_send[part]);
     };
-    advance(state, shared.stages[received ? STAGES : own % STAGES], v, [&] { ask_for(0), load_v(with_values ? tokens : 0); }, outputs);
+    advance(state, shared.stages[received ? STAGES : own % STAGES], v, [&] { ask_for(0), load_v(step + 1); }, outputs);
     ask_for(1);
     if (!received) barrier_arrive(&shared.emptied[own % STAGES]);
     if (!with_outputs) continue;
 
+    int first = run.first_token(step), tokens = run.tokens_from(first);
+    u16* target = a.out + (i64)(run.start + first + g) * a.heads * DIM + channel;
 #pragma unroll
     for (int band = 0; band < BANDS; band++) {
       const float* o = outputs + 4 * band;
       uint2 packed = {transposed(pack_bf16(o[0], o[1])), transposed(pack_bf16(o[2], o[3]))};
-      if (8 * band + g < done) store_whole((uint2*)(target + 8 * band * target_stride), packed);
+      if (8 * band + g < tokens) store_whole((uint2*)(target + 8 * band * a.heads * DIM), packed);
     }
-    target += done * target_stride;
-    if (first == run.offset) {
+    if (first + tokens == run.offset) {
       i64 row = a.checkpoint_rows[run.sequence];
       store_state(state, a.checkpoints + (row * a.heads + run.head) * DIM * DIM);
     }

@@ -12,8 +12,8 @@ constexpr int OWN_PANELS = RANK / 64 / 2, OWN_HEADS = HEAD_TILE / GROUP;
 struct Softmax {
   float peak[2] = {FLOOR, FLOOR}, mass[2] = {};
 
-  // Masks a tile's scores, and returns what the sums so far must be multiplied by.
-  DEVICE float2 fold(float (&scores)[32], u64 upper, u64 lower, float scale) {
+  // Gives the tile's weights, and returns what the sums so far must be multiplied by.
+  DEVICE float2 fold(float (&scores)[32], u64 upper, u64 lower, float scale, u32 (&weights)[16]) {
     if (~(upper & lower)) {
       u64 valid[] = {upper >> threadIdx.x % 4 * 2, lower >> threadIdx.x % 4 * 2};
 #pragma unroll
@@ -33,18 +33,14 @@ struct Softmax {
       peak[row] = grows ? best : peak[row];
       mass[row] *= shrink[row];
     }
-    return {shrink[0], shrink[1]};
-  }
-
-  // The weights of keys [16 part, 16 part + 16).
-  DEVICE void weigh(const float (&scores)[32], float scale, int part, u32 (&weights)[16]) {
 #pragma unroll
-    for (int i = 4 * part; i < 4 * part + 4; i++) {
+    for (int i = 0; i < 16; i++) {
       float left = exp2_fast(fmaf(scores[2 * i], scale, -peak[i % 2]));
       float right = exp2_fast(fmaf(scores[2 * i + 1], scale, -peak[i % 2]));
       mass[i % 2] += left + right;
       weights[i] = pack_bf16(left, right);
     }
+    return {shrink[0], shrink[1]};
   }
 
   // Returns what normalises the sums, and leaves the log-sum-exp in `peak`.
@@ -83,15 +79,6 @@ DEVICE void load_queries(const Arguments& a, int group, Block& queries) {
   sync_threads(1, 256);
 }
 
-DEVICE void prefetch_queries(const Arguments& a, int group) {
-  int thread = fresh_thread_index() & 127, row = thread / 2, head = blockIdx.x * HEAD_TILE + row % OWN_HEADS;
-  int token = group * GROUP + row / OWN_HEADS;
-  if (group >= a.tokens || head >= a.heads) return;
-#pragma unroll
-  for (int i = 0; i < 4; i++) prefetch(a.q_latent + token * a.q_stride + head * a.q_head_stride + thread % 2 * 256 + 64 * i);
-  if (SHARED_KEY) prefetch(a.q_shared + token * a.shared_stride + head * a.shared_head_stride);
-}
-
 // To rows [heads, RANK], through shared memory so that the stores are whole lines.
 template <int HALF>
 DEVICE void store_output(const float (&sums)[128], float2 factors, Block& staging, u16* rows, int heads) {
@@ -125,28 +112,23 @@ DEVICE void score(const Block& queries, const Block& keys, float (&scores)[32]) 
   pin(scores);
 }
 
-// Starts sums <- sums * factors + weights values. `prepare(part)` makes the weights of 16 keys, while
-// the tensor cores work on the last ones.
-template <typename Prepare>
-DEVICE void start_mixing(float (&sums)[128], float2 factors, u32 (&weights)[16], const Panel<64>* values, Prepare prepare) {
+// sums <- sums * factors + weights values
+DEVICE void mix(float (&sums)[128], float2 factors, u32 (&weights)[16], const Panel<64>* values) {
   if (__ballot_sync(ALL_LANES, factors.x != 1 || factors.y != 1)) {
 #pragma unroll
     for (int i = 0; i < 128; i++) sums[i] *= i / 2 % 2 ? factors.y : factors.x;
   }
-  pin(sums);
+  pin(sums), pin(weights);
   u64 first = panels_at(values);
+  wgmma_begin();
 #pragma unroll
-  for (int part = 0; part < 4; part++) {
-    prepare(part);
-    pin(*(u32(*)[4])(weights + 4 * part));
-    wgmma_begin();
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-      int offset = (i * 2 * sizeof(Panel<64>) + part * 16 * 128) / 16;
-      wgmma<128, true, BF16>(sums + i * 64, true, weights + 4 * part, first + offset);
-    }
-    wgmma_commit();
+  for (int i = 0; i < 8; i++) {
+    int offset = (i % 2 * 2 * sizeof(Panel<64>) + i / 2 * 16 * 128) / 16;
+    wgmma<128, true, BF16>(sums + i % 2 * 64, true, weights + i / 2 * 4, first + offset);
   }
+  wgmma_commit();
+  wgmma_wait();
+  pin(sums), pin(weights);
 }
 
 // Passes a thread's factors, and its weights if it has any, from the first half to the second.
@@ -170,14 +152,12 @@ DEVICE void attend(const Arguments& a, Shared& shared) {
   int step = 0, turn = 0;
   for (Piece piece; share.next(piece);) {
     load_queries<HALF>(a, piece.unit, shared.queries);
-    if (HALF && !a.parts) prefetch_queries(a, piece.unit + gridDim.y);
     Softmax softmax;
     float sums[128] = {};
     float2 factors;
     for (int end = step + piece.end - piece.first; step < end; step++) {
       int stage = step % STAGES;
       u32 weights[16];
-      const Panel<64>* values = &shared.keys[stage][HALF * OWN_PANELS];
       if (!HALF) {
         barrier_wait(&shared.filled[stage], step / STAGES);
         publish_to_wgmma();
@@ -185,13 +165,10 @@ DEVICE void attend(const Arguments& a, Shared& shared) {
         u64 top = valid(threadIdx.x / 32 * 16), bottom = valid(threadIdx.x / 32 * 16 + 8);
         float scores[32];
         score(shared.queries, shared.keys[stage], scores);
-        factors = softmax.fold(scores, top, bottom, a.scale);
-        start_mixing(sums, factors, weights, values, [&](int part) { softmax.weigh(scores, a.scale, part, weights); });
+        factors = softmax.fold(scores, top, bottom, a.scale, weights);
       }
       hand_over<HALF>(shared, turn++, factors, weights);
-      if (HALF) start_mixing(sums, factors, weights, values, [](int) {});
-      wgmma_wait();
-      pin(sums), pin(weights);
+      mix(sums, factors, weights, &shared.keys[stage][HALF * OWN_PANELS]);
       barrier_arrive(&shared.emptied[stage]);
     }
     if (!HALF) factors = softmax.finish();

@@ -52,19 +52,48 @@ def _flipped(bits):
 
 
 @triton.jit
-def _kth_best(row, mask_ptr, masked, k, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
-    """A search over the order of floats, two bits a pass. At least k scores reach `low`."""
-    low, width, reached = tl.full([], -(1 << 31), tl.int64), tl.full([], 1 << 30, tl.int64), k + 1
-    while (width > 0) & (reached > k):
-        pivots = (low + width * tl.arange(0, 4)).to(tl.int32)
-        counts = tl.zeros([4, BLOCK], tl.int32)
+def _kth_of(ranks, k):
+    low = tl.full([], -(1 << 31), tl.int64)
+    for bit in range(32):
+        pivot = low + (tl.full([], 1 << 31, tl.int64) >> bit)
+        low = tl.where(tl.sum((ranks >= pivot.to(tl.int32)).to(tl.int32)) >= k, pivot, low)
+    return low
+
+
+@triton.jit
+def _kth_best(row, mask_ptr, masked, k, best, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
+    """A score that the best k reach, and no others but ties. `best` has each lane's best, and since
+    few of the best k share a lane, those bound it closely. Each pass narrows the bounds by four."""
+    leaders = _flipped(best.to(tl.int32, bitcast=True))
+    low, high = _kth_of(leaders, k), tl.max(leaders).to(tl.int64)
+    quarter, reached = tl.full([], 0, tl.int64), -1  # the first pass counts those that reach `low`
+    while (low < high) & (reached != k):
+        ones, twos = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
+        threes = tl.zeros([BLOCK], tl.int32)
+        one, two = (low + quarter).to(tl.int32), tl.minimum(low + 2 * quarter, high).to(tl.int32)
+        three = tl.minimum(low + 3 * quarter, high).to(tl.int32)
         for first in range(0, VOCABULARY, BLOCK):
             scores = _allowed(row, mask_ptr, masked, first + tl.arange(0, BLOCK), VOCABULARY)
-            counts += _flipped(scores.to(tl.int32, bitcast=True))[None, :] >= pivots[:, None]
-        totals = tl.sum(counts, 1)
-        low += width * (tl.sum((totals >= k).to(tl.int32)) - 1)
-        width, reached = width >> 2, tl.min(tl.where(totals >= k, totals, 1 << 30))
+            ranks = _flipped(scores.to(tl.int32, bitcast=True))
+            ones, twos = ones + (ranks >= one), twos + (ranks >= two)
+            threes += ranks >= three
+        low, high, reached = _narrowed(low, high, reached, one, tl.sum(ones), k)
+        low, high, reached = _narrowed(low, high, reached, two, tl.sum(twos), k)
+        low, high, reached = _narrowed(low, high, reached, three, tl.sum(threes), k)
+        if (quarter == 0) & (reached > k) & (reached < 2 * k) & (k <= BLOCK):
+            high = tl.minimum(high, _kth_of(leaders, 2 * k - reached))
+        quarter = (high - low + 3) // 4
     return _flipped(low.to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _narrowed(low, high, reached, pivot, count, k):
+    """The bounds, and how many reach the lower, once `count` are known to reach `pivot`."""
+    if count >= k:
+        low, reached = pivot.to(tl.int64), count
+    else:
+        high = tl.minimum(high, pivot.to(tl.int64) - 1)
+    return low, high, reached
 
 
 @triton.jit
@@ -104,7 +133,7 @@ def _pick(
     top_k, drawing = tl.load(record + 3), temperature > 0
     least, refused = tl.full([], _LOWEST, tl.float32), tl.full([], _LOWEST, tl.float32)
     if drawing & (top_k > 0):
-        least = _kth_best(row, mask_ptr, masked, top_k, VOCABULARY, BLOCK)
+        least = _kth_best(row, mask_ptr, masked, top_k, best, VOCABULARY, BLOCK)
     seed = tl.load(record.to(tl.pointer_type(tl.uint64)))
     key = _mix(_mix(seed + _STEP) + tl.load(record + 2).to(tl.uint64) * _STEP)
     while drawing:
