@@ -13,7 +13,7 @@ from disagg.common.settings import GatewayConfig
 from disagg.gateway import long_text, request_size, validation
 from disagg.gateway.api.openai import requests
 from disagg.gateway.chat.grammars import schemas
-from disagg.gateway.chat.prompt import MAX_TOOLS
+from disagg.gateway.chat.prompt import MAX_SPELLED_CONTROL_TOKENS, MAX_TOOLS
 from disagg.tokenizer.tokenizer import Tokenizer
 from disagg.v1 import inference_pb2 as pb
 
@@ -158,6 +158,9 @@ def _prompts(prose: Prose, context: int, control_token: str) -> Iterator[Case]:
     yield Case("the same, with emoji", CHAT, 400, lambda: filled(prose(10_000) + "\U0001f600"))
     yield Case("Chinese that fills the body", CHAT, 400, lambda: filled("今天天气很好。"))
     yield Case("control tokens that fill the body", CHAT, 400, lambda: filled(control_token))
+    spelled = control_token * MAX_SPELLED_CONTROL_TOKENS
+    status = 200 if len(spelled) < 1.5 * context else 400
+    yield Case("control tokens, at their limit", CHAT, status, lambda: said(spelled))
     yield Case("one word that fills the body", CHAT, 400, lambda: filled("x"))
     word = "xy" * (long_text.MAX_UNBROKEN_BYTES // 2)
     yield Case(

@@ -19,15 +19,15 @@ from disagg.gateway.completion import Completion
 from disagg.gateway.errors import loggable_cause
 from disagg.gateway.model_info import ModelInfo
 from disagg.gateway.request_size import OBJECT_BYTES, Counts
-from disagg.gateway.routing.admission import Admission, Reservation
+from disagg.gateway.routing.admission import REQUEST_BYTES, Admission, Reservation
 from disagg.gateway.routing.failover import FailoverStream, Send
 from disagg.gateway.routing.registry import WorkerRegistry
 from disagg.gateway.validation import MAX_ID_LENGTH, Limits, prepare, prompt_ids
 from disagg.v1.inference_pb2 import FINISH_REASON_STOP, Finish, GenerateRequest
 from disagg.v1.worker_pb2 import Job
 
-# A running request's memory, in bytes: its connections, and for each token, logprob or stop token.
-_REQUEST_BYTES, _TOKEN_BYTES, _STOP_TOKEN_BYTES = 64 << 10, 32, 128
+# A running request's memory, in bytes, for each token, prompt logprob and stop token.
+_TOKEN_BYTES, _LOGPROB_BYTES, _STOP_TOKEN_BYTES = 32, 16, 128
 _OUTCOMES = {
     grpc.StatusCode.INVALID_ARGUMENT: "invalid",
     grpc.StatusCode.RESOURCE_EXHAUSTED: "refused",
@@ -105,7 +105,7 @@ class GatewayCore:
             return prompt_ids(request, self.model_info, limits, add_special_tokens)
 
         with Reservation(self.admission.memory) as memory:
-            memory.resize(_REQUEST_BYTES + size)
+            memory.resize(REQUEST_BYTES + size)
             limits = await self.limits()
             return await self.admission.tokenize(_weight(request, size), work)
 
@@ -121,7 +121,7 @@ class GatewayCore:
     ) -> Finish:
         arrived = time.perf_counter()
         with Reservation(self.admission.memory) as memory:
-            memory.resize(_REQUEST_BYTES + size)
+            memory.resize(REQUEST_BYTES + size)
             limits = await self.limits()
             began, model_info, epoch = time.perf_counter(), self.model_info, self.fleet.epoch
             tokenize = partial(_tokenize, request, model_info, limits)
@@ -146,6 +146,7 @@ def _tokenize(
     """The job, its parser, and an estimate of the bytes that they hold while it runs."""
     (counts := Counts()).add_json_fields(request)
     job, parser = prepare(request, model_info, limits)
-    held = _TOKEN_BYTES * job.prompt_length * (1 + job.prompt_logprobs) + 4 * len(job.grammar)
+    held = job.prompt_length * (_TOKEN_BYTES + _LOGPROB_BYTES * job.prompt_logprobs)
+    held += 4 * len(job.grammar)
     held += _STOP_TOKEN_BYTES * len(job.stop_tokens) + OBJECT_BYTES * counts.objects
     return job, parser, held

@@ -1,22 +1,33 @@
-"""Tokenizes long text a window at a time, into the same tokens as the whole would give.
+"""Tokenizes long text in windows, several at a time, into the same tokens as the whole would give.
 
 The tokenizers library takes over 100 bytes of memory for each byte that it is given at once.
 """
 
+import os
 import re
 import threading
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 
+import grpc
+
+from disagg.common.rpc import CallError
 from disagg.gateway.errors import ContextLengthError
 from disagg.tokenizer.tokenizer import Piece, Tokenizer
 
 WINDOW, MAX_UNBROKEN_BYTES = 32 << 10, 1 << 20
 _OVERLAP = 256  # characters on each side of a cut, in which its tokens are checked
-_WORD_END = re.compile(r"[^\W\d_](?=[\W\d])|\d(?=\W)|\S(?= )")
+# The character after a word. It comes first, since the search is quickest for a plain class.
+_AFTER_WORD = re.compile(r"(?s)[\W\d](?:(?<=[^\W\d_].)|(?<=\d\W)|(?<=\S ))")
 _USUAL_CHARS_PER_TOKEN = 6  # prose has about 4
-_one_long_window = threading.Lock()
+# A text of so many characters takes long to refuse, so a sample first tells whether it may be.
+SAMPLED_FROM, _SAMPLES, _SAMPLE = 512 << 10, 128, 256
+_THREADS = min(8, len(os.sched_getaffinity(0)))
+_one_long_window, _one_likely_refusal = threading.Lock(), threading.Lock()
+_pool = ThreadPoolExecutor(_THREADS, "windows")
 
 Encode = Callable[[str], list[int]]
 
@@ -44,37 +55,86 @@ def encode_text(tokenizer: Tokenizer, text: str, add_special: bool, most: int) -
 def _encode(tokenizer: Tokenizer, texts: list[tuple[str, Encode]], most: int) -> "array[int]":
     # tiktoken needs little memory, and makes cuts of its own. Windows only tell if its text fits.
     tokens, length = array("I"), sum(len(text) for text, _ in texts)
-    if not tokenizer.cuts_long_text or length > _USUAL_CHARS_PER_TOKEN * most:
-        for ids in (ids for text, encode in texts for ids in _windows(text, encode)):
-            if len(tokens) > most:
-                raise ContextLengthError(
-                    "prompt", f"has over {len(tokens)} tokens; the limit is {most}"
-                )
-            tokens.fromlist(ids)
-    if tokenizer.cuts_long_text:
-        return array("I", (token for text, encode in texts for token in encode(text)))
-    return tokens
+    with _turn_if_likely_refused(tokenizer, texts, length, most):
+        if not tokenizer.cuts_long_text or length > _USUAL_CHARS_PER_TOKEN * most:
+            for ids in (ids for text, encode in texts for ids in _windows(text, encode)):
+                if len(tokens) > most:
+                    raise _past_context(len(tokens), most)
+                tokens.fromlist(ids)
+        if tokenizer.cuts_long_text:
+            return array("I", (token for text, encode in texts for token in encode(text)))
+        return tokens
+
+
+@contextmanager
+def _turn_if_likely_refused(
+    tokenizer: Tokenizer, texts: list[tuple[str, Encode]], length: int, most: int
+) -> Iterator[None]:
+    """Long texts that seem past the context are counted one at a time, and none waits for that."""
+    if length < SAMPLED_FROM or _estimate(texts, length) < most:
+        yield
+    elif _one_likely_refusal.acquire(blocking=False):
+        try:
+            least = 0
+            for text, _ in texts:
+                for at in range(0, len(text), 8 * WINDOW):
+                    least += tokenizer.token_boundaries(text[at : at + 8 * WINDOW])
+                    if least > most:
+                        raise _past_context(least, most)
+            yield
+        finally:
+            _one_likely_refusal.release()
+    else:
+        detail = f"the prompt seems to have over {most} tokens, and another such is being counted"
+        raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, detail)
+
+
+def _estimate(texts: list[tuple[str, Encode]], length: int) -> float:
+    """The number of tokens, from evenly spaced samples."""
+    apart, at, characters, tokens = length // _SAMPLES, 0, 0, 0
+    for text, encode in texts:
+        places = range(at, len(text), apart)
+        if sample := "".join(text[place : place + _SAMPLE] for place in places):
+            characters, tokens = characters + len(sample), tokens + len(encode(sample))
+        at += len(places) * apart - len(text)
+    return tokens * length / characters
 
 
 def _windows(text: str, encode: Encode) -> Iterator[list[int]]:
     """Each window is tokenized after the text just before it, whose tokens are then dropped. Two
-    windows must agree on the token before their cut: in a repeating text, they may not."""
-    start = dropped = 0
+    windows must agree on the token before their cut: in a repeating text, they may not, and the
+    windows that were begun after that cut are given up."""
+    start, dropped, together = 0, 0, 1
+
+    def window(first: int, end: int) -> list[int]:
+        return _encode_window(text[max(0, first - _OVERLAP) : end], encode)
+
     while start < len(text):
-        for end, before in _cuts(text, start, encode):
-            ids = _encode_window(text[max(0, start - _OVERLAP) : end], encode)
-            if end == len(text) or ids[-1:] == before[-1:]:
+        starts, planned = [start], list[tuple[int, list[int], Iterator[tuple[int, list[int]]]]]()
+        while starts[-1] < len(text) and len(planned) < together:
+            cuts = _cuts(text, starts[-1], encode)
+            planned.append((*next(cuts), cuts))
+            starts.append(planned[-1][0])
+        results = (_pool.map if len(planned) > 1 else map)(window, starts, starts[1:])
+        together = min(2 * together, 4 * _THREADS)
+        for (planned_end, before, cuts), ids in zip(planned, results, strict=True):
+            end = planned_end
+            while end < len(text) and ids[-1:] != before[-1:]:
+                end, before = next(cuts)
+                ids = window(start, end)
+            yield ids[dropped:]
+            start, dropped = end, len(before)
+            if end != planned_end:
+                together = 1
                 break
-        yield ids[dropped:]
-        start, dropped = end, len(before)
 
 
 def _cuts(text: str, start: int, encode: Encode) -> Iterator[tuple[int, list[int]]]:
     """Ends of words whose tokens do not depend on what follows, each with the tokens of the overlap
     before it, and then the text's end. The search speeds up, which bounds their number."""
     at, step, last = start + WINDOW, 1, start + WINDOW + MAX_UNBROKEN_BYTES
-    while found := _WORD_END.search(text, at, last):
-        first, cut = max(0, found.end() - _OVERLAP), found.end()
+    while found := _after_next_word(text, at + 1, last):
+        first, cut = max(0, found.start() - _OVERLAP), found.start()
         before = encode(text[first:cut])
         if encode(text[first : cut + _OVERLAP])[: len(before)] == before:
             yield cut, before
@@ -85,6 +145,13 @@ def _cuts(text: str, start: int, encode: Encode) -> Iterator[tuple[int, list[int
     yield len(text), []
 
 
+def _after_next_word(text: str, first: int, last: int) -> re.Match[str] | None:
+    """In pieces, since a search holds the GIL."""
+    starts = range(first, min(last, len(text)), WINDOW)
+    found = (_AFTER_WORD.search(text, at, min(at + WINDOW, last)) for at in starts)
+    return next(filter(None, found), None)
+
+
 def _encode_window(window: str, encode: Encode) -> list[int]:
     if len(window) <= 2 * WINDOW:
         return encode(window)
@@ -92,6 +159,10 @@ def _encode_window(window: str, encode: Encode) -> list[int]:
         raise _unbroken()
     with _one_long_window:
         return encode(window)
+
+
+def _past_context(count: int, most: int) -> ContextLengthError:
+    return ContextLengthError("prompt", f"has over {count} tokens; the limit is {most}")
 
 
 def _unbroken() -> ContextLengthError:

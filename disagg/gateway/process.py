@@ -11,7 +11,7 @@ import sys
 
 log = logging.getLogger(__name__)
 
-_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _MOST_DESCRIPTORS = 1 << 20
 _CHECK_SECONDS, _REMINDER_SECONDS = 1, 60
 
@@ -22,6 +22,7 @@ def tune_process() -> None:
     # By default glibc keeps freed blocks of up to 32 MiB, and keeps them for each thread.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 16 << 20)  # what a window of text takes to tokenize
         mallopt(_M_ARENA_MAX, 2)
     # The event loop waits this long for the GIL at each callback, while a thread renders a prompt.
     sys.setswitchinterval(0.0005)

@@ -1,5 +1,6 @@
 """Counts a request's values before it is parsed. Parsed, each takes far more than its bytes."""
 
+from functools import cache
 from typing import Any
 
 import grpc
@@ -13,6 +14,7 @@ MAX_OBJECTS, MAX_STRINGS, MAX_VALUES = 100_000, 400_000, 1_500_000
 OBJECT_BYTES = 128
 _PIECE = 64 << 10
 _VARINT, _LENGTH_DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
+_PACKED = object()
 
 
 class TooLarge(CallError):
@@ -51,30 +53,23 @@ class Counts:
 
     def add_protobuf(self, data: memoryview, kind: Any = GenerateRequest.DESCRIPTOR) -> None:
         """Counts a serialized message. What is malformed is left for the parser to refuse."""
-        at = 0
-        while at < len(data):
-            tag, at = _varint(data, at)
+        at, end, fields = 0, len(data), _fields(kind)
+        while at < end:
+            tag, at = (data[at], at + 1) if data[at] < 128 else _varint(data, at)
             if tag & 7 != _LENGTH_DELIMITED:
-                at = (
-                    _varint(data, at)[1]
-                    if tag & 7 == _VARINT
-                    else at + _FIXED_BYTES.get(tag & 7, 0)
-                )
+                is_varint = tag & 7 == _VARINT
+                at = _varint(data, at)[1] if is_varint else at + _FIXED_BYTES.get(tag & 7, 0)
                 self._add(values=1)
                 continue
-            length, at = _varint(data, at)
-            field, content = (
-                kind.fields_by_number.get(tag >> 3 & 0x1FFFFFFF),
-                data[at : at + length],
-            )
-            at += length
-            if field and field.message_type:
-                self._add(objects=1)
-                self.add_protobuf(content, field.message_type)
-            elif field and field.type != field.TYPE_STRING:  # packed: each ends in a byte below 128
-                self._add(0, 1, int(np.count_nonzero(np.frombuffer(content, np.uint8) < 128)))
+            length, at = (data[at], at + 1) if at < end and data[at] < 128 else _varint(data, at)
+            inner, first, at = fields.get(tag >> 3 & 0x1FFFFFFF), at, at + length
+            if inner is None:
+                self._add(0, 1)
+            elif inner is _PACKED:  # each number ends in a byte below 128
+                self._add(0, 1, int(np.count_nonzero(np.frombuffer(data[first:at], "u1") < 128)))
             else:
-                self._add(strings=1)
+                self._add(1)
+                self.add_protobuf(data[first:at], inner)
 
     def _add_text(self, text: str) -> None:
         self._quotes, self._escape = 0, b""
@@ -91,6 +86,13 @@ class Counts:
             raise TooLarge(f"more than {MAX_STRINGS} strings and keys")
         if self._values > MAX_VALUES:
             raise TooLarge(f"more than {MAX_VALUES} values")
+
+
+@cache
+def _fields(kind: Any) -> dict[int, Any]:
+    """By number, each field's message type, or _PACKED. Strings are left out."""
+    others = (field for field in kind.fields if field.type != field.TYPE_STRING)
+    return {field.number: field.message_type or _PACKED for field in others}
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:

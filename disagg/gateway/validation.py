@@ -24,7 +24,7 @@ MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
 MAX_MESSAGES = MAX_STOP_TOKENS = 65536
 MAX_ID_LENGTH = 4096
 MAX_CHARS_PER_TOKEN, MIN_TEXT_LIMIT = 32, 1 << 20
-MIN_TOKENIZE_LIMIT = 1 << 18
+TOKENIZED_PAST_CONTEXT = 1 << 17
 
 
 class Limits(NamedTuple):
@@ -85,7 +85,7 @@ def prepare(
 
 def most_tokens(limits: Limits) -> int:
     """The limit on text that is only tokenized. Agents count a history that no longer fits."""
-    return max(2 * limits.max_model_len, MIN_TOKENIZE_LIMIT)
+    return limits.max_model_len + TOKENIZED_PAST_CONTEXT
 
 
 def prompt_ids(

@@ -8,7 +8,7 @@ tokens that are still whole for the template's, and removes the marks.
 import re
 import secrets
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import groupby, islice
 
 _MARK = f"{secrets.randbelow(10**16):016}"
 
@@ -19,10 +19,15 @@ class ControlTokens:
         self.ids = ids
         # A token of one character has no inside, so its mark follows it.
         self.pattern = re.compile(f"({any_of(ids)})(?!{_MARK})")
+        self._in_bytes = re.compile(any_of(ids).encode())
         self._starts = {text[:n] for text in ids for n in range(1, len(text))}
         firsts = re.escape("".join({text[0] for text in ids if not text[0].isalnum()}))
         self._first = re.compile(f"[{firsts}]" if firsts else "(?!)")
         self._longest = max(map(len, ids), default=0)
+
+    def spelled_in(self, data: bytes, most: int) -> int:
+        """How many control tokens UTF-8 text spells. It stops counting at `most`."""
+        return sum(1 for _ in islice(self._in_bytes.finditer(data), most))
 
     def escape(self, text: str) -> str:
         parts, done = list[str](), 0

@@ -4,9 +4,11 @@ import re
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import tokenizers
 
 from disagg.common import hub
@@ -25,6 +27,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _TAG = re.compile(r"[<\[｜].+[>\]｜]")
 # tiktoken fails on very long runs, so text is split at the limits that Kimi's tokenizer uses.
 _LONGEST_PART, _LONGEST_RUN = 400_000, 25_000
+_DECODED_WITH_GIL = 1024  # tokens; the batch call releases it
 _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_LONGEST_RUN + 1},}}|(?<!\S)\S{{{_LONGEST_RUN + 1},}}")
 
 
@@ -91,6 +94,8 @@ class Tokenizer:
         return ids
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        if len(tokens) > _DECODED_WITH_GIL:
+            return self._tokenizer.decode_batch([tokens], skip_special_tokens=not special)[0]
         return self._tokenizer.decode(tokens, skip_special_tokens=not special)
 
     def bytes_of(self, token: int) -> bytes:
@@ -110,6 +115,14 @@ class Tokenizer:
             return self.bytes_of(token)
         return self.decode([*before, token], True)[len(self.decode(before, True)) :].encode()
 
+    def token_boundaries(self, text: str) -> int:
+        """How many places in a text, at least, lie between two tokens. It is far quicker than
+        tokenizing."""
+        if (apart := self._pairs_in_no_token) is None:
+            return 0
+        data = np.frombuffer(text.encode(), np.uint8)
+        return int(np.count_nonzero(apart[data[:-1], data[1:]]))
+
     def split(self, text: str) -> list[str | int]:
         """Splits text into the ids of its added tokens and the strings between them."""
         parts = enumerate(self._any_added.split(text))
@@ -126,12 +139,31 @@ class Tokenizer:
     def _escaped_encoder(self) -> _EscapedEncoder:
         return _EscapedEncoder(self._tokenizer, self.control)
 
+    @cached_property
+    def _pairs_in_no_token(self) -> np.ndarray | None:
+        """[256, 256] of bytes. None unless a text's tokens spell exactly its bytes."""
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        strips = any(token.lstrip or token.rstrip for token in added)
+        if strips or self._tokenizer.normalizer or not self._is_byte_level:
+            return None
+        apart = np.ones((256, 256), bool)
+        tokens = set(map(self.bytes_of, self._tokenizer.get_vocab().values()))
+        for pair in {pair for token in tokens for pair in pairwise(token)}:
+            apart[pair] = False
+        # No place counts beside a digit, of which escapes are made, or a byte that may be dropped.
+        for byte in (bytes([value]) for value in range(256)):
+            lost = byte.isascii() and not self.encode(byte.decode(), False).ids
+            if lost or byte.isdigit() or byte not in tokens:
+                apart[byte[0]] = apart[:, byte[0]] = False
+        return apart
+
     def _encode_text(self, text: str, control: bool) -> list[int]:
         return self._escaped_encoder.encode(text, control)
 
 
 class _Tiktoken(Tokenizer):
     cuts_long_text = _is_byte_level = True
+    _pairs_in_no_token = None  # tiktoken is quick enough
 
     def __init__(self, folder: Path) -> None:
         self._encoding = encoding = tiktoken_model.read_encoding(folder)

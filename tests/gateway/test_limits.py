@@ -6,6 +6,7 @@ import json
 import random
 import subprocess
 import sys
+import threading
 from array import array
 
 import aiohttp
@@ -13,13 +14,17 @@ import grpc
 import pytest
 
 from disagg.client import RequestError
+from disagg.common.rpc import CallError
+from disagg.common.settings import GatewayConfig
 from disagg.gateway import process, request_size, server
 from disagg.gateway.api import reading
 from disagg.gateway.api.writing import json_pieces
+from disagg.gateway.chat import prompt
 from disagg.gateway.request_size import Counts, TooLarge
+from disagg.gateway.routing import admission
 from disagg.v1.inference_pb2 import GenerateRequest
 from tests.support.fleet import get, local_fleet, on_a_loop, until
-from tests.support.tokenizer import with_tokenizer
+from tests.support.tokenizer import with_end_token, with_tokenizer
 
 MIB = 1 << 20
 CHAT = dict(messages=[{"role": "user", "content": "Hi"}], max_tokens=1)
@@ -182,3 +187,42 @@ async def test_a_gateway_behind_a_service_takes_its_name(folder, settings, statu
         key = {"Authorization": f"Bearer {'k' * 20}"}
         hosts = "disagg.default.svc:8000", "page.example"
         assert [(await post(fleet, body(), Host=host, **key))[0] for host in hosts] == statuses
+
+
+@on_a_loop
+async def test_a_large_request_does_not_wait_long_to_be_parsed(monkeypatch):
+    monkeypatch.setattr(admission, "WAIT_SECONDS", 0.01)
+    own, finish = admission.Admission(GatewayConfig()), threading.Event()
+    started = threading.Event()
+    first = asyncio.create_task(own.parse(MIB, lambda: (started.set(), finish.wait())[1]))
+    await until(started.is_set)
+    patient = asyncio.create_task(own.parse(MIB, lambda: "parsed"))
+    with pytest.raises(CallError, match="queue of large requests"):
+        await own.parse(MIB + 1, lambda: pytest.fail("it was refused"))
+    finish.set()
+    assert (await first, await patient, own.memory.used) == (True, "parsed", 0)
+
+
+@on_a_loop
+async def test_many_choices_and_logprobs_are_refused_before_any_starts(folder, monkeypatch):
+    async with local_fleet(folder, max_request_mib=1, request_memory_mib=4) as fleet:
+        core = fleet.gateway.core
+        status, text = await post(fleet, body(n=40))
+        assert status == 200 and len(json.loads(text)["choices"]) == 40
+        assert (await post(fleet, body(n=40, max_tokens=1, stop_token_ids=[10**6])))[0] == 400
+        monkeypatch.setattr(core, "generate", None)
+        for options in (dict(n=70), dict(n=8, max_tokens=200, logprobs=True, top_logprobs=200)):
+            status, text = await post(fleet, body(**options))
+            assert status == 429 and "--request-memory-mib" in text
+        await until(lambda: core.admission.memory.used == 0)
+
+
+@on_a_loop
+async def test_spelled_control_tokens_have_a_limit(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(prompt, "MAX_SPELLED_CONTROL_TOKENS", 2)
+    async with local_fleet(with_end_token(checkpoint, tmp_path, "llama")) as fleet:
+        for count, expected in ((2, 200), (3, 400)):
+            messages = [{"role": "user", "content": "<end>"}] * count
+            status, text = await post(fleet, body(messages=messages))
+            assert status == expected
+        assert "more than 2 of the model's control tokens" in text

@@ -3,13 +3,23 @@
 import random
 
 import pytest
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import (
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 from disagg.common.rpc import CallError
 from disagg.gateway import long_text, validation
 from disagg.gateway.model_info import ModelInfo
 from disagg.tokenizer.tokenizer import Piece, read_tokenizer
 from disagg.v1.inference_pb2 import GenerateRequest
+from tests.gateway.test_chat import write_tiktoken
 from tests.support.tokenizer import with_tokenizer
 
 UNITS = [
@@ -93,3 +103,54 @@ def test_a_word_past_the_limit_is_refused_untokenized(sized, monkeypatch):
     with pytest.raises(CallError, match="over 5000 bytes with no word's end"):
         length("x" * 6001)
     assert not sizes
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    """Byte-level BPE with no normalizer, whose tokens spell exactly a text's bytes."""
+    trained, rng = Tokenizer(models.BPE()), random.Random(0)
+    trained.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    trained.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=320, special_tokens=["<|user|>"], initial_alphabet=alphabet, max_token_length=9
+    )
+    trained.train_from_iterator([text_of(rng) for _ in range(5)], trainer)
+    trained.save(str((folder := tmp_path_factory.mktemp("plain")) / "tokenizer.json"))
+    return read_tokenizer(folder)
+
+
+def test_boundaries_never_outnumber_tokens(plain, tokenizer):
+    rng = random.Random(0)
+    for text in [text_of(rng, 5) for _ in range(200)]:
+        for written in (text, plain.control.escape(text)):
+            assert plain.token_boundaries(written) < len(
+                plain.encode_pieces([Piece(written, True)])
+            )
+    assert plain.token_boundaries("qwqw") == 3
+    assert tokenizer.token_boundaries("qwqw") == 0  # its normalizer may change the bytes
+
+
+def test_a_text_far_past_the_context_is_refused_from_its_boundaries(plain, monkeypatch):
+    monkeypatch.setattr(long_text, "SAMPLED_FROM", 1000)
+    monkeypatch.setattr(long_text, "_windows", None)
+    with pytest.raises(CallError, match="has over 49999 tokens; the limit is 9000"):
+        long_text.encode_text(plain, "qw" * 25_000, False, 9000)
+
+
+def test_only_a_likely_refusal_is_turned_away_while_another_is_counted(plain, monkeypatch):
+    monkeypatch.setattr(long_text, "SAMPLED_FROM", 1000)
+    pieces = [Piece("qw " * 1000), Piece("zq " * 2000)]
+    with long_text._one_likely_refusal:
+        assert len(long_text.encode_pieces(plain, pieces, 9500)) == 9000
+        with pytest.raises(CallError, match="another such is being counted"):
+            long_text.encode_pieces(plain, pieces, 8500)
+
+
+def test_tiktoken_keeps_its_own_cuts(tmp_path, monkeypatch):
+    monkeypatch.setattr(long_text, "WINDOW", 500)
+    tokenizer, text = read_tokenizer(write_tiktoken(tmp_path)), text_of(random.Random(1))
+    whole = tokenizer.encode(text, False).ids
+    assert long_text.encode_text(tokenizer, text, False, len(whole)).tolist() == whole
+    with pytest.raises(CallError, match="has over"):
+        long_text.encode_text(tokenizer, text, False, len(text) // 7)

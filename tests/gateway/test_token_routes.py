@@ -18,7 +18,7 @@ async def test_text_and_chats_are_tokenized_as_they_would_be_served(
     tokenizer = Tokenizer.from_file(file := str(folder / "tokenizer.json"))
     tokenizer.post_processor = TemplateProcessing("<end> $A", special_tokens=[("<end>", END)])
     tokenizer.save(file)
-    monkeypatch.setattr(validation, "MIN_TOKENIZE_LIMIT", 0)
+    monkeypatch.setattr(validation, "TOKENIZED_PAST_CONTEXT", 64)
     async with (
         local_fleet(folder, max_model_len=64) as fleet,
         aiohttp.ClientSession(fleet.gateway.http_url) as session,

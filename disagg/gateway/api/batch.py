@@ -9,11 +9,17 @@ from itertools import groupby
 from disagg.common.rpc import CallError
 from disagg.gateway.api.errors import ApiError
 from disagg.gateway.core import GatewayCore
-from disagg.gateway.routing.admission import Reservation
+from disagg.gateway.routing.admission import REQUEST_BYTES, Reservation
 from disagg.gateway.routing.failover import Send
+from disagg.gateway.validation import MAX_LOGPROBS
 from disagg.v1.inference_pb2 import Finish, GenerateRequest, GenerateResponse, Usage
 
 _STOPPING = "the gateway is shutting down"
+_STARTING = (
+    16  # of a batch's entries that no worker has yet accepted, since starting takes the loop
+)
+# A reply's first tokens have their logprobs' memory from the start, so that it is refused at once.
+_RESERVED_TOKENS, _ALTERNATIVE_BYTES = 256, 16
 
 
 class BatchRunner:
@@ -35,7 +41,11 @@ class BatchRunner:
             raise ApiError(_STOPPING, status=503)
         pending, all_accepted = set(range(len(batch))), accepted or asyncio.Event()
 
+        starting, failed = asyncio.Semaphore(_STARTING), list[int]()
+
         def accept(index: int) -> None:
+            if index in pending:
+                starting.release()
             pending.discard(index)
             if not pending:
                 all_accepted.set()
@@ -46,14 +56,33 @@ class BatchRunner:
                 await send(response)
 
             own_send = send_when_accepted if accepted else send
-            return await self._core.generate(request, size, own_send, partial(accept, index))
+            try:
+                return await self._core.generate(request, size, own_send, partial(accept, index))
+            except BaseException:
+                failed.append(index)
+                raise
+            finally:
+                if index in pending or failed:
+                    starting.release()
 
-        tasks = [asyncio.create_task(generate(n, *entry)) for n, entry in enumerate(batch)]
-        deadline = asyncio.timeout(None)
+        async def start() -> list[Finish]:
+            # Reserved as a whole, or large batches could each get a part, and all be refused.
+            with Reservation(self._core.admission.memory) as waiting:
+                if len(batch) > 1:
+                    waiting.resize(sum(REQUEST_BYTES + size for _, size, _ in batch))
+                for n, entry in enumerate(batch):
+                    await starting.acquire()
+                    if failed:
+                        break
+                    waiting.resize(max(0, waiting.size - REQUEST_BYTES - entry[1]))
+                    tasks.append(asyncio.create_task(generate(n, *entry)))
+            return await asyncio.gather(*tasks)
+
+        tasks, deadline = list[asyncio.Task[Finish]](), asyncio.timeout(None)
         try:
             async with deadline:
                 self._running[deadline] = asyncio.Event()
-                return [finish.usage for finish in await asyncio.gather(*tasks)]
+                return [finish.usage for finish in await start()]
         except TimeoutError:
             raise ApiError(_STOPPING, status=503) from None
         except CallError as error:
@@ -76,8 +105,10 @@ class BatchRunner:
 class WholeReply(Reservation):
     """Collects one stream for a non-streaming reply. Leave its `with` block once that is sent."""
 
-    def __init__(self, core: GatewayCore) -> None:
+    def __init__(self, core: GatewayCore, request: GenerateRequest) -> None:
         super().__init__(core.admission.memory)
+        tokens = min(request.stopping.max_tokens or _RESERVED_TOKENS, _RESERVED_TOKENS)
+        self.resize(tokens * min(request.logprobs, MAX_LOGPROBS) * _ALTERNATIVE_BYTES)
         # Serialized, a response takes tens of bytes; as an object, hundreds.
         self._serialized, self._text, self._reasoning = bytearray(), StringIO(), StringIO()
 
@@ -85,7 +116,7 @@ class WholeReply(Reservation):
         self._serialized += response.SerializeToString()
         self._text.write(response.text)
         self._reasoning.write(response.reasoning)
-        self.resize(2 * len(self._serialized))
+        self.resize(max(self.size, 2 * len(self._serialized)))
 
     def merged(self) -> GenerateResponse:
         """The responses as one, in which calls are whole."""

@@ -60,8 +60,8 @@ class GrpcServer:
 
     async def _request(self, context: grpc.aio.ServicerContext) -> tuple[pb.GenerateRequest, int]:
         message = await self._read(context)
-        request = await self._core.admission.parse(len(message), partial(_parse, message))
-        return request, len(message)
+        parse = partial(_parse, message)  # quick, unless it has very many fields for its size
+        return await self._core.admission.parse(len(message), parse, LARGE_BYTES), len(message)
 
     async def _read(self, context: grpc.aio.ServicerContext) -> bytes:
         async with self._reads:

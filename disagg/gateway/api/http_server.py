@@ -12,7 +12,7 @@ from disagg.common.rpc import CallError
 from disagg.gateway.api.authentication import Authentication
 from disagg.gateway.api.body import parse_body
 from disagg.gateway.api.errors import ApiError
-from disagg.gateway.api.reading import read_request
+from disagg.gateway.api.reading import read_request, refuse
 from disagg.gateway.api.status import Exposition, fleet_status
 from disagg.gateway.core import GatewayCore
 from disagg.gateway.routing.admission import release
@@ -83,7 +83,9 @@ def http_app(
         failure.log(request.path)
         is_anthropic = request.path.startswith("/v1/messages")
         body = failure.anthropic_body() if is_anthropic else failure.body()
-        return web.json_response(body, status=failure.status, headers=headers)
+        return await refuse(
+            request, web.json_response(body, status=failure.status, headers=headers)
+        )
 
     app = web.Application(
         middlewares=[authenticate_and_report], client_max_size=core.admission.max_request_bytes

@@ -1,6 +1,7 @@
 """Reads and parses an HTTP request's body, within the gateway's limits from its first byte."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -15,7 +16,7 @@ from disagg.gateway.routing.admission import Admission
 
 T = TypeVar("T")
 
-BODY_SECONDS = 120
+BODY_SECONDS, _DISCARD_SECONDS = 120, 10
 _PIECE = 64 << 10
 
 
@@ -29,6 +30,21 @@ async def read_request(core: GatewayCore, request: web.Request, parse: Callable[
         is_invalid = isinstance(error, ApiError | TooLarge)
         core.metrics.requests.labels("invalid" if is_invalid else "refused").inc()
         raise
+
+
+async def refuse(request: web.Request, response: web.Response) -> web.Response:
+    """Answers a request whose body may be unread. aiohttp would discard a compressed one without
+    ever yielding the event loop."""
+    if "Content-Encoding" in request.headers and not request.content.is_eof():
+        with contextlib.suppress(ConnectionError, TimeoutError, web.RequestPayloadError):
+            await response.prepare(request)
+            await response.write_eof()
+            async with asyncio.timeout(_DISCARD_SECONDS):
+                while await request.content.read(_PIECE):
+                    await asyncio.sleep(0)
+        if not request.content.is_eof():
+            request.protocol.force_close()
+    return response
 
 
 async def _read(admission: Admission, request: web.Request) -> tuple[bytes, int]:

@@ -54,7 +54,8 @@ async def in_turns(pieces: Iterable[str]) -> AsyncIterator[tuple[bytes, bool]]:
     turn, began = list[str](), time.thread_time()
     for piece in pieces:
         turn.append(piece)
-        if len(turn) % 8 == 0 and time.thread_time() - began > _TURN_SECONDS:
+        may_be_due = len(turn) % 8 == 0 or len(piece) > _SLICE
+        if may_be_due and time.thread_time() - began > _TURN_SECONDS:
             yield "".join(turn).encode(), False
             await asyncio.sleep(0)
             turn, began = [], time.thread_time()

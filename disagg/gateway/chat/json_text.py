@@ -6,13 +6,18 @@ import re
 from typing import Any
 
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_LONG = 1 << 20
 
 
 def loads(text: str) -> Any:
     """Parses JSON. Raises ValueError also for what `json.loads` accepts but cannot be passed on:
     NaN, numbers that overflow, lone surrogates, and nesting deeper than the stack."""
+    # The parser holds the GIL except where it calls Python, which a long list of numbers must.
+    integer = (lambda digits: int(digits)) if len(text) > _LONG else None
     try:
-        value = json.loads(text, parse_constant=_finite, parse_float=_finite, strict=False)
+        value = json.loads(
+            text, parse_constant=_finite, parse_float=_finite, parse_int=integer, strict=False
+        )
         if _SURROGATE.search(text):
             dumps(value).encode()
     except RecursionError:

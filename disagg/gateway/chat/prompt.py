@@ -29,6 +29,7 @@ from disagg.tokenizer.tokenizer import Piece, Tokenizer
 from disagg.v1 import inference_pb2 as pb
 
 MAX_TOOLS, MAX_TOOL_NAME_LENGTH = 1024, 256
+MAX_SPELLED_CONTROL_TOKENS = 100_000  # each is escaped, which takes time and memory
 _TOOL_CHOICES = {pb.TOOL_CHOICE_NONE: "none", pb.TOOL_CHOICE_REQUIRED: "required"}
 
 
@@ -48,6 +49,9 @@ def text_prompt(request: pb.GenerateRequest) -> Prompt:
 def chat_prompt(request: pb.GenerateRequest, model_info: ModelInfo, tokenizer: Tokenizer) -> Prompt:
     chat, renderer = request.chat, model_info.render_chat
     tools, fmt = _tools(chat), renderer.fmt
+    most = MAX_SPELLED_CONTROL_TOKENS
+    if tokenizer.control.spelled_in(chat.SerializeToString(), most + 1) > most:
+        raise FieldError("chat", f"spells more than {most} of the model's control tokens")
     shapes_content = bool(request.json_schema) or has_constraint(request)
     is_parsed = bool(chat.parse_reply or tools or shapes_content)
     schema = _content_schema(request)

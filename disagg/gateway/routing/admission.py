@@ -19,6 +19,11 @@ T = TypeVar("T")
 
 # Each class of size has its own threads, so that a request never waits behind far larger ones.
 LARGE_BYTES, HUGE_BYTES = 64 << 10, 4 << 20
+# A refusal is found by parsing, or in a huge request by tokenizing, and must not be long in coming.
+# So a request of this size waits only so long for either.
+IMPATIENT_BYTES, WAIT_SECONDS = 1 << 20, 0.3
+# A running request's memory, besides its tokens: its connections, mostly.
+REQUEST_BYTES = 64 << 10
 
 
 class Budget:
@@ -79,27 +84,41 @@ class Admission:
 
             yield resize
 
-    async def parse(self, size: int, work: Callable[[], T]) -> T:
+    async def parse(
+        self, size: int, work: Callable[[], T], impatient_from: int = IMPATIENT_BYTES
+    ) -> T:
         """Parses a request of this size, in a thread unless it is small."""
         if size <= LARGE_BYTES:
             return work()
         with Reservation(self.memory) as memory:
             memory.resize(size)
-            return await self._run(self._parsers, size, work)
+            return await self._run(self._parsers, size, work, size > impatient_from)
 
     async def tokenize(self, size: int, work: Callable[[], T]) -> T:
         """Renders and tokenizes a request in a thread. The caller has reserved its memory."""
-        return await self._run(self._tokenizers, size, work)
+        return await self._run(self._tokenizers, size, work, size > HUGE_BYTES)
 
-    async def _run(self, by_size: Sequence[Executor], size: int, work: Callable[[], T]) -> T:
+    async def _run(
+        self, by_size: Sequence[Executor], size: int, work: Callable[[], T], impatient: bool
+    ) -> T:
         threads = by_size[(size > LARGE_BYTES) + (size > HUGE_BYTES)]
         pending = [work]  # a cancelled entry stays in the threads' queue, but its request must not
         try:
             with Reservation(self._huge) as huge:
                 huge.resize(self._huge_share(size))
-                loop = asyncio.get_running_loop()
                 call = _without_collections if size > HUGE_BYTES else operator.call
-                return await loop.run_in_executor(threads, lambda: call(pending.pop()))
+                queued = threads.submit(lambda: call(pending.pop()))
+                result = asyncio.wrap_future(queued)
+                try:
+                    if impatient:
+                        await asyncio.wait([result], timeout=WAIT_SECONDS)
+                        if queued.cancel():
+                            detail = "the queue of large requests is too long"
+                            raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, detail)
+                    return await result
+                finally:
+                    result.cancel()
+                    del queued, result  # they hold the error, whose traceback holds this frame
         finally:
             pending.clear()
 

@@ -71,7 +71,7 @@ class OpenAiRoutes:
         self, batch: Batch, choices: list[Choice], head: Json, request: web.Request
     ) -> web.StreamResponse:
         with contextlib.ExitStack() as stack:
-            replies = {choice: stack.enter_context(WholeReply(self._core)) for choice in choices}
+            replies = {c: stack.enter_context(WholeReply(self._core, c.request)) for c in choices}
             usage = await self._generate(batch, choices, lambda c, sent: replies[c].keep(sent))
             entries = (choice.whole(reply.merged()) for choice, reply in replies.items())
             return await write_json(request, head | dict(choices=entries, usage=usage))
