@@ -24,5 +24,8 @@ class Peers:
     def deep_gemm(self) -> Any:
         return importlib.import_module("deep_gemm")
 
+    def humming(self) -> Any:
+        return importlib.import_module("humming.layer")
+
     def fla_kda(self) -> Any:
         return importlib.import_module("fla.ops.kda")

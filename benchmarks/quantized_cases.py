@@ -7,6 +7,7 @@ rounded inputs, and its error is given too.
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -47,6 +48,11 @@ CHANNEL_LINEARS = dict(gate_up=(28672, 4096), down=(4096, 14336))  # Llama-3.1-8
 EXPERTS = dict(kimi=(256, 2304, 1024), dsa=(256, 6144, 2048), rank=(288, 4096, 256))
 # Rounding an input to e4m3 costs 2.7%. In an expert, the gate, the up and their product bear it.
 ROUNDED_LINEAR_ERROR, ROUNDED_EXPERTS_ERROR = 0.035, 0.06
+HUMMING_FORMATS = dict(
+    mxfp4=dict(dtype="float4e2m1", group_size=32, scale_dtype="float8e8m0"),
+    nvfp4=dict(dtype="float4e2m1", group_size=16, scale_dtype="float8e4m3"),
+    int4=dict(dtype="int4", group_size=32),
+)
 CHECKED_TOKENS = 16  # of the experts' cases, since the reference dequantizes each expert anew
 
 
@@ -64,7 +70,11 @@ def cases(ours: Kernels, peers: Peers | None) -> Iterator[tuple[str, Case]]:
         for tokens in (1, 8, 64, 128):
             yield "four_bit_experts_decode", partial(_four_bit_experts, ours, kind, tokens)
         yield "four_bit_experts_prefill", partial(_four_bit_experts, ours, kind, 8192)
-    yield from (("quantised_linear", partial(_few_tokens, ours, n)) for n in (1, 64))
+        for tokens in (1, 64, 8192) if peers else ():
+            yield "four_bit_experts_humming", partial(_beside_humming, ours, peers, kind, tokens)
+    for kind in ("block", *FOUR_BIT):
+        for tokens in (1, 64) if kind == "block" else (1, 64, 8192):
+            yield "quantised_linear", partial(_beside_bf16, ours, kind, tokens)
 
 
 @lru_cache(2)
@@ -107,13 +117,13 @@ def _by_block(x: Rounded) -> tuple[Tensor, Tensor]:
     return x.values, x.scales.T.contiguous().T
 
 
-def _few_tokens(ours: Kernels, tokens: int) -> Row:
-    matrix, x = random_matrix("block", *LINEARS["o"]), randn(tokens, LINEARS["o"][1])
-    run = ours.bind(quantised_linear, dtype=BF16, weights=(matrix,), four_bit=False)
+def _beside_bf16(ours: Kernels, kind: str, tokens: int) -> Row:
+    matrix, x = random_matrix(kind, *LINEARS["o"]), randn(tokens, LINEARS["o"][1])
+    run = ours.bind(quantised_linear, dtype=BF16, weights=(matrix,), four_bit=matrix.four_bit)
     call, plain = partial(run, x, matrix), partial(F.linear, x, matrix.dequantized(BF16))
     error, floor = checked_error((call(), plain())), _floor(matrix, 1, tokens)
     peer = Peer("cuBLAS in bf16", plain)
-    return timed("quantised_linear", f"o-{tokens}", call, floor, error, peer)
+    return timed("quantised_linear", f"{kind}-{tokens}", call, floor, error, peer)
 
 
 def _routed(tokens: int, count: int, hidden: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -198,3 +208,28 @@ def _four_bit_experts(ours: Kernels, kind: str, tokens: int) -> Row:
         peer = Peer("our bf16", plain)
     op = "four_bit_experts_" + ("decode" if decoding else "prefill")
     return _experts_row(op, f"{kind}-{tokens}", ours, routed, stacks, peer)
+
+
+def _beside_humming(ours: Kernels, peers: Any, kind: str, tokens: int) -> Row:
+    """Humming's two products alone, on sorted rows. It quantizes the weights again by itself."""
+    routed, stacks = _routed(tokens, *SHAPES["glm"][:2]), _stacks(kind, *SHAPES["glm"])
+    bounds = F.pad(routed[1].flatten().bincount(minlength=SHAPES["glm"][0]).cumsum(0), (1, 0))
+    options = dict(expert_layout=bounds, compute_config=dict(gemm_type="grouped_contiguous"))
+    products = [
+        partial(layer, randn(tokens * ACTIVE, layer.shape_k), **options)
+        for layer in _humming_layers(peers, kind)
+    ]
+    peer = Peer("Humming", lambda: [product() for product in products])
+    return _experts_row("four_bit_experts_humming", f"{kind}-{tokens}", ours, routed, stacks, peer)
+
+
+@lru_cache(1)
+def _humming_layers(peers: Peers, kind: str) -> list[Any]:
+    layers = []
+    for stack in _stacks(kind, *SHAPES["glm"]):
+        (count, rows, columns), config = stack.shape, dict(HUMMING_FORMATS[kind])
+        layer = peers.humming().HummingLayer(rows, columns, config, num_experts=count).cuda()
+        layer.load_from_unquantized(in_bf16(stack))
+        layer.transform()
+        layers.append(layer)
+    return layers

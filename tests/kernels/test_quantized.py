@@ -46,6 +46,18 @@ def test_linear(kernels, randn, dtype, device, kind, tokens, rows, columns):
     assert_near(out, x @ weight.T + (0 if bias is None else bias), precision)
 
 
+@pytest.mark.parametrize("kind", GROUPS)
+def test_many_tokens_dequantize_a_four_bit_matrix(device, kind, monkeypatch):
+    monkeypatch.setattr(triton_form, "DEQUANTIZED_FROM", 3)
+    matrix, weight = random_matrix(kind, device, 21, 384)
+    x, bias = (
+        torch.randn(3, 384, device=device).bfloat16(),
+        torch.randn(21, device=device).bfloat16(),
+    )
+    out = triton_form.quantised_linear(x, matrix, bias)
+    assert_near(out, x.double() @ weight.T + bias, torch.bfloat16)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rows", "blocks", "mxfp4"])
 def test_every_tiling_in_the_tables(device, kind):

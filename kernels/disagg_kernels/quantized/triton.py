@@ -1,6 +1,7 @@
 """Launches the products of triton_product.py."""
 
 import torch
+import torch.nn.functional as F
 import triton
 from torch import Tensor
 
@@ -8,11 +9,13 @@ from disagg_kernels.moe import Limit
 from disagg_kernels.moe.triton_experts import combine, sort_pairs, swiglu
 from disagg_kernels.quantized.matrix import Quantized
 from disagg_kernels.quantized.tilings import Tiling, choose, tables_for
-from disagg_kernels.quantized.triton_product import expert_product, linear_product
+from disagg_kernels.quantized.triton_product import dequantize, expert_product, linear_product
 from disagg_kernels.targets import Target
 from disagg_kernels.triton_rounding import rounded
 
 LEAST_SPLIT_COLUMNS = 512
+# From so many tokens, a dense 4-bit matrix is quicker to dequantize once than in every tile.
+DEQUANTIZED_FROM = 512
 
 
 def obstacle(target: Target, four_bit: bool) -> str | None:
@@ -23,6 +26,12 @@ def quantised_linear(
     x: Tensor, matrix: Quantized, bias: Tensor | None, tiling: Tiling | None = None
 ) -> Tensor:
     tokens, (rows, columns) = x.shape[0], matrix.shape
+    if matrix.four_bit and tokens >= DEQUANTIZED_FROM and x.itemsize == 2 and not tiling:
+        weight = x.new_empty(rows, columns)
+        dequantize[(triton.cdiv(columns, 256), triton.cdiv(rows, 16))](
+            *_pointers(matrix), weight, rows, columns, matrix.block[1], 16, 256
+        )
+        return F.linear(x, weight, bias)
     tiling = tiling or choose(tables_for(x.device)[0], matrix, tokens, x.dtype)
     row_tiles = -(-rows // tiling.rows)
     wanted = max(1, min(tiling.programs // row_tiles, columns // LEAST_SPLIT_COLUMNS))

@@ -212,3 +212,22 @@ def expert_product(
         total *= tl.load(weights_ptr + pairs)[:, None]
     rows = top + tl.arange(0, BLOCK_N)[None, :]
     tl.store(out_ptr + targets[:, None].to(tl.int64) * N + rows, total, live[:, None] & (rows < N))
+
+
+@triton.jit
+def dequantize(
+    values_ptr, scales_ptr, row_scales_ptr, out_ptr, N: tl.constexpr, K: tl.constexpr,
+    SCALE_K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """Writes a 4-bit matrix in 16 bits."""
+    rows = (tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
+    base, columns = tl.program_id(0) * BLOCK_K, tl.arange(0, BLOCK_K)[None, :]
+    depth = BLOCK_K if K % BLOCK_K == 0 else K - base
+    weights = _scaled_weights(
+        values_ptr + rows * (K // 2), scales_ptr + rows * ((K + SCALE_K - 1) // SCALE_K), rows < N,
+        base, depth, K, SCALE_K, BLOCK_K, tl.float32, row_scales_ptr is not None,
+    )  # fmt: skip
+    if row_scales_ptr is not None:
+        weights *= tl.load(row_scales_ptr + rows, rows < N)[:, None]
+    inside = (rows[:, None] < N) & (columns < depth)
+    tl.store(out_ptr + rows[:, None] * K + base + columns, weights, inside)
