@@ -52,10 +52,10 @@ kda_prefill(const __grid_constant__ Arguments a) {
     if constexpr (CLUSTER == 1) shrink_registers<96>();
     prepare<BOUNDED_GATE != 0>(a, run.own(), shared, warpgroup - 2);
   } else if (CLUSTER > 1 && warpgroup == 1) {
-    shrink_registers<96>();
+    shrink_registers<40>();
     if (threadIdx.x == 128) send_chunks(run.own(), shared);
   } else {
-    grow_registers<160>();
+    grow_registers<(CLUSTER > 1 ? 216 : 160)>();
     auto map = [&](int of_group, int part) {
       return a.maps + ((((i64)run.sequence * a.groups + of_group) * a.heads + run.head) * 2 + part) * DIM * DIM;
     };
