@@ -6,7 +6,9 @@ import torch
 
 from disagg_kernels.backends import Kernels
 from disagg_kernels.batch import PADDING
-from disagg_kernels.indexer import Pooling, hopper, index_cache_write, index_select, slabs
+from disagg_kernels.indexer import Pooling, hadamard, hopper, index_cache_write, index_select, slabs
+from disagg_kernels.indexer.reference import rounded_queries
+from disagg_kernels.packing import quantized
 from tests.support.hopper import hopper_kernels
 from tests.support.tensors import (
     PAGE,
@@ -68,6 +70,50 @@ def test_e4m3_keys_have_a_scale_each(kernels, randn, dtype, device, scale_format
     assert torch.equal(scales[exact > 0], exact[exact > 0].float())
     expected = (plain[written].float() / scales[:, None]).to(E4M3)
     assert torch.equal(cache.float()[written], expected.float())
+
+
+@pytest.mark.parametrize("pool", [1, 4])
+@pytest.mark.parametrize("dtype", [BF16])
+def test_a_finished_key_is_rotated_before_it_is_rounded(kernels, randn, device, pool):
+    (span,), pages = make_spans([(0, 9)], decoding=False)
+    keys, sequences = randn(9, 32), sequences_of([span], device)
+    pooling = Pooling(randn(9, 32), randn(pool, 32).float(), randn(2, 2, pool, 32))
+    plain = poisoned(keys.new_empty(pages, PAGE // pool, 32))
+    cache, scales = plain.to(E4M3), plain[..., 0].float().contiguous()
+    write = partial(kernels.bind(index_cache_write), keys, pooling if pool > 1 else None)
+    write(plain, sequences)
+    write(cache, sequences, scales, "arbitrary_fp32", rotate=True)
+    written = ~plain[..., 0].isnan()
+    signs = [[(-1) ** (i & j).bit_count() for j in range(32)] for i in range(32)]
+    expected = plain[written].float() @ torch.tensor(signs, device=device).float() / 8
+    stored = (cache.float() * scales[..., None])[written]
+    assert len(stored) == 9 // pool
+    torch.testing.assert_close(stored, expected, rtol=2**-4, atol=1e-4)  # e4m3's half step
+
+
+@pytest.mark.parametrize(("in_queries", "gain"), [(True, 0.1), (False, -0.02)])
+def test_what_the_rotation_does_to_recall(in_queries, gain):
+    """Of the top 512 of 8,192 keys in e4m3, with four outlier channels. It gains much where queries
+    have them too, and loses little where they do not. `pytest -rP` shows the figures."""
+    torch.manual_seed(0)
+    q, keys, weights = torch.randn(16, 32, 128), torch.randn(8192, 128), torch.randn(16, 32)
+    outliers = torch.tensor([20, 16, -14, 12])
+    keys[:, :4] += outliers
+    q[..., :4] += outliers * in_queries
+
+    def best(q, weights, keys):
+        scores = (weights[:, None] @ (q @ keys.T).relu())[:, 0]
+        return scores >= scores.topk(512).values[:, -1:]
+
+    def recall(matrix):
+        values, scales = quantized(keys @ matrix, "pow2_fp32")
+        rounded, scaled = rounded_queries(q @ matrix, weights, E4M3)
+        chosen = best(rounded.float(), scaled, values.view(E4M3).float() * scales[:, None])
+        return float(chosen[best(q, weights, keys)].float().mean())
+
+    without, rotated = recall(torch.eye(128)), recall(hadamard(128, torch.float32, q.device))
+    print(f"recall {without:.2f} without the rotation, {rotated:.2f} with it")
+    assert rotated > without + gain
 
 
 def check_selection(

@@ -106,26 +106,27 @@ def test_conv_carries_its_history(kernels, randn, dtype, device):
     assert history[0].isnan().all()
 
 
-def normed(x, gate, weight):
-    x = x.double()
-    return x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * weight * gate.double().sigmoid()
+def normed(x, gate, weight, silu):
+    x, opened = x.double(), (F.silu if silu else torch.sigmoid)(gate.double())
+    return x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * weight * opened
 
 
 @pytest.mark.parametrize("shape", [(5, 72), (5, 3, 24)], ids=str)
 @pytest.mark.parametrize("adding", [False, True])
 def test_rms_norm(kernels, randn, dtype, shape, adding):
     x, weight = randn(shape[0], shape[1] + 8, *shape[2:])[:, 8:], randn(shape[-1])
-    addend = randn(*shape) if adding else None
+    addend, weight = (randn(*shape), weight) if adding else (None, weight.float())
     total = x.double() + (addend if adding else 0)
     expected = total / (total.square().mean(-1, keepdim=True) + 0.3).sqrt() * weight
     assert_near(kernels.bind(rms_norm)(x, weight, 0.3, addend), expected, dtype)
     assert_near(x, total, dtype)
 
 
-def test_gated_norm(kernels, randn, dtype):
+@pytest.mark.parametrize("silu", [False, True])
+def test_gated_norm(kernels, randn, dtype, silu):
     x, gate, weight = randn(13, 3, 24), randn(13, 5, 24)[:, 2:], randn(24)
-    expected = normed(x, gate, weight)
-    assert_near(kernels.bind(gated_norm)(x, gate, weight, 1e-5), expected, dtype)
+    expected = normed(x, gate, weight, silu)
+    assert_near(kernels.bind(gated_norm)(x, gate, weight, 1e-5, silu=silu), expected, dtype)
 
 
 @BOUNDS
@@ -151,14 +152,14 @@ def check_decode(kernels, randn, dtype, device, bound, dim):
     qkv, weight = randn(12, 3 * heads * dim), randn(4, 3 * heads * dim).float()
     raw_gate, output_gate, raw_beta = randn(12, heads, dim), randn(12, heads, dim), randn(12, heads)
     decay = Decay(randn(heads).float(), randn(heads, dim).float() - 3, bound)
-    norm_weight = randn(dim)
+    norm_weight, silu = randn(dim), bound is None  # as in Gated DeltaNet
     history, states = randn(7, 3, 3 * heads * dim), randn(7, heads, dim, dim).float()
     old_history, old_states = history.clone(), states.clone()
     history[spans[1].slot] = states[spans[1].slot] = torch.nan
     old_history[spans[1].slot] = old_states[spans[1].slot] = 0
 
     out = kernels.bind(kda_decode, dtype=dtype, head_dim=dim)(
-        qkv, raw_gate, raw_beta, decay, sequences,
+        qkv, raw_gate, raw_beta, decay, sequences, silu,
         conv_weight=weight, conv_history=history, state_cache=states, output_gate=output_gate,
         norm_weight=norm_weight, norm_eps=1e-5, out=torch.full_like(raw_gate, torch.nan),
     )  # fmt: skip
@@ -167,7 +168,9 @@ def check_decode(kernels, randn, dtype, device, bound, dim):
         past, state = unrolled(old_history[span.slot], span.cached), old_states[span.slot]
         mixed = convolve(past, qkv[tokens], weight).view(-1, 3, heads, dim)
         inputs = *mixed.unbind(1), raw_gate[tokens], raw_beta[tokens]
-        expected = normed(recurrence(state, *inputs, decay)[0], output_gate[tokens], norm_weight)
+        expected = normed(
+            recurrence(state, *inputs, decay)[0], output_gate[tokens], norm_weight, silu
+        )
         assert_near(out[tokens], expected, dtype)
         committed = recurrence(state, *(x[: span.kept] for x in inputs), decay)[1]
         assert_near(states[span.slot], committed, dtype)

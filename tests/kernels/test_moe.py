@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from disagg_kernels.backends import Kernels
-from disagg_kernels.moe import Routing, SoftLimits, moe_experts, moe_route, swiglu
+from disagg_kernels.moe import Clamps, Routing, SoftLimits, moe_experts, moe_route, swiglu
 from tests.support.tensors import assert_near
 
 
@@ -12,11 +12,15 @@ def activate(gate_up, limit):
     if isinstance(limit, SoftLimits):
         up = limit.up * (up / limit.up).tanh() if limit.up else up
         return limit.gate * (gate / limit.gate).tanh() * gate.sigmoid() * up
+    if isinstance(limit, Clamps):  # as Ling-3.0 defines it
+        return F.silu(gate).clamp(max=limit.up) * up.clamp(-limit.up, limit.up)
     limit = limit or torch.inf
     return F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
 
 
-@pytest.mark.parametrize("limit", [None, 0.8, SoftLimits(4.0, 25.0), SoftLimits(0.5, None)])
+@pytest.mark.parametrize(
+    "limit", [None, 0.8, Clamps.after_silu(0.4), SoftLimits(4.0, 25.0), SoftLimits(0.5, None)]
+)
 def test_swiglu(kernels, randn, dtype, limit):
     gate_up = randn(5, 2 * 1100)
     assert_near(kernels.bind(swiglu)(gate_up, limit), activate(gate_up, limit), dtype)
@@ -25,7 +29,7 @@ def test_swiglu(kernels, randn, dtype, limit):
 @pytest.mark.parametrize(
     ("count", "routing"),
     [(288, Routing(8, 1, 1, True, 2.5)), (256, Routing(8, 8, 4, True, 2.5)),
-     (15, Routing(3, 3, 2, False, 1.0))],
+     (15, Routing(3, 3, 2, False, 1.0)), (10, Routing(3, 1, 1, False, 1.0, softmax=True))],
 )  # fmt: skip
 def test_triton_routes_as_the_reference(device, count, routing):
     logits, bias = torch.randn(9, count, device=device), torch.randn(count, device=device) * 0.3

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from disagg_kernels.attention import GqaCache
 from disagg_kernels.checks.draw import FEW, Draw, Paged
-from disagg_kernels.indexer import Pooling
+from disagg_kernels.indexer import Pooling, rotates
 from disagg_kernels.operation import Form
 from disagg_kernels.packing import ScaleFormat, record_bytes, unpacked
 from disagg_kernels.targets import e4m3_of
@@ -41,13 +41,19 @@ def rope_cache_write(
 
 
 def gqa_cache_write(
-    run: Form, draw: Draw, heads: int, kv_heads: int, key_dim: int, stored: torch.dtype
+    run: Form,
+    draw: Draw,
+    heads: int,
+    kv_heads: int,
+    key_dim: int,
+    stored: torch.dtype,
+    rotated: int | None = None,
 ) -> list[Tensor]:
     paged = _step(draw)
     q, k, v = (draw.columns(paged.tokens, n, key_dim) for n in (heads, kv_heads, kv_heads))
     keys, values = (paged.blank(stored, kv_heads, key_dim) for _ in "kv")
     cache = GqaCache(keys, values) if stored == draw.dtype else GqaCache(keys, values, 0.5, 0.25)
-    rotation = draw.rotation(paged.tokens, key_dim, pairs=False)
+    rotation = draw.rotation(paged.tokens, rotated or key_dim, pairs=False)
     q = run(q, k, v, rotation, cache, paged.sequences.cache_rows)
     return [q[paged.live], k[paged.live], keys, values]
 
@@ -62,7 +68,7 @@ def index_cache_write(
         pooling = Pooling(draw.normal(*keys.shape), draw.fp32(pool, head_dim), pending)
     cache = paged.blank(e4m3_of(draw.device) if scales else draw.dtype, head_dim, pool=pool)
     key_scales = paged.blank(torch.float32, pool=pool) if scales else None
-    run(keys, pooling, cache, paged.sequences, key_scales, scales)
+    run(keys, pooling, cache, paged.sequences, key_scales, scales, rotates(head_dim, scales))
     return [cache if key_scales is None else cache.float() * key_scales[..., None], pending]
 
 

@@ -19,10 +19,15 @@ def conv(run: Form, draw: Draw, channels: int, taps: int) -> list[Tensor]:
 
 
 def gated_norm(
-    run: Form, draw: Draw, heads: int, head_dim: int, rounding: int | None = None
+    run: Form,
+    draw: Draw,
+    heads: int,
+    head_dim: int,
+    rounding: int | None = None,
+    silu: bool = False,
 ) -> list[Activations]:
     x, gate = draw.normal(draw.tokens, heads, head_dim), draw.columns(draw.tokens, heads, head_dim)
-    return [run(x, gate, draw.normal(head_dim), EPS, rounding)]
+    return [run(x, gate, draw.normal(head_dim), EPS, rounding, silu)]
 
 
 def kda_prefill(
@@ -45,7 +50,13 @@ def kda_prefill(
 
 
 def kda_decode(
-    run: Form, draw: Draw, heads: int, head_dim: int, taps: int, lower_bound: float | None
+    run: Form,
+    draw: Draw,
+    heads: int,
+    head_dim: int,
+    taps: int,
+    lower_bound: float | None,
+    silu: bool = False,
 ) -> list[Tensor]:
     paged, channels = draw.decoding(), 3 * heads * head_dim
     tokens, history = paged.tokens, draw.normal(paged.slots, taps - 1, channels)
@@ -53,7 +64,7 @@ def kda_decode(
     gate, beta = draw.normal(tokens, heads, head_dim), draw.columns(tokens, heads)
     out = run(
         draw.columns(tokens, channels), gate, beta, _decay(draw, heads, head_dim, lower_bound),
-        paged.sequences, conv_weight=draw.fp32(taps, channels), conv_history=history,
+        paged.sequences, silu, conv_weight=draw.fp32(taps, channels), conv_history=history,
         state_cache=states, output_gate=draw.columns(tokens, heads, head_dim),
         norm_weight=draw.normal(head_dim), norm_eps=EPS, out=torch.full_like(gate, torch.nan),
     )  # fmt: skip

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from disagg_kernels.checks.draw import Draw
-from disagg_kernels.moe import Limit, Routing
+from disagg_kernels.moe import Clamps, Limit, Routing
 from disagg_kernels.operation import Form
 from disagg_kernels.quantized.matrix import Quantized
 from disagg_kernels.targets import e4m3_of
@@ -19,7 +19,8 @@ USED_EXPERTS = 16  # the reference takes them one at a time
 
 
 def swiglu(run: Form, draw: Draw, width: int, limit: Limit) -> list[Tensor]:
-    reach = limit if isinstance(limit, float) else 2  # so that some values meet the limit
+    hard = limit.up if isinstance(limit, Clamps) else limit
+    reach = hard if isinstance(hard, float) else 2  # so that some values meet the limit
     return [run(draw.normal(draw.tokens, 2 * width) * reach, limit)]
 
 
@@ -29,6 +30,7 @@ def moe_route(run: Form, draw: Draw, experts: int, routing: Routing) -> list[Ten
     groups = torch.arange(experts, device=draw.device) // (experts // routing.groups)
     standing = 0.25 + (places + groups / (2 * routing.groups)) / (2 * experts)
     bias = draw.uniform(-0.2, 0.2, experts)
+    bias *= not routing.softmax  # it would drown scores that sum to 1
     chosen, weights = run((standing - bias).logit(), bias, routing)
     chosen, order = chosen.sort(1)
     return [chosen, weights.gather(1, order)]

@@ -11,9 +11,14 @@ EPS = 1e-5
 
 
 def rms_norm(
-    run: Form, draw: Draw, heads: int, width: int, rounding: int | None = None
+    run: Form,
+    draw: Draw,
+    heads: int,
+    width: int,
+    rounding: int | None = None,
+    fp32_weight: bool | None = None,
 ) -> list[Activations]:
-    weight = draw.normal(width)
+    weight = draw.fp32(width) if fp32_weight else draw.normal(width)
     if heads > 1:
         return [run(draw.columns(draw.tokens, heads, width), weight, EPS)]
     x, addend = draw.normal(draw.tokens, width), draw.normal(draw.tokens, width)

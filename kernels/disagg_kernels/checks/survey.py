@@ -51,13 +51,14 @@ def _without_pages() -> Iterator[Use]:
     heads = dict(heads=16, head_dim=128)
     for bound in (-5.0, None):
         yield kda.kda_prefill, dict(heads, lower_bound=bound)
-        yield kda.kda_decode, dict(heads, lower_bound=bound, taps=4)
+        yield kda.kda_decode, dict(heads, lower_bound=bound, taps=4, silu=bound is None)
     yield conv.conv, dict(channels=3 * 16 * 128, taps=4)
     yield rope.rope, dict(heads=64, head_dim=128, rotated=64, pairs=False)
     yield hyper_connections.hyper_write, dict(streams=4, hidden=4096)
     yield attention_residuals.depth_read, dict(hidden=7168)
     yield moe.swiglu, dict(width=2048, limit=10.0)
     yield moe.moe_route, dict(experts=256, routing=moe.Routing(8, 8, 4, True, 2.5))
+    yield moe.moe_route, dict(experts=128, routing=moe.Routing(8, 1, 1, True, 1.0, softmax=True))
     yield sampling.pick_tokens, dict(vocabulary=129_280)
 
 

@@ -34,6 +34,26 @@ class Pooling(NamedTuple):
     pending: Tensor  # [slots, 2, pool, d] keys and logits of each request's unfinished pool
 
 
+def rotates(head_dim: int, scale_format: ScaleFormat | None) -> bool:
+    """Whether keys and queries should pass through `hadamard`: in 8 bits, where there is one."""
+    return scale_format is not None and head_dim.bit_count() == 1
+
+
+def hadamard_gain(dim: int) -> float:
+    """The power of two next to 1 / sqrt(dim), which every dtype holds exactly."""
+    return 2.0 ** -(dim.bit_length() // 2)
+
+
+def hadamard(dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Sylvester's matrix [dim, dim], times `hadamard_gain`. It spreads an outlier over all
+    channels, whose rounding errors then average out. Applied to both keys and queries, it scales
+    every score alike."""
+    matrix = torch.full((1, 1), hadamard_gain(dim))
+    while len(matrix) < dim:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return matrix.to(device, dtype)
+
+
 @operation(triton="triton_write")
 def index_cache_write(
     form: Form,
@@ -43,22 +63,25 @@ def index_cache_write(
     sequences: Sequences,
     key_scales: Tensor | None = None,
     scale_format: ScaleFormat | None = None,
+    rotate: bool = False,
 ) -> None:
     """Writes indexer keys to their cache.
 
     Store the key of every pool that keys [T, d] finish. `pending` advances by
     `sequences.kept` tokens; a pool finished by tokens that are not kept is written again later.
+    With `rotate`, a finished key is multiplied by `hadamard` before it is rounded to e4m3.
     """
     tokens, dim = len(sequences.owners), cache.shape[2]
     require_shape("keys", keys, tokens, dim)
     _check_cache(cache, key_scales, keys.dtype)
     require(key_scales is None or scale_format in LEAST_SCALE, "e4m3 keys need a scale_format")
+    require(not rotate or rotates(dim, scale_format), "only e4m3 keys of 2^n channels are rotated")
     if pooling:
         pool = len(pooling.bias)
         require_shape("logits", pooling.logits, tokens, dim)
         require_dense("bias", pooling.bias, pool, dim)
         require_dense("pending", pooling.pending, len(pooling.pending), 2, pool, dim)
-    form(keys, pooling, cache, sequences, key_scales, scale_format)
+    form(keys, pooling, cache, sequences, key_scales, scale_format, rotate)
 
 
 @operation(hopper="hopper", aiter="aiter", triton="triton_select")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from disagg_kernels.batch import Sequences
-from disagg_kernels.indexer import LEAST_QUERY, Pooling, Selection
+from disagg_kernels.indexer import LEAST_QUERY, Pooling, Selection, hadamard
 from disagg_kernels.packing import SHRINK, ScaleFormat, quantized
 from disagg_kernels.paging import read_range, rows_at
 
@@ -18,6 +18,7 @@ def index_cache_write(
     sequences: Sequences,
     key_scales: Tensor | None,
     scale_format: ScaleFormat | None,
+    rotate: bool,
 ) -> None:
     slots, kept = sequences.slots.tolist(), sequences.kept.tolist()
     for n, tokens in sequences.spans():
@@ -36,6 +37,8 @@ def index_cache_write(
             pending[:, : committed % pool] = members[:, committed // pool * pool : committed]
         entries = torch.arange(first, first + len(finished), device=keys.device)
         rows = rows_at(sequences.page_table[n, None], entries[None], cache.shape[1])
+        if rotate:
+            finished = finished.float() @ hadamard(keys.shape[1], torch.float32, keys.device)
         if key_scales is not None and scale_format:
             finished, key_scales.flatten()[rows[0]] = quantized(finished, scale_format)
         cache.view(finished.dtype).flatten(0, 1)[rows[0]] = finished

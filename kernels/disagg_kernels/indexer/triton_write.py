@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg_kernels.batch import Sequences
-from disagg_kernels.indexer import Pooling
+from disagg_kernels.indexer import Pooling, hadamard_gain
 from disagg_kernels.packing import ScaleFormat
 from disagg_kernels.triton_common import load_tile, store_tile
 from disagg_kernels.triton_packing import quantized, scale_rule
@@ -19,12 +19,21 @@ def _members(new_ptr, stride, pending_ptrs, tokens, start, valid, DIM, BLOCK_D: 
     return tl.where((tokens >= start)[:, None], new, old).to(tl.float32)
 
 
+@triton.jit
+def _hadamard(x, DIM: tl.constexpr, STAGES: tl.constexpr):
+    """The fast transform of x [1, d]. A stage puts neighbours' sums before their differences."""
+    for _ in tl.static_range(STAGES):
+        even, odd = tl.split(tl.reshape(x, (DIM // 2, 2)))
+        x = tl.reshape(tl.trans(tl.join(even + odd, even - odd)), (1, DIM))
+    return x
+
+
 @triton.jit(do_not_specialize=["table_stride"])
 def _write(
     keys_ptr, logits_ptr, bias_ptr, pending_ptr, cache_ptr, scales_ptr, table_ptr, owners_ptr,
     positions_ptr, starts_ptr, slots_ptr, kept_ptr, keys_stride, logits_stride, table_stride,
     DIM: tl.constexpr, POOL: tl.constexpr, PER_PAGE: tl.constexpr, BLOCK_D: tl.constexpr,
-    LEAST_SCALE: tl.constexpr, POW2: tl.constexpr,
+    LEAST_SCALE: tl.constexpr, POW2: tl.constexpr, STAGES: tl.constexpr, GAIN: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     sequence, position = tl.load(owners_ptr + token), tl.load(positions_ptr + token)
@@ -63,7 +72,8 @@ def _write(
     stored = key.to(keys_ptr.dtype.element_ty)[None, :]
     if scales_ptr is not None:
         E4M3: tl.constexpr = cache_ptr.dtype.element_ty
-        stored, scales = quantized(stored.to(tl.float32), LEAST_SCALE, POW2, E4M3)
+        rotated = _hadamard(stored.to(tl.float32), BLOCK_D, STAGES) * GAIN
+        stored, scales = quantized(rotated, LEAST_SCALE, POW2, E4M3)
         tl.store(scales_ptr + row, scales, finishes)
     store_tile(cache_ptr + row * DIM, stored, tl.broadcast_to(finishes, (1,)), DIM)
 
@@ -75,12 +85,15 @@ def index_cache_write(
     sequences: Sequences,
     key_scales: Tensor | None,
     scale_format: ScaleFormat | None,
+    rotate: bool,
 ) -> None:
     logits, bias, pending = pooling or (None, None, None)
+    dim = keys.shape[1]
+    rotation = (dim.bit_length() - 1, hadamard_gain(dim)) if rotate else (0, 1.0)
     _write[(len(keys),)](
         keys, logits, bias, pending, cache, key_scales, sequences.page_table, sequences.owners,
         sequences.positions, sequences.starts, sequences.slots, sequences.kept,
         keys.stride(0), pooling.logits.stride(0) if pooling else 0, sequences.page_table.stride(0),
-        keys.shape[1], len(pooling.bias) if pooling else 1, cache.shape[1],
-        triton.next_power_of_2(keys.shape[1]), *scale_rule(scale_format), num_warps=1,
+        dim, len(pooling.bias) if pooling else 1, cache.shape[1],
+        triton.next_power_of_2(dim), *scale_rule(scale_format), *rotation, num_warps=1,
     )  # fmt: skip

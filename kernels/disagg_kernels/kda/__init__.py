@@ -103,6 +103,8 @@ def kda_decode(
     raw_beta: Tensor,
     decay: Decay,
     sequences: Sequences,
+    silu: bool = False,
+    /,
     *,
     conv_weight: Tensor,
     conv_history: Tensor,
@@ -115,6 +117,7 @@ def kda_decode(
     """Convolution, token-by-token recurrence and gated norm of qkv [T, 3 * H * d], into `out`.
 
     Every token gets its output; history and state advance by `sequences.kept` tokens only.
+    The output gate is a sigmoid, unless it is `silu`.
     """
     check_conv(qkv, conv_weight, conv_history, sequences)
     _check_shared(raw_gate, raw_beta, decay, state_cache, out, len(qkv))
@@ -123,7 +126,7 @@ def kda_decode(
     require_dense("norm_weight", norm_weight, out.shape[-1])
     form(
         qkv, raw_gate, raw_beta, decay, sequences, conv_weight, conv_history, state_cache,
-        output_gate, norm_weight, norm_eps, out,
+        output_gate, norm_weight, norm_eps, out, silu,
     )  # fmt: skip
     return out
 

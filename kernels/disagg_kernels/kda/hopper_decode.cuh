@@ -15,7 +15,7 @@ struct Arguments {
   u16 *history, *out;
   float* states;
   i64 qkv_stride, gate_stride, beta_stride, output_gate_stride;
-  int heads;
+  int heads, silu;
   float lower_bound, eps;
 };
 
@@ -135,7 +135,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) kda_decode(const __grid
     shared.beta = sigmoid(beta);
     shared.decay[lane] = expf(BOUNDED_GATE ? a.lower_bound * sigmoid(expf(a_log) * z)
                                            : -expf(a_log) * (fmaxf(z, 0) + log1pf(expf(-fabsf(z)))));
-    float output_scale = weight * sigmoid(output_gate);
+    float output_scale = weight * sigmoid(output_gate) * (a.silu ? output_gate : 1);
     __syncthreads();
     if (has_state) barrier_wait(&shared.landed, 0);
     advance(shared, index < length - 1, index == kept - 1 ? stored : nullptr);

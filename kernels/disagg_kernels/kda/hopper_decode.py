@@ -16,7 +16,7 @@ Arguments = struct(
     pointers="qkv gate beta output_gate norm a_log bias conv starts slots has_state kept positions "
     "history out states",
     int64s="qkv_stride gate_stride beta_stride output_gate_stride",
-    ints="heads",
+    ints="heads silu",
     floats="lower_bound eps",
 )
 
@@ -40,6 +40,7 @@ def kda_decode(
     norm_weight: Tensor,
     norm_eps: float,
     out: Tensor,
+    silu: bool,
 ) -> None:
     (heads, dim), by_token = decay.bias.shape, (qkv, raw_gate, raw_beta, output_gate)
     for x in (*by_token, norm_weight, conv_history, out):
@@ -51,7 +52,9 @@ def kda_decode(
         conv_history, out, state_cache,
     )  # fmt: skip
     strides = (x.stride(0) for x in by_token)
-    arguments = Arguments(*addresses(*tensors), *strides, heads, decay.lower_bound or 0, norm_eps)
+    arguments = Arguments(
+        *addresses(*tensors), *strides, heads, silu, decay.lower_bound or 0, norm_eps
+    )
     program = _program(len(conv_weight), decay.lower_bound is not None)
     program.launch(qkv.device, (heads, len(sequences), 1), arguments)
 

@@ -56,6 +56,7 @@ def kda_decode(
     norm_weight: Tensor,
     norm_eps: float,
     out: Tensor,
+    silu: bool,
 ) -> None:
     mixed = conv(qkv, conv_weight, conv_history, sequences).view(len(qkv), 3, *out.shape[1:])
     q, k, v, g, beta = _activate(mixed[:, 0], mixed[:, 1], mixed[:, 2], raw_gate, raw_beta, decay)
@@ -72,7 +73,7 @@ def kda_decode(
         states[live] = state
         commit = live & (sequences.kept == step + 1)
         state_cache[slots[commit]] = states[commit]
-    gated_norm(out, output_gate, norm_weight, norm_eps)
+    gated_norm(out, output_gate, norm_weight, norm_eps, silu)
 
 
 def _activate(

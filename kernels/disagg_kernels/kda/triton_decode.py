@@ -8,6 +8,7 @@ from disagg_kernels.batch import Sequences
 from disagg_kernels.conv.triton import advance_history, conv_at
 from disagg_kernels.kda import Decay
 from disagg_kernels.kda.triton_inputs import log_decay, unit
+from disagg_kernels.norm.triton import opened
 from disagg_kernels.triton_common import load_tile, sigmoid, store_tile
 
 
@@ -22,11 +23,11 @@ def _convolved(at, PART: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr):
     )  # fmt: skip
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["silu"])
 def _decode(
     qkv_ptr, gate_ptr, beta_ptr, a_log_ptr, bias_ptr, conv_ptr, history_ptr, state_ptr,
     output_gate_ptr, norm_ptr, out_ptr, starts_ptr, slots_ptr, positions_ptr, kept_ptr,
-    qkv_stride, gate_stride, beta_stride, output_gate_stride, eps,
+    qkv_stride, gate_stride, beta_stride, output_gate_stride, eps, silu,
     HEADS: tl.constexpr, DIM: tl.constexpr, TAPS: tl.constexpr, LOWER_BOUND: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):  # fmt: skip
@@ -64,7 +65,7 @@ def _decode(
         state += (beta * (v - tl.sum(state * k[None, :], 1)))[:, None] * k[None, :]
         store_tile(state_ptrs, state, live & (index == kept - 1), DIM)
         o = tl.sum(state * q[None, :], 1)
-        o *= tl.rsqrt(tl.sum(o * o) / DIM + eps) * norm * sigmoid(gate.to(tl.float32))
+        o *= tl.rsqrt(tl.sum(o * o) / DIM + eps) * norm * opened(gate.to(tl.float32), silu)
         tl.store(out_ptr + token * WIDTH + channels, o, inside)
 
     for part in tl.static_range(3):
@@ -87,12 +88,13 @@ def kda_decode(
     norm_weight: Tensor,
     norm_eps: float,
     out: Tensor,
+    silu: bool,
 ) -> None:
     heads, dim = decay.bias.shape
     _decode[(heads, len(sequences))](
         qkv, raw_gate, raw_beta, decay.a_log, decay.bias, conv_weight, conv_history, state_cache,
         output_gate, norm_weight, out, sequences.starts, sequences.slots, sequences.positions,
         sequences.kept, qkv.stride(0), raw_gate.stride(0), raw_beta.stride(0),
-        output_gate.stride(0), norm_eps,
+        output_gate.stride(0), norm_eps, int(silu),
         heads, dim, len(conv_weight), decay.lower_bound, triton.next_power_of_2(dim),
     )  # fmt: skip

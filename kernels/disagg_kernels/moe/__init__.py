@@ -1,5 +1,6 @@
 """SwiGLU, MoE routing and the routed experts."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ class Routing(NamedTuple):
     kept_groups: int
     normalise: bool
     scale: float
+    softmax: bool = False  # over all experts, in place of a sigmoid of each
 
 
 class SoftLimits(NamedTuple):
@@ -23,7 +25,23 @@ class SoftLimits(NamedTuple):
     up: float | None
 
 
-Limit = float | SoftLimits | None
+class Clamps(NamedTuple):
+    """SwiGLU with a limit of its own for each half."""
+
+    gate: float
+    up: float
+
+    @classmethod
+    def after_silu(cls, limit: float) -> "Clamps":
+        """For min(SiLU(gate), limit). Wherever SiLU is positive it rises, so that is SiLU of the
+        gate clamped to where SiLU reaches the limit."""
+        gate = limit
+        for _ in range(100):  # a contraction, towards gate * sigmoid(gate) = limit
+            gate = limit * (1 + math.exp(-gate))
+        return cls(gate, limit)
+
+
+Limit = float | Clamps | SoftLimits | None
 
 
 @operation(triton="triton_experts")
@@ -37,7 +55,7 @@ def swiglu(form: Form, gate_up: Tensor, limit: Limit) -> Tensor:
 def moe_route(form: Form, logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     """Experts (int32) and mixing weights (fp32), each [T, active], from logits [T, E].
 
-    Experts compete on sigmoid(logit) + bias, within the groups whose best two sum highest.
+    Experts compete on their score + bias, within the groups whose best two sum highest.
     The weights leave the bias out.
     """
     experts = len(bias)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disagg_kernels.moe import Limit, Routing, SoftLimits
+from disagg_kernels.moe import Clamps, Limit, Routing, SoftLimits
 
 
 def swiglu(gate_up: Tensor, limit: Limit) -> Tensor:
@@ -17,12 +17,13 @@ def swiglu(gate_up: Tensor, limit: Limit) -> Tensor:
         soft_gate = limit.gate * torch.tanh(gate / limit.gate)
         return (soft_gate * gate.sigmoid() * soft_up).to(gate_up.dtype)
     if limit is not None:
-        gate, up = gate.clamp_max(limit), up.clamp(-limit, limit)
+        most = limit if isinstance(limit, Clamps) else Clamps(limit, limit)
+        gate, up = gate.clamp_max(most.gate), up.clamp(-most.up, most.up)
     return F.silu(gate).mul_(up)
 
 
 def moe_route(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    scores = logits.sigmoid()
+    scores = logits.softmax(1) if routing.softmax else logits.sigmoid()
     standing = (scores + bias).unflatten(1, (routing.groups, -1))
     if routing.kept_groups < routing.groups:
         group_scores = standing.topk(2).values.sum(-1)

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from disagg_kernels.moe import Limit, SoftLimits
+from disagg_kernels.moe import Clamps, Limit, SoftLimits
 from disagg_kernels.targets import target_of
 from disagg_kernels.triton_common import dot, load_tile, sigmoid
 
@@ -34,34 +34,37 @@ def _soft(x, LIMIT: tl.constexpr):
 
 
 @triton.jit
-def activate(gate, up, LIMIT: tl.constexpr, SOFT_GATE: tl.constexpr, SOFT_UP: tl.constexpr):
+def activate(gate, up, LIMIT: tl.constexpr, GATE_LIMIT: tl.constexpr, SOFT_UP: tl.constexpr):
     if LIMIT is not None:
-        gate = tl.minimum(gate, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        MOST: tl.constexpr = LIMIT if GATE_LIMIT is None else GATE_LIMIT
+        gate = tl.minimum(gate, MOST, propagate_nan=tl.PropagateNan.ALL)
         up = tl.clamp(up, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
     if SOFT_UP is not None:
         up = _soft(up, SOFT_UP)
-    if SOFT_GATE is not None:
-        opened = _soft(gate, SOFT_GATE) * sigmoid(gate)
+    if LIMIT is None and GATE_LIMIT is not None:
+        opened = _soft(gate, GATE_LIMIT) * sigmoid(gate)
     else:
         opened = gate * sigmoid(gate)
     return opened * up
 
 
 def limit_constants(limit: Limit) -> tuple[float | None, float | None, float | None]:
-    """LIMIT, SOFT_GATE and SOFT_UP."""
+    """LIMIT, GATE_LIMIT and SOFT_UP. The gate's own limit is hard beside a LIMIT, else soft."""
+    if isinstance(limit, Clamps):
+        return limit.up, limit.gate, None
     return (None, *limit) if isinstance(limit, SoftLimits) else (limit, None, None)
 
 
 @triton.jit
 def _swiglu(
     gate_up_ptr, out_ptr, WIDTH: tl.constexpr,
-    LIMIT: tl.constexpr, SOFT_GATE: tl.constexpr, SOFT_UP: tl.constexpr, BLOCK: tl.constexpr,
+    LIMIT: tl.constexpr, GATE_LIMIT: tl.constexpr, SOFT_UP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     lanes = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(gate_up_ptr + token * 2 * WIDTH + lanes, lanes < WIDTH).to(tl.float32)
     up = tl.load(gate_up_ptr + (token * 2 + 1) * WIDTH + lanes, lanes < WIDTH).to(tl.float32)
-    activated = activate(gate, up, LIMIT, SOFT_GATE, SOFT_UP)
+    activated = activate(gate, up, LIMIT, GATE_LIMIT, SOFT_UP)
     tl.store(out_ptr + token * WIDTH + lanes, activated, lanes < WIDTH)
 
 
@@ -99,7 +102,7 @@ def find_tile(bounds_ptr, tile, EXPERTS: tl.constexpr, BLOCK_M: tl.constexpr):
 def _tile_product(
     x_ptr, matrix, out_ptr, order_ptr, weights_ptr, expert, first, end, left,
     ACTIVE: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    LIMIT: tl.constexpr, SOFT_GATE: tl.constexpr, SOFT_UP: tl.constexpr,
+    LIMIT: tl.constexpr, GATE_LIMIT: tl.constexpr, SOFT_UP: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BULK: tl.constexpr,
 ):  # fmt: skip
     UP: tl.constexpr = weights_ptr is None
@@ -122,7 +125,7 @@ def _tile_product(
         total = dot(x, tl.trans(tile), total)
     if UP:
         gate, up = tl.split(tl.reshape(total, (BLOCK_M, OUTPUTS, 2)))
-        result, targets = activate(gate, up, LIMIT, SOFT_GATE, SOFT_UP), places
+        result, targets = activate(gate, up, LIMIT, GATE_LIMIT, SOFT_UP), places
     else:
         result, targets = total * tl.load(weights_ptr + pairs)[:, None], pairs
     columns = left + tl.arange(0, OUTPUTS)[None, :]
@@ -134,7 +137,7 @@ def _tile_product(
 def _grouped_matmul(
     x_ptr, matrix, out_ptr, order_ptr, bounds_ptr, weights_ptr,
     EXPERTS: tl.constexpr, ACTIVE: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    LIMIT: tl.constexpr, SOFT_GATE: tl.constexpr, SOFT_UP: tl.constexpr,
+    LIMIT: tl.constexpr, GATE_LIMIT: tl.constexpr, SOFT_UP: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BULK: tl.constexpr,
 ):  # fmt: skip
     """Grouped GEMM over sorted pairs.
@@ -151,12 +154,12 @@ def _grouped_matmul(
     if BULK and end - first <= BLOCK_M // 2:  # an expert's last tile is often mostly padding
         _tile_product(
             x_ptr, matrix, out_ptr, order_ptr, weights_ptr, expert, first, end, left,
-            ACTIVE, N, K, LIMIT, SOFT_GATE, SOFT_UP, BLOCK_M // 2, BLOCK_N, BLOCK_K, BULK,
+            ACTIVE, N, K, LIMIT, GATE_LIMIT, SOFT_UP, BLOCK_M // 2, BLOCK_N, BLOCK_K, BULK,
         )  # fmt: skip
     else:
         _tile_product(
             x_ptr, matrix, out_ptr, order_ptr, weights_ptr, expert, first, end, left,
-            ACTIVE, N, K, LIMIT, SOFT_GATE, SOFT_UP, BLOCK_M, BLOCK_N, BLOCK_K, BULK,
+            ACTIVE, N, K, LIMIT, GATE_LIMIT, SOFT_UP, BLOCK_M, BLOCK_N, BLOCK_K, BULK,
         )  # fmt: skip
 
 

@@ -12,14 +12,20 @@ from disagg_kernels.moe import Routing
 def _route(
     logits_ptr, bias_ptr, experts_ptr, weights_ptr, scale,
     GROUPS: tl.constexpr, SIZE: tl.constexpr, KEPT: tl.constexpr, ACTIVE: tl.constexpr,
-    NORMALISE: tl.constexpr,
+    NORMALISE: tl.constexpr, SOFTMAX: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     groups = tl.arange(0, triton.next_power_of_2(GROUPS))
     members = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
     ids = groups[:, None] * SIZE + members
     real = (groups[:, None] < GROUPS) & (members < SIZE)
-    scores = tl.sigmoid(tl.load(logits_ptr + token * GROUPS * SIZE + ids, real, other=0.0))
+    logits = tl.load(logits_ptr + token * GROUPS * SIZE + ids, real, other=0.0)
+    if SOFTMAX:
+        logits = tl.where(real, logits, float("-inf"))
+        scores = tl.exp(logits - tl.max(logits))
+        scores /= tl.sum(scores)
+    else:
+        scores = tl.sigmoid(logits)
     standing = scores + tl.load(bias_ptr + ids, real, other=0.0)
     # A NaN must still choose experts that exist; it lives on in the weights.
     standing = tl.where(real, tl.where(standing == standing, standing, 0.0), float("-inf"))
@@ -51,6 +57,6 @@ def moe_route(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, T
     experts = torch.empty_like(weights, dtype=torch.int32)
     _route[(len(logits),)](
         logits, bias, experts, weights, routing.scale, routing.groups, len(bias) // routing.groups,
-        routing.kept_groups, routing.active, routing.normalise, num_warps=1,
+        routing.kept_groups, routing.active, routing.normalise, routing.softmax, num_warps=1,
     )  # fmt: skip
     return experts, weights

@@ -21,7 +21,8 @@ def rms_norm(
     addend: Tensor | None = None,
     rounding: int | None = None,
 ) -> Activations:
-    """RMSNorm of x [T, d] or [T, H, d]. An `addend` is first added to x, in place."""
+    """RMSNorm of x [T, d] or [T, H, d]. An `addend` is first added to x, in place. The weight is
+    in x's dtype, or in fp32."""
     if x.dim() == 3:
         require_packed_heads("x", x, *x.shape)
     require_shape("x", x, *x.shape)
@@ -33,11 +34,17 @@ def rms_norm(
 
 @operation(triton="triton")
 def gated_norm(
-    form: Form, x: Tensor, gate: Tensor, weight: Tensor, eps: float, rounding: int | None = None
+    form: Form,
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor,
+    eps: float,
+    rounding: int | None = None,
+    silu: bool = False,
 ) -> Activations:
-    """RMSNorm(x) * sigmoid(gate) for each head of x [T, H, d], in place unless it is rounded.
-    weight is [d]."""
+    """RMSNorm(x) * sigmoid(gate), or * SiLU(gate), for each head of x [T, H, d], in place unless
+    it is rounded. weight is [d]."""
     require_dense("x", x, *x.shape)
     require_packed_heads("gate", gate, *x.shape)
     require_dense("weight", weight, x.shape[-1])
-    return hinted(form, rounding, len(x))(x, gate, weight, eps)
+    return hinted(form, rounding, len(x))(x, gate, weight, eps, silu)

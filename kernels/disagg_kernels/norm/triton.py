@@ -39,9 +39,15 @@ def _rms_norm(
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit
+def opened(gate, silu):
+    """An output gate. `silu` is no constant, so one compiled kernel serves both kinds."""
+    return sigmoid(gate) * tl.where(silu != 0, gate, 1.0)
+
+
+@triton.jit(do_not_specialize=["row_count", "silu"])
 def _gated_norm(
-    x_ptr, gate_ptr, weight_ptr, values_ptr, scales_ptr, gate_stride, row_count, eps,
+    x_ptr, gate_ptr, weight_ptr, values_ptr, scales_ptr, gate_stride, row_count, eps, silu,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)  # token * HEADS + head
@@ -53,7 +59,7 @@ def _gated_norm(
     channels = tl.arange(0, BLOCK_D)
     weight = tl.load(weight_ptr + channels, channels < DIM).to(tl.float32)
     normed = x * tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None] * weight[None, :]
-    out = (normed * sigmoid(gate)).to(x_ptr.dtype.element_ty)
+    out = (normed * opened(gate, silu)).to(x_ptr.dtype.element_ty)
     if values_ptr is None:
         store_tile(x_ptrs, out, valid, DIM)
     else:
@@ -76,12 +82,12 @@ def rms_norm(
 
 
 def gated_norm(
-    x: Tensor, gate: Tensor, weight: Tensor, eps: float, rounding: int | None = None
+    x: Tensor, gate: Tensor, weight: Tensor, eps: float, silu: bool, rounding: int | None = None
 ) -> Activations:
     tokens, heads, dim = x.shape
     out = Rounded.empty(x, heads * dim, dim) if rounding == dim and dim.bit_count() == 1 else None
     _gated_norm[(triton.cdiv(tokens * heads, BLOCK_ROWS),)](
-        x, gate, weight, *_targets(out), gate.stride(0), tokens * heads, eps,
+        x, gate, weight, *_targets(out), gate.stride(0), tokens * heads, eps, int(silu),
         heads, dim, BLOCK_ROWS, triton.next_power_of_2(dim),
     )  # fmt: skip
     return out or x

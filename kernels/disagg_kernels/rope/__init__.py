@@ -84,14 +84,15 @@ def gqa_cache_write(
     cache: GqaCache,
     cache_rows: Tensor,
 ) -> Tensor:
-    """GQA: rotate q and k in place, and store k and v [T, kv heads, d] at `cache_rows`, skipping
-    row -1. An 8-bit cache saturates. Returns q."""
+    """GQA: rotate the leading channels of q and k in place, and store k and v [T, kv heads, d] at
+    `cache_rows`, skipping row -1. An 8-bit cache saturates. Returns q."""
     require_packed_heads("q", q, len(k), q.shape[1], k.shape[2])
     for name, new, pool in (("k", k, cache.keys), ("v", v, cache.values)):
         require_packed_heads(name, new, *k.shape)
         require_dense(f"the cache of {name}", pool, *cache.keys.shape[:2], *k.shape[1:])
     require_dense("cache_rows", cache_rows, len(k))
-    _check_rotation(rotation, len(k), k.shape[2])
+    require(rotation.width <= k.shape[2], "the rotation is wider than the head")
+    _check_rotation(rotation, len(k), rotation.width)
     form(q, k, v, rotation, cache, cache_rows)
     return q
 

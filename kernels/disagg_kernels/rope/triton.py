@@ -108,14 +108,15 @@ def _mla_write(
 def _gqa_write(
     q_ptr, k_ptr, v_ptr, cos_ptr, sin_ptr, key_cache_ptr, value_cache_ptr, rows_ptr,
     q_stride, k_stride, v_stride, key_scale, value_scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr,
+    PAIRS: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     row = tl.load(rows_ptr + token).to(tl.int64)
     q_ptr += token * q_stride
     k_ptr += token * k_stride
-    _rotate(q_ptr, q_ptr, DIM, cos_ptr, sin_ptr, token, True, HEADS, DIM, PAIRS)
-    _rotate(k_ptr, k_ptr, DIM, cos_ptr, sin_ptr, token, True, KV_HEADS, DIM, PAIRS)
+    _rotate(q_ptr, q_ptr, DIM, cos_ptr, sin_ptr, token, True, HEADS, ROTATED, PAIRS)
+    _rotate(k_ptr, k_ptr, DIM, cos_ptr, sin_ptr, token, True, KV_HEADS, ROTATED, PAIRS)
     tl.debug_barrier()  # k is read back by other threads
     WIDTH: tl.constexpr = KV_HEADS * DIM
     _copy(k_ptr, key_cache_ptr + row * WIDTH, row >= 0, WIDTH, key_scale)
@@ -153,5 +154,5 @@ def gqa_cache_write(
     _gqa_write[(len(q),)](
         q, k, v, rotation.cos, rotation.sin, cache.keys, cache.values, cache_rows,
         q.stride(0), k.stride(0), v.stride(0), *scales,
-        q.shape[1], k.shape[1], k.shape[2], rotation.pairs,
+        q.shape[1], k.shape[1], k.shape[2], rotation.width, rotation.pairs,
     )  # fmt: skip
