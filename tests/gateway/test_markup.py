@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from disagg.gateway.chat import formats
-from disagg.gateway.chat.formats import DEEPSEEK_V32, GLM, KIMI_K3, LLAMA3, QWEN3
+from disagg.gateway.chat.formats import DEEPSEEK_V32, GLM, KIMI_K3, LLAMA3, QWEN3, QWEN3_CODER
 from disagg.gateway.chat.formats.base import Call
 from disagg.gateway.chat.formats.json_calls import JsonCalls
 from disagg.gateway.chat.parsing import scanner
@@ -22,7 +22,7 @@ TOOLS = {
     "now": {},
 }
 ERASE, NOW = Call("erase", {"path": "a"}), Call("now", {})
-TAGGED = pytest.mark.parametrize("name", ["GLM", "DEEPSEEK_V32", "KIMI_K3"])
+TAGGED = pytest.mark.parametrize("name", ["GLM", "LING", "DEEPSEEK_V32", "KIMI_K3", "QWEN3_CODER"])
 MARKED = pytest.mark.parametrize("name", [name for name in FORMATS if name != "LLAMA3"])
 
 
@@ -109,7 +109,13 @@ def test_any_arguments_parse_back_when_markers_are_tokens(name, fmt):
         for n, part in enumerate(control.pattern.split(written)):
             for chunk in [part] if n % 2 else chunks(rng, part.replace("\ue000", "")):
                 events += parser.push(chunk, is_token=bool(n % 2))
-        assert joined(events + parser.flush()) == Parsed(calls=calls), written
+        parsed = joined(events + parser.flush())
+        if fmt is QWEN3_CODER and "parameter" in str(calls):
+            # Only its calls' tags are tokens. Text can still never add a call.
+            assert len(parsed.calls) <= len(calls), written
+            assert all(call.name == "save" for call in parsed.calls), written
+        else:
+            assert parsed == Parsed(calls=calls), written
 
 
 def json_map(calls, change):
@@ -195,6 +201,9 @@ def test_other_slips_whose_meaning_is_plain():
         (QWEN3, QWEN3.write_calls([ERASE]).replace("}}", "}")),
         (QWEN3, '<tool_call>{"arguments": {"path": "a"}, "name": "erase"}</tool_call>'),
         (QWEN3, r'<tool_call>{"name": "erase", "arguments": "{\"path\": \"a\"}"}</tool_call>'),
+        (QWEN3_CODER, QWEN3_CODER.write_calls([ERASE]).replace("\n", "")),
+        (QWEN3_CODER, QWEN3_CODER.write_calls([ERASE]).removesuffix("</tool_call>")),
+        (QWEN3_CODER, QWEN3_CODER.write_calls([ERASE]).replace("</function>", "")),
         (DEEPSEEK_V32, '<｜DSML｜invoke name="erase">\n{"path": "a"}\n</｜DSML｜invoke>'),
     ):
         assert read(fmt, written, TOOLS, stream_calls=True) == Parsed(calls=[ERASE]), written
@@ -249,6 +258,14 @@ def test_what_can_only_be_a_string_arrives_unchanged(schema):
         assert read(GLM, GLM.write_calls(calls), tools).calls == calls
         mislabelled = DEEPSEEK_V32.write_calls(calls).replace('"true"', '"false"')
         assert read(DEEPSEEK_V32, mislabelled, tools).calls == [save(text.replace(' "a" ', "a"))]
+
+
+def test_qwen_coder_writes_literals_as_python_does():
+    types = dict(a="boolean", b=["integer", "null"], c="string")
+    tools = {"set": {"properties": {key: {"type": type} for key, type in types.items()}}}
+    written = QWEN3_CODER.write_calls([Call("set", dict(a="False", b="None", c="True"))])
+    assert read(QWEN3_CODER, written, tools).calls == [Call("set", dict(a=False, b=None, c="True"))]
+    assert formats.format_for("qwen3_moe", written) is QWEN3_CODER
 
 
 def test_bare_json_is_a_call_only_of_a_tool_that_was_offered():

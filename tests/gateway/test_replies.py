@@ -39,6 +39,19 @@ SAMPLES = {
         f'<tool_call>\n{{"name": "find", "arguments": {_JSON}}}\n</tool_call>\n'
         '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
     ),
+    "QWEN3_CODER": (
+        "Hm, a < b.\n</think>\n\nLet me see.\n<tool_call>\n<function=find>\n"
+        '<parameter=city>\n 京 "a" <b>\n\n</parameter>\n<parameter=zip>\n007\n</parameter>\n'
+        "<parameter=days>\n[1, 2]\n</parameter>\n</function>\n</tool_call>\n"
+        "<tool_call>\n<function=now>\n</function>\n</tool_call>"
+    ),
+    "LING": (
+        "Hm, a < b.</think>Let me see.\n<tool_call>find\n"
+        '<arg_key>city</arg_key>\n<arg_value> 京 "a" <b>\n</arg_value>'
+        "<arg_key>zip</arg_key>\n<arg_value>007</arg_value>"
+        "<arg_key>days</arg_key>\n<arg_value>[1, 2]</arg_value>\n</tool_call>\n"
+        "<tool_call>now\n\n</tool_call>"
+    ),
     "GLM": (
         "Hm, a < b.</think>Let me see.<tool_call>find"
         '<arg_key>city</arg_key><arg_value> 京 "a" <b>\n</arg_value>'

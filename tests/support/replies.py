@@ -12,6 +12,7 @@ FORMATS = [name for name, value in vars(formats).items() if isinstance(value, Re
 NO_TOKENS = ControlTokens({})
 _TOKENS = {
     "KIMI_K3": ["<|open|>", "<|close|>", "<|sep|>"],
+    "QWEN3_CODER": ["<tool_call>", "</tool_call>", "<think>", "</think>"],
     "DEEPSEEK_V32": ["｜DSML｜", "</think>"],
 }
 

@@ -1,7 +1,10 @@
-"""Tool-call formats with a tag per argument and unquoted strings: GLM, DeepSeek-V3.2, Kimi-K3."""
+"""Tool-call formats with a tag per argument and unquoted strings.
+
+They are those of GLM, Ling-3.0, DeepSeek-V3.2, Kimi-K3, and Qwen3-Coder and Qwen3.5.
+"""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from disagg.gateway.chat import json_text
 from disagg.gateway.chat.formats import parameters
@@ -9,6 +12,7 @@ from disagg.gateway.chat.formats.base import ANY_NAME, SPACE, Call, ReplyFormat
 from disagg.gateway.chat.formats.parameters import Kind, kinds_of, parameters_of, type_of
 from disagg.gateway.chat.grammars.lark import Lark
 from disagg.gateway.chat.grammars.schemas import Schema, SchemaError
+from disagg.gateway.chat.parsing.scanner import END
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +22,8 @@ class TaggedCalls(ReplyFormat):
     raw_label: str | None = None  # of an unquoted string; None if the format has no labels
     value_close: str
     no_arguments: str = ""  # what stands in their place
+    close_pattern: str = ""  # reads `call_close`, if that is more than one tag
+    python_literals: bool = False  # the model may write True, False and None
 
     @abstractmethod
     def value_open(self, key: str, type: str, raw: bool) -> str:
@@ -65,6 +71,18 @@ class _Glm(TaggedCalls):
         return f"<arg_key>{key}</arg_key><arg_value>"
 
 
+class _Ling(TaggedCalls):
+    """GLM's tags, with line breaks between some."""
+
+    def value_open(self, key: str, type: str, raw: bool) -> str:
+        return f"<arg_key>{key}</arg_key>\n<arg_value>"
+
+
+class _QwenCoder(TaggedCalls):
+    def value_open(self, key: str, type: str, raw: bool) -> str:
+        return f"\n<parameter={key}>\n"
+
+
 class _Dsml(TaggedCalls):
     def value_open(self, key: str, type: str, raw: bool) -> str:
         return f'\n<{DSML}parameter name="{key}" string="{str(raw).lower()}">'
@@ -95,6 +113,22 @@ GLM = _Glm(
     value_close="</arg_value>",
     call_close="</tool_call>",
     inner_markers=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+)
+LING = replace(_Ling(**vars(GLM)), head="$NAME\n", tail="\n", between_calls="\n")
+
+_QWEN_KEY = r"<parameter=([^<>\n]{0,512})>(?:\n|(?=[^\n]))()"
+QWEN3_CODER = _QwenCoder(
+    call_open="<tool_call>",
+    head="\n<function=$NAME>",
+    head_pattern=f"{SPACE}<function={ANY_NAME}>",
+    value_start="\n<parameter=",
+    value_pattern=_QWEN_KEY,
+    value_close="\n</parameter>",
+    python_literals=True,
+    tail="\n",
+    call_close="</function>\n</tool_call>",
+    close_pattern=f"(?:</function>{SPACE}(?:</tool_call>|(?={END}))|</tool_call>)",
+    between_calls="\n",
 )
 
 _QUOTED = '"([^"]{0,512})"'

@@ -67,7 +67,7 @@ class TaggedReader:
             keys.add(key)
             missing.discard(key)
             types = self._types(call.name, key, tag[2]) if tag else ValueTypes()
-            value = TaggedValue(types, call.add)
+            value = TaggedValue(types, call.add, self._fmt.python_literals)
             self._open = _ValueReader(self._fmt, scanner, patterns, value, missing)
             closed = yield from self._open.read(self._structured)
             self._open = None
@@ -95,7 +95,7 @@ class _Patterns(NamedTuple):
         return cls(
             SPACE + fmt.value_pattern,
             SPACE + re.escape(fmt.call_open) + fmt.head_pattern,
-            SPACE + re.escape(fmt.call_close),
+            SPACE + (fmt.close_pattern or re.escape(fmt.call_close)),
             "(?:" + "|".join([r"\s", *closings]) + "){0,64}+" + END,
         )
 
@@ -130,6 +130,7 @@ class _ValueReader:
         scanner, fmt = self._scanner, self._fmt
         steps = {fmt.value_close: self._at_exact_close if structured else self._at_value_close}
         if not structured:
+            steps[fmt.value_close.lstrip()] = self._at_value_close
             steps[fmt.tail + fmt.call_close] = self._at_call_close
             steps[fmt.call_open] = self._at_call_open
             steps[fmt.value_start] = self._at_value_open

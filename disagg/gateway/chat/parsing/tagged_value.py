@@ -10,6 +10,7 @@ from disagg.gateway.chat.parsing.json_reader import JsonStream
 
 _STARTS = {"null": "null", "true": "boolean", "false": "boolean", '"': "string"}
 _STARTS |= {"[": "array", "{": "object"} | dict.fromkeys("-0123456789", "number")
+_PYTHON = {"True": "true", "False": "false", "None": "null"}
 _CONTAINERS = {"array", "object"}
 _DECIDING_CHARACTERS = 16
 
@@ -45,7 +46,9 @@ def unlabelled(tool: Schema, key: str, strict: bool) -> ValueTypes:
 class TaggedValue:
     """Streams a value once its start shows whether it is a string or JSON, and else holds it."""
 
-    def __init__(self, types: ValueTypes, emit: Callable[[str], object]) -> None:
+    def __init__(self, types: ValueTypes, emit: Callable[[str], object], python: bool) -> None:
+        self._spellings = _PYTHON if python else {}
+        self._starts = _STARTS | {word: _STARTS[own] for word, own in self._spellings.items()}
         self._types, self._emit = types, emit
         self._held, self._start, self._is_raw = list[str](), "", False
         self.json: JsonStream | None = None
@@ -68,7 +71,7 @@ class TaggedValue:
             return True
         text = "".join(self.json.inside if self.json else self._held)
         try:
-            value = json_text.loads(text)
+            value = json_text.loads(self._spellings.get(text, text))
             is_json = type_of(value) in self._types.allowed and text not in self._types.choices
         except ValueError:
             is_json = False
@@ -79,7 +82,7 @@ class TaggedValue:
 
     def _decide(self) -> None:
         start = self._start.lstrip(" \t\r\n")
-        types = {type for word, type in _STARTS.items() if word.startswith(start[: len(word)])}
+        types = {type for word, type in self._starts.items() if word.startswith(start[: len(word)])}
         if not types & self._types.allowed:
             self._is_raw = True
             self._emit('"')
