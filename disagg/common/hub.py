@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +18,12 @@ _INDEX = "model.safetensors.index.json"
 DEEPSEEK_V32_ENCODER, KIMI_K3_ENCODER = "encoding/encoding_dsv32.py", "encoding_k3.py"
 KIMI_TOKENIZER, KIMI_TOOLS = "tokenization_kimi.py", "tool_declaration_ts.py"
 PROMPT_CODE = DEEPSEEK_V32_ENCODER, KIMI_K3_ENCODER, KIMI_TOKENIZER, KIMI_TOOLS
+# Files in which a tool declares its format, while config.json may look like a 16-bit model's.
+_QUANTIZATION_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 _SMALL = ["*.json", "*.jinja", "tiktoken.model", *PROMPT_CODE]
 _WANTED = [*_SMALL, "*.safetensors"]
 _OTHER_FORMATS = ["*/*.json", "*/*.jinja", "*/*.safetensors", "consolidated*"]
@@ -57,25 +64,45 @@ def locate_tokenizer(config: EngineConfig) -> Path | None:
 def read_config(
     model: str, revision: str | None = None, cache: str | None = None
 ) -> dict[str, Any]:
-    """The model's config.json. Nothing else is downloaded, or need be there."""
+    """The model's config.json, with any quantization that another file declares. Nothing else is
+    downloaded, or need be there."""
     if folder := _local_folder(model):
-        return read_json(folder / "config.json")
+        return config_in(folder)
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
 
-    try:
-        file = hf_hub_download(model, "config.json", revision=revision, cache_dir=cache)
-    except Exception as error:
-        raise _not_on_hub(model, error) from None
-    return read_json(Path(file))
+    def read(name: str) -> dict[str, Any]:
+        try:
+            file = hf_hub_download(model, name, revision=revision, cache_dir=cache)
+        except Exception as error:
+            if name in _QUANTIZATION_FILES and isinstance(error, EntryNotFoundError):
+                return {}
+            raise _not_on_hub(model, error) from None
+        return read_json(Path(file))
+
+    return _with_quantization(read)
+
+
+def config_in(folder: Path) -> dict[str, Any]:
+    """As `read_config`, for a folder."""
+    return _with_quantization(
+        lambda name: read_json(folder / name, optional=name in _QUANTIZATION_FILES)
+    )
 
 
 def end_tokens(folder: Path) -> frozenset[int]:
-    """The end-of-sequence (EOS) token ids, from all of the checkpoint's configs."""
+    """The end-of-sequence (EOS) token ids, from all of the checkpoint's configs. Without a
+    generation config, the tokenizer's counts too: Qwen3.5's config.json has only a text's end."""
     config, found = read_json(folder / "config.json"), set[int]()
     generation = read_json(folder / "generation_config.json", optional=True)
     for source in (generation, config, config.get("text_config") or {}):
         ends = source.get("eos_token_id")
         found.update([ends] if isinstance(ends, int) else ends or ())
+    if generation.get("eos_token_id") is None:
+        settings = read_json(folder / "tokenizer_config.json", optional=True)
+        end, added = settings.get("eos_token"), settings.get("added_tokens_decoder") or {}
+        text = end.get("content") if isinstance(end, dict) else end
+        found.update(int(number) for number, token in added.items() if token["content"] == text)
     return frozenset(found)
 
 
@@ -101,6 +128,19 @@ def read_json(file: Path, *, optional: bool = False) -> dict[str, Any]:
         raise ModelError(f"{file} is not valid JSON: {error}") from None
     if not isinstance(document, dict):
         raise ModelError(f"{file} must hold a JSON object")
+    return document
+
+
+def _with_quantization(read: Callable[[str], dict[str, Any]]) -> dict[str, Any]:
+    document = read("config.json")
+    sections = document, document.get("text_config")
+    if any(isinstance(s, dict) and s.get("quantization_config") for s in sections):
+        return document
+    for name, method in _QUANTIZATION_FILES.items():
+        if declared := read(name):
+            inner = declared.get("quantization")
+            settings = inner if isinstance(inner, dict) else declared
+            return document | {"quantization_config": {"quant_method": method, **settings}}
     return document
 
 

@@ -18,13 +18,16 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Checkpoint:
-    """With `all_gather`, the constructor and `digest` are collectives of a worker's ranks."""
+    """With `all_gather`, the constructor and `digest` are collectives of a worker's ranks.
+    There is no digest unless it is `hashed`."""
 
     def __init__(
         self,
         folder: Path,
         on_progress: Callable[[float], None] | None = None,
         all_gather: AllGather = one_rank,
+        *,
+        hashed: bool = True,
     ) -> None:
         self._tensors: dict[str, WeightFile] = {}
         for file in map(WeightFile, hub.weight_files(folder)):
@@ -34,7 +37,7 @@ class Checkpoint:
         self._mapped_bytes = 0
         self._on_progress = on_progress
         self._read: set[str] = set()
-        self._digest = WeightsDigest(self._tensors, all_gather)
+        self._digest = WeightsDigest(self._tensors, all_gather) if hashed else None
 
     def has(self, prefix: str) -> bool:
         """Whether there is a tensor or a module of this name."""
@@ -58,7 +61,8 @@ class Checkpoint:
         if tensor.dtype not in dtypes:
             raise ModelError(f"tensor {name} is {tensor.dtype}, which is not implemented")
         self._read.add(name)
-        self._digest.add(name)
+        if self._digest:
+            self._digest.add(name)
         if self._on_progress:
             self._on_progress(len(self._read) / len(self._tensors))
         return tensor.view(shape)
@@ -69,6 +73,7 @@ class Checkpoint:
 
     def digest(self) -> str:
         """Of every tensor that any rank has read. Call it once, when they have all been copied."""
+        assert self._digest
         hashes = self._digest.finish()
         self._read.update(hashes)
         return digest_of(hashes)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from disagg.models.fields import Fields
+from disagg.models.fields import Aliases, Fields
 from disagg.models.model import Model
 from disagg.models.scope import Scope
 from disagg_kernels.packing import ScaleFormat
@@ -16,7 +16,7 @@ class Family(NamedTuple):
     # transformers' values for keys that a config may leave out. Widths have none: a wrong guess
     # would only come back as a puzzling tensor shape.
     defaults: Mapping[str, Any]
-    aliases: Mapping[str, str] | None = None
+    aliases: Aliases | None = None
     # The default for a packed MLA cache; None for a family without MLA.
     scale_format: ScaleFormat | None = None
     activations: tuple[str, ...] = SILU

@@ -6,24 +6,27 @@ from typing import Any
 
 from disagg.common.errors import ModelError
 
+Aliases = Mapping[str, str | tuple[str, ...]]
+
 
 class Fields:
-    """One object of config.json. `aliases` maps a key to a family's own spelling, which wins."""
+    """One object of config.json. `aliases` maps a key to a family's own spellings, which win."""
 
     def __init__(
         self,
         values: Mapping[str, Any],
         defaults: Mapping[str, Any] | None = None,
-        aliases: Mapping[str, str] | None = None,
+        aliases: Aliases | None = None,
         prefix: str = "",
     ) -> None:
-        self._values, self._defaults, self._aliases = values, defaults or {}, aliases or {}
+        self._values, self._defaults = values, defaults or {}
+        self._aliases = {k: (v,) if isinstance(v, str) else v for k, v in (aliases or {}).items()}
         self._prefix = prefix
         self._asked: set[str] = set()
         self._sections: dict[str, Fields] = {}
 
     def get(self, key: str, default: Any = None) -> Any:
-        self._asked |= {key, self._aliases.get(key, key)}
+        self._asked |= {key, *self._aliases.get(key, ())}
         return self._values.get(self._spelling(key), self._defaults.get(key, default))
 
     def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
@@ -87,10 +90,11 @@ class Fields:
         return ModelError(f"config.json: {self._prefix}{self._spelling(key)} = {shown} {complaint}")
 
     def _spelling(self, key: str) -> str:
-        return self._aliases[key] if self._aliases.get(key) in self._values else key
+        return next((name for name in self._aliases.get(key, ()) if name in self._values), key)
 
     def _required(self, key: str, default: Any) -> Any:
         value = default if self.get(key) is None else self.get(key)
         if value is None:
-            raise ModelError(f"config.json: {self._prefix}{self._aliases.get(key, key)} is missing")
+            name = self._aliases.get(key, (key,))[0]
+            raise ModelError(f"config.json: {self._prefix}{name} is missing")
         return value

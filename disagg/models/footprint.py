@@ -43,9 +43,9 @@ def outline_model(
 def outline_stages(model: Model, count: int, page_size: int) -> list[Stage]:
     """Cuts the outline of a whole model into stages, which is far quicker than building each."""
     may_start = [not getattr(block.attention, "reuses_selection", False) for block in model.blocks]
-    vocabulary = list(held_under(next(held_under(model, EmbeddingAndHead)), Tensor))
-    embedding, head = vocabulary[0], vocabulary[-1]  # the same tensor, if they are tied
-    norm_bytes = model.hidden_size * model.dtype.itemsize
+    vocabulary = next(held_under(model, EmbeddingAndHead))
+    embedding, head = vocabulary.embedding, vocabulary.head  # one tensor, if they are tied
+    norm_bytes = held_bytes(model.norm)
     everywhere = held_bytes(model) - held_bytes([model.blocks, model.draft, vocabulary])
     everywhere -= 0 if model.draft else norm_bytes  # an MTP layer holds the final norm too
     whole, stages = model.cache_layout(page_size), []

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 import xxhash
-from torch import Tensor
 
 from disagg.common import hub
 from disagg.common.errors import ModelError
 from disagg.kv_cache.format import CacheFormat, choose_format
 from disagg.models import unimplemented
-from disagg.models.checkpoint import FLOATS, Checkpoint
+from disagg.models.checkpoint import Checkpoint
 from disagg.models.families import FAMILIES
 from disagg.models.family import Family
 from disagg.models.fields import Fields
@@ -45,7 +44,7 @@ def load_model(
     **settings: Any,
 ) -> LoadedModel:
     """Loads this rank's shard, with the digests of what all the ranks of `all_gather` load."""
-    document = hub.read_json(folder / "config.json")
+    document = hub.config_in(folder)
     family, declared = read_family(document)  # what cannot be served is named before any weight
     unimplemented.check_before_loading(declared, family.activations)
     read_scheme(declared)
@@ -94,25 +93,6 @@ def read_family(document: Mapping[str, Any]) -> tuple[Family, Fields]:
     if text := document.get("text_config"):
         if not isinstance(text, dict):
             raise Fields(document).error("text_config", "must be an object")
-        outer = ("quantization_config", "tie_word_embeddings")
+        outer = "quantization_config", "tie_word_embeddings", *unimplemented.OTHER_QUANTIZATION
         values = text | {key: document[key] for key in outer if document.get(key)}
     return family, Fields(values, family.defaults, family.aliases)
-
-
-def dequantized_tensors(folder: Path, dtype: torch.dtype) -> dict[str, Tensor] | None:
-    """A quantized checkpoint as a plain one, for an oracle to load. None if it is plain already."""
-    scheme = read_scheme(read_family(hub.read_json(folder / "config.json"))[1])
-    if not scheme.targets:
-        return None
-    checkpoint, tensors = Checkpoint(folder), {}
-    for name in checkpoint.unread():
-        module, _, kind = name.rpartition(".")
-        shape, stored = checkpoint.shape_of(name), checkpoint.dtype_of(name)
-        if kind in ("weight", "weight_packed") and stored not in FLOATS:
-            columns = shape[1] * (1 if stored.is_floating_point else 2 * stored.itemsize)
-            matrix = read_quantized(checkpoint, scheme, module, shape[0], columns)
-            assert matrix
-            tensors[f"{module}.weight"] = matrix.dequantized(dtype)
-        elif not kind.startswith(("weight_scale", "weight_global_scale", "weight_shape")):
-            tensors[name] = checkpoint.read(name, shape)
-    return tensors

@@ -51,6 +51,7 @@ class Model:
         self._splits_attention = bool(config.get("index_topk")) and not root.on_host
         # Before any tensor is read, and before the vocabulary: users size a group by its heads.
         root.ranks.share(config.count("num_attention_heads"), "attention heads")
+        outermost = root
         if root.has("language_model"):  # the text half of a checkpoint that also has vision
             root = root.at("language_model")
         body = root.at("model.language_model" if root.has("model.language_model") else "model")
@@ -64,6 +65,9 @@ class Model:
         self.has_head, self.has_draft = self.layers.stop == count, root.drafts
         tied = config.flag("tie_word_embeddings", False)
         embeds = not self.layers.start or (self.has_head and root.drafts)
+        self._unloaded = (make_block, body) if root.layerwise else None
+        if root.layerwise:
+            root, body = root.outline(), body.outline()
         self._vocabulary = EmbeddingAndHead(
             root, body, self.vocab_size, hidden, tied=tied, embeds=embeds, has_head=self.has_head
         )
@@ -72,13 +76,20 @@ class Model:
         self._own_residual = make_residual(body) if make_residual else None
         self.draft, every = None, every or list(self.blocks)
         if self.has_head:
-            self._norm = RmsNorm(body.at("norm"), hidden, config.number("rms_norm_eps"))
+            self.norm = RmsNorm(body.at("norm"), hidden, config.number("rms_norm_eps"))
         if draft and root.drafts and self.has_head:
-            self.draft = MtpLayer(body.at_layer(count), config, draft, self._vocabulary, self._norm)
+            scope = draft.scope(outermost, body, count)
+            self.draft = MtpLayer(scope, config, draft, self._vocabulary, self.norm)
             every.append(self.draft.block)
         elif draft and root.drafts:
-            every.append(draft.make_block(body.outline().at_layer(count)))
+            every.append(draft.block(draft.scope(outermost, body, count).outline()))
         self._declared = [(n, part) for n, b in enumerate(every) for part in b.attention.parts]
+
+    def load_block(self, layer: int) -> Block:
+        """Reads one layer of a model that was built `layerwise`. The model does not keep it."""
+        assert self._unloaded
+        make_block, body = self._unloaded
+        return make_block(body.at_layer(layer))
 
     def cache_layout(self, page_size: int, *, whole: bool = False) -> CacheLayout:
         """This rank's KV cache layout, or that of the `whole` model on one rank."""
@@ -112,7 +123,7 @@ class Model:
             x = torch.empty(len(token_ids), self.hidden_size, dtype=self.dtype, device=self.device)
         else:
             x = self._vocabulary.embed(token_ids)
-        residual = self._start_residual(rows.take(x))
+        residual = self.start_residual(rows.take(x))
         for tensor in residual.carried(first) if first else ():
             pipeline.receive(tensor, pipeline.rank - 1)
         # The last MLP can skip the other rows, unless ranks or groups would have to agree on them.
@@ -133,9 +144,9 @@ class Model:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """fp32 logits of the whole vocabulary on the driver rank. Other ranks get no columns."""
-        return self._vocabulary.logits(self._norm(hidden)) if self.has_head else hidden
+        return self._vocabulary.logits(self.norm(hidden)) if self.has_head else hidden
 
-    def _start_residual(self, x: Tensor) -> Residual:
+    def start_residual(self, x: Tensor) -> Residual:
         if self._own_residual:
             return self._own_residual(x)
         return Streams(x, self._streams) if self._streams else Sum(x)

@@ -4,7 +4,7 @@ An axis given as a `Share` is read only in part, so a layer shards itself by nam
 width as one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
@@ -64,13 +64,16 @@ class Scope:
     to_fp8: bool = False  # the matrices that are not
     drafts: bool = False  # the checkpoint's MTP layer is loaded too
     on_host: bool = False  # sparse attention's latents
+    layerwise: bool = False  # blocks are only outlined, until Model.load_block reads one
+    zero_centred: bool = False  # an RMSNorm multiplies by 1 + its weight
 
     def at(self, *spellings: str) -> "Scope":
         """A submodule, under the first of its spellings that the checkpoint uses."""
-        name = spellings[0]
-        if len(spellings) > 1:
-            name = next(filter(self.has, spellings), name)
-        return replace(self, prefix=f"{self.prefix}{name}.")
+        return replace(self, prefix=f"{self.prefix}{self.spelling(*spellings)}.")
+
+    def spelling(self, *names: str) -> str:
+        """The first of these that the checkpoint has, or else the very first."""
+        return next(filter(self.has, names), names[0]) if len(names) > 1 else names[0]
 
     def at_layer(self, layer: int) -> "Scope":
         return replace(self.at(f"layers.{layer}"), layer=layer)
@@ -127,20 +130,27 @@ class Scope:
     ) -> Projection:
         """The named projections of one input, merged into as few products as their formats allow.
         With a share of the inputs it gives one term of a sum over the ranks."""
-        matrices = {name: self.matrix(name, rows, inputs) for name, rows in outputs.items()}
-        runs: list[list[str]] = []
-        for name, matrix in matrices.items():
+        return self.joined(inputs, list(outputs.items()), bias=bias)
+
+    def joined(
+        self, inputs: int | Share, outputs: Sequence[tuple[str, int | Share]], *, bias: bool = False
+    ) -> Projection:
+        """As `linear`, for modules and their rows. One module may give several runs of rows."""
+        matrices = [self.matrix(name, rows, inputs) for name, rows in outputs]
+        runs: list[list[int]] = []
+        for number, matrix in enumerate(matrices):
             if runs and can_merge(matrices[runs[-1][0]], matrix):
-                runs[-1].append(name)
+                runs[-1].append(number)
             else:
-                runs.append([name])
+                runs.append([number])
         products = []
         for run in runs:
             biases = None
             if bias:
-                biases = torch.cat([self.tensor(f"{name}.bias", outputs[name]) for name in run])
+                named = (outputs[number] for number in run)
+                biases = torch.cat([self.tensor(f"{name}.bias", rows) for name, rows in named])
                 biases *= Share.of(inputs).start == 0  # the sum has it once
-            products.append(self._product(merged([matrices[name] for name in run]), biases))
+            products.append(self._product(merged([matrices[number] for number in run]), biases))
         return products[0] if len(products) == 1 else SideBySide(products)
 
     def _product(self, matrix: Tensor | Quantized, bias: Tensor | None) -> Projection:

@@ -16,6 +16,7 @@ from disagg.v1.worker_pb2 import DecodeRequest
 from disagg.v1.worker_pb2_grpc import DecodeStub
 
 NEW_TOKENS, ALTERNATIVES = 32, 8
+TOLERANCE = 1e-3  # of a log-probability, where nothing is rounded differently
 
 
 class Run(NamedTuple):
@@ -24,6 +25,11 @@ class Run(NamedTuple):
     top_ids: np.ndarray  # [tokens, alternatives]
     top_logprobs: np.ndarray
     transferred_tokens: int
+
+    @property
+    def sequence(self) -> list[int]:
+        """The tokens that the model was given."""
+        return [*self.prompt, *self.tokens[:-1]]
 
 
 async def run_both_ways(gateway: Gateway, top_k: int) -> tuple[Endpoint, list[Run], list[Run]]:

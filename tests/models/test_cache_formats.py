@@ -7,7 +7,9 @@ import torch
 from disagg.client import RequestError
 from disagg.common.errors import ConfigError
 from disagg.engine.request import SamplingParams
+from disagg.models.footprint import held_under
 from disagg.models.layers.gqa import Gqa
+from disagg.models.layers.indexer import Indexer
 from disagg.models.layers.mla import Mla
 from disagg_kernels.rope import gqa_cache_write, rope_cache_write
 from tests.oracle.tiny_models import prompt
@@ -62,6 +64,22 @@ def test_rounding_is_all_that_changes(checkpoint, family):
     rounded = logprobs(make_engine(checkpoint(family), kv_cache_dtype="fp8"), [3, 11], 5)
     assert np.abs(rounded - logprobs(imitation, [3, 11], 5)).max() < 1e-3
     assert np.abs(rounded - logprobs(plain, [3, 11], 5)).max() > 1e-2
+
+
+@pytest.mark.parametrize("family", ["glm5_next", "deepseek_v32"])
+def test_rotated_keys_and_queries_select_nearly_the_same_rows(checkpoint, family):
+    """Recall of the first indexer's 16 rows, of 60 to 200, against its choice without rounding."""
+
+    def selections(**settings):
+        engine, seen = make_engine(checkpoint(family), **settings), []
+        indexer = next(held_under(engine.runner.model.blocks, Indexer))
+        indexer._select = lambda *a, own=indexer._select: seen.append(own(*a)) or seen[-1]
+        assert (indexer._hadamard is not None) == bool(settings)
+        run(engine, [request(prompt(200), 1)])
+        return [set(rows.tolist()) for rows in torch.cat([s.rows for s in seen])[60:]]
+
+    pairs = zip(selections(**PACKED), selections(), strict=True)
+    assert np.mean([len(ours & exact) / len(exact) for ours, exact in pairs]) > 0.9
 
 
 @FAMILIES

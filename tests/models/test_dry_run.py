@@ -17,7 +17,7 @@ from disagg.models.footprint import held_bytes, outline_model
 from disagg.models.loader import load_model
 from disagg_kernels.backends import Kernels
 from tests.oracle import kimi_k3, make_slice, quantized_models, released
-from tests.oracle.tiny_models import FAMILIES, prompt
+from tests.oracle.tiny_models import ALL_FAMILIES, prompt
 from tests.support.dry_run import dry_run
 from tests.support.engines import SMALL, make_engine
 from tests.support.fleet import GREEDY, local_fleet, on_a_loop
@@ -45,7 +45,7 @@ def check(folder, dtype="float32", ranks=1, **settings):
     assert found.weight_bytes == loaded_bytes(folder, getattr(torch, dtype), ranks, **settings)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_weight_bytes_of_every_family(checkpoint, family):
     check(checkpoint(family))
     check(checkpoint(family), "bfloat16", ranks=2, quantization="fp8")
@@ -60,7 +60,7 @@ def test_weight_bytes_of_quantized_checkpoints(tmp_path, scheme):
     check(folder, "bfloat16", ranks=2)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "k3", "drafting"])
+@pytest.mark.parametrize("family", [*ALL_FAMILIES, "k3", "drafting"])
 def test_stages_hold_what_their_ranks_build(checkpoint, drafting, family):
     drafts, layout = family == "drafting", Layout(2, pipeline=2)
     folder = drafting("glm5_next") if drafts else family != "k3" and checkpoint(family)

@@ -6,7 +6,7 @@ import torch
 from disagg.kv_cache.pools import CachePools
 from disagg_kernels.batch import PADDING, Batch, Span
 from tests.oracle import tiny_models
-from tests.oracle.tiny_models import FAMILIES, assert_matches, prompt
+from tests.oracle.tiny_models import ALL_FAMILIES, assert_matches, prompt
 from tests.support.engines import make_engine, poison, request, run
 from tests.support.families import every_family
 
@@ -24,7 +24,7 @@ def check(folder, lengths, max_tokens=6, **settings):
         assert_matches(oracle, tokens, output)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 @pytest.mark.parametrize("chunk_size", [1, 7, 512])
 def test_any_chunk_size(checkpoint, family, chunk_size):
     """Token by token, in several chunks and in one; staggered, so that batches are mixed."""
@@ -38,12 +38,25 @@ def test_on_triton_in_mixed_batches(checkpoint, device, family):
     check(checkpoint(family), lengths, 3 if device.type == "cpu" else 12, **settings)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "bailing_hybrid"])
+def test_the_other_kinds_of_layer_on_triton(checkpoint, device, family):
+    short = {key: x[2:] for key, x in ALL_FAMILIES[family].items() if isinstance(x, list)}
+    lengths = [3, 18] if device.type == "cpu" else [1, 70, 3, 150, 17]
+    settings = dict(device=device.type, kernels="triton", chunk_size=19)
+    check(checkpoint(family, num_hidden_layers=2, **short), lengths, 2, **settings)
+
+
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [
         ("llama", dict(attention_bias=True, mlp_bias=True, rope_parameters=None)),
         ("llama", dict(rope_parameters=dict(rope_type="linear", rope_theta=1e4, factor=3.0))),
         ("qwen3", dict(rope_parameters=YARN, tie_word_embeddings=False)),
+        ("qwen3_moe", dict(norm_topk_prob=False, decoder_sparse_step=2, mlp_only_layers=[])),
+        ("qwen3_5", dict(tie_word_embeddings=True, linear_num_value_heads=2, rms_norm_eps=0.3)),
+        ("qwen3_next", dict(rope_parameters=dict(YARN, partial_rotary_factor=0.25))),
+        ("bailing_hybrid", dict(q_lora_rank=None, kda_safe_gate=False, rms_norm_eps=0.3)),
         ("deepseek_v3", dict(rope_interleave=False, q_lora_rank=None, norm_topk_prob=False)),
         ("deepseek_v3", dict(rope_parameters=dict(YARN, mscale=0.7, mscale_all_dim=1.3))),
         ("deepseek_v3", dict(rms_norm_eps=0.3, n_shared_experts=2)),
@@ -62,7 +75,7 @@ def test_a_slot_keeps_nothing_of_its_last_request(checkpoint, family):
     check(checkpoint(family), [90, 1], max_seqs=1)
 
 
-@pytest.mark.parametrize("family", ["glm5_next", "deepseek_v32", "kimi_linear", "qwen3"])
+@pytest.mark.parametrize("family", ["glm5_next", "deepseek_v32", "kimi_linear", "qwen3", "qwen3_5"])
 def test_a_step_may_keep_only_some_of_its_tokens(checkpoint, device, family):
     """Wrong guesses and padding rows leave no trace."""
     folder, tokens = checkpoint(family), prompt(34)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from disagg.verify.compare import transformers_lacks
+from disagg.verify.reference_config import transformers_lacks
 from tests.oracle import kimi_k3, quantized_models
 from tests.oracle.tiny_models import assert_completion_matches, assert_matches, prompt
 from tests.support.engines import make_engine, request, run

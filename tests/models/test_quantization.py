@@ -10,13 +10,14 @@ from safetensors.torch import load_file, save_file
 from disagg.common import hub
 from disagg.common.errors import ConfigError, ModelError
 from disagg.models.footprint import held_bytes
-from disagg.models.loader import dequantized_tensors, load_model
+from disagg.models.loader import load_model
 from disagg_kernels.backends import Kernels
 from tests.oracle import make_slice, quantized_models, tiny_models
 from tests.oracle.quantized_models import blocks, compressed
-from tests.oracle.tiny_models import FAMILIES, assert_matches, prompt
+from tests.oracle.tiny_models import ALL_FAMILIES, assert_matches, prompt
 from tests.support.engines import make_engine, request, run
 from tests.support.ranks import CPU, score
+from tests.support.verifying import dequantized_tensors
 
 TOKENS = prompt(41)
 # What --quantization fp8 leaves in the model's dtype.
@@ -35,7 +36,7 @@ def load(folder, **settings):
 @pytest.mark.parametrize(
     ("family", "scheme"),
     [
-        *((family, "small-block") for family in FAMILIES),
+        *((family, "small-block") for family in ALL_FAMILIES),
         ("deepseek_v32", "exponents"),
         ("glm5_next", "channel"),
         ("llama", "tensor"),
@@ -49,7 +50,7 @@ def load(folder, **settings):
 def test_it_is_the_dequantized_model(checkpoint, tmp_path, family, scheme):
     folder, twin = quantized_models.make(checkpoint(family), tmp_path, scheme)
     check(folder, twin)
-    for_oracle = dequantized_tensors(folder, torch.float32)
+    for_oracle = dequantized_tensors(folder)
     for name, tensor in load_file(twin / "model.safetensors").items():
         torch.testing.assert_close(for_oracle[name], tensor)
 
@@ -70,7 +71,7 @@ def test_a_slice_in_fp8_is_the_same_slice_rounded(tmp_path, fp8):
     make_slice.make("kimi-linear", tmp_path / "plain", **widths)
     make_slice.make("kimi-linear", tmp_path / "fp8", fp8=fp8, **widths)
     (plain,) = hub.weight_files(tmp_path / "plain")
-    rounded = dequantized_tensors(tmp_path / "fp8", torch.float32)
+    rounded = dequantized_tensors(tmp_path / "fp8")
     errors = [(rounded[name] - x).norm() / x.norm() for name, x in load_file(plain).items()]
     assert 0.02 < max(errors) < 0.04
     assert np.isfinite(score(tmp_path / "fp8", TOKENS).logprobs).all()

@@ -11,7 +11,7 @@ from disagg.models.checkpoint import Checkpoint
 from disagg.models.loader import load_model
 from disagg_kernels.backends import Kernels
 from tests.oracle import kimi_k3, quantized_models, tiny_models
-from tests.oracle.tiny_models import FAMILIES, prompt
+from tests.oracle.tiny_models import ALL_FAMILIES, prompt
 from tests.support.ranks import CPU, Group, score
 
 TOKENS = prompt(41)
@@ -33,8 +33,10 @@ def divisible(family, size):
     """Overrides that give a tiny model as many KDA or key-value heads as ranks."""
     if size == 2:
         return {}
-    if kda := FAMILIES[family].get("linear_attn_config"):
+    if kda := ALL_FAMILIES[family].get("linear_attn_config"):
         return dict(linear_attn_config=dict(kda, num_heads=size))
+    if "linear_num_key_heads" in ALL_FAMILIES[family]:
+        return dict(num_key_value_heads=size, linear_num_key_heads=size, linear_num_value_heads=8)
     return dict(num_key_value_heads=size)
 
 
@@ -58,7 +60,7 @@ def check(group, folder, expected=None, **settings):
             np.testing.assert_allclose(piece, whole, atol=1e-3, err_msg=part.name)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_every_family(checkpoint, group, size, family):
     folder = checkpoint(family, **divisible(family, size))
     check(group, folder, oracle_logprobs(folder))
@@ -70,6 +72,7 @@ def test_every_family(checkpoint, group, size, family):
         ("glm5_next", "block"),
         ("deepseek_v32", "small-block"),
         ("llama", "tensor"),
+        ("qwen3_5", "block"),
         ("glm_moe_dsa", "channel"),
         ("kimi_linear", "mxfp4"),
     ],

@@ -108,10 +108,10 @@ class Forward:
     def linear(self, name, x, outputs):
         return x @ self.weight(f"{name}.weight", outputs, x.shape[-1]).T
 
-    def norm(self, name, x, eps=None):
+    def norm(self, name, x):
         mean_square = x.square().mean(-1, keepdim=True)
         gain = self.weight(f"{name}.weight", x.shape[-1])
-        return x / (mean_square + (eps or self.c.rms_norm_eps)).sqrt() * gain
+        return x / (mean_square + self.c.rms_norm_eps).sqrt() * gain
 
     def read(self, name, bank, total):
         candidates = torch.stack([*bank, total])
@@ -146,10 +146,10 @@ class Forward:
     def mla(self, at, x):
         c, heads = self.c, self.c.num_attention_heads
         nope, shared, rank = c.qk_nope_head_dim, c.qk_rope_head_dim, c.kv_lora_rank
-        q = self.norm(at + "q_a_layernorm", self.linear(at + "q_a_proj", x, c.q_lora_rank), 1e-6)
+        q = self.norm(at + "q_a_layernorm", self.linear(at + "q_a_proj", x, c.q_lora_rank))
         q = self.linear(at + "q_b_proj", q, heads * (nope + shared)).view(len(x), heads, -1)
         compressed = self.linear(at + "kv_a_proj_with_mqa", x, rank + shared)
-        latent = self.norm(at + "kv_a_layernorm", compressed[:, :rank], 1e-6)
+        latent = self.norm(at + "kv_a_layernorm", compressed[:, :rank])
         expanded = self.linear(at + "kv_b_proj", latent, heads * (nope + c.v_head_dim))
         k, v = expanded.view(len(x), heads, -1).split([nope, c.v_head_dim], -1)
         k = torch.cat([k, compressed[:, None, rank:].expand(-1, heads, -1)], -1)

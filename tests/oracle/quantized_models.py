@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 E4M3, E2M1 = torch.float8_e4m3fn, torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-PROJECTIONS = r".*layers\.\d+\..*(_proj|_mqa|\.w[123k]|\.wq_b)\.weight"
+PROJECTIONS = r".*layers\.\d+\..*(_proj(_qkvz?|_z)?|_mqa|\.w[123k]|\.wq_b|\.dense)\.weight"
 EXPERTS = r".*\.experts\.\d+\..*\.weight"
 
 
@@ -144,4 +144,23 @@ def make(source, out, scheme, spared=(), extra=None):
     listing = "modules_to_not_convert" if CONFIGS[scheme]["quant_method"] == "fp8" else "ignore"
     config["quantization_config"] = CONFIGS[scheme] | {listing: ignored}
     (folder / "config.json").write_text(json.dumps(config))
+    return folder, twin
+
+
+def make_mixed(source, out, schemes):
+    """As `make`, with the scheme of the first pattern that a matrix's name has, and with the config
+    left as it is. Only compressed-tensors has `weight_packed` and DeepSeek `weight_scale_inv`."""
+    folder, twin = (shutil.copytree(source, Path(out) / name) for name in ("mixed", "twin"))
+    stored, plain = {}, {}
+    for name, tensor in load_file(Path(source) / "model.safetensors").items():
+        scheme = next((s for pattern, s in schemes.items() if re.search(pattern, name)), None)
+        if scheme and tensor.dim() == 2:
+            tensors, plain[name] = _quantize(scheme, tensor)
+            for kind, x in tensors.items():
+                kind = kind.removesuffix("_packed").removesuffix("_inv")
+                stored[name.removesuffix("weight") + kind] = x.squeeze()
+        else:
+            stored[name] = plain[name] = tensor
+    save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
+    save_file(plain, twin / "model.safetensors", metadata={"format": "pt"})
     return folder, twin

@@ -88,7 +88,7 @@ def test_the_gateway_imports_neither_torch_nor_ray():
 def test_verify_passes_and_then_catches_a_real_difference(tmp_path):
     write_toy_model(tmp_path)
     result = disagg("verify", tmp_path, "--device", "cpu")
-    assert result.returncode == 0 and result.stdout.count("\nok ") == 3, result
+    assert result.returncode == 0 and result.stdout.count("\nok ") == 4, result
     assert "prompts of 199, 67, 35, 1 tokens" in result.stdout
 
     # A state that forgets too quickly, planted in the workers.

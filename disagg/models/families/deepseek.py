@@ -1,4 +1,4 @@
-"""MLA in every layer, and a mixture of experts: DeepSeek-V3, DeepSeek-V3.2 and GLM-5."""
+"""MLA in every layer, and a mixture of experts: DeepSeek-V3 and V3.2, Kimi-K2 and GLM-5."""
 
 from functools import partial
 
@@ -62,6 +62,4 @@ _ALIASES = {"n_routed_experts": "num_experts"}
 
 DEEPSEEK_V3 = Family(_build_dense, _V3, scale_format="pow2_fp32")
 DEEPSEEK_V32 = Family(partial(_build_sparse, indexer_pairs=False), _V32, _ALIASES, "pow2_fp32")
-GLM_MOE_DSA = Family(
-    partial(_build_sparse, indexer_pairs=True), _GLM, scale_format="arbitrary_fp32"
-)
+GLM_MOE_DSA = Family(partial(_build_sparse, indexer_pairs=True), _GLM, _ALIASES, "arbitrary_fp32")

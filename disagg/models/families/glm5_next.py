@@ -36,8 +36,7 @@ def _build(root: Scope, config: Fields) -> Model:
         indexer = None
         if own[scope.layer]:
             indexer = Indexer(scope.at("indexer"), config, pairs=True, pooled=True)
-        eps, selected = config.number("rms_norm_eps"), selection_width(config, pooled=True)
-        return Mla(scope, config, selected=selected, indexer=indexer, latent_eps=eps)
+        return Mla(scope, config, selected=selection_width(config, pooled=True), indexer=indexer)
 
     def block(scope: Scope) -> Block:
         mixer = attention(scope.at("self_attn"))

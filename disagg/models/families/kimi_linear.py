@@ -32,7 +32,7 @@ def _build(root: Scope, config: Fields) -> Model:
     def attention(scope: Scope) -> Attention:
         if scope.layer < len(is_kda) and is_kda[scope.layer]:
             return Kda(scope, config, lower_bound=bound, full_gate=full_gate)
-        return Mla(scope, config, gated=gated)
+        return Mla(scope, config, gate="channel" if gated else None)
 
     def block(scope: Scope) -> Block:
         mixer = attention(scope.at("self_attn"))

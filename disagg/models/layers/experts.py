@@ -1,6 +1,7 @@
 """Loads this rank's routed experts of a layer, stacked: whole ones, or a shard of each."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from disagg.common.errors import ModelError
 from disagg.distributed.tensor_parallel import Share
 from disagg.models.layers.linear import Bound
 from disagg.models.quantization.matrices import can_merge, merged
-from disagg.models.scope import Scope
+from disagg.models.scope import Scope, TensorSource
 from disagg_kernels.moe import Limit, moe_experts
 from disagg_kernels.operation import Operation
 from disagg_kernels.quantized import quantised_experts, rounding
@@ -19,10 +20,13 @@ _NAMES, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
 
 def load_experts(
-    scope: Scope, held: range, hidden: int, share: Share, limit: Limit, active: int
+    scope: Scope, held: range, count: int, hidden: int, share: Share, limit: Limit, active: int
 ) -> Bound:
     """A function of x, the `active` chosen experts, their weights and `addend`."""
     gate, up, down = _NUMBERED if scope.has("0.w1") else _NAMES
+    if scope.has("gate_up_proj"):
+        fused = _FusedExperts(scope.source, scope.prefix, count)
+        scope = replace(scope, source=fused, read_quantized=lambda *_: None)
     first = _stacked(scope, held, (gate, up), share, hidden)
     second = _stacked(scope, held, (down,), hidden, share)
     op: Operation[..., Tensor] = moe_experts
@@ -61,6 +65,26 @@ def _stacked(
     if isinstance(first, Quantized):
         return first.with_tensors(*stacks)
     return stacks[0]
+
+
+class _FusedExperts:
+    """Presents a checkpoint's stacks, gate_up_proj and down_proj, as a matrix for each expert."""
+
+    def __init__(self, source: TensorSource, prefix: str, count: int) -> None:
+        self._source, self._prefix, self._count = source, prefix, count
+
+    def has(self, prefix: str) -> bool:
+        return self._source.has(prefix)
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self._source.shape_of(name)
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        (expert, matrix, _), (rows, columns) = name.removeprefix(self._prefix).split("."), shape
+        if matrix == "down_proj":
+            return self._source.read(self._prefix + matrix, (self._count, *shape))[int(expert)]
+        both = self._source.read(self._prefix + "gate_up_proj", (self._count, 2 * rows, columns))
+        return both[int(expert)].chunk(2)[matrix == "up_proj"]
 
 
 def _tensors(matrix: Tensor | Quantized) -> tuple[Tensor, ...]:

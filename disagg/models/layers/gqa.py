@@ -13,7 +13,7 @@ from disagg.models.step import Step
 from disagg_kernels.attention import GqaCache, gqa_decode, gqa_prefill
 from disagg_kernels.packing import SHRINK
 from disagg_kernels.rope import gqa_cache_write
-from disagg_kernels.rounding import Activations, join_heads
+from disagg_kernels.rounding import Activations, join_heads, plain
 
 
 def head_width(config: Fields) -> int:
@@ -33,7 +33,18 @@ def _cache_scale(scope: Scope, kind: str) -> float:
 
 
 class Gqa:
-    def __init__(self, scope: Scope, config: Fields, *, head_norms: bool) -> None:
+    """A GQA layer. If it is `gated`, q_proj gives each head a query and then a gate for its output.
+    RoPE turns a head's first `rotated` channels, or all."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        config: Fields,
+        *,
+        head_norms: bool,
+        gated: bool = False,
+        rotated: int | None = None,
+    ) -> None:
         hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
         kv_heads, dim = config.count("num_key_value_heads", heads), head_width(config)
         if heads % kv_heads:
@@ -44,14 +55,15 @@ class Gqa:
         bias = config.flag("attention_bias", False)
         self._layer = scope.layer
         traits = dict(heads=queries.count, kv_heads=keys.count, key_dim=dim, stored=stored)
-        self._write = scope.bind(gqa_cache_write, **traits)
+        self._write = scope.bind(gqa_cache_write, rotated=rotated, **traits)
         self._decode = scope.bind(gqa_decode, **traits)
-        self._heads, self._dim = [queries.count, keys.count, keys.count], dim
-        self._qkv = scope.linear(
-            hidden, bias=bias, q_proj=queries * dim, k_proj=keys * dim, v_proj=keys * dim
-        )
+        self._dim, self._gated = dim, gated
+        self._heads = [queries.count * (1 + gated), keys.count, keys.count]
+        outputs = dict(q_proj=queries * (dim * (1 + gated)), k_proj=keys * dim, v_proj=keys * dim)
+        self._qkv = scope.linear(hidden, bias=bias, **outputs)
         self._output = scope.linear(queries * dim, bias=bias, o_proj=hidden)
-        self.rounding, rounding = self._qkv.rounding, self._output.rounding
+        self.rounding = self._qkv.rounding
+        self._rounding = rounding = None if gated else self._output.rounding
         self._prefill = scope.bind(gqa_prefill, value_dim=dim, rounding=rounding, **traits)
         self._norms = [
             RmsNorm(scope.at(name), dim, config.number("rms_norm_eps"), share.count)
@@ -68,6 +80,7 @@ class Gqa:
         keys, values = (step.cache.of(part, self._layer) for part in self.parts)
         cache = GqaCache(keys, values, *self._cache_scales)
         q, k, v = self._qkv(x).view(len(x), -1, self._dim).split(self._heads, 1)
+        q, gate = (q[:, 0::2].contiguous(), q[:, 1::2]) if self._gated else (q, None)
         if self._norms:
             q, k = self._norms[0](q), self._norms[1](k)
         assert step.rotation
@@ -78,5 +91,6 @@ class Gqa:
         if batch.prefill:
             t = batch.prefill.tokens
             chunks = q[t], k[t], v[t], cache, batch.prefill
-            outputs.append(self._prefill(*chunks, scale, self._output.rounding))
-        return self._output(join_heads(outputs))
+            outputs.append(self._prefill(*chunks, scale, self._rounding))
+        joined = join_heads(outputs)
+        return self._output(joined if gate is None else plain(joined) * gate.sigmoid().flatten(1))

@@ -12,7 +12,14 @@ from disagg.models.fields import Fields
 from disagg.models.layers.linear import Linear
 from disagg.models.scope import Scope
 from disagg.models.step import Step, join_phases
-from disagg_kernels.indexer import Pooling, Selection, index_cache_write, index_select
+from disagg_kernels.indexer import (
+    Pooling,
+    Selection,
+    hadamard,
+    index_cache_write,
+    index_select,
+    rotates,
+)
 from disagg_kernels.rope import Rotation, rope
 from disagg_kernels.rounding import Activations, plain
 
@@ -55,7 +62,9 @@ class Indexer:
         self._select = scope.bind(
             index_select, heads=heads, kept=self._top_k // self._pool, **traits
         )
-        self._write = scope.bind(index_cache_write, **traits)
+        rotate = rotates(dim, self._scales)
+        self._write = partial(scope.bind(index_cache_write, **traits), rotate=rotate)
+        self._hadamard = hadamard(dim, scope.dtype, scope.device) if rotate else None
         if rotated := config.count("qk_rope_head_dim", least=0):
             self._rotate_queries, self._rotate_keys = (
                 scope.bind(rope, heads=count, head_dim=dim, rotated=rotated, pairs=pairs)
@@ -103,6 +112,8 @@ class Indexer:
         q = self._query(query_latent).view(len(x), -1, keys.shape[1])
         if rotation:
             self._rotate_queries(q, rotation)
+        if self._hadamard is not None:
+            q = q @ self._hadamard
         # The published scores also carry two positive constants, which change no ranking.
         weights, counts = self._head_weights.to_float32(x), [len(s.owners) for s in phases]
         selections = [

@@ -1,6 +1,7 @@
 """Multi-head latent attention, dense or sparse. Only the latent and the shared key are cached."""
 
 from dataclasses import replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from disagg.kv_cache.parts import CachePart
 from disagg.models.fields import Fields
 from disagg.models.layers.host_cache import HostCacheReader
 from disagg.models.layers.indexer import Indexer
+from disagg.models.layers.linear import Linear, Projection
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
 from disagg.models.step import Step, join_phases
@@ -21,8 +23,8 @@ from disagg_kernels.rounding import Activations, join_heads, plain
 
 class Mla:
     """An MLA layer. It is sparse if a query reads only so many `selected` rows; without an indexer,
-    those of the previous layer. Most families fix the eps of the two latent norms at 1e-6, whatever
-    rms_norm_eps says. `pairs` is that of the model's rotation, if it has one."""
+    those of the previous layer. Its output may have a sigmoid `gate` for each channel or each head,
+    before the projection named `output`. `pairs` is that of the model's rotation, if it has one."""
 
     def __init__(
         self,
@@ -32,11 +34,12 @@ class Mla:
         selected: int = 0,
         indexer: Indexer | None = None,
         gain: float = 1.0,
-        latent_eps: float = 1e-6,
-        gated: bool = False,
+        gate: Literal["channel", "head"] | None = None,
+        output: str = "o_proj",
         pairs: bool | None = None,
     ) -> None:
-        hidden = config.count("hidden_size")
+        # transformers fixes the latent norms' eps at 1e-6; the publishers serve with the config's.
+        hidden, latent_eps = config.count("hidden_size"), config.number("rms_norm_eps")
         heads = scope.ranks.share(config.count("num_attention_heads"), "attention heads")
         rank, value = config.count("kv_lora_rank"), config.count("v_head_dim")
         nope, shared = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim", least=0)
@@ -48,9 +51,13 @@ class Mla:
         self._scales = scope.cache_format.scales
         traits = dict(heads=heads.count, rank=rank, shared=shared, scales=self._scales)
         self._write = scope.bind(rope_cache_write, key_dim=nope + shared, pairs=pairs, **traits)
-        self._gate = scope.linear(hidden, g_proj=heads * value) if gated else None
-        self._output = scope.linear(heads * value, o_proj=hidden)
-        self._rounding = rounding = None if gated else self._output.rounding
+        self._gate: Projection | None = None
+        if gate == "head":
+            self._gate = Linear(scope.plain_matrix("g_proj", heads, hidden))
+        elif gate:
+            self._gate = scope.linear(hidden, g_proj=heads * value)
+        self._output = scope.joined(heads * value, [(output, hidden)])
+        self._rounding = rounding = None if gate else self._output.rounding
         self._expand_latents = scope.bind(
             expand_latents, heads=heads.count, rank=rank, value_dim=value, rounding=rounding
         )
@@ -156,7 +163,12 @@ class Mla:
 
     def _project(self, phases: list[Activations], x: Activations) -> Tensor:
         values = join_heads(phases)
-        return self._output(self._gate(x).sigmoid_().mul_(plain(values)) if self._gate else values)
+        if self._gate:
+            by_head = len(x), len(self._expansion), -1
+            values = (plain(values).view(by_head) * self._gate(x).sigmoid_().view(by_head)).flatten(
+                1
+            )
+        return self._output(values)
 
     def _absorb(self, q: Tensor) -> tuple[Tensor, Tensor]:
         """Queries [T, H, rank] that meet latents directly, and their part for the shared key."""

@@ -42,29 +42,41 @@ class Mlp:
 
 
 class Moe:
+    """Routed experts, beside the `shared` one if there is any. A `softmax` router has no bias."""
+
     def __init__(
-        self, scope: Scope, config: Fields, limit: Limit, latent: int | None = None
+        self,
+        scope: Scope,
+        config: Fields,
+        limit: Limit,
+        shared: Projection | None,
+        latent: int | None = None,
+        *,
+        softmax: bool = False,
     ) -> None:
         hidden, width = config.count("hidden_size"), config.count("moe_intermediate_size")
         count = config.count("n_routed_experts")
-        self._routing = routing = _routing(config, count)
+        self._routing = routing = _routing(config, count)._replace(softmax=softmax)
         self._route = scope.bind(moe_route, experts=count, routing=routing)
         # Routing is in fp32. A 16-bit product that sums in fp32 is that too, if the weights fit.
         router = scope.view("gate.weight", count, hidden)
         narrow = router.dtype == scope.dtype and scope.device.type != "cpu"
         self._router_dtype = scope.dtype if narrow else torch.float32
         self._router = Linear(router.to(scope.device, self._router_dtype, copy=True))
-        self._bias = scope.tensor("gate.e_score_correction_bias", count, dtype=torch.float32)
+        if softmax:
+            self._bias = torch.zeros(count, dtype=torch.float32, device=scope.device)
+        else:
+            name = scope.spelling("gate.e_score_correction_bias", "gate.expert_bias")
+            self._bias = scope.tensor(name, count, dtype=torch.float32)
 
         held, share = scope.ranks.experts(count, width)
         self._experts = load_experts(
-            scope.at("experts"), held, latent or hidden, share, limit, routing.active
+            scope.at("experts"), held, count, latent or hidden, share, limit, routing.active
         )
         self._groups = scope.ranks.data
         own = held if len(held) < count else None
         self._dispatcher: Dispatcher = AllGatherDispatcher(self._groups, own)
-        shared = width * config.count("n_shared_experts", 1, least=0)
-        self._shared = Mlp(scope.at("shared_experts"), hidden, shared, limit) if shared else None
+        self._shared = shared
         self.rounding = self._shared.rounding if self._shared else self._experts.rounding
 
     def __call__(self, given: Activations, spare_rows: int = 0) -> Tensor:
@@ -90,8 +102,10 @@ class Moe:
 class LatentMoe(Moe):
     """MoE whose routed experts work in a narrower space; the router and shared expert do not."""
 
-    def __init__(self, scope: Scope, config: Fields, limit: Limit, latent: int) -> None:
-        super().__init__(scope, config, limit, latent)
+    def __init__(
+        self, scope: Scope, config: Fields, limit: Limit, shared: Projection | None, latent: int
+    ) -> None:
+        super().__init__(scope, config, limit, shared, latent)
         hidden, self._ranks = config.count("hidden_size"), scope.ranks
         self._channels = scope.ranks.share(latent, "channels of the experts' latent")
         self._down = Linear(scope.plain_matrix("routed_expert_down_proj", latent, hidden))
@@ -112,18 +126,54 @@ class LatentMoe(Moe):
         return out if shared is None else out.add_(shared)
 
 
+class _GatedMlp:
+    """Qwen's shared expert: an MLP times one sigmoid gate."""
+
+    def __init__(self, scope: Scope, hidden: int, width: int) -> None:
+        self._gate = Linear(scope.tensor("shared_expert_gate.weight", 1, hidden))
+        self._mlp = Mlp(scope.at("shared_expert"), hidden, width)
+        self.rounding = self._mlp.rounding
+
+    def __call__(self, x: Activations) -> Tensor:
+        return self._mlp(x).mul_(self._gate(x).sigmoid_())
+
+
 def feed_forward(
-    layer: Scope, config: Fields, limit: Limit = None, latent: int | None = None
+    layer: Scope,
+    config: Fields,
+    limit: Limit = None,
+    latent: int | None = None,
+    moe_limits: tuple[Limit, Limit] | None = None,
 ) -> Mlp | Moe:
-    """This layer's MLP or mixture, in a family that has both."""
+    """This layer's MLP or mixture, in a family that describes them as DeepSeek does. `moe_limits`
+    are those of the routed and the shared experts, where they are not the MLP's."""
     listed = config.per_layer("mlp_layer_types", {"dense": False, "sparse": True})
     leading_dense = config.count("first_k_dense_replace", least=0)
-    scope = layer.at("mlp", "block_sparse_moe")
+    scope, hidden = layer.at("mlp", "block_sparse_moe"), config.count("hidden_size")
     # An MTP layer, which comes after the list, is of the last kind.
     sparse = listed[min(layer.layer, len(listed) - 1)] if listed else layer.layer >= leading_dense
-    if sparse:
-        return LatentMoe(scope, config, limit, latent) if latent else Moe(scope, config, limit)
-    return Mlp(scope, config.count("hidden_size"), config.count("intermediate_size"), limit)
+    if not sparse:
+        return Mlp(scope, hidden, config.count("intermediate_size"), limit)
+    limit, shared_limit = moe_limits or (limit, limit)
+    width = config.count("moe_intermediate_size") * config.count("n_shared_experts", 1, least=0)
+    shared = Mlp(scope.at("shared_experts"), hidden, width, shared_limit) if width else None
+    if latent:
+        return LatentMoe(scope, config, limit, shared, latent)
+    return Moe(scope, config, limit, shared)
+
+
+def qwen_feed_forward(layer: Scope, config: Fields) -> Mlp | Moe:
+    """This layer's MLP or mixture, in a Qwen family that has experts."""
+    scope, hidden = layer.at("mlp"), config.count("hidden_size")
+    every, dense = config.count("decoder_sparse_step", 1), config.get("mlp_only_layers") or []
+    if not isinstance(dense, list):
+        raise config.error("mlp_only_layers", "must be a list of layers")
+    config.get("intermediate_size")  # is there even where no layer is dense
+    if layer.layer in dense or (layer.layer + 1) % every:
+        return Mlp(scope, hidden, config.count("intermediate_size"))
+    width = config.count("shared_expert_intermediate_size", 0, least=0)
+    shared = _GatedMlp(scope, hidden, width) if width else None
+    return Moe(scope, config, None, shared, softmax=True)
 
 
 def _quantized(scope: Scope, hidden: int, share: Share, limit: Limit) -> Projection | None:

@@ -5,6 +5,7 @@ one at p + 2. Further drafts come from feeding it its own output.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -20,11 +21,31 @@ from disagg.models.scope import Scope
 from disagg.models.step import Step
 
 
+class MtpNames(NamedTuple):
+    """The modules of an MTP layer. The defaults are DeepSeek's."""
+
+    token_norm: str = "enorm"
+    hidden_norm: str = "hnorm"
+    join: str = "eh_proj"
+    norm: str = "shared_head.norm"
+    # A module at the checkpoint's root, whose `layers.0` is the block. Without one, everything
+    # is in a layer that is numbered after the model's last.
+    module: str | None = None
+
+
 class MtpSpec(NamedTuple):
     """How a family builds its MTP layer, whose residual is always a plain sum."""
 
     make_block: Callable[[Scope], Block]
     takes_normed: bool = True  # hidden states pass the final norm on their way to it
+    names: MtpNames = MtpNames()
+
+    def scope(self, root: Scope, body: Scope, layers: int) -> Scope:
+        module = self.names.module
+        return replace(root.at(module), layer=layers) if module else body.at_layer(layers)
+
+    def block(self, scope: Scope) -> Block:
+        return self.make_block(scope.at("layers.0") if self.names.module else scope)
 
 
 class MtpLayer:
@@ -39,11 +60,13 @@ class MtpLayer:
         norm: RmsNorm,
     ) -> None:
         hidden, eps = config.count("hidden_size"), config.number("rms_norm_eps")
+        names = form.names
         self._token_norm, self._hidden_norm, self._norm = (
-            RmsNorm(scope.at(name), hidden, eps) for name in ("enorm", "hnorm", "shared_head.norm")
+            RmsNorm(scope.at(name), hidden, eps)
+            for name in (names.token_norm, names.hidden_norm, names.norm)
         )
-        self._join = Linear(scope.plain_matrix("eh_proj", hidden, 2 * hidden))
-        self.block, self._takes_normed = form.make_block(scope), form.takes_normed
+        self._join = Linear(scope.plain_matrix(names.join, hidden, 2 * hidden))
+        self.block, self._takes_normed = form.block(scope), form.takes_normed
         self._vocabulary, self._model_norm = vocabulary, norm
 
     def __call__(

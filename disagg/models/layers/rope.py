@@ -9,9 +9,23 @@ from disagg.models.fields import Fields
 from disagg_kernels.rope import Rotation
 
 
+def rope_settings(config: Fields) -> Fields:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
 class Rope:
-    def __init__(self, config: Fields, width: int, device: torch.device, *, pairs: bool) -> None:
-        rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    """The rotation of `width` channels, which the config may give as this `fraction` of a head."""
+
+    def __init__(
+        self,
+        config: Fields,
+        width: int,
+        device: torch.device,
+        *,
+        pairs: bool,
+        fraction: float = 1.0,
+    ) -> None:
+        rope = rope_settings(config)
         outer_theta = config.number("rope_theta", 10000.0, above=1)
         theta = rope.number("rope_theta", outer_theta, above=1)
         frequencies = 1.0 / theta ** (torch.arange(0, width, 2).float() / width)
@@ -28,7 +42,7 @@ class Rope:
             self._amplitude, self.mla_gain = _yarn_gains(rope)
         elif kind != "default":
             raise rope.error("rope_type" if rope.get("rope_type") else "type", "is not implemented")
-        rope.only("partial_rotary_factor", 1.0)
+        rope.only("partial_rotary_factor", fraction)
         rope.refuse_unread()
         self._frequencies, self._pairs = frequencies.to(device), pairs
 

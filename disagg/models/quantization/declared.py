@@ -6,19 +6,23 @@ from functools import cache
 import torch
 
 from disagg.common.errors import ModelError
-from disagg.models.quantization.scheme import CHANNEL, Scheme
+from disagg.models.quantization.formats import CHANNEL
+from disagg.models.quantization.scheme import Scheme
 from disagg_kernels.packing import E4M3
 from disagg_kernels.quantized.matrix import Quantized
 
 # A config's patterns use the names of its checkpoint, which may be any of these.
-_ROOTS = "model.", "model.language_model.", "language_model.model."
+_ROOTS = "model.", "model.language_model.", "language_model.model.", "language_model."
 _SCALES = dict(fp8=torch.float32, mxfp4=torch.uint8, nvfp4=E4M3, int4=torch.bfloat16)
 _NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 def outline_quantized(scheme: Scheme, module: str, rows: int, columns: int) -> Quantized | None:
     """What read_quantized would give, with tensors that have only shapes."""
-    found = next((f for f, targets in scheme.targets.items() if _is_named(module, targets)), None)
+    targets = scheme.targets
+    if module == "lm_head":  # tools spare it unless they name it, and not all say so
+        targets = {f: tuple(p for p in own if "lm_head" in p) for f, own in targets.items()}
+    found = next((f for f, patterns in targets.items() if _is_named(module, patterns)), None)
     if found is None or _is_named(module, scheme.ignored):
         return None
     if found.rows is None:

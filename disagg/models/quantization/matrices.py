@@ -26,7 +26,7 @@ def share_of(matrix: Quantized, rows: Share, columns: Share, device: torch.devic
     scales, block = matrix.scales, list(matrix.block)
     for axis, share in enumerate((rows, columns)):
         if share.count < share.whole:
-            smaller = gcd(block[axis], share.count)
+            smaller = gcd(block[axis], share.count, share.start)
             scales, block[axis] = _regridded(scales, axis, block[axis], smaller, share), smaller
     row_scales = [] if matrix.row_scales is None else [matrix.row_scales[rows.slice]]
     values, scales, *row_scales = (

@@ -5,34 +5,21 @@ from typing import NamedTuple
 
 from disagg.common.errors import ConfigError
 from disagg.models.fields import Fields
-from disagg_kernels.quantized.matrix import Encoding
+from disagg.models.quantization import quark
+from disagg.models.quantization.formats import (
+    CHANNEL,
+    EXPERTS,
+    LINEARS,
+    MXFP4,
+    NVFP4,
+    TENSOR,
+    Format,
+    Targets,
+    read_blocks,
+    read_names,
+)
 
-
-class Format(NamedTuple):
-    """The rows and columns that share a scale. None is all of them."""
-
-    rows: int | None
-    columns: int | None
-    encoding: Encoding = "fp8"
-
-    @property
-    def four_bit(self) -> bool:
-        return self.encoding != "fp8"
-
-    def block_of(self, rows: int, columns: int) -> tuple[int, int]:
-        return self.rows or rows, self.columns or columns
-
-    def grid_of(self, rows: int, columns: int) -> tuple[int, int]:
-        """The shape of a matrix's scales."""
-        high, wide = self.block_of(rows, columns)
-        return -(-rows // high), -(-columns // wide)
-
-
-TENSOR, CHANNEL = Format(None, None), Format(1, None)
-MXFP4, NVFP4 = Format(1, 32, "mxfp4"), Format(1, 16, "nvfp4")
-_Targets = dict[Format, tuple[str, ...]]
-_LINEARS, _EXPERTS = ("Linear",), (r"re:.*\.experts\.",)
-_IGNORING = "ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules"
+_IGNORING = "ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude"
 
 
 class Scheme(NamedTuple):
@@ -40,7 +27,7 @@ class Scheme(NamedTuple):
     each matrix in whichever of the formats its tensors have. The patterns of module names serve
     only to foretell that without the tensors."""
 
-    targets: _Targets
+    targets: Targets
     ignored: tuple[str, ...] = ()
 
 
@@ -48,17 +35,19 @@ def read_scheme(config: Fields) -> Scheme:
     if not config.get("quantization_config"):
         return Scheme({})
     section = config.section("quantization_config")
-    readers: dict[str, Callable[[Fields], _Targets]] = {
+    readers: dict[str, Callable[[Fields], Targets]] = {
         "fp8": _fp8,
         "compressed-tensors": _compressed_tensors,
-        "fbgemm_fp8": lambda _: {CHANNEL: _LINEARS},
+        "fbgemm_fp8": lambda _: {CHANNEL: LINEARS},
         "modelopt": _modelopt,
-        "mxfp4": lambda _: {MXFP4: _EXPERTS},
+        "mxfp4": lambda _: {MXFP4: EXPERTS},
+        "quark": quark.read_targets,
     }
-    reader = readers.get(str(section.get("quant_method")))
+    unnamed = "modelopt" if section.get("quant_algo") else None  # as its older versions write it
+    reader = readers.get(str(section.get("quant_method", unnamed)))
     if reader is None:
         raise section.error("quant_method", f"is not implemented; these are: {', '.join(readers)}")
-    ignored = tuple(name for key in _IGNORING for name in _names(section, key))
+    ignored = tuple(name for key in _IGNORING for name in read_names(section, key))
     return Scheme(reader(section), ignored)
 
 
@@ -75,21 +64,34 @@ def quantizes_while_loading(quantization: str | None, scheme: Scheme) -> bool:
     return bool(quantization) and not scheme.targets
 
 
-def _fp8(section: Fields) -> _Targets:
+def _fp8(section: Fields) -> Targets:
     section.only("fmt", "e4m3")
     section.only("scale_fmt", "ue8m0", "float", "float32")
     section.only("activation_scheme", "dynamic", "static")
-    targets: _Targets = {}
+    targets: Targets = {}
     for key in ("store_dtype", "expert_dtype"):
         section.only(key, "fp8", "mxfp4")
         if section.get(key) == "mxfp4":
-            targets[MXFP4] = _EXPERTS
+            targets[MXFP4] = EXPERTS
     if section.get("weight_block_size") is None:
-        return targets | {CHANNEL: _LINEARS, TENSOR: _LINEARS}
-    return targets | {_blocks(section, "weight_block_size"): _LINEARS}
+        return targets | {CHANNEL: LINEARS, TENSOR: LINEARS}
+    return targets | {read_blocks(section, "weight_block_size"): LINEARS}
 
 
-def _modelopt(section: Fields) -> _Targets:
+def _modelopt(section: Fields) -> Targets:
+    if section.get("quant_algo") != "MIXED_PRECISION":
+        return {_modelopt_format(section): LINEARS}
+    if not section.get("quantized_layers"):
+        raise section.error("quantized_layers", "must give the format of each quantized module")
+    modules = section.section("quantized_layers")
+    targets: Targets = {}
+    for name in section.get("quantized_layers"):
+        found = _modelopt_format(modules.section(name))
+        targets[found] = (*targets.get(found, ()), name)
+    return targets
+
+
+def _modelopt_format(section: Fields) -> Format:
     formats = {
         "FP8": TENSOR,
         "FP8_PER_CHANNEL_PER_TOKEN": CHANNEL,
@@ -98,10 +100,12 @@ def _modelopt(section: Fields) -> _Targets:
     }
     if (found := formats.get(str(section.get("quant_algo")))) is None:
         raise section.error("quant_algo", "is not implemented")
-    return {found: _LINEARS}
+    if found.four_bit:
+        section.only("group_size", found.columns)
+    return found
 
 
-def _compressed_tensors(section: Fields) -> _Targets:
+def _compressed_tensors(section: Fields) -> Targets:
     packings = (
         "float-quantized",
         "naive-quantized",
@@ -115,16 +119,19 @@ def _compressed_tensors(section: Fields) -> _Targets:
     cache = section.section("kv_cache_scheme")
     for key, value in (("type", "float"), ("num_bits", 8), ("strategy", "tensor")):
         cache.only(key, value)
-    targets: _Targets = {}
+    targets: Targets = {}
     groups = section.section("config_groups")
     for name in section.get("config_groups") or {}:
         group = groups.section(name)
         group.only("format", *packings)
         if group.get("weights"):
             found = _weights_format(group.section("weights"))
-            targets[found] = targets.get(found, ()) + (_names(group, "targets") or _LINEARS)
+            targets[found] = targets.get(found, ()) + (read_names(group, "targets") or LINEARS)
     if not targets and section.get("format") == "mxfp4-pack-quantized":
-        return {MXFP4: _EXPERTS}
+        return {MXFP4: EXPERTS}
+    described = section.get("config_groups") or section.get("kv_cache_scheme")
+    if not described and section.get("format") in packings:
+        raise section.error("config_groups", "must say how the weights are quantized")
     return targets
 
 
@@ -137,7 +144,7 @@ def _weights_format(weights: Fields) -> Format:
     weights.only("type", "float")
     weights.only("strategy", "tensor", "channel", "block")
     if weights.get("strategy") == "block":
-        return _blocks(weights, "block_structure")
+        return read_blocks(weights, "block_structure")
     return CHANNEL if weights.get("strategy") == "channel" else TENSOR
 
 
@@ -151,18 +158,3 @@ def _four_bit_format(weights: Fields) -> Format:
     found = NVFP4 if weights.get("strategy") == "tensor_group" else MXFP4
     weights.only("group_size", found.columns)
     return found
-
-
-def _blocks(section: Fields, key: str) -> Format:
-    sides = section.get(key)
-    is_pair = isinstance(sides, list) and len(sides) == 2
-    if not is_pair or not all(type(n) is int and n > 0 and n.bit_count() == 1 for n in sides):
-        raise section.error(key, "must be two powers of two")
-    return Format(*sides)
-
-
-def _names(section: Fields, key: str) -> tuple[str, ...]:
-    names = section.get(key) or []
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise section.error(key, "must be a list of module names")
-    return tuple(names)

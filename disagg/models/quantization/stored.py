@@ -7,7 +7,8 @@ import torch
 
 from disagg.common.errors import ModelError
 from disagg.models.checkpoint import FLOATS, Checkpoint
-from disagg.models.quantization.scheme import Format, Scheme
+from disagg.models.quantization.formats import Format
+from disagg.models.quantization.scheme import Scheme
 from disagg_kernels.packing import E4M3
 from disagg_kernels.quantized.matrix import Quantized, from_exponents
 
