@@ -1,7 +1,6 @@
 """Compares a fleet's log-probabilities with its own colocated run's, and with transformers'."""
 
 import importlib.util
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -15,21 +14,16 @@ from disagg.common.overlay import overlay, with_overrides
 from disagg.common.settings import ServeConfig
 from disagg.launcher.service import run_service
 from disagg.verify.check import Check, report
+from disagg.verify.fleet import fleet_settings
 from disagg.verify.runs import NEW_TOKENS, TOLERANCE, Run, run_both_ways
-
-# A model with a context this short gets a smaller chunk, so that a prompt can span two.
-SHORT_CONTEXT = 8192
-# The reference takes a prompt whole, and its attention's memory grows with the square of that.
-GPU_CHUNK = 4096
 
 
 def run_verification(config: ServeConfig) -> bool:
     """Starts a service, prints each check, and returns whether all passed."""
     config, folder = hub.pin(config)
-    document = with_overrides(hub.read_json(folder / "config.json"), config.hf_overrides)
-    text = document.get("text_config") or document
-    top_k = text.get("index_topk") or 0
-    config = replace(config, chunk_size=config.chunk_size or _chunk_size(config, text))
+    document = with_overrides(hub.config_in(folder), config.hf_overrides)
+    top_k = (document.get("text_config") or document).get("index_topk") or 0
+    config = fleet_settings(config, document)
     config = replace(config, no_prefix_cache=True)  # or the second run would reuse the first
     worker, split, colocated = run_service(config, partial(run_both_ways, top_k=top_k))
     lengths = ", ".join(str(len(run.prompt)) for run in colocated)
@@ -53,14 +47,6 @@ def run_verification(config: ServeConfig) -> bool:
     if not checks:
         print("nothing was compared")
     return report(checks)
-
-
-def _chunk_size(config: ServeConfig, text: Mapping[str, Any]) -> int | None:
-    if (positions := text.get("max_position_embeddings", math.inf)) <= SHORT_CONTEXT:
-        return max(1, positions // 16)
-    import torch
-
-    return GPU_CHUNK if config.device != "cpu" and torch.cuda.is_available() else None
 
 
 def _no_reference(document: Mapping[str, Any]) -> str | None:

@@ -1,4 +1,4 @@
-"""Formats as ModelOpt and Quark declare them: they load, and a dry run sizes them as they load."""
+"""Formats as their tools declare them: they load, and a dry run sizes them as they load."""
 
 import json
 import os
@@ -45,6 +45,11 @@ CASES = {
         "llama",
         {"_proj": "tensor"},
         by_quark(MXFP4, layer_type_quant_config=dict(Linear=TENSOR), exclude=["lm_head"]),
+    ),
+    "fp8 with mxfp4 experts": (
+        "bailing_hybrid",
+        {r"\.experts\.": "mxfp4", "_proj|dense": "small-block"},
+        quantized_models.blocks(16) | dict(routed_experts_quant_method="mxfp4"),
     ),
     "modelopt in its own file": (
         "llama",

@@ -102,6 +102,7 @@ def test_the_benchmarks_checkpoints_verify(checkpoint, tmp_path, name, family, c
         ("qwen3_moe", dict(mlp_only_layers=3), "must be a list"),
         ("bailing_hybrid", dict(use_kda_lora=True), "use_kda_lora = True is not implemented"),
         ("bailing_hybrid", dict(expert_swiglu_limit_list=[1]), "for each of 4 layers"),
+        ("bailing_hybrid", dict(layer_types=None, layer_group_size=3), "must divide the 4 layers"),
         ("bailing_hybrid", dict(kda_lower_bound=5), "must be negative"),
     ],
 )

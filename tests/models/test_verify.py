@@ -1,17 +1,20 @@
 """`disagg verify` passes what is right, under finite limits, and names a planted fault's layer."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from disagg.common.settings import ServeConfig
 from disagg.models.layers import mla
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
 from disagg.verify.compare import largest_gap
+from disagg.verify.fleet import GPU_CHUNK, fleet_settings
 from disagg.verify.runs import TOLERANCE
 from disagg_kernels.quantized.matrix import Quantized
-from tests.oracle import quantized_models
+from tests.oracle import make_slice, quantized_models, released
 from tests.support.engines import make_engine
 from tests.support.verifying import CHUNKS, runs_of, verify
 
@@ -121,3 +124,15 @@ def test_one_token_that_is_not_a_number(in_fp8, monkeypatch):
 
     monkeypatch.setattr(mla.Mla, "__call__", spoiled)
     assert "off is layer 0, attention" in verify(in_fp8, runs, **IN_8_BITS)[1].name
+
+
+@pytest.mark.parametrize(("layers", "workers"), [(8, 1), (27, 0)])
+def test_a_model_that_fits_the_gpu_only_once_gets_one_worker(monkeypatch, layers, workers):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    h100 = SimpleNamespace(total_memory=79 << 30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: h100)
+    fields = make_slice.FIELDS["kimi-slice"] | dict(num_hidden_layers=layers)
+    document = make_slice.build_config("kimi-slice", fields) | released.FP8
+    config = fleet_settings(ServeConfig("m"), document)
+    assert (config.workers("prefill"), config.chunk_size) == (workers, GPU_CHUNK)

@@ -1,4 +1,5 @@
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -93,7 +94,8 @@ def test_verify_passes_and_then_catches_a_real_difference(tmp_path):
 
     # A state that forgets too quickly, planted in the workers.
     (tmp_path / "sitecustomize.py").write_text(PLANTED_FAULT)
-    result = disagg("verify", tmp_path, "--device", "cpu", PYTHONPATH=str(tmp_path))
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    result = disagg("verify", tmp_path, "--device", "cpu", PYTHONPATH=path)
     assert result.returncode == 1 and "MISMATCH against transformers" in result.stdout, result
 
 

@@ -30,7 +30,7 @@ async def test_random_weights_fail_both_checks(checkpoint, tmp_path):
 @on_a_loop
 async def test_a_trained_model_passes_until_its_rotation_is_wrong(smollm2):
     async with local_fleet(hub.locate(smollm2), cache_tokens=1024) as fleet:
-        assert [check.passed for check in await check_sanity(fleet.client, 200)] == [True, True]
+        assert [check.passed for check in await check_sanity(fleet.client, 100)] == [True, True]
         fleet.engine("prefill").runner.model._rope._pairs = True
         assert not (await check_sanity(fleet.client, 1))[0].passed
 

@@ -39,6 +39,10 @@ def _build(root: Scope, config: Fields) -> Model:
     layers, every = config.count("num_hidden_layers"), config.count("layer_group_size")
     listed = config.per_layer("layer_types", {"linear_attention": True, "full_attention": False})
     is_kda = listed or [(layer + 1) % every != 0 for layer in range(layers)]
+    if not listed and layers % every:  # references disagree on the layers left over
+        raise config.error(
+            "layer_group_size", f"must divide the {layers} layers, or give layer_types"
+        )
     # transformers saves RoPE's width as head_dim, and KDA's under a name of its own.
     dim = config.count("linear_head_dim", config.get("head_dim"))
     heads, rotated = config.count("num_attention_heads"), config.count("qk_rope_head_dim")

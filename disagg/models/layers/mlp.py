@@ -1,5 +1,6 @@
 """Feed-forward layers: a gated MLP, or a mixture of them beside a shared one."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -42,14 +43,14 @@ class Mlp:
 
 
 class Moe:
-    """Routed experts, beside the `shared` one if there is any. A `softmax` router has no bias."""
+    """Routed experts, beside a shared one if there is any. A `softmax` router has no bias."""
 
     def __init__(
         self,
         scope: Scope,
         config: Fields,
         limit: Limit,
-        shared: Projection | None,
+        make_shared: Callable[[], Projection] | None,
         latent: int | None = None,
         *,
         softmax: bool = False,
@@ -76,7 +77,7 @@ class Moe:
         self._groups = scope.ranks.data
         own = held if len(held) < count else None
         self._dispatcher: Dispatcher = AllGatherDispatcher(self._groups, own)
-        self._shared = shared
+        self._shared = make_shared() if make_shared else None
         self.rounding = self._shared.rounding if self._shared else self._experts.rounding
 
     def __call__(self, given: Activations, spare_rows: int = 0) -> Tensor:
@@ -103,9 +104,14 @@ class LatentMoe(Moe):
     """MoE whose routed experts work in a narrower space; the router and shared expert do not."""
 
     def __init__(
-        self, scope: Scope, config: Fields, limit: Limit, shared: Projection | None, latent: int
+        self,
+        scope: Scope,
+        config: Fields,
+        limit: Limit,
+        make_shared: Callable[[], Projection] | None,
+        latent: int,
     ) -> None:
-        super().__init__(scope, config, limit, shared, latent)
+        super().__init__(scope, config, limit, make_shared, latent)
         hidden, self._ranks = config.count("hidden_size"), scope.ranks
         self._channels = scope.ranks.share(latent, "channels of the experts' latent")
         self._down = Linear(scope.plain_matrix("routed_expert_down_proj", latent, hidden))
@@ -156,7 +162,9 @@ def feed_forward(
         return Mlp(scope, hidden, config.count("intermediate_size"), limit)
     limit, shared_limit = moe_limits or (limit, limit)
     width = config.count("moe_intermediate_size") * config.count("n_shared_experts", 1, least=0)
-    shared = Mlp(scope.at("shared_experts"), hidden, width, shared_limit) if width else None
+    shared = (
+        partial(Mlp, scope.at("shared_experts"), hidden, width, shared_limit) if width else None
+    )
     if latent:
         return LatentMoe(scope, config, limit, shared, latent)
     return Moe(scope, config, limit, shared)
@@ -172,7 +180,7 @@ def qwen_feed_forward(layer: Scope, config: Fields) -> Mlp | Moe:
     if layer.layer in dense or (layer.layer + 1) % every:
         return Mlp(scope, hidden, config.count("intermediate_size"))
     width = config.count("shared_expert_intermediate_size", 0, least=0)
-    shared = _GatedMlp(scope, hidden, width) if width else None
+    shared = partial(_GatedMlp, scope, hidden, width) if width else None
     return Moe(scope, config, None, shared, softmax=True)
 
 

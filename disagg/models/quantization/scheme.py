@@ -69,7 +69,7 @@ def _fp8(section: Fields) -> Targets:
     section.only("scale_fmt", "ue8m0", "float", "float32")
     section.only("activation_scheme", "dynamic", "static")
     targets: Targets = {}
-    for key in ("store_dtype", "expert_dtype"):
+    for key in ("store_dtype", "expert_dtype", "routed_experts_quant_method"):
         section.only(key, "fp8", "mxfp4")
         if section.get(key) == "mxfp4":
             targets[MXFP4] = EXPERTS
