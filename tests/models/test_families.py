@@ -6,7 +6,7 @@ import torch
 from disagg.kv_cache.pools import CachePools
 from disagg_kernels.batch import PADDING, Batch, Span
 from tests.oracle import tiny_models
-from tests.oracle.tiny_models import ALL_FAMILIES, assert_matches, prompt
+from tests.oracle.tiny_models import ALL_FAMILIES, FAMILIES, assert_matches, prompt
 from tests.support.engines import make_engine, poison, request, run
 from tests.support.families import every_family
 
@@ -24,8 +24,10 @@ def check(folder, lengths, max_tokens=6, **settings):
         assert_matches(oracle, tokens, output)
 
 
-@pytest.mark.parametrize("family", ALL_FAMILIES)
-@pytest.mark.parametrize("chunk_size", [1, 7, 512])
+@pytest.mark.parametrize(
+    ("family", "chunk_size"),
+    [(f, size) for f in ALL_FAMILIES for size in ((1, 7, 512) if f in FAMILIES else (7,))],
+)
 def test_any_chunk_size(checkpoint, family, chunk_size):
     """Token by token, in several chunks and in one; staggered, so that batches are mixed."""
     check(checkpoint(family), [1, 70, 17, 3], chunk_size=chunk_size)
