@@ -44,7 +44,7 @@ def outline_stages(model: Model, count: int, page_size: int) -> list[Stage]:
     """Cuts the outline of a whole model into stages, which is far quicker than building each."""
     may_start = [not getattr(block.attention, "reuses_selection", False) for block in model.blocks]
     vocabulary = next(held_under(model, EmbeddingAndHead))
-    embedding, head = vocabulary.embedding, vocabulary.head  # one tensor, if they are tied
+    embedding, head = vocabulary.ends
     norm_bytes = held_bytes(model.norm)
     everywhere = held_bytes(model) - held_bytes([model.blocks, model.draft, vocabulary])
     everywhere -= 0 if model.draft else norm_bytes  # an MTP layer holds the final norm too

@@ -29,26 +29,33 @@ class EmbeddingAndHead:
         self._ids = root.ranks.share(size, "tokens of the vocabulary")
         tied = tied and has_head and not root.has("lm_head.weight")
         name = body.spelling("embed_tokens.weight", "word_embeddings.weight")
-        self.embedding = body.tensor(name, self._ids, hidden) if embeds or tied else None
-        self.head: Projection | None = None
-        if tied and self.embedding is not None:
-            self.head = Linear(self.embedding)
+        self._embedding = body.tensor(name, self._ids, hidden) if embeds or tied else None
+        self._head: Projection | None = None
+        if tied and self._embedding is not None:
+            self._head = Linear(self._embedding)
         elif has_head:
-            self.head = _head(replace(root, to_fp8=False), self._ids, hidden)
+            self._head = _head(replace(root, to_fp8=False), self._ids, hidden)
+
+    @property
+    def ends(self) -> tuple[Tensor | None, Projection | None]:
+        """The embedding and the head, which hold one tensor if they are tied."""
+        return self._embedding, self._head
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        assert self.embedding is not None
+        assert self._embedding is not None
         if self._ranks.size == 1:
-            return F.embedding(token_ids, self.embedding)
+            return F.embedding(token_ids, self._embedding)
         rows = token_ids - self._ids.start
         held = rows.clamp(0, self._ids.count - 1)
-        x = F.embedding(held, self.embedding).masked_fill_((held != rows)[:, None], 0)
+        x = F.embedding(held, self._embedding).masked_fill_((held != rows)[:, None], 0)
         return self._ranks.sum(x)
 
     def logits(self, x: Tensor) -> Tensor:
         """fp32 logits of the whole vocabulary, on rank 0. The others get no columns."""
-        assert self.head
-        logits = self.head.to_float32(x) if isinstance(self.head, Linear) else self.head(x).float()
+        assert self._head
+        logits = (
+            self._head.to_float32(x) if isinstance(self._head, Linear) else self._head(x).float()
+        )
         return self._ranks.gather_columns(logits)
 
 
