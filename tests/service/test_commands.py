@@ -1,4 +1,5 @@
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -88,12 +89,13 @@ def test_the_gateway_imports_neither_torch_nor_ray():
 def test_verify_passes_and_then_catches_a_real_difference(tmp_path):
     write_toy_model(tmp_path)
     result = disagg("verify", tmp_path, "--device", "cpu")
-    assert result.returncode == 0 and result.stdout.count("\nok ") == 3, result
+    assert result.returncode == 0 and result.stdout.count("\nok ") == 4, result
     assert "prompts of 199, 67, 35, 1 tokens" in result.stdout
 
     # A state that forgets too quickly, planted in the workers.
     (tmp_path / "sitecustomize.py").write_text(PLANTED_FAULT)
-    result = disagg("verify", tmp_path, "--device", "cpu", PYTHONPATH=str(tmp_path))
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    result = disagg("verify", tmp_path, "--device", "cpu", PYTHONPATH=path)
     assert result.returncode == 1 and "MISMATCH against transformers" in result.stdout, result
 
 
