@@ -28,7 +28,7 @@ PAGE_SIZES: tuple[int, ...] = get_args(PageSize)
 # vLLM's names.
 ToolCallParser = Literal[
     "auto", "deepseek_v3", "deepseek_v31", "deepseek_v32", "glm45", "glm47", "hermes", "kimi_k2",
-    "kimi_k3", "llama3_json",
+    "kimi_k3", "llama3_json", "qwen3_coder", "qwen3_xml",
 ]  # fmt: skip
 ReasoningParser = Literal[
     "auto", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "kimi_k3", "qwen3"

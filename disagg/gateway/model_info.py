@@ -32,6 +32,8 @@ _FORMATS = dict(
     kimi_k2=formats.KIMI_K2,
     kimi_k3=formats.KIMI_K3,
     llama3_json=formats.LLAMA3,
+    qwen3_coder=formats.QWEN3_CODER,
+    qwen3_xml=formats.QWEN3_CODER,
 )
 
 
