@@ -93,7 +93,7 @@ def _linear(peers: Peers | None, kind: str, name: str, tokens: int) -> Row:
     """The Hopper kernel alone: neither side's time includes the rounding."""
     matrix = random_matrix(kind, *(LINEARS | CHANNEL_LINEARS)[name])
     x = randn(tokens, matrix.shape[1])
-    source = rounded(x, matrix.block[1], E4M3, by_block=True)
+    source = rounded(x, matrix.block[1], E4M3)
     expected = F.linear(x, matrix.dequantized(BF16))
     call, peer = partial(hopper_fp8.product, source, matrix), None
 
@@ -106,15 +106,14 @@ def _linear(peers: Peers | None, kind: str, name: str, tokens: int) -> Row:
         peer = Peer("torch", scaled, error(scaled))
     elif peers:
         out = torch.empty_like(expected)
-        gemm = partial(peers.deep_gemm().fp8_gemm_nt, _by_block(source), matrix[:2], out)
+        gemm = partial(peers.deep_gemm().fp8_gemm_nt, _pair(source), matrix[:2], out)
         peer = Peer("DeepGEMM", gemm, error(lambda: (gemm(), out)[1]))
     floor = _floor(matrix, 1, tokens)
     return timed(f"{kind}_fp8_linear", f"{name}-{tokens}", call, floor, error(call), peer)
 
 
-def _by_block(x: Rounded) -> tuple[Tensor, Tensor]:
-    """With each block's scales together, or DeepGEMM would transpose them itself."""
-    return x.values, x.scales.T.contiguous().T
+def _pair(x: Rounded) -> tuple[Tensor, Tensor]:
+    return x.values, x.scales
 
 
 def _beside_bf16(ours: Kernels, kind: str, tokens: int) -> Row:
@@ -140,7 +139,7 @@ def _bound(
     x, experts, weights = routed
     given: Activations = x
     if block := rounding(backend, gate_up):  # as the norm before a MoE leaves it
-        given = replace(rounded(x, block, E4M3, by_block=True), plain=x)
+        given = replace(rounded(x, block, E4M3), plain=x)
     return partial(quantised_experts.on(backend), given, experts, weights, gate_up, down, None)
 
 
@@ -185,7 +184,7 @@ def _deep_gemm_experts(
     owners = chosen.new_full((len(chosen) + int(padding.sum()),), -1).index_put_((rows,), chosen)
     out, products = x.new_zeros(len(owners), hidden).index_put_((rows,), x[order // ACTIVE]), []
     for stack, gated in zip(stacks, (False, True), strict=True):
-        source = _by_block(rounded(out, 128, E4M3, gated=gated))
+        source = _pair(rounded(out, 128, E4M3, gated=gated))
         out = x.new_zeros(len(owners), stack.shape[1])
         product = peers.deep_gemm().m_grouped_fp8_gemm_nt_contiguous
         products.append(partial(product, source, stack[:2], out, owners))

@@ -24,7 +24,7 @@ class Rounded:
     """[T, K] activations in e4m3, with a scale for each token and block of columns."""
 
     values: Tensor
-    scales: Tensor  # [T, blocks] fp32
+    scales: Tensor  # [T, blocks] fp32; for Hopper's products, each block's lie together
     plain: Tensor | None = None  # before rounding; a norm keeps that for its other readers
 
     @classmethod
@@ -35,13 +35,14 @@ class Rounded:
         block: int,
         e4m3: torch.dtype = E4M3,
         keep: bool = False,
-        by_block: bool = False,
+        by_block: bool = True,
     ) -> "Rounded":
         """For as many tokens as `like` has. With `keep`, that is `plain`."""
         tokens, blocks = len(like), -(-columns // block)
-        scales = like.new_empty(tokens, blocks, dtype=torch.float32)
-        if by_block:
+        if by_block:  # each starts on 16 bytes
             scales = like.new_empty(blocks, tokens + -tokens % 4, dtype=torch.float32).T[:tokens]
+        else:
+            scales = like.new_empty(tokens, blocks, dtype=torch.float32)
         return cls(like.new_empty(len(like), columns, dtype=e4m3), scales, like if keep else None)
 
     @property
@@ -79,7 +80,8 @@ def join_heads(parts: Sequence[Activations]) -> Activations:
     block = last.shape[1] // last.scales.shape[1]
     runs = [*(rounded(plain(x).flatten(1), block, E4M3) for x in parts[:-1]), last]
     values = torch.cat([x.values.view(torch.uint8) for x in runs]).view(E4M3)
-    return Rounded(values, torch.cat([x.scales for x in runs]))
+    scales = Rounded.empty(values, last.scales.shape[1], 1).scales
+    return Rounded(values, scales.copy_(torch.cat([x.scales for x in runs])))
 
 
 @cache

@@ -29,7 +29,7 @@ def store_rounded(x, values_ptrs, scales_ptrs, inside, live):
 def _round(
     x_ptr, out_ptr, scales_ptr, x_stride, token_stride, block_stride,
     K: tl.constexpr, GATED: tl.constexpr,
-    LIMIT: tl.constexpr, SOFT_GATE: tl.constexpr, SOFT_UP: tl.constexpr,
+    LIMIT: tl.constexpr, GATE_LIMIT: tl.constexpr, SOFT_UP: tl.constexpr,
     GROUPS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     ACROSS: tl.constexpr = (K + SPAN - 1) // SPAN
@@ -40,7 +40,7 @@ def _round(
     x = tl.load(x_ptrs, inside, other=0.0).to(tl.float32)
     if GATED:
         up = tl.load(x_ptrs + K, inside, other=0.0).to(tl.float32)
-        x = activate(x, up, LIMIT, SOFT_GATE, SOFT_UP)
+        x = activate(x, up, LIMIT, GATE_LIMIT, SOFT_UP)
     scales_ptrs = scales_ptr + token * token_stride + groups * block_stride
     store_rounded(x, out_ptr + token * K + columns, scales_ptrs, inside, groups < ACROSS)
 
@@ -52,7 +52,7 @@ def rounded(
     *,
     gated: bool = False,
     limit: Limit = None,
-    by_block: bool = False,
+    by_block: bool = True,
 ) -> Rounded:
     """Of x, or of swiglu(x [T, 2 K]) if it is `gated`."""
     columns = x.shape[1] // 2 if gated else x.shape[1]

@@ -48,7 +48,7 @@ def test_every_dense_tiling_gives_the_same_bits(kernels, randn, device, kind):
     matrix, weight = random_matrix(kind, device, rows, columns)
     x, bias = randn(tokens, columns + 32)[:, 16:-16], randn(rows)
     x[1, 5] = torch.nan
-    source = triton_rounding.rounded(x, matrix.block[1], E4M3, by_block=True)
+    source = triton_rounding.rounded(x, matrix.block[1], E4M3)
     tilings = hopper_fp8.DENSE_TILINGS[:: 4 if (device.type, kind) == ("cpu", "rows") else 1]
     first, *others = (hopper_fp8.product(source, matrix, bias, tiling=t) for t in tilings)
     assert first[1].isnan().all()

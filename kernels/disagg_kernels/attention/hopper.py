@@ -27,7 +27,7 @@ Arguments = struct(
     maps="q keys shared_keys values",
     pointers="out lse starts counter rounded scales",
     ints="sequences slots heads group key_count q_head_stride key_head_stride value_head_stride "
-    "keeps",
+    "scales_stride keeps",
     floats="scale",
 )
 
@@ -80,7 +80,8 @@ def attend_chunks(
             tensor_map(q, TILE), *(tensor_map(x, TILE // cluster) for x in operands[1:]),
             *addresses(out, lse, starts, counter, *targets),
             count, slots, heads, heads // keys.shape[1], len(keys),
-            q.stride(1), keys.stride(1), values.stride(1), not (rounded and all(ends)),
+            q.stride(1), keys.stride(1), values.stride(1),
+            rounded.scales.stride(1) if rounded else 0, not (rounded and all(ends)),
             scale * math.log2(math.e),
         )  # fmt: skip
         grid = min(slots * heads, multiprocessors(q.device) // cluster) * cluster, 1, 1

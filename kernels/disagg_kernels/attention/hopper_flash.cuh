@@ -23,7 +23,7 @@ struct Arguments {
   u16* rounded;  // the output in e4m3, or null
   float* scales;
   int sequences, slots, heads, group, key_count, q_head_stride, key_head_stride, value_head_stride;
-  int keeps;  // whether `out` and `lse` are written
+  int scales_stride, keeps;  // whether `out` and `lse` are written
   float scale;  // for base 2
 };
 
@@ -193,7 +193,7 @@ DEVICE void store(const Arguments& a, const Work& work, const Softmax& softmax, 
     for (u32 pair : pairs) largest = max_keeping_nan(largest, max_keeping_nan(fabsf(low_bf16(pair)), fabsf(high_bf16(pair))));
     float scale = e4m3_scale(largest_of_four_lanes(largest)), inverse = reciprocal(scale);
     if (!live) continue;
-    a.scales[row] = scale;
+    a.scales[work.head * a.scales_stride + work.first + query_of(r)] = scale;
 #pragma unroll
     for (int j = 0; j < 16; j++) {
       a.rounded[row * VALUE_DIM / 2 + 4 * j + threadIdx.x % 4] = pack_e4m3(low_bf16(pairs[j]) * inverse, high_bf16(pairs[j]) * inverse);

@@ -15,7 +15,7 @@ STREAMS, CLUSTER, MOST_HIDDEN = 4, 8, 4096
 Arguments = struct(
     pointers="streams output old_write old_carry projection norm_weight base scale x write carry "
     "values scales",
-    ints="tokens rounds",
+    ints="tokens rounds scales_stride",
     floats="eps norm_eps",
 )
 
@@ -49,7 +49,7 @@ def hyper_read(
     arguments = Arguments(
         *addresses(streams, *(old or [None] * 3), projection, norm_weight, base, scale, x, *mixing),
         *addresses(*((both.values, both.scales) if both else (None, None))),
-        tokens, rounds, eps, norm_eps,
+        tokens, rounds, both.scales.stride(1) if both else 0, eps, norm_eps,
     )  # fmt: skip
     clusters = min(-(-tokens // CLUSTER), program.resident_clusters(x.device))
     program.launch(x.device, (max(clusters, 1) * CLUSTER, 1, 1), arguments)

@@ -19,7 +19,7 @@ struct Arguments {
   float *write, *carry;
   uint2* values;  // x in e4m3, or null
   float* scales;
-  int tokens, rounds;
+  int tokens, rounds, scales_stride;
   float eps, norm_eps;
 };
 
@@ -150,7 +150,7 @@ DEVICE void store_rounded(const Arguments& a, Shared& shared, const u32 (&pairs)
   float scale = e4m3_scale(largest), inverse = reciprocal(scale);
   auto pair = [&](int i) { return pack_e4m3(low_bf16(pairs[i]) * inverse, high_bf16(pairs[i]) * inverse); };
   a.values[(token * HIDDEN + channel) / 8] = {pair(0) | pair(1) << 16, pair(2) | pair(3) << 16};
-  if (channel % 128 == 0) a.scales[(token * HIDDEN + channel) / 128] = scale;
+  if (channel % 128 == 0) a.scales[channel / 128 * a.scales_stride + token] = scale;
 }
 
 // Turns the logits that were left in `write` and `carry` into their shares.

@@ -11,9 +11,9 @@ from disagg_kernels.triton_rounding import store_rounded
 BLOCK_T, BLOCK_V, BLOCK_K = 128, 128, 64
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "scales_stride"])
 def _expand(
-    latents_ptr, weights_ptr, values_ptr, scales_ptr, tokens, head_stride,
+    latents_ptr, weights_ptr, values_ptr, scales_ptr, tokens, scales_stride, head_stride,
     HEADS: tl.constexpr, RANK: tl.constexpr, DIM: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
@@ -31,7 +31,9 @@ def _expand(
     total = total.to(latents_ptr.dtype.element_ty).to(tl.float32)  # as when it is rounded apart
     blocks = rows * (HEADS * PARTS) + block
     values_ptrs = values_ptr + blocks[:, None] * BLOCK_V + lanes[None, :]
-    store_rounded(total, values_ptrs, scales_ptr + blocks, live[:, None], live)
+    store_rounded(
+        total, values_ptrs, scales_ptr + block * scales_stride + rows, live[:, None], live
+    )
 
 
 def expand_latents(latents: Tensor, weights: Tensor, rounding: int | None = None) -> Activations:
@@ -40,7 +42,7 @@ def expand_latents(latents: Tensor, weights: Tensor, rounding: int | None = None
         return reference.expand_latents(latents, weights)
     out = Rounded.empty(latents, heads * dim, BLOCK_V)
     _expand[(heads * dim // BLOCK_V, triton.cdiv(tokens, BLOCK_T))](
-        latents, weights, out.values, out.scales, tokens, weights.stride(0), heads, rank, dim,
-        BLOCK_T, BLOCK_V, BLOCK_K, num_warps=8, num_stages=3,
+        latents, weights, out.values, out.scales, tokens, out.scales.stride(1), weights.stride(0),
+        heads, rank, dim, BLOCK_T, BLOCK_V, BLOCK_K, num_warps=8, num_stages=3,
     )  # fmt: skip
     return out

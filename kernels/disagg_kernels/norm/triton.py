@@ -11,9 +11,9 @@ from disagg_kernels.triton_rounding import store_rounded
 BLOCK_ROWS = 16
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["scales_stride"])
 def _rms_norm(
-    x_ptr, addend_ptr, weight_ptr, out_ptr, values_ptr, scales_ptr, x_stride, eps,
+    x_ptr, addend_ptr, weight_ptr, out_ptr, values_ptr, scales_ptr, scales_stride, x_stride, eps,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
     SPAN: tl.constexpr,
 ):  # fmt: skip
@@ -35,7 +35,7 @@ def _rms_norm(
         stored = normed.to(out_ptr.dtype.element_ty).to(tl.float32).reshape(columns.shape)
         store_rounded(
             tl.where(columns < DIM, stored, 0.0), values_ptr + token * DIM + columns,
-            scales_ptr + token * ACROSS + blocks, columns < DIM, blocks < ACROSS,
+            scales_ptr + blocks * scales_stride + token, columns < DIM, blocks < ACROSS,
         )  # fmt: skip
 
 
@@ -45,10 +45,10 @@ def opened(gate, silu):
     return sigmoid(gate) * tl.where(silu != 0, gate, 1.0)
 
 
-@triton.jit(do_not_specialize=["row_count", "silu"])
+@triton.jit(do_not_specialize=["scales_stride", "row_count", "silu"])
 def _gated_norm(
-    x_ptr, gate_ptr, weight_ptr, values_ptr, scales_ptr, gate_stride, row_count, eps, silu,
-    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
+    x_ptr, gate_ptr, weight_ptr, values_ptr, scales_ptr, scales_stride, gate_stride, row_count, eps,
+    silu, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)  # token * HEADS + head
     valid = rows < row_count
@@ -64,7 +64,8 @@ def _gated_norm(
         store_tile(x_ptrs, out, valid, DIM)
     else:
         values_ptrs = values_ptr + rows.to(tl.int64)[:, None] * DIM + channels[None, :]
-        store_rounded(out.to(tl.float32), values_ptrs, scales_ptr + rows, valid[:, None], valid)
+        scales_ptrs = scales_ptr + rows % HEADS * scales_stride + rows // HEADS
+        store_rounded(out.to(tl.float32), values_ptrs, scales_ptrs, valid[:, None], valid)
 
 
 def rms_norm(
@@ -93,5 +94,5 @@ def gated_norm(
     return out or x
 
 
-def _targets(out: Rounded | None) -> tuple[Tensor | None, Tensor | None]:
-    return (out.values, out.scales) if out else (None, None)
+def _targets(out: Rounded | None) -> tuple[Tensor | None, Tensor | None, int]:
+    return (out.values, out.scales, out.scales.stride(1)) if out else (None, None, 0)

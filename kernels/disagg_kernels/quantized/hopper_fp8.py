@@ -9,6 +9,7 @@ from torch import Tensor
 from disagg_kernels.cuda_program import CudaProgram, TensorMap, addresses, struct, tensor_map
 from disagg_kernels.moe import Limit, hopper_activation
 from disagg_kernels.moe.hopper_sort import LAYOUT, ROW_MULTIPLE, SortedPairs
+from disagg_kernels.operation import require
 from disagg_kernels.quantized.matrix import Quantized
 from disagg_kernels.rounding import Rounded
 from disagg_kernels.triton_common import multiprocessors
@@ -18,7 +19,7 @@ DEPTH = 128  # the columns of a pipeline stage, and of a block of scales
 Arguments = struct(
     maps="x_map weights_map out_map",
     pointers="x x_scales weight_scales bias out out_scales sources bands counters",
-    ints="tokens rows steps scale_rows token_stride step_stride out_stride",
+    ints="tokens rows steps scale_rows scale_stride out_stride",
     floats="gate_limit up_limit",
 )
 
@@ -71,9 +72,7 @@ def gated_product(
 ) -> Rounded:
     """swiglu of the product in e4m3, with a scale for each 128 columns. With `pairs`, it has their
     rows, and x has the tokens."""
-    out = Rounded.empty(
-        pairs.sources if pairs else x.values, matrix.shape[-2] // 2, DEPTH, by_block=True
-    )
+    out = Rounded.empty(pairs.sources if pairs else x.values, matrix.shape[-2] // 2, DEPTH)
     _launch(x, matrix, None, pairs, out.values, out.scales, limit, tiling)
     return out
 
@@ -90,6 +89,7 @@ def _launch(
 ) -> None:
     values, scales, (rows, columns), device = x.values, x.scales, matrix.shape[-2:], out.device
     gated, row_scales = out_scales is not None, _has_row_scales(matrix)
+    require(scales.stride(0) == 1, "each block's scales must lie together")
     blocks = multiprocessors(device)
     kinds, limits = hopper_activation.activation(limit)
     block_scales = scales.shape[1] > 1 or not row_scales
@@ -108,7 +108,7 @@ def _launch(
         TensorMap() if gated else tensor_map(out, ROW_MULTIPLE),
         *addresses(values, scales, matrix.scales, bias, out, out_scales),
         *addresses(*(pairs[1:] if pairs else [None] * 3)),
-        len(values), rows, columns // DEPTH, matrix.block[0], *scales.stride(),
+        len(values), rows, columns // DEPTH, matrix.block[0], scales.stride(1),
         out_scales.stride(1) if out_scales is not None else 0, *limits,
     )  # fmt: skip
     _program(tiling, *traits).launch(device, (blocks, 1, 1), arguments)

@@ -27,7 +27,7 @@ struct Arguments {
   const int4* bands;
   int* counters;
   int tokens, rows, steps, scale_rows;  // an expert's rows, its columns / DEPTH, and a block's rows
-  int token_stride, step_stride, out_stride;  // of x_scales, and of the steps of out_scales
+  int scale_stride, out_stride;        // x_scales and out_scales are [steps, tokens]
   float gate_limit, up_limit;
 };
 
@@ -89,13 +89,11 @@ struct Copier {
       uint4& to = shared.x[stage][i / 4].unit(i % 4 * 16 + thread / 8, thread % 8);
       if (i < 4 * slices_of(tile)) copy_async(&to, from, gathered[i] >= 0);
     }
-    const float* scales = a.x_scales + step * a.step_stride;
+    const float* scales = a.x_scales + step * a.scale_stride;
     if (BLOCK_SCALES && GATHERS) {
-      copy_word_async(&shared.x_scales[stage][thread], scales + max(own, 0) * a.token_stride, own >= 0);
-    } else if (BLOCK_SCALES && a.token_stride == 1) {
-      if (4 * thread < tile.count) copy_async(&shared.x_scales[stage][4 * thread], scales + tile.first + 4 * thread, true);
-    } else if (BLOCK_SCALES) {
-      for (int token = thread; token < tile.count; token += COPIERS) copy_word_async(&shared.x_scales[stage][token], scales + (tile.first + token) * a.token_stride, true);
+      copy_word_async(&shared.x_scales[stage][thread], scales + max(own, 0), own >= 0);
+    } else if (BLOCK_SCALES && 4 * thread < tile.count) {
+      copy_async(&shared.x_scales[stage][4 * thread], scales + tile.first + 4 * thread, true);
     }
     if (!ROW_SCALES && thread < 2 * PARTS) copy_word_async(&shared.weight_scales[stage][thread], a.weight_scales + block * a.steps + step, true);
     arrive_after_copies(&shared.filled[stage]);

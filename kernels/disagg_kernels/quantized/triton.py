@@ -90,7 +90,7 @@ def quantised_experts(
 def _rounded(
     x: Tensor, matrix: Quantized, gated: bool = False, limit: Limit = None
 ) -> tuple[Tensor, Tensor | None]:
-    out = rounded(x, matrix.block[1], matrix.values.dtype, gated=gated, limit=limit)
+    out = rounded(x, matrix.block[1], matrix.values.dtype, gated=gated, limit=limit, by_block=False)
     return out.values, out.scales
 
 
