@@ -12,16 +12,16 @@ from disagg.planner.steps import Step
 
 # From the tables of docs/kernels.md.
 BANDWIDTH = 2.9e12
-PRODUCT_FLOPS = dict(plain=740e12, channel=1140e12, block=790e12, mxfp4=500e12)
-EXPERT_FLOPS = dict(plain=700e12, channel=1300e12, block=770e12, mxfp4=530e12)
-ATTENTION_FLOPS = 540e12
+PRODUCT_FLOPS = dict(plain=740e12, channel=1250e12, block=1150e12, mxfp4=700e12)
+EXPERT_FLOPS = dict(plain=700e12, channel=1300e12, block=1200e12, mxfp4=720e12)
+ATTENTION_FLOPS = 660e12
 # Seconds for one query and one row of the KV cache, without and with an 8-bit cache.
-SPARSE_ROW_SECONDS = 0.23e-9, 0.36e-9  # up to 64 heads
-INDEX_KEY_SECONDS = 18e-12, 13e-12  # 32 heads
-KDA_TOKEN_SECONDS, KDA_HEAD_SECONDS = 10e-9, 1.1e-9
+SPARSE_ROW_SECONDS = 0.23e-9, 0.25e-9  # up to 64 heads
+INDEX_KEY_SECONDS = 15e-12, 10e-12  # 32 heads
+KDA_TOKEN_SECONDS, KDA_HEAD_SECONDS = 15e-9, 0.6e-9
 # Fitted to the whole steps of docs/planning.md.
 LAUNCH_SECONDS = 3e-6  # what a kernel takes besides its bytes and operations
-HOST_SECONDS = 55e-6  # to launch one from Python, outside a CUDA graph
+HOST_SECONDS = 80e-6  # to launch one from Python, outside a CUDA graph
 EXPERT_TILE = 128  # rows; an expert's last tile is half empty
 PAIR_VECTORS = 5  # that each (token, expert) pair moves through memory
 

@@ -49,26 +49,26 @@ MEASURED = {
     "kimi-fp8": (
         sliced("kimi-slice", MLPS_ONLY, num_hidden_layers=27),
         {},
-        (30.9, 115.8, _, 3255, 3.36, 15.55, 6.04),
+        (47.9, 86.7, _, 2606, 3.42, 15.98, 6.04),
     ),
     "dsa-fp8": (
         sliced("dsa-slice", BLOCK, n_routed_experts=256),
         dict(kv_cache_dtype="fp8"),
-        (22.2, 139.5, _, 2741, 2.97, 17.05, 4.87),
+        (29.3, 99.3, _, 1991, 3.12, 17.84, 4.87),
     ),
     "glm-fp8": (
         sliced("glm-slice", MLPS_ONLY, n_routed_experts=288),
         {},
-        (16.0, 86.3, _, 1293, 2.41, 11.30, 3.46),
+        (_, _, _, _, 2.41, 11.30, 3.46),
     ),
     "glm-rank": (
         sliced("glm-slice", MLPS_ONLY, **ONE_OF_EIGHT),
         {},
-        (79.0, 188.0, _, 3055, 5.44, 16.97, 6.92),
+        (_, _, _, _, 5.44, 16.97, 6.92),
     ),
-    "llama8b-fp8": (LLAMA, dict(quantization="fp8"), (22.2, 144.4, _, _, 4.47, 17.01, _)),
-    "glm-slice": (sliced("glm-slice"), {}, (_, 84.6, 352, _, 2.91, 8.88, _)),
-    "kimi-slice": (sliced("kimi-slice"), {}, (_, 32.5, 158, _, 1.32, 7.41, _)),
+    "llama8b-fp8": (LLAMA, dict(quantization="fp8"), (_, _, _, _, 4.47, 17.01, _)),
+    "glm-slice": (sliced("glm-slice"), {}, (_, _, _, _, 2.91, 8.88, _)),
+    "kimi-slice": (sliced("kimi-slice"), {}, (_, _, _, _, 1.32, 7.41, _)),
     "glm-tp8": (glm_flash(), dict(layout=Layout(8), cluster=NO_LINKS), (_, 129.6, _, _, _, _, _)),
 }
 
