@@ -91,16 +91,19 @@ class CachePools:
             for p, tensor in zip(layout.parts, self.tensors, strict=True)
             for layer, view in zip(p.layers, tensor, strict=True)
         }
+        self._state_runs = np.array([  # of each layer of each part: slot 0's offset, and its bytes
+            (offset, p.unit_bytes)
+            for number, p in enumerate(layout.parts) if not p.part.paged
+            for offset in where.offsets(number, [0])[:, 0]
+        ])  # fmt: skip
 
     def of(self, part: CachePart, layer: int) -> Tensor:
         return self._views[part, layer]
 
     def copy_states(self, pairs: Sequence[tuple[int, int]]) -> None:
         """Copies the recurrent state of each pair's first slot or snapshot to its second."""
-        runs = []
-        for number, described in enumerate(self.layout.parts if pairs else ()):
-            if not described.part.paged:
-                ends = (self.map.offsets(number, end).ravel() for end in zip(*pairs, strict=True))
-                runs.append(Runs.equal(next(ends), next(ends), described.unit_bytes))
-        if runs:
-            copy_runs(Runs.join(runs), self.memory.data_ptr(), self.memory.data_ptr(), self.device)
+        if pairs and len(self._state_runs):
+            firsts, sizes = self._state_runs.T
+            sources, targets = (firsts + np.array(pairs).T[..., None] * sizes).reshape(2, -1)
+            runs, base = Runs(sources, targets, np.tile(sizes, len(pairs))), self.memory.data_ptr()
+            copy_runs(runs, base, base, self.device)
