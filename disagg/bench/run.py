@@ -4,16 +4,19 @@ import asyncio
 import importlib.util
 import math
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 
 from disagg.bench.advice import advise, read_counters
-from disagg.bench.load import Load, Timing, Workload
+from disagg.bench.backends import Backend, Model
+from disagg.bench.load import Load, Timing
+from disagg.bench.replay import TraceLoad
 from disagg.bench.summary import Targets, summarise
-from disagg.client import AsyncClient, RequestError
 from disagg.common.errors import DisaggError
 from disagg.common.settings_base import flag
 
@@ -21,24 +24,19 @@ _PLOT_SUFFIXES = ".png", ".svg", ".pdf"
 
 
 def run_benchmark(
-    connect: Callable[[], AsyncClient],
+    connect: Callable[[], AbstractAsyncContextManager[Backend]],
     address: str,
     read_metrics: Callable[[], str] | None,
-    workload: Workload,
+    make_load: Callable[[Backend, Model], Load | TraceLoad],
+    vocab_size: int | None,
     targets: Targets,
     target_rate: float | None,
 ) -> tuple[list[Timing], dict[str, Any]]:
     """Returns each request's timing, and the figures. Sizing advice needs `read_metrics`."""
-    rates = dict(rate=workload.rate, target_rate=target_rate)
-    for name, value in (rates | targets._asdict()).items():
-        if value is not None and (not value > 0 or (name in rates and value == math.inf)):
-            raise DisaggError(f"{flag(name)} must be a positive number, not {value}")
-    if workload.shared_prefix > workload.input_tokens:
-        raise DisaggError("--shared-prefix is part of --input-tokens, so it cannot be longer")
     before = read_counters(read_metrics()) if read_metrics else {}
-    timings, seconds = asyncio.run(_send(connect, address, workload))
-    figures = summarise(timings, seconds, targets)
-    figures["advice"] = "it needs the gateway's HTTP address as --address"
+    load, timings, seconds = asyncio.run(_send(connect, address, make_load, vocab_size))
+    figures = summarise(timings, seconds, targets) | load.figures()
+    figures["advice"] = "it needs the gateway's HTTP address as --http-address"
     if read_metrics:
         try:
             after, rate = read_counters(read_metrics()), target_rate or figures["requests_per_s"]
@@ -46,6 +44,12 @@ def run_benchmark(
         except DisaggError as error:
             figures["advice"] = str(error)
     return timings, figures
+
+
+def check_positive(finite: bool, **values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and (not value > 0 or (finite and value == math.inf)):
+            raise DisaggError(f"{flag(name)} must be a positive number, not {value}")
 
 
 def check_outputs(json_file: Path | None, plot: Path | None) -> None:
@@ -60,21 +64,18 @@ def check_outputs(json_file: Path | None, plot: Path | None) -> None:
 
 
 async def _send(
-    connect: Callable[[], AsyncClient], address: str, workload: Workload
-) -> tuple[list[Timing], float]:
-    try:
-        client = connect()
-    except (OSError, ValueError) as error:
-        raise DisaggError(str(error)) from None
-    async with client:
+    connect: Callable[[], AbstractAsyncContextManager[Backend]],
+    address: str,
+    make_load: Callable[[Backend, Model], Load | TraceLoad],
+    vocab_size: int | None,
+) -> tuple[Load | TraceLoad, list[Timing], float]:
+    async with connect() as backend:
         try:
-            model = await client.model_info()
-        except RequestError as error:
+            model = await backend.model()
+        except DisaggError as error:
             raise DisaggError(f"{address}: {error}") from None
-        if workload.longest > (limit := model.max_model_len):
-            raise DisaggError(f"a conversation has {workload.longest} tokens, but {limit} fit")
+        load = make_load(backend, model._replace(vocab_size=vocab_size or model.vocab_size))
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
-            task = progress.add_task(model.name, total=workload.conversations * workload.turns)
-            load = Load(client, workload, model.vocab_size, lambda n: progress.advance(task, n))
-            return await load.run()
+            task = progress.add_task(escape(model.name), total=load.requests)
+            return load, *await load.run(lambda count: progress.advance(task, count))

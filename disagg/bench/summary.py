@@ -21,15 +21,20 @@ def summarise(timings: Sequence[Timing], seconds: float, targets: Targets) -> di
     done = [timing for timing in timings if not timing.error]
     good = [timing for timing in done if _is_good(timing, targets)]
     later = [first_token_ms(timing) for timing in done if timing.turn]
+    prompt_tokens = sum(timing.prompt_tokens for timing in done)
+    # A server may leave out a count of 0.
+    told = [timing.cached_tokens for timing in done if timing.cached_tokens is not None]
     return {
         "seconds": seconds,
         "completed": len(done),
         "errors": dict(Counter(timing.error for timing in timings if timing.error)),
         "requests_per_s": len(done) / seconds,
         "good_requests_per_s": len(good) / seconds,
-        "input_tokens_per_s": sum(timing.prompt_tokens for timing in done) / seconds,
+        "input_tokens_per_s": prompt_tokens / seconds,
         "output_tokens_per_s": sum(len(timing.arrivals) for timing in done) / seconds,
-        "cached_tokens": sum(timing.cached_tokens for timing in done),
+        "prompt_tokens": prompt_tokens,
+        "cached_tokens": sum(told) if told else None,
+        "computed_tokens": prompt_tokens - sum(told) if told else None,
         "latency_ms": {
             "first_token": _statistics([first_token_ms(timing) for timing in done]),
             "first_token_of_later_turns": _statistics(later),
@@ -37,7 +42,7 @@ def summarise(timings: Sequence[Timing], seconds: float, targets: Targets) -> di
             "request": _statistics([1e3 * (timing.arrivals[-1] - timing.sent) for timing in done]),
         },
         "stage_ms": {
-            stage: _statistics([1e3 * timing.stages.get(stage, 0) for timing in done])
+            stage: _statistics([1e3 * t.stages.get(stage, 0) for t in done if t.stages])
             for stage in STAGES
         },
     }

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from disagg.bench.advice import advise
+from disagg.bench.backends import GrpcBackend, Model
 from disagg.bench.load import Load, Timing, Workload
 from disagg.bench.summary import Targets, summarise
 from disagg.v1.inference_pb2 import GenerateResponse
@@ -16,6 +17,7 @@ from tests.support.fleet import local_fleet, on_a_loop
 from tests.support.service import disagg
 
 SMALL = dict(input_tokens=9, output_tokens=2, shared_prefix=4, turn_tokens=3, temperature=0, seed=1)
+MODEL = Model("echo", 1000, None)
 
 
 class Echo:
@@ -36,7 +38,7 @@ class Echo:
 @on_a_loop
 async def test_conversations_share_a_prefix_and_grow_by_turn():
     client, done = Echo(), []
-    await Load(client, Workload(5, 2, None, turns=2, **SMALL), 1000, done.append).run()
+    await Load(GrpcBackend(client), MODEL, Workload(5, 2, None, turns=2, **SMALL)).run(done.append)
     firsts, seconds = ([p for p in client.prompts if len(p) == n] for n in (9, 14))
     assert len({tuple(p[:4]) for p in firsts}) == 1 and len({tuple(p) for p in firsts}) == 5
     assert sorted(p[:11] for p in seconds) == sorted([*p, 7, 8] for p in firsts)
@@ -46,7 +48,7 @@ async def test_conversations_share_a_prefix_and_grow_by_turn():
 @on_a_loop
 async def test_arrivals_are_poisson_and_do_not_wait_for_replies():
     workload = Workload(1000, None, 5000.0, turns=1, **SMALL)
-    timings, _ = await Load(Echo(), workload, 1000, lambda count: None).run()
+    timings, _ = await Load(GrpcBackend(Echo()), MODEL, workload).run(lambda count: None)
     gaps = np.array([b.sent - a.sent for a, b in pairwise(timings)]) * 5000
     assert (gaps.mean(), gaps.std()) == pytest.approx((1, 1), abs=0.15)
 
@@ -113,6 +115,8 @@ async def test_the_command_against_a_gateway(checkpoint, tmp_path):
     [
         (["--rate", "nan"], "--rate must be a positive number"),
         (["--shared-prefix", 2000], "cannot be longer"),
+        (["--speedup", 2], "--speedup needs --trace"),
+        (["--trace", "a.json", "--input-tokens", 5], "--input-tokens does not go with --trace"),
         (["--json", "no/such/run.json"], "a folder that exists"),
     ],
 )
