@@ -23,6 +23,7 @@ from disagg.common.rpc import CallError
 from disagg.common.settings import EngineConfig, ServeConfig
 from disagg.common.settings_base import Group, about
 from disagg.common.spellings import accepted_names
+from disagg.engine.engine import Engine
 from disagg.engine.startup.builder import start_engine
 from disagg.gateway.api.errors import ApiError
 from disagg.gateway.api.openai.requests import BaseRequest, ChatRequest, CompletionRequest
@@ -66,6 +67,7 @@ class LLM:
         engine = start_engine(config, folder)[0]
         grammars = Grammars.load(config, folder, engine.runner.model.vocab_size)
         self._batches: Batches | None = Batches(engine, model_info, grammars)
+        self._engine: Engine | None = engine
         self._seeds = random.Random(config.seed)
 
     def generate(
@@ -114,7 +116,9 @@ class LLM:
     def close(self) -> None:
         """Frees the model and its KV cache."""
         self._thread.shutdown()
-        self._batches = None
+        if self._engine:
+            self._engine.close()
+        self._batches = self._engine = None
         gc.collect()  # the engine has cycles
         torch.cuda.empty_cache()
 
@@ -145,6 +149,8 @@ class LLM:
                 self._thread.submit(batches.run, entries, advance, cancelled).result()
             finally:
                 cancelled.set()
+                if self._engine:  # the disk tier's writes go on after the last reply
+                    self._thread.submit(self._engine.settle)
         return [_output(body, group, batches) for body, group in zip(bodies, groups, strict=True)]
 
     def _requests(

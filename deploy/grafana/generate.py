@@ -99,6 +99,11 @@ HOST_CACHE_HITS = " / ".join(
     rate("host_cache_rows_total", where, "worker")
     for where in (f'{DECODERS}, source="device"', DECODERS)
 )
+PREFIX_ROW = [
+    flow("Prefix hits by tier, in tokens", "short", "prefix_hit_tokens_total", "", "tier"),
+    flow("Prefix misses by reason, in tokens", "short", "prefix_miss_tokens_total", "", "reason"),
+    level("Prefix cache by tier", "bytes", "prefix_cache_bytes", "", "tier"),
+]
 
 DASHBOARDS = {
     "overview": [
@@ -114,6 +119,7 @@ DASHBOARDS = {
         BANDWIDTH,
         FAILURES,
         latency("Whole requests", "request_seconds"),
+        *PREFIX_ROW,
     ],
     "gateway": [
         stage("tokenize"),
@@ -129,6 +135,9 @@ DASHBOARDS = {
         BANDWIDTH,
         flow("Bandwidth by receiver", "Bps", "kv_transfer_bytes_total", DECODERS, "worker"),
         Panel("Bytes moved for each prompt token", "bytes", {"bytes": BYTES_A_TOKEN}),
+        flow(
+            "Copies of the prefix cache", "Bps", "prefix_copied_bytes_total", "", "tier, direction"
+        ),
         flow("Failed KV transfers", "ops", "kv_transfer_failures_total", "", "reason"),
         PROMPTS,
     ],
@@ -138,6 +147,9 @@ DASHBOARDS = {
         OUTPUT,
         *workers("decode"),
         flow("Preemptions", "ops", "preemptions_total", DECODERS, "worker"),
+        flow(
+            "Tokens recomputed after them", "short", "recomputed_tokens_total", DECODERS, "worker"
+        ),
         FAILURES,
         mean("Acceptance length of drafts", "short", "acceptance_length", DECODERS, "worker"),
         Panel("Host cache's hit rate", "percentunit", {legend("worker"): HOST_CACHE_HITS}),

@@ -47,3 +47,12 @@ def _fresh_are_ready(members: list[Member]) -> bool:
 
 def _ready(member: Member) -> bool:
     return member.state == WORKER_STATE_READY
+
+
+def heirs_of(fleet: Fleet, leaving: Member) -> list[str]:
+    """The addresses of the groups that take over a worker's cached conversations: those of its
+    role if there are any, and of those the ones that are not about to be replaced."""
+    ready = [m for m in fleet.workers if m.state == WORKER_STATE_READY and m.id != leaving.id]
+    ready = [m for m in ready if m.role == leaving.role] or ready
+    ready = [m for m in ready if not m.outdated] or ready
+    return [a for m in ready for a in (m.endpoint.address, *m.endpoint.group_addresses)]

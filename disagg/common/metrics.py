@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import chain
+from itertools import product
 from typing import Literal, TypeVar, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
@@ -12,6 +12,8 @@ STAGES = ("tokenize", "queue", "prefill", "transfer", "decode")
 OUTCOMES = ("stop", "length", "cancelled", "invalid", "refused", "error")
 WORKER_STATES = ("starting", "ready", "draining", "failed", "unreachable")
 ROW_SOURCES = ("device", "host")
+TIERS = ("device", "host", "disk")
+MISS_REASONS = ("new", "evicted", "no_snapshot", "slower", "damaged", "logprobs")
 Transport = Literal["grpc", "shm", "cuda_ipc"]
 TransferFailure = Literal["corrupt", "mismatch", "refused", "stalled", "unreachable"]
 
@@ -30,8 +32,8 @@ class _Metrics:
     def _add(self, kind: Callable[..., M], name: str, about: str, **labels: Sequence[str]) -> M:
         """Each label's values start at 0, since rate() misses a series that first appears at 1."""
         metric = kind(name, about, list(labels), namespace="disagg", registry=self.registry)
-        for value in chain(*labels.values()):
-            metric.labels(value)
+        for values in product(*labels.values()) if labels else ():
+            metric.labels(*values)
         return metric
 
 
@@ -76,6 +78,20 @@ class WorkerMetrics(_Metrics):
             Counter, "kv_transfer_failures_total", "KV transfers that failed.", reason=reasons
         )
         self.preemptions = add(Counter, "preemptions_total", "Requests that were preempted.")
+        self.recomputed = add(
+            Counter, "recomputed_tokens_total", "Tokens computed again after a preemption."
+        )
+        self.prefix_hits = add(
+            Counter, "prefix_hit_tokens_total", "Prompt tokens reused.", tier=(*TIERS, "peer")
+        )
+        self.prefix_misses = add(
+            Counter, "prefix_miss_tokens_total", "Prompt tokens computed.", reason=MISS_REASONS
+        )
+        self.prefix_bytes = add(Gauge, "prefix_cache_bytes", "Bytes cached, a rank.", tier=TIERS)
+        self.prefix_copies = add(
+            Counter, "prefix_copied_bytes_total", "Bytes stored in a tier or loaded, a rank.",
+            tier=(*TIERS[1:], "peer"), direction=("store", "load"),
+        )  # fmt: skip
         self.waiting = add(Gauge, "requests_waiting", "Requests in the queue.")
         self.running = add(Gauge, "requests_running", "Requests with KV cache.")
         self.cache_usage = add(Gauge, "cache_usage_ratio", "Share held by requests.", pool=())

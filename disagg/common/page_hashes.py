@@ -1,9 +1,16 @@
-"""Content hashes of a sequence's full pages, by which the prefix cache finds them."""
+"""Content hashes of a sequence's full pages, by which the prefix cache finds them.
+
+They name the disk tier's files, so they are part of that stored format.
+"""
 
 from collections.abc import Sequence
 from hashlib import sha256
 
 import numpy as np
+
+HASH_BYTES = 32
+# A shorter prefix is not worth the round trips of pulling it from a peer.
+LEAST_PEER_PAGES = 4
 
 
 def extend_hashes(
@@ -25,3 +32,12 @@ def extend_hashes(
         for start in range(0, len(content) - 4 * ahead, 4 * page_size):
             hashes.append(last := sha256(last + content[start : start + covered]).digest())
     return hashes
+
+
+def split_hashes(joined: bytes) -> list[bytes]:
+    return [joined[n : n + HASH_BYTES] for n in range(0, len(joined), HASH_BYTES)]
+
+
+def page_ids(hashes: Sequence[bytes]) -> list[int]:
+    """The short form by which gateways know pages. A collision could only misroute a request."""
+    return np.frombuffer(b"".join(hashes), "<u8")[:: HASH_BYTES // 8].tolist()

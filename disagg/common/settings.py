@@ -76,6 +76,7 @@ Count = Annotated[int, Field(ge=1)]
 Tokens = Annotated[
     Count | None, BeforeValidator(lambda v: None if v in ("auto", "-1", -1) else _with_suffix(v))
 ]
+Folder = Annotated[str, Field(min_length=1), AfterValidator(_absolute)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Strings = Annotated[
     tuple[str, ...],
@@ -147,6 +148,16 @@ class EngineConfig(_SharedConfig):
     state_checkpoints: NonNegativeInt | None = setting(
         None, Group.KV_CACHE, "Snapshots of recurrent state that each worker keeps for prefix "
         "caching.", shown_default="20% of the cache memory, up to 4096")
+    prefix_cache_host_gib: Annotated[float, Field(ge=0, le=1 << 20)] | None = setting(
+        None, Group.KV_CACHE, "Host memory on each rank for prefixes that leave the device, and "
+        "for preempted requests; 0 turns it off.", metavar="GIB", expected="a number, 0 or more",
+        shown_default="the ranks of a node share a third of its free memory")
+    prefix_cache_dir: Folder | None = setting(
+        None, Group.KV_CACHE, "A folder on each node's disk for cached prefixes, which then "
+        "survive a restart.", metavar="PATH")
+    prefix_cache_disk_gib: Annotated[float, Field(gt=0, le=1 << 20)] = setting(
+        64.0, Group.KV_CACHE, "The most that each rank keeps in --prefix-cache-dir.",
+        metavar="GIB", expected="a number above 0")
     kv_transport: Literal["auto", "grpc"] = setting(
         "auto", Group.KV_CACHE, "The KV transfer's transport; auto uses shared memory or CUDA IPC "
         "on one host, and gRPC otherwise.")
@@ -328,6 +339,10 @@ class ServeConfig(GatewayConfig, EngineConfig):
     def __post_init__(self) -> None:
         if self.pools and not self.ray_address:
             raise ConfigError("--pools needs --ray-address: a private Ray has one node")
+        if self.prefix_cache_dir and self.no_prefix_cache:
+            raise ConfigError("--prefix-cache-dir cannot be used with --no-prefix-cache")
+        if self.prefix_cache_dir and self.prefix_cache_host_gib == 0:
+            raise ConfigError("--prefix-cache-dir needs --prefix-cache-host-gib above 0")
         if self.pool_nodes and not self.pools:
             raise ConfigError("--pool-nodes needs --pools")
         for role in ROLES:

@@ -78,7 +78,8 @@ IGNORED = [
          "a request's KV cache is not divided by position; --data-parallel gives more room"),
     Rule("--kv-transfer-config X",
          "one `disagg serve --prefill N --decode M` runs both roles, with no connector or proxy"),
-    Rule("--swap-space X", "a preempted request is recomputed"),
+    Rule("--swap-space X --kv-offloading-size X --kv-offloading-backend X",
+         "prefixes and preempted requests go to host memory, which --prefix-cache-host-gib sizes"),
     Rule("--disable-hybrid-kv-cache-manager --mamba-cache-mode X --mamba-cache-dtype X "
          "--mamba-ssm-cache-dtype X --mamba-block-size X",
          "recurrent state is kept in float32; --state-checkpoints sizes its prefix cache"),

@@ -20,12 +20,19 @@ from disagg.engine.request import (
 )
 from disagg.engine.runner.driver import Driver
 from disagg.engine.runner.model_runner import Forward, ModelRunner, StepOutput
+from disagg.engine.runner.moves_in_flight import MovesInFlight
 from disagg.engine.sampling.bitmasks import Bitmasks
+from disagg.engine.scheduler.forecast import OutputForecast
 from disagg.engine.scheduler.scheduler import Scheduler
+from disagg.engine.scheduler.tiers import NO_TIERS, TierSizes
 from disagg.engine.statistics import Statistics
+from disagg.kv_cache.mover import Mover
+from disagg.kv_cache.moves import Move
 
 Events = list[tuple[Request, Event]]
 Plan = dict[Request, Work]
+
+_REPORT_SECONDS = 0.05
 
 
 class _InFlight(NamedTuple):
@@ -53,6 +60,7 @@ class Engine:
         max_model_len: int,
         prefix_cache: bool = False,
         group: ProcessGroup | None = None,
+        tiers: TierSizes = NO_TIERS,
     ) -> None:
         cache = runner.cache
         self.runner, self.chunk_size, self.max_model_len = runner, chunk_size, max_model_len
@@ -65,43 +73,69 @@ class Engine:
         if prefix_cache:
             whole = cache.layout.whole
             snapshots = cache.snapshots if whole.slot_bytes else None
-            scheduler.cache_prefixes(snapshots, whole.saved_from, runner.model.has_draft)
+            scheduler.cache_prefixes(snapshots, whole.saved_from, runner.model.has_draft, tiers)
+            runner.mover = runner.mover or Mover(cache, tiers.host_units)
+        scheduler.forecast = OutputForecast(recomputes=not any(tiers.host_units))
+        self._moves = MovesInFlight(runner, group.links if group and self.driver else [])
         self._statistics = Statistics(runner, scheduler)
         self.metrics = self._statistics.metrics
-        self._announced: deque[tuple[Plan, Padding]] = deque()  # not yet launched on this rank
+        # Steps not yet launched on this rank, each with the moves that follow it.
+        self._announced: deque[tuple[Plan, Padding, list[Move]]] = deque()
         self._in_flight: deque[_InFlight] = deque()  # oldest first
         self._imports = Events()  # admissions to report once `_steps_before_imports` are collected
-        self._steps_before_imports = 0
+        self._steps_before_imports, self._report_at = 0, 0.0
 
     def step(self) -> Iterator[Events]:
         """Runs one step, and yields events as they become known. If it yields nothing, the engine
         is idle until a request is added, resumed or removed, or it is woken."""
+        for outcome in self._moves.ended():
+            self.scheduler.finish_move(outcome)
         plan, admissions = self._schedule()
+        self._start_moves()
+        self._report_prefixes(idle=not plan)
         if plan or admissions:
             yield admissions
         self._sample_deferred()
         yield from self._collect(wait=False)  # what has finished need not wait for a launch
         busy = self._announce(plan)
         while len(self._announced) > self._steps_ahead(plan):
-            launched, padding = self._announced.popleft()
+            launched, padding, moves = self._announced.popleft()
             began, forward = time.perf_counter(), self._forward(launched, padding)
             yield from self._collect(wait=True)  # the last step's tokens, which bitmasks follow
-            yield self._sample(launched, forward, began)
+            events = self._sample(launched, forward, began)
+            self._moves.launch(moves)
+            yield events
         if not (busy and self.overlap):
             yield from self._collect(wait=True)
+        if not busy and self.moving and not self._moves.wake:
+            self._moves.wait()  # nobody would wake this engine, so it is not idle
+            yield []
+
+    @property
+    def moving(self) -> bool:
+        """Whether the prefix cache has copies to finish, which need further calls of `step`."""
+        return bool(self.scheduler.prefixes and self.scheduler.prefixes.tiers.moving)
+
+    def settle(self) -> None:
+        """Steps an engine that has no requests until its prefix cache has ended its copies."""
+        while self.moving:
+            list(self.step())
+
+    def close(self) -> None:
+        """Ends the copies in flight, and frees the disk tier's folder for another engine."""
+        if self.runner.mover:
+            self.runner.mover.close()
 
     def on_wake(self, wake: Callable[[], object]) -> None:
         """`wake` is called, from another thread, when an idle engine should step again."""
-        self.bitmasks.wake = wake
+        self.bitmasks.wake = self._moves.wake = wake
         if self.driver and self.driver.lockstep:
             self.driver.lockstep.wake = wake
 
     def _schedule(self) -> tuple[Plan, Events]:
-        preemptions, admissions = self.scheduler.preemptions, Events()
-        admitted, plan = self.scheduler.schedule()
-        self.metrics.preemptions.inc(self.scheduler.preemptions - preemptions)
+        (admitted, plan), admissions = self.scheduler.schedule(), Events()
         for r in admitted:
-            event = Admitted(tuple(r.pages), r.slot, r.computed, r.route is Route.IMPORT)
+            event = Admitted(tuple(r.pages), r.slot, r.cached, r.route is Route.IMPORT)
             (self._imports if event.importing else admissions).append((r, event))
         if self._imports:
             # An earlier step may still write to pages that were freed since, and are now theirs.
@@ -111,6 +145,23 @@ class Engine:
             self.scheduler.advance(request, work)
         return plan, admissions
 
+    def _start_moves(self) -> None:
+        """Starts the prefix cache's new copies. On each rank they follow the announced steps."""
+        if not (prefixes := self.scheduler.prefixes):
+            return
+        if moves := prefixes.tiers.take_moves():
+            self._moves.announce(moves)
+            if self._announced:
+                self._announced[-1][2].extend(moves)
+            else:
+                self._moves.launch(moves)
+
+    def _report_prefixes(self, idle: bool) -> None:
+        """Reports the prefix cache's changes. Under load that waits, so few steps pay for it."""
+        if self.scheduler.prefixes and ((now := time.monotonic()) > self._report_at or idle):
+            self._report_at = now + _REPORT_SECONDS
+            self.scheduler.prefixes.catalog.update()
+
     def _announce(self, plan: Plan) -> bool:
         """Starts the step on the other ranks. An empty plan is a step too, while another
         data-parallel group has work. Returns whether there is a step."""
@@ -118,7 +169,7 @@ class Engine:
         if self.driver:
             padding = self.driver.announce(list(plan.values()))
         if padding:
-            self._announced.append((plan, padding))
+            self._announced.append((plan, padding, []))
         return padding is not None
 
     def _steps_ahead(self, plan: Plan) -> int:
@@ -165,6 +216,9 @@ class Engine:
                 seconds = self._statistics.end_step(step.launched_at, only_decoded)
                 if only_decoded:
                     self.bitmasks.step_seconds = seconds
+                elif prefixes := self.scheduler.prefixes:
+                    chunks = (len(w.tokens) for w in step.plan.values() if not w.decoding)
+                    prefixes.tiers.speeds.record_prefill(sum(chunks), seconds)
             yield self._process(step, tokens)
         if self._imports and self._steps_before_imports <= 0:
             self._before_imports.synchronize()

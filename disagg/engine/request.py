@@ -70,11 +70,14 @@ class Request:
     salt: str = ""  # only requests with the same share a prefix
     # An import that finds at least this many of its tokens cached is computed here instead.
     local_from: int | None = None
+    borrowed_pages: int = 0  # of its prefix, which were just pulled from a peer
     grammar_state: GrammarState | None = None
     prompt_logprobs: PromptLogprobArrays | None = None  # complete after the first token
 
     # The scheduler's.
     computed: int = 0  # tokens whose cache exists
+    cached: int = 0  # of those, the ones that it found cached
+    preempted_at: int | None = None  # `computed` at its last preemption
     pending: int = 0  # tokens that have been drawn, but are not yet in `tokens`
     pages: list[int] = field(default_factory=list)
     slot: int = -1

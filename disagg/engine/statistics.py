@@ -3,16 +3,17 @@
 import time
 from functools import partial
 
-from disagg.common.metrics import ROW_SOURCES, WorkerMetrics
+from disagg.common.metrics import ROW_SOURCES
 from disagg.engine.runner.model_runner import ModelRunner
 from disagg.engine.scheduler.scheduler import Scheduler
+from disagg.engine.scheduler.tiers import Tier
 from disagg.kv_cache.shared_allocator import SharedAllocator
 
 
 class Statistics:
     def __init__(self, runner: ModelRunner, scheduler: Scheduler) -> None:
         self._runner, self._last_read, self._rows_counted = runner, 0.0, [0, 0]
-        self.metrics = metrics = WorkerMetrics()
+        self.metrics = metrics = scheduler.metrics
         metrics.waiting.set_function(lambda: len(scheduler.waiting))
         metrics.running.set_function(lambda: len(scheduler.admitted))
         usage, pages, slots = metrics.cache_usage, scheduler.pages, scheduler.slots
@@ -21,6 +22,10 @@ class Statistics:
         if prefixes := scheduler.prefixes:
             for name, pool in (("pages", pages), ("checkpoints", prefixes.snapshots)):
                 metrics.prefix_cache.labels(name).set_function(partial(_kept_share, pool))
+            for tier in Tier:
+                metrics.prefix_bytes.labels(tier.label).set_function(
+                    partial(prefixes.tiers.nbytes, tier)
+                )
 
     def end_step(self, launched_at: float, only_decoded: bool) -> float:
         """Records a step that was just collected. Returns its seconds, less any behind the last."""

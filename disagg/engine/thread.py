@@ -47,7 +47,7 @@ class StepThread:
 class EngineThread(StepThread):
     def __init__(self, engine: Engine, cpu_threads: int | None = None) -> None:
         self.engine = engine
-        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         engine.on_wake(lambda: self._commands.put(lambda: None))
         self._inboxes: dict[Request, asyncio.Queue[Event]] = {}
         self._held: dict[Request, list[Event]] = {}  # has those that have had a token
@@ -80,6 +80,10 @@ class EngineThread(StepThread):
 
     def resume(self, request: Request, computed: int, token: int | None) -> None:
         self._commands.put(lambda: self.engine.scheduler.resume(request, computed, token))
+
+    def call(self, command: Callable[[], object]) -> None:
+        """Runs `command` on the engine's thread, between steps."""
+        self._commands.put(command)
 
     def remove(self, request: Request) -> None:
         del self._inboxes[request]

@@ -88,7 +88,7 @@ def pending_copies(
     then read the rest from each other, as `siblings`. The recurrent state counts as the first page.
     """
     layout, copies = ours.layout, []
-    maps = _checked_maps(layout, location, manifest, siblings)
+    maps = _checked_maps(layout, location, manifest)
     pages = np.array(manifest.pages, np.int64), np.array(location.pages, np.int64)
     slots = np.array([manifest.slot]), np.array([location.slot])
     for pool, theirs in zip(manifest.pools, maps, strict=True):
@@ -123,7 +123,7 @@ def pending_copies(
 
 
 def _checked_maps(
-    layout: CacheLayout, location: CacheLocation, manifest: Manifest, siblings: bool
+    layout: CacheLayout, location: CacheLocation, manifest: Manifest
 ) -> list[PoolMap]:
     """The sender's pools, which together must hold every shard of every layer once."""
     wrong = TransferError("corrupt", "the manifest does not list this request's cache")
@@ -144,10 +144,12 @@ def _checked_maps(
             theirs = layout.on_another(shards, range(*stage))
         except ConfigError:
             raise wrong from None
-        apart = theirs.on_host if siblings else None  # a prefill worker has no host cache
+        if pool.host_part >= max(len(theirs.parts), 1):
+            raise wrong
+        apart = theirs.parts[pool.host_part] if pool.host_offset else None  # its host cache
         maps.append(PoolMap(theirs, pool.pages, pool.states, apart))
         if apart:
-            maps[-1].starts[theirs.parts.index(apart)] = pool.host_offset
+            maps[-1].starts[pool.host_part] = pool.host_offset
     last_page = np.asarray(manifest.pages).max(initial=0)
     if len(manifest.pages) != len(location.pages) or not all(
         last_page < m.pages and manifest.slot < m.states and m.nbytes < _MOST_BYTES for m in maps

@@ -1,4 +1,4 @@
-"""The decode worker's side of a KV transfer: one Prefill.Run call."""
+"""The receiver's side of a KV transfer: one call of Prefill.Run, or of Prefixes.Lend."""
 
 import asyncio
 import time
@@ -24,7 +24,7 @@ from disagg.v1.worker_pb2 import (
     ReceiveStart,
 )
 
-RUN = "/disagg.v1.Prefill/Run"
+RUN, LEND = "/disagg.v1.Prefill/Run", "/disagg.v1.Prefixes/Lend"
 _SLOWEST_CLOCK = 0.999  # ours, against the sender's
 RankReceivers = Callable[[ReceiveStart, OnMoved], list[RankReceiver]]
 
@@ -62,11 +62,30 @@ async def pull(
         call.cancel()
 
 
+async def first_token_only(
+    senders: Senders, address: str, request: PrefillRequest, on_taken: Callable[[], Awaitable[None]]
+) -> tuple[FirstToken, int]:
+    """Has a prompt prefilled, and leaves its KV cache there. Also returns the cached tokens."""
+    call = _Call(senders.channels.to(address), request)
+    try:
+        await call.write(request)
+        if await call.is_taken():
+            await on_taken()
+        cached_tokens = (await call.expect("manifest")).manifest.cached_tokens
+        while (event := await call.expect("ready", "first_token")).HasField("ready"):
+            pass
+        return event.first_token, cached_tokens
+    finally:
+        call.cancel()
+
+
 async def gather_replicas(
     senders: Senders, rank_receivers: RankReceivers, pools: Sequence[Pool], location: CacheLocation
 ) -> None:
     """After `pull`, each rank copies from its siblings the replicated pages that they pulled. This
     is a KV transfer like any other: it runs beside the steps, and never outlives its request."""
+    if senders.copier.cache.layout.ranks == 1:
+        return
     manifest = manifest_of(senders.copier.cache.layout, location, pools, 0)
     every_rank = _receivers(senders, rank_receivers, "", manifest, location, lambda *_: None)
     async with every_rank as receivers:
@@ -98,13 +117,19 @@ async def _receivers(
 
 class _Call:
     def __init__(self, channel: rpc.Channel, request: PrefillRequest) -> None:
-        self._call = channel.stream_stream(RUN, PrefillRequest.SerializeToString)()
+        method = LEND if request.page_hashes else RUN
+        self._call = channel.stream_stream(method, PrefillRequest.SerializeToString)()
         self._checksum, self.cancel = EventChecksum(request), self._call.cancel
 
     async def write(self, request: PrefillRequest) -> None:
         async with _translating():
             with suppress(asyncio.InvalidStateError):  # it has ended, and the next read says how
                 await self._call.write(request)
+
+    async def is_taken(self) -> bool:
+        """Whether the sender has queued the request. If not, the next read says why."""
+        async with _translating():
+            return rpc.ACCEPTED in await self._call.initial_metadata()
 
     async def expect(self, *kinds: str) -> PrefillEvent:
         event = await self._read()

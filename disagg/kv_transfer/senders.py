@@ -1,4 +1,4 @@
-"""A decode rank's open transports to prefill ranks, each kept for as long as its worker lives."""
+"""A rank's open transports to the ranks that it pulls from, each kept while its worker lives."""
 
 import asyncio
 import contextlib

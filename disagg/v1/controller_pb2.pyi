@@ -134,7 +134,7 @@ class Member(_message.Message):
     def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[_Union[WorkerState, str]] = ..., restarts: _Optional[int] = ..., progress: _Optional[float] = ..., error: _Optional[str] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., outdated: _Optional[bool] = ...) -> None: ...
 
 class Endpoint(_message.Message):
-    __slots__ = ("address", "pid", "max_model_len", "vocab_size", "chunk_size", "device", "dtype", "fingerprint", "page_size", "prefix_pages", "follower_pids", "group_addresses")
+    __slots__ = ("address", "pid", "max_model_len", "vocab_size", "chunk_size", "device", "dtype", "fingerprint", "page_size", "prefix_pages", "follower_pids", "group_addresses", "max_seqs", "has_state", "hash_ahead")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -154,6 +154,9 @@ class Endpoint(_message.Message):
     PREFIX_PAGES_FIELD_NUMBER: _ClassVar[int]
     FOLLOWER_PIDS_FIELD_NUMBER: _ClassVar[int]
     GROUP_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    MAX_SEQS_FIELD_NUMBER: _ClassVar[int]
+    HAS_STATE_FIELD_NUMBER: _ClassVar[int]
+    HASH_AHEAD_FIELD_NUMBER: _ClassVar[int]
     address: str
     pid: int
     max_model_len: int
@@ -166,4 +169,7 @@ class Endpoint(_message.Message):
     prefix_pages: int
     follower_pids: _containers.RepeatedScalarFieldContainer[int]
     group_addresses: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, address: _Optional[str] = ..., pid: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., chunk_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., page_size: _Optional[int] = ..., prefix_pages: _Optional[int] = ..., follower_pids: _Optional[_Iterable[int]] = ..., group_addresses: _Optional[_Iterable[str]] = ...) -> None: ...
+    max_seqs: int
+    has_state: bool
+    hash_ahead: int
+    def __init__(self, address: _Optional[str] = ..., pid: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., chunk_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., page_size: _Optional[int] = ..., prefix_pages: _Optional[int] = ..., follower_pids: _Optional[_Iterable[int]] = ..., group_addresses: _Optional[_Iterable[str]] = ..., max_seqs: _Optional[int] = ..., has_state: _Optional[bool] = ..., hash_ahead: _Optional[int] = ...) -> None: ...

@@ -72,18 +72,58 @@ class Job(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., cache_salt: _Optional[str] = ..., prompt_logprobs: _Optional[int] = ..., grammar: _Optional[str] = ..., min_tokens: _Optional[int] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
-    __slots__ = ("job", "prefill_address", "spare_prefill_address", "accepted_before", "prefill_cached_tokens")
+    __slots__ = ("job", "prefill_address", "spare_prefill_address", "accepted_before", "prefill_cached_tokens", "peer_address", "prefill_peer_address", "peer_cached_tokens")
     JOB_FIELD_NUMBER: _ClassVar[int]
     PREFILL_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     SPARE_PREFILL_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_BEFORE_FIELD_NUMBER: _ClassVar[int]
     PREFILL_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PEER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_PEER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PEER_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     job: Job
     prefill_address: str
     spare_prefill_address: str
     accepted_before: bool
     prefill_cached_tokens: int
-    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., prefill_address: _Optional[str] = ..., spare_prefill_address: _Optional[str] = ..., accepted_before: _Optional[bool] = ..., prefill_cached_tokens: _Optional[int] = ...) -> None: ...
+    peer_address: str
+    prefill_peer_address: str
+    peer_cached_tokens: int
+    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., prefill_address: _Optional[str] = ..., spare_prefill_address: _Optional[str] = ..., accepted_before: _Optional[bool] = ..., prefill_cached_tokens: _Optional[int] = ..., peer_address: _Optional[str] = ..., prefill_peer_address: _Optional[str] = ..., peer_cached_tokens: _Optional[int] = ...) -> None: ...
+
+class WatchPrefixesRequest(_message.Message):
+    __slots__ = ("most_pages",)
+    MOST_PAGES_FIELD_NUMBER: _ClassVar[int]
+    most_pages: int
+    def __init__(self, most_pages: _Optional[int] = ...) -> None: ...
+
+class PrefixChanges(_message.Message):
+    __slots__ = ("one_in", "stored_pages", "evicted_pages", "stored_snapshots", "evicted_snapshots")
+    ONE_IN_FIELD_NUMBER: _ClassVar[int]
+    STORED_PAGES_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_PAGES_FIELD_NUMBER: _ClassVar[int]
+    STORED_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    one_in: int
+    stored_pages: _containers.RepeatedScalarFieldContainer[int]
+    evicted_pages: _containers.RepeatedScalarFieldContainer[int]
+    stored_snapshots: _containers.RepeatedScalarFieldContainer[int]
+    evicted_snapshots: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, one_in: _Optional[int] = ..., stored_pages: _Optional[_Iterable[int]] = ..., evicted_pages: _Optional[_Iterable[int]] = ..., stored_snapshots: _Optional[_Iterable[int]] = ..., evicted_snapshots: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Prefix(_message.Message):
+    __slots__ = ("page_hashes", "address")
+    PAGE_HASHES_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    page_hashes: bytes
+    address: str
+    def __init__(self, page_hashes: _Optional[bytes] = ..., address: _Optional[str] = ...) -> None: ...
+
+class PrefixLength(_message.Message):
+    __slots__ = ("pages",)
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    pages: int
+    def __init__(self, pages: _Optional[int] = ...) -> None: ...
 
 class DecodeEvent(_message.Message):
     __slots__ = ("token_ids", "logprobs", "finish", "prefill_seconds", "transfer_seconds", "transferred_tokens", "cached_tokens", "prompt_logprobs")
@@ -106,7 +146,7 @@ class DecodeEvent(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprobs, _Mapping]]] = ..., finish: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., prefill_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ..., transferred_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Union[_inference_pb2.PromptLogprobs, _Mapping]] = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("job", "fingerprint", "have_pages")
+    __slots__ = ("job", "fingerprint", "have_pages", "peer_address", "page_hashes")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -117,10 +157,14 @@ class PrefillRequest(_message.Message):
     JOB_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     HAVE_PAGES_FIELD_NUMBER: _ClassVar[int]
+    PEER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PAGE_HASHES_FIELD_NUMBER: _ClassVar[int]
     job: Job
     fingerprint: _containers.ScalarMap[str, str]
     have_pages: int
-    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., have_pages: _Optional[int] = ...) -> None: ...
+    peer_address: str
+    page_hashes: bytes
+    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., have_pages: _Optional[int] = ..., peer_address: _Optional[str] = ..., page_hashes: _Optional[bytes] = ...) -> None: ...
 
 class PrefillEvent(_message.Message):
     __slots__ = ("manifest", "ready", "first_token", "checksum")
@@ -159,7 +203,7 @@ class ManifestPart(_message.Message):
     def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., row_bytes: _Optional[int] = ...) -> None: ...
 
 class Pool(_message.Message):
-    __slots__ = ("id", "pages", "states", "address", "boot_id", "file", "cuda", "shard", "shards", "first_layer", "end_layer", "host_offset")
+    __slots__ = ("id", "pages", "states", "address", "boot_id", "file", "cuda", "shard", "shards", "first_layer", "end_layer", "host_offset", "host_part")
     ID_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     STATES_FIELD_NUMBER: _ClassVar[int]
@@ -172,6 +216,7 @@ class Pool(_message.Message):
     FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
     END_LAYER_FIELD_NUMBER: _ClassVar[int]
     HOST_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    HOST_PART_FIELD_NUMBER: _ClassVar[int]
     id: bytes
     pages: int
     states: int
@@ -184,7 +229,8 @@ class Pool(_message.Message):
     first_layer: int
     end_layer: int
     host_offset: int
-    def __init__(self, id: _Optional[bytes] = ..., pages: _Optional[int] = ..., states: _Optional[int] = ..., address: _Optional[str] = ..., boot_id: _Optional[str] = ..., file: _Optional[_Union[MemoryFile, _Mapping]] = ..., cuda: _Optional[_Union[CudaIpc, _Mapping]] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., host_offset: _Optional[int] = ...) -> None: ...
+    host_part: int
+    def __init__(self, id: _Optional[bytes] = ..., pages: _Optional[int] = ..., states: _Optional[int] = ..., address: _Optional[str] = ..., boot_id: _Optional[str] = ..., file: _Optional[_Union[MemoryFile, _Mapping]] = ..., cuda: _Optional[_Union[CudaIpc, _Mapping]] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., host_offset: _Optional[int] = ..., host_part: _Optional[int] = ...) -> None: ...
 
 class MemoryFile(_message.Message):
     __slots__ = ("pid", "descriptor")

@@ -331,6 +331,214 @@ class Prefill:
             _registered_method=True)
 
 
+class PrefixesStub:
+    """A worker's prefix cache, in all of its tiers. Pages are named by their SHA-256 hashes.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Watch = channel.unary_stream(
+                '/disagg.v1.Prefixes/Watch',
+                request_serializer=disagg_dot_v1_dot_worker__pb2.WatchPrefixesRequest.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_worker__pb2.PrefixChanges.FromString,
+                _registered_method=True)
+        self.Find = channel.unary_unary(
+                '/disagg.v1.Prefixes/Find',
+                request_serializer=disagg_dot_v1_dot_worker__pb2.Prefix.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_worker__pb2.PrefixLength.FromString,
+                _registered_method=True)
+        self.Lend = channel.stream_stream(
+                '/disagg.v1.Prefixes/Lend',
+                request_serializer=disagg_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_worker__pb2.PrefillEvent.FromString,
+                _registered_method=True)
+        self.Adopt = channel.unary_unary(
+                '/disagg.v1.Prefixes/Adopt',
+                request_serializer=disagg_dot_v1_dot_worker__pb2.Prefix.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_worker__pb2.PrefixLength.FromString,
+                _registered_method=True)
+
+
+class PrefixesServicer:
+    """A worker's prefix cache, in all of its tiers. Pages are named by their SHA-256 hashes.
+    """
+
+    def Watch(self, request, context):
+        """What the cache has, and then each change. It ends when the worker has drained.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Find(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Lend(self, request_iterator, context):
+        """Like Prefill.Run, for the request's `page_hashes` and the state after them. Nothing is
+        computed: the first token only says that all is ready.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Adopt(self, request, context):
+        """Pulls the prefix from the draining worker at its address, and answers with the pages it moved.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_PrefixesServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=disagg_dot_v1_dot_worker__pb2.WatchPrefixesRequest.FromString,
+                    response_serializer=disagg_dot_v1_dot_worker__pb2.PrefixChanges.SerializeToString,
+            ),
+            'Find': grpc.unary_unary_rpc_method_handler(
+                    servicer.Find,
+                    request_deserializer=disagg_dot_v1_dot_worker__pb2.Prefix.FromString,
+                    response_serializer=disagg_dot_v1_dot_worker__pb2.PrefixLength.SerializeToString,
+            ),
+            'Lend': grpc.stream_stream_rpc_method_handler(
+                    servicer.Lend,
+                    request_deserializer=disagg_dot_v1_dot_worker__pb2.PrefillRequest.FromString,
+                    response_serializer=disagg_dot_v1_dot_worker__pb2.PrefillEvent.SerializeToString,
+            ),
+            'Adopt': grpc.unary_unary_rpc_method_handler(
+                    servicer.Adopt,
+                    request_deserializer=disagg_dot_v1_dot_worker__pb2.Prefix.FromString,
+                    response_serializer=disagg_dot_v1_dot_worker__pb2.PrefixLength.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'disagg.v1.Prefixes', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('disagg.v1.Prefixes', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Prefixes:
+    """A worker's prefix cache, in all of its tiers. Pages are named by their SHA-256 hashes.
+    """
+
+    @staticmethod
+    def Watch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/disagg.v1.Prefixes/Watch',
+            disagg_dot_v1_dot_worker__pb2.WatchPrefixesRequest.SerializeToString,
+            disagg_dot_v1_dot_worker__pb2.PrefixChanges.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Find(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/disagg.v1.Prefixes/Find',
+            disagg_dot_v1_dot_worker__pb2.Prefix.SerializeToString,
+            disagg_dot_v1_dot_worker__pb2.PrefixLength.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Lend(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/disagg.v1.Prefixes/Lend',
+            disagg_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
+            disagg_dot_v1_dot_worker__pb2.PrefillEvent.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Adopt(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/disagg.v1.Prefixes/Adopt',
+            disagg_dot_v1_dot_worker__pb2.Prefix.SerializeToString,
+            disagg_dot_v1_dot_worker__pb2.PrefixLength.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
 class MemoryStub:
     """For a receiver that cannot map the sender's pool. It has a port and threads of its own.
     """

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable
 
 import grpc
 
@@ -12,7 +13,7 @@ from disagg.common.rpc import ACCEPTED, CallError, aborting
 from disagg.engine.request import Admitted, Event, Failed, Request, Route, Sampled
 from disagg.kv_transfer.errors import TransferError
 from disagg.kv_transfer.manifest import CacheLocation
-from disagg.kv_transfer.pull import gather_replicas, pull
+from disagg.kv_transfer.pull import first_token_only, gather_replicas, pull
 from disagg.v1.inference_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
@@ -20,6 +21,7 @@ from disagg.v1.inference_pb2 import (
 )
 from disagg.v1.worker_pb2 import DecodeEvent, DecodeRequest, FirstToken, PrefillRequest
 from disagg.worker.jobs import Jobs, logprobs_of, prompt_logprobs_of
+from disagg.worker.peers import Peers
 from disagg.worker.rank import Rank
 from disagg.worker.rank_clients import RankClients
 
@@ -35,24 +37,38 @@ _FINISH = {
 
 
 class DecodeService:
-    def __init__(self, jobs: Jobs, rank: Rank, ranks: RankClients, local_below: int | str) -> None:
-        self._jobs, self._rank, self._rank_clients = jobs, rank, ranks
+    def __init__(
+        self, jobs: Jobs, rank: Rank, ranks: RankClients, peers: Peers, local_below: int | str
+    ) -> None:
+        self._jobs, self._rank, self._rank_clients, self._peers = jobs, rank, ranks, peers
         self._engine, self._local_below = jobs.thread.engine, local_below
         self._page_size = self._engine.runner.cache.layout.page_size
 
     async def Generate(self, message: DecodeRequest, context: grpc.aio.ServicerContext) -> None:
-        route = Route.IMPORT if message.prefill_address else Route.LOCAL
-        async with aborting(context):
-            grammar_state = await self._jobs.grammars.state_for(message.job)
-            job = self._jobs.open(
-                message.job,
-                route,
-                grammar_state,
-                message.accepted_before,
-                self._local_from(message),
-            )
-            with job as (request, inbox):
+        job, accepted = message.job, False
+
+        async def accept() -> None:
+            nonlocal accepted
+            if not accepted:
+                accepted = True
                 await context.send_initial_metadata([(ACCEPTED, "1")])
+
+        async with aborting(context):
+            if self._needs_no_slot(message):
+                if event := await self._relay(message, accept):
+                    await accept()
+                    return await context.write(event)
+                message.prefill_address = ""
+            route = Route.IMPORT if message.prefill_address else Route.LOCAL
+            grammar_state = await self._jobs.grammars.state_for(job)
+            admit, borrowed = message.accepted_before or accepted, 0
+            if self._borrows(message):
+                self._jobs.check(job, route, admit)
+                borrowed = await self._peers.borrow_for(job, message.peer_address)
+            local_from = self._local_from(message)
+            opened = self._jobs.open(job, route, grammar_state, admit, local_from, borrowed)
+            with opened as (request, inbox):
+                await accept()
                 admitted = await inbox.get()
                 assert isinstance(admitted, Admitted)
                 if not admitted.importing:
@@ -65,6 +81,48 @@ class DecodeService:
                 prefilling = admitted if first_token is None else None
                 await _stream(request, inbox, context, report, prefilling)
 
+    def _needs_no_slot(self, message: DecodeRequest) -> bool:
+        """Whether the prefill worker's token ends the request, and it is no quicker to run here."""
+        job = message.job
+        if not message.prefill_address or len(job.tokens) + 1 != job.prompt_length + job.max_tokens:
+            return False
+        scheduler = self._engine.scheduler
+        if self._jobs.thread.open_requests >= scheduler.slots.capacity or scheduler.waiting:
+            return True
+        return self._peers.cached_tokens(job) < self._local_from(message)
+
+    async def _relay(
+        self, message: DecodeRequest, on_taken: Callable[[], Awaitable[None]]
+    ) -> DecodeEvent | None:
+        """The only token of a request, from a prefill worker. None if none gave it."""
+        job = message.job
+        self._jobs.check(job, Route.IMPORT, accepted_before=True)  # it takes no place in our queue
+        self._jobs.relayed += 1
+        try:
+            for address in filter(None, (message.prefill_address, message.spare_prefill_address)):
+                try:
+                    asked = self._prefill_request(message, address, 0)
+                    token, cached = await first_token_only(
+                        self._rank.senders, address, asked, on_taken
+                    )
+                    event = self._first_event(token, cached)
+                except TransferError as error:
+                    self._note_failure(error, job.request_id, "trying elsewhere")
+                else:
+                    event.finish = _FINISH["stop" if token.id in job.stop_tokens else "length"]
+                    return event
+        finally:
+            self._jobs.relayed -= 1
+        return None
+
+    def _borrows(self, message: DecodeRequest) -> bool:
+        """Whether to pull the peer's prefix here, and not through the prefill worker."""
+        if not (message.peer_address and message.prefill_address):
+            return bool(message.peer_address)
+        return bool(
+            message.prefill_peer_address
+        ) and message.peer_cached_tokens >= self._local_from(message)
+
     def _local_from(self, message: DecodeRequest) -> int:
         """The fewest cached tokens with which the rest of this prompt is computed here."""
         length = len(message.job.tokens)
@@ -74,6 +132,8 @@ class DecodeService:
         # step that spares work, or spare half the work.
         there = length - message.prefill_cached_tokens
         most_here = max(self._page_size, min(there - 1, self._engine.chunk_size), there // 2)
+        if message.prefill_peer_address:  # that worker can pull the prefix, and lacks little then
+            most_here = min(most_here, max(self._page_size, self._engine.chunk_size))
         return max(length - most_here, 1)
 
     async def _import(
@@ -86,53 +146,68 @@ class DecodeService:
         """Runs the KV transfer, forwarding the first token as soon as it arrives. Returns that
         token and a report, which counts no tokens if the transfer failed and the prompt must be
         prefilled here."""
-        metrics, report = self._engine.metrics, DecodeEvent()
+        report = DecodeEvent()
         first_token, first_token_at = None, 0.0
 
         async def forward(token: FirstToken, cached_tokens: int) -> None:
             nonlocal first_token, first_token_at
             if first_token is not None:
                 return  # a retry: the client has this token, and the cache does not depend on it
-            if token.id >= self._engine.runner.model.vocab_size:
-                raise TransferError("corrupt", "the first token is outside the vocabulary")
+            event = self._first_event(token, cached_tokens)
             first_token, first_token_at = token.id, time.perf_counter()
             report.finish = _FINISH[request.finish_after(token.id, request.output_length + 1)]
-            event = DecodeEvent(token_ids=[token.id], prefill_seconds=token.prefill_seconds)
-            event.cached_tokens = cached_tokens
-            if token.HasField("logprobs"):
-                event.logprobs.append(token.logprobs)
-            if token.HasField("prompt_logprobs"):
-                event.prompt_logprobs.CopyFrom(token.prompt_logprobs)
             await context.write(event)
 
         have, address = admitted.cached_tokens // self._page_size, message.prefill_address
         location = CacheLocation(admitted.pages[have:], admitted.slot, have)
-        asked = PrefillRequest(job=message.job, fingerprint=self._rank.fingerprint, have_pages=have)
         senders, rank_receivers = self._rank.senders, self._rank_clients.rank_receivers
         for may_retry in (True, False):
+            asked = self._prefill_request(message, address, have)
             try:
                 await pull(
                     senders, rank_receivers, address, asked, location, self._count_moved, forward
                 )
-                if (pools := self._rank_clients.pools) and not report.finish:
+                if not report.finish:
+                    pools = self._rank_clients.pools
                     await gather_replicas(senders, rank_receivers, pools, location)
                 report.transferred_tokens = len(request.tokens) - admitted.cached_tokens
                 break
             except TransferError as error:
-                metrics.transfer_failures.labels(error.reason).inc()
-                if error.reason == "mismatch":
-                    raise CallError(grpc.StatusCode.FAILED_PRECONDITION, str(error)) from None
                 # Damage says nothing against the sender; any other failure would only repeat.
                 again = address if error.reason == "corrupt" else ""
                 address = (message.spare_prefill_address or again) if may_retry else ""
                 plan = f"trying {address}" if address else "prefilling here"
-                about = fields(request_id=message.job.request_id, reason=error.reason)
-                log.warning("%s; %s", error, plan, extra=about)
+                self._note_failure(error, message.job.request_id, plan)
                 if not address or report.finish:
                     break
         if first_token is not None:
             report.transfer_seconds = time.perf_counter() - first_token_at
         return first_token, report
+
+    def _prefill_request(self, message: DecodeRequest, address: str, have: int) -> PrefillRequest:
+        peer = message.prefill_peer_address if address == message.prefill_address else ""
+        return PrefillRequest(
+            job=message.job, fingerprint=self._rank.fingerprint, have_pages=have, peer_address=peer
+        )
+
+    def _first_event(self, token: FirstToken, cached_tokens: int) -> DecodeEvent:
+        if token.id >= self._engine.runner.model.vocab_size:
+            raise TransferError("corrupt", "the first token is outside the vocabulary")
+        event = DecodeEvent(token_ids=[token.id], prefill_seconds=token.prefill_seconds)
+        event.cached_tokens = cached_tokens
+        if token.HasField("logprobs"):
+            event.logprobs.append(token.logprobs)
+        if token.HasField("prompt_logprobs"):
+            event.prompt_logprobs.CopyFrom(token.prompt_logprobs)
+        return event
+
+    def _note_failure(self, error: TransferError, request_id: str, plan: str) -> None:
+        """Counts and logs a failed KV transfer. Workers that differ fail the request."""
+        self._engine.metrics.transfer_failures.labels(error.reason).inc()
+        if error.reason == "mismatch":
+            raise CallError(grpc.StatusCode.FAILED_PRECONDITION, str(error)) from None
+        about = fields(request_id=request_id, reason=error.reason)
+        log.warning("%s; %s", error, plan, extra=about)
 
     def _count_moved(self, transport: Transport, count: int) -> None:
         self._engine.metrics.transfer_bytes.labels(transport).inc(count)

@@ -40,6 +40,7 @@ class Jobs:
     max_queue: int
     grammars: Grammars
     draining: bool = False
+    relayed: int = 0  # open jobs that only a prefill worker runs
     held_until: dict[Request, float] = field(default_factory=dict)  # by time.monotonic
 
     @contextmanager
@@ -50,14 +51,12 @@ class Jobs:
         grammar_state: GrammarState | None,
         accepted_before: bool = False,
         local_from: int | None = None,
+        borrowed_pages: int = 0,
     ) -> Iterator[tuple[Request, asyncio.Queue[Event]]]:
-        if self.draining:
-            raise CallError(grpc.StatusCode.UNAVAILABLE, "this worker is draining")
-        self._check(job, route)
-        if not accepted_before:
-            self._check_queue()
+        self.check(job, route, accepted_before)
         request = request_of(job, grammar_state, self.thread.engine.runner.model.vocab_size)
         request.route, request.local_from = route, local_from
+        request.borrowed_pages = borrowed_pages
         about = fields(request_id=job.request_id, route=route.name.lower(), tokens=len(job.tokens))
         request_log.info("request taken", extra=about)
         inbox = self.thread.add(request)
@@ -66,13 +65,21 @@ class Jobs:
         finally:
             self._remove(request, self.held_until.pop(request, 0))
 
+    def check(self, job: Job, route: Route, accepted_before: bool = False) -> None:
+        """Raises CallError if `open` would refuse the job."""
+        if self.draining:
+            raise CallError(grpc.StatusCode.UNAVAILABLE, "this worker is draining")
+        self._check_job(job, route)
+        if not accepted_before:
+            self._check_queue()
+
     def _remove(self, request: Request, when: float) -> None:
         if (left := when - time.monotonic()) > 0:  # asked again, since a timer may be early
             asyncio.get_running_loop().call_later(max(left, 0.001), self._remove, request, when)
         else:
             self.thread.remove(request)
 
-    def _check(self, job: Job, route: Route) -> None:
+    def _check_job(self, job: Job, route: Route) -> None:
         engine = self.thread.engine
         total = job.prompt_length + job.max_tokens
         if not 0 < job.prompt_length <= len(job.tokens) < total:
@@ -89,7 +96,7 @@ class Jobs:
         scheduler = self.thread.engine.scheduler
         # The scheduler's queue lags by a step, so the count of open calls bounds a burst.
         crowded = self.thread.open_requests >= scheduler.slots.capacity + self.max_queue
-        if crowded or len(scheduler.waiting) >= max(self.max_queue, 1):
+        if crowded or len(scheduler.waiting) - scheduler.passed_over >= max(self.max_queue, 1):
             message = f"the queue is full (--max-queue {self.max_queue})"
             raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
 

@@ -63,6 +63,8 @@ def load_rank(
         export = Export(mappable=maps)
     elif rendezvous and rendezvous.layout.tensor > 1:  # its siblings read replicated pages from it
         export = Export(mappable=not config.host_cache_gib)
+    elif not config.no_prefix_cache:  # its peers read cached prefixes
+        export = Export(mappable=maps and not config.host_cache_gib)
     options |= dict(
         decodes=role == "decode", allocate=export.allocate if export else private_memory
     )

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,16 @@ from disagg.worker.decode import DecodeService
 from disagg.worker.grammars import Grammars
 from disagg.worker.groups import GroupClients
 from disagg.worker.jobs import Jobs
+from disagg.worker.peers import Peers
 from disagg.worker.prefill import PrefillService
+from disagg.worker.prefixes import PrefixService
 from disagg.worker.rank import Rank, load_rank
 from disagg.worker.rank_clients import RankClients
 from disagg.worker.status import StatusService
 from disagg.worker.worker_rank import WorkerRank
 
 _FLUSH_SECONDS = 5.0
+_UINT32_MAX = (1 << 32) - 1
 
 
 class Worker:
@@ -38,16 +42,24 @@ class Worker:
         self._jobs = jobs = Jobs(self.thread, config.max_queue, grammars)
         self._rank_clients = RankClients(credentials, self.thread.abandon)
         self._groups = GroupClients(credentials, self.thread.abandon)
+        self._address = ""
+        self._handing_over: asyncio.Task[None] | None = None
         self.ended = self.thread.ended
         self._listener = rpc.Listener.internal(credentials)
         self._server = self._listener.server
         worker_pb2_grpc.add_WorkerServicer_to_server(
             StatusService(jobs, self._groups), self._server
         )
+        self._peers = peers = Peers(self.thread, rank, self._rank_clients)
+        self._prefixes = PrefixService(jobs, rank, self._rank_clients.pools, peers)
+        if rank.engine.scheduler.prefixes:
+            worker_pb2_grpc.add_PrefixesServicer_to_server(self._prefixes, self._server)
         if rank.role == "prefill":
-            PrefillService(jobs, rank.fingerprint, self._rank_clients.pools).add_to(self._server)
+            pools = self._rank_clients.pools
+            PrefillService(jobs, rank.fingerprint, pools, peers).add_to(self._server)
         else:
-            service = DecodeService(jobs, rank, self._rank_clients, config.local_prefill_below)
+            below = config.local_prefill_below
+            service = DecodeService(jobs, rank, self._rank_clients, peers, below)
             worker_pb2_grpc.add_DecodeServicer_to_server(service, self._server)
 
     @classmethod
@@ -73,6 +85,7 @@ class Worker:
         self.rank.listen(host)
         self._rank_clients.pools += filter(None, [self.rank.pool])
         address, group_addresses = await self._listener.start(host, port), list[str]()
+        self._address = address
         addresses, pids = zip(*await self.rank.introduce(address), strict=True)
         if group := self.rank.engine.group:
             await self._rank_clients.attend([addresses[rank] for rank in group.own_group[1:]])
@@ -80,6 +93,7 @@ class Worker:
                 group_addresses = list(addresses[:: group.layout.group_ranks][1:])
                 self._groups.attend(group_addresses)
         engine, model = self.thread.engine, self.thread.engine.runner.model
+        prefixes = engine.scheduler.prefixes
         return Endpoint(
             address=address,
             pid=os.getpid(),
@@ -92,22 +106,42 @@ class Worker:
             dtype=str(model.dtype).removeprefix("torch."),
             fingerprint=self.rank.fingerprint,
             page_size=engine.runner.cache.layout.page_size,
-            prefix_pages=engine.runner.cache.pages if engine.scheduler.prefixes else 0,
+            prefix_pages=min(prefixes.tiers.page_capacity, _UINT32_MAX) if prefixes else 0,
+            max_seqs=engine.scheduler.slots.capacity,
+            has_state=bool(engine.runner.cache.layout.whole.slot_bytes),
+            hash_ahead=prefixes.ahead if prefixes else 0,
         )
 
-    async def drain(self, seconds: float) -> None:
-        """Refuses new calls and waits for the open ones. Any that are left fail over."""
+    async def drain(self, seconds: float, heirs: Sequence[str] = ()) -> None:
+        """Refuses new calls and waits for the open ones. Any that are left fail over. In the time
+        that remains, it passes its latest conversations on to the workers at `heirs`."""
         self._jobs.draining = True
         self._groups.release()
         deadline = time.monotonic() + seconds
-        while self.thread.open_requests and time.monotonic() < deadline:
-            await asyncio.sleep(0.05)
+        await _until(lambda: not self._is_busy(), deadline)
+        if heirs:
+            # Ray's actor may be told to drain twice: by a signal, and then by the controller.
+            self._handing_over = self._handing_over or asyncio.create_task(
+                self._peers.hand_over(self._address, heirs, deadline - time.monotonic())
+            )
+            await asyncio.shield(self._handing_over)
+        await _until(lambda: not self.thread.engine.moving, deadline)  # the disk tier's writes
+        self._prefixes.feed.close()
         # A call that has ended here may still have messages on their way.
-        await self._server.stop(None if self.thread.open_requests else _FLUSH_SECONDS)
+        await self._server.stop(None if self._is_busy() else _FLUSH_SECONDS)
+
+    def _is_busy(self) -> bool:
+        return bool(self.thread.open_requests or self._jobs.relayed)
 
     async def stop(self) -> None:
         await self._server.stop(None)
         await self.rank.stop()
         await self.thread.stop()
+        await asyncio.to_thread(self.thread.engine.close)
         await self._rank_clients.close()
         await self._groups.close()
+
+
+async def _until(condition: Callable[[], bool], deadline: float) -> None:
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)

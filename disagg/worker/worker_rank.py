@@ -34,6 +34,7 @@ class WorkerRank(StepThread):
         await asyncio.to_thread(self._thread.join)
         await self._listener.server.stop(None)
         await self.rank.stop()
+        await asyncio.to_thread(self.rank.engine.close)
 
     async def Attend(self, request: AttendRequest, context: grpc.aio.ServicerContext) -> None:
         try:

@@ -5,12 +5,12 @@ import random
 import pytest
 
 from disagg.cluster.autoscaling import Autoscaler, decode_load, prefill_load
-from disagg.cluster.resizing import Add, next_move
+from disagg.cluster.resizing import Add, heirs_of, next_move
 from disagg.common.settings import ROLES
 from disagg.v1.controller_pb2 import WORKER_STATE_DRAINING as DRAINING
 from disagg.v1.controller_pb2 import WORKER_STATE_READY as READY
 from disagg.v1.controller_pb2 import WORKER_STATE_STARTING as STARTING
-from disagg.v1.controller_pb2 import Fleet
+from disagg.v1.controller_pb2 import Fleet, Member
 from disagg.v1.worker_pb2 import WorkerStatus
 
 
@@ -125,3 +125,20 @@ def test_loads():
 def test_autoscaling(loads, workers, least, advice):
     scaler = Autoscaler(most=3, window=3)
     assert [scaler.advise(load, workers, least) for load in loads][-1] == advice
+
+
+def test_heirs_are_ready_workers_of_the_same_role_that_are_staying():
+    def member(name, **fields):
+        endpoint = dict(address=name, group_addresses=[f"{name}/1"] * (name == "decode-2"))
+        fields = dict(state=READY) | fields
+        return Member(id=name, role=name.partition("-")[0], endpoint=endpoint, **fields)
+
+    leaving = member("decode-0")
+    workers = [leaving, member("decode-3", state=DRAINING)]
+    for added, heirs in [
+        (member("prefill-0"), ["prefill-0"]),
+        (member("decode-1", outdated=True), ["decode-1"]),
+        (member("decode-2"), ["decode-2", "decode-2/1"]),
+    ]:
+        workers.append(added)
+        assert heirs_of(Fleet(workers=workers), leaving) == heirs

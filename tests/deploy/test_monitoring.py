@@ -72,6 +72,7 @@ def watched(drafting, tmp_path_factory):
         "--config.file=prometheus.yaml --storage.tsdb.path=data --web.listen-address=127.0.0.1:9090"
     )
     features = "--page-size", 16, "--speculative-tokens", 2, "--host-cache-gib", 1
+    features += "--prefix-cache-dir", folder / "prefixes"
     with (
         running(["prometheus", *flags.split()], folder / "log", cwd=folder),
         serving(drafting("glm5_next"), "--http-port", 8000, *features) as service,
@@ -129,7 +130,8 @@ def test_every_panel_has_data(watched):
             assert (found := values(query)) and all(map(math.isfinite, found)), query
             labels = ask("query", query=query)["result"][0]["metric"]
             assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= set(labels)
-            assert any(found) or re.search("waiting|running|usage|fail|error|preempt|migrat", query)
+            may_be_zero = "waiting|running|usage|fail|error|preempt|recomputed|migrat"
+            assert any(found) or re.search(may_be_zero, query)
 
 
 def test_alerts_read_series_that_exist_and_a_sound_fleet_fires_none(watched):

@@ -87,7 +87,7 @@ def test_only_equal_salts_share(checkpoint):
     "room", [dict(cache_tokens=5 * PAGE), dict(state_checkpoints=2)], ids=["pages", "checkpoints"]
 )
 def test_the_longest_unused_is_evicted(checkpoint, room):
-    pair = Pair(checkpoint("kimi_linear"), **room)
+    pair = Pair(checkpoint("kimi_linear"), prefix_cache_host_gib=0, **room)
     a, b, c = (prompt(35, seed=n) for n in range(3))
     assert [pair.cached(p)[0] for p in (a, b, a, c, a, b)] == [0, 0, 32, 0, 32, 0]
 

@@ -11,6 +11,7 @@ import transformers
 
 from disagg.common.errors import ConfigError, ModelError
 from disagg.engine.request import Sampled, SamplingParams
+from disagg.engine.scheduler.forecast import OutputForecast
 from tests.oracle import draft_layer, kimi_k3, tiny_models
 from tests.oracle.tiny_models import assert_matches, prompt
 from tests.support.engines import ids, make_engine, request, run
@@ -135,6 +136,7 @@ def test_a_mixed_load_gets_the_tokens_of_plain_decoding(drafting, family, settin
     stop = expected[3][20].id
     del expected[3][ids(expected[3]).index(stop) + 1 :]
     engine = make_engine(drafting(family), **common, **settings)
+    engine.scheduler.forecast = OutputForecast(recomputes=False)  # which admits too many
     assert_same(run(engine, load([stop]), stagger=2), expected)
     steps, tokens = acceptance(engine)
     assert tokens > 1.2 * steps
@@ -150,7 +152,7 @@ def test_a_follow_up_turn_goes_on_from_the_reply(drafting, device):
     run(engine, [first])
     assert acceptance(engine)[1] > 1.5 * acceptance(engine)[0]
     turn = request([*first.tokens, *prompt(5)])
-    assert engine.scheduler.prefixes.match(turn).usable == 3
+    assert engine.scheduler.prefixes.start_of(turn).match.usable == 3
     (reply,) = run(engine, [turn])
     assert_matches(oracle_of(folder).model, turn.tokens[:65], reply)
 
@@ -159,9 +161,9 @@ def test_a_page_is_not_reused_before_another_token(drafting):
     """Its last row in the draft layer depends on that token."""
     engine, tokens = make_engine(drafting("glm_moe_dsa"), speculative_tokens=1), prompt(40)
     run(engine, [request(tokens)])
-    match = engine.scheduler.prefixes.match
-    assert match(request([*tokens[:33], 1, 2])).usable == 2
-    assert match(request([*tokens[:32], tokens[32] ^ 1, 1, 2])).usable == 1
+    start_of = engine.scheduler.prefixes.start_of
+    assert start_of(request([*tokens[:33], 1, 2])).match.usable == 2
+    assert start_of(request([*tokens[:32], tokens[32] ^ 1, 1, 2])).match.usable == 1
 
 
 def test_the_longest_request_has_room_for_its_drafts(drafting):

@@ -84,4 +84,5 @@ async def test_requests_go_where_their_prefix_is_unless_it_is_busy(folder, ask):
         for tokens, usage in [(other, (48, 2)), (other, (48, 2)), (PROMPT, (64, 7))] * 2:
             assert await ask(fleet, tokens) == usage
         fleet.gateway.core.fleet.router.load.update(prefill=65, decode=1)
-        assert await ask(fleet, PROMPT) == (0, 71)
+        assert await ask(fleet, PROMPT) == (64, 0)  # pulled from the busy prefill worker
+        assert fleet.count("decode-2", "prefix_hit_tokens_total", tier="peer") == 64

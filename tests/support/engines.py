@@ -80,3 +80,15 @@ def run(engine, requests, stagger=0):
 
 def ids(tokens):
     return [token.id for token in tokens]
+
+
+def count(engine, series, **labels):
+    return engine.metrics.registry.get_sample_value(f"disagg_{series}", labels)
+
+
+def empty_the_device(engine):
+    """Evicts every cached page and snapshot of an idle engine, as other requests would."""
+    for pool in engine.scheduler.prefixes.tiers.device:
+        pool.reclaim(pool.capacity)
+        engine.settle()
+        pool.release(pool.take(pool.capacity))

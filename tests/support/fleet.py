@@ -28,7 +28,7 @@ from disagg.v1.worker_pb2_grpc import (
     add_WorkerServicer_to_server,
 )
 from disagg.worker.server import Worker
-from tests.support.engines import SMALL, before_forward, poison
+from tests.support.engines import SMALL, before_forward, count, poison
 from tests.support.tokenizer import END
 from tests.support.wire import Wire
 
@@ -202,6 +202,18 @@ class LocalFleet:
         registry = self.engine("decode").metrics.registry
         return registry.get_sample_value("disagg_kv_transfer_failures_total", {"reason": reason})
 
+    def count(self, name, series, **labels):
+        return sum(count(engine, series, **labels) for engine in self.groups(name))
+
+    async def add_gateway(self):
+        """Another gateway for the same workers, which knows nothing yet; and a client of it."""
+        config = ServeConfig(str(self.folder), **{"served_model_name": "tiny"} | self._settings)
+        gateway = Gateway(self.gateway.core.model_info, config, self.gateway.auth)
+        gateway.core.fleet.update(Fleet(workers=self.members.values()))
+        await gateway.listen()
+        self.cleanup.push_async_callback(gateway.stop)
+        return gateway, await self.cleanup.enter_async_context(AsyncClient(gateway.grpc_address))
+
     def idle(self):
         schedulers = [engine.scheduler for name in self.workers for engine in self.groups(name)]
         return not any(s.pages.in_use or s.slots.in_use or s.waiting for s in schedulers)
@@ -212,11 +224,13 @@ class LocalFleet:
 
 @contextlib.asynccontextmanager
 async def local_fleet(folder, prefill=None, decode=None, **settings):
-    """`prefill` and `decode` are settings of one role. Nothing may be left held at the end."""
+    """`prefill` and `decode` are settings of one role; with `prefill=False` there is no such
+    worker. Nothing may be left held at the end."""
     fleet = LocalFleet(folder, settings)
     async with fleet.cleanup as cleanup:
         try:
-            await fleet.start("prefill", **prefill or {})
+            if prefill is not False:
+                await fleet.start("prefill", **prefill or {})
             await fleet.start("decode", **decode or {})
             await fleet.gateway.listen()
             cleanup.push_async_callback(fleet.gateway.stop)

@@ -75,7 +75,8 @@ async def drain_fleet(seconds: float) -> None:
     """Drains the workers for sidecars' requests. The controller dies first, or would add more."""
     if (controller := find_actor(NAME)) is not None:
         ray.kill(controller)
-    drains = [actor.drain.remote(seconds) for actor in worker_actors().values() if is_placed(actor)]
+    placed = filter(is_placed, worker_actors().values())
+    drains = [actor.drain.remote(seconds, []) for actor in placed]
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(asyncio.gather(*drains, return_exceptions=True), seconds)
 

@@ -83,9 +83,9 @@ class RankActor:
         self._loaded = await load_rank(self._spec, self._folder, rendezvous=rendezvous)
         await self._loaded.listen(host)
 
-    async def drain(self, seconds: float) -> None:
+    async def drain(self, seconds: float, heirs: list[str]) -> None:
         """For the driver of a data-parallel group."""
-        await cast("Worker", self._loaded).drain(seconds)
+        await cast("Worker", self._loaded).drain(seconds, heirs)
 
 
 def _exit(ended: asyncio.Future[Exception | None]) -> None:

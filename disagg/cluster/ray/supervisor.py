@@ -18,6 +18,7 @@ from disagg.cluster.ray.fleet_state import FleetState
 from disagg.cluster.ray.nodes import full_folder, is_placed, restarts_of
 from disagg.cluster.ray.placement_groups import remove_group
 from disagg.cluster.ray.worker_actor import find_actor, worker_actor
+from disagg.cluster.resizing import heirs_of
 from disagg.cluster.spec import WorkerSpec
 from disagg.common import rpc
 from disagg.common.errors import one_line
@@ -63,7 +64,8 @@ class WorkerSupervisor:
             seconds = self._spec.config.drain_seconds
             with contextlib.suppress(ray.exceptions.RayError, TimeoutError):
                 if self.member.endpoint.address:
-                    await asyncio.wait_for(actor.drain.remote(seconds), seconds + KILL_SECONDS)
+                    drained = actor.drain.remote(seconds, heirs_of(self._state.fleet, self.member))
+                    await asyncio.wait_for(drained, seconds + KILL_SECONDS)
             ray.kill(actor)
         remove_group(self.member.id)
         while find_actor(self.member.id) is not None:  # the next worker may take its name
@@ -149,6 +151,7 @@ class WorkerSupervisor:
         member = self.member
         death = asyncio.create_task(_death_of(actor, member.endpoint.address))
         unresponsive = asyncio.create_task(self._watch_heartbeat(member.endpoint.address))
+        naming = asyncio.create_task(self._name_heirs(actor))
         try:
             await asyncio.wait([death, unresponsive], return_when=asyncio.FIRST_COMPLETED)
             cause = _DIED if death.done() else unresponsive.result()
@@ -163,7 +166,18 @@ class WorkerSupervisor:
         finally:
             death.cancel()
             unresponsive.cancel()
+            naming.cancel()
             self.status = WorkerStatus()
+
+    async def _name_heirs(self, actor: Any) -> None:
+        """Keeps the worker told of its peers, since a signal may drain it without us."""
+        told: list[str] = []
+        while True:
+            changed = self._state.changed
+            if (heirs := heirs_of(self._state.fleet, self.member)) != told:
+                with contextlib.suppress(ray.exceptions.RayError):
+                    await actor.name_heirs.remote(told := heirs)
+            await changed.wait()
 
     async def _watch_heartbeat(self, address: str) -> str:
         """Returns the reason, once the worker has died, frozen or hung. Its heartbeat may pause for

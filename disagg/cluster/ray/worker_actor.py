@@ -56,6 +56,7 @@ class WorkerActor:
         self._spec, self._progress, self._address = spec, 0.0, ""
         self._started: asyncio.Task[Endpoint] | None = None
         self._rank_actors: list[Any] = []
+        self._heirs: list[str] = []
 
     async def start(self) -> Endpoint | str:
         """Loads the worker, once. Returns its endpoint, or an error message."""
@@ -79,16 +80,21 @@ class WorkerActor:
         if address == self._address:
             await asyncio.Event().wait()
 
-    async def drain(self, seconds: float) -> None:
+    async def name_heirs(self, heirs: list[str]) -> None:
+        """The workers that get its cached conversations, should a signal drain it."""
+        self._heirs = heirs
+
+    async def drain(self, seconds: float, heirs: list[str]) -> None:
         if self._address:
             step = self._spec.config.layout(self._spec.role).group_ranks
-            others = (actor.drain.remote(seconds) for actor in self._rank_actors[step - 1 :: step])
-            await asyncio.gather(self._worker.drain(seconds), *others, return_exceptions=True)
+            others = (a.drain.remote(seconds, heirs) for a in self._rank_actors[step - 1 :: step])
+            own = self._worker.drain(seconds, heirs)
+            await asyncio.gather(own, *others, return_exceptions=True)
 
     def _on_sigterm(self) -> None:
         if not getattr(self, "_address", ""):
             os._exit(1)
-        draining = self.drain(self._spec.config.drain_seconds)
+        draining = self.drain(self._spec.config.drain_seconds, self._heirs)
         asyncio.run_coroutine_threadsafe(draining, self._loop).add_done_callback(
             lambda _: os._exit(1)
         )

@@ -16,6 +16,8 @@ from disagg.distributed.process_group import ProcessGroup
 from disagg.engine.plan import NO_PADDING, UNREAD, Decodes, Padding, Scoring, StepPlan, Work
 from disagg.engine.request import PromptLogprobArrays
 from disagg.engine.runner.model_runner import ModelRunner
+from disagg.engine.runner.moves_in_flight import MOVE, reporter
+from disagg.kv_cache.moves import Move
 
 _FIELDS = 15  # of a work's details, before its tokens and its new pages
 
@@ -131,8 +133,12 @@ class PlanDecoder:
 def run_worker_rank(runner: ModelRunner, group: ProcessGroup) -> None:
     """Runs the driver's steps until it stops. Only the driver samples."""
     (link,), decoder = group.links, PlanDecoder()
+    report = reporter(link)
     for message in _read_ahead(link) if group.layout.pipeline > 1 else _messages(link):
-        runner.launch(*decoder.decode(message))
+        if message.startswith(MOVE):
+            runner.move(Move.decode(message.removeprefix(MOVE)), report)
+        else:
+            runner.launch(*decoder.decode(message))
 
 
 def _messages(link: Connection) -> Iterator[bytes]:

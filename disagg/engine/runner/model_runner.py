@@ -1,6 +1,6 @@
 """The model runner: launches a step's forward pass and its sampling on one device."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ from disagg.engine.sampling.prompt_logprobs import Scores
 from disagg.engine.sampling.sampler import Sampler, Samples
 from disagg.engine.speculative.proposer import Proposer
 from disagg.engine.speculative.verifier import Accepted, Verifier, with_drafts
+from disagg.kv_cache.mover import Mover
+from disagg.kv_cache.moves import Move, Outcome
 from disagg.kv_cache.pools import CachePools
 from disagg.models.model import Model
 from disagg_kernels.batch import upload
@@ -62,6 +64,7 @@ class ModelRunner:
 
     def __init__(self, model: Model, cache: CachePools, drafts: int = 0) -> None:
         self.model, self.cache, self.drafts = model, cache, drafts
+        self.mover: Mover | None = None  # with a prefix cache
         self._sampler = Sampler(
             cache.slots * model.ranks.is_driver, model.vocab_size, model.device, model.pick_tokens
         )
@@ -127,6 +130,11 @@ class ModelRunner:
 
     def run(self, plan: StepPlan) -> list[Token | None]:
         return self.launch(plan).read()
+
+    def move(self, move: Move, done: Callable[[Outcome], None]) -> None:
+        """Starts copies between the prefix cache's tiers, behind all that has been launched."""
+        assert self.mover
+        self.mover.start(move, self.mark().synchronize, done)
 
     def mark(self) -> Marker:
         """A marker after all that has been launched so far."""

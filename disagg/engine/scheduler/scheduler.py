@@ -1,19 +1,26 @@
 """The scheduler: continuous batching, chunked prefill and preemption. Integers only, no tensors.
 
 A request holds its slot and pages from admission until it is removed or preempted. It shares the
-pages that it found in the prefix cache, and writes to none of those. One that is not runnable is in
-a KV transfer or has its sampling deferred, and is never preempted.
+pages that it found in the prefix cache, and writes to none of those. One that is not runnable is
+being loaded or transferred, or has its sampling deferred, and is never preempted.
 
 A step may be scheduled before the last one's tokens are known. Those tokens are *pending*.
 """
 
 from bisect import insort_left, insort_right
 from collections import deque
+from functools import partial
 from operator import attrgetter
 
+from disagg.common.metrics import WorkerMetrics
 from disagg.engine.plan import PENDING, Draw, Scoring, Work, draft_room
 from disagg.engine.request import Request, Route
-from disagg.engine.scheduler.prefix_cache import NO_MATCH, PrefixCache
+from disagg.engine.scheduler.forecast import OutputForecast
+from disagg.engine.scheduler.loans import Loan
+from disagg.engine.scheduler.lookup import NO_MATCH
+from disagg.engine.scheduler.prefix_cache import PrefixCache, Start
+from disagg.engine.scheduler.tiers import NO_TIERS, TierSizes
+from disagg.kv_cache.moves import Outcome
 from disagg.kv_cache.shared_allocator import SharedAllocator
 
 _PRIORITY = attrgetter("priority")
@@ -30,11 +37,22 @@ class Scheduler:
         self.waiting: deque[Request] = deque()  # by priority, then arrival
         self.admitted: dict[Request, None] = {}  # oldest first
         self.preemptions = 0
+        self.passed_over = 0  # of the waiting, those that wait only for another's prefix
+        self.metrics, self.forecast = WorkerMetrics(), OutputForecast(recomputes=False)
+        self._started: list[Request] = []  # admitted and loaded, but not yet reported
+        self._blocked: Request | None = None  # it did not fit, and nothing has been freed since
 
     def cache_prefixes(
-        self, snapshots: int | None, saved_from: int | None = None, reads_ahead: bool = False
+        self,
+        snapshots: int | None,
+        saved_from: int | None = None,
+        reads_ahead: bool = False,
+        tiers: TierSizes = NO_TIERS,
     ) -> None:
-        self.prefixes = PrefixCache(self.pages, self._page_size, snapshots, saved_from, reads_ahead)
+        self.prefixes = PrefixCache(
+            self.pages, self.slots, self._page_size, snapshots, saved_from, reads_ahead, tiers,
+            self.metrics,
+        )  # fmt: skip
 
     def add(self, request: Request) -> None:
         insort_right(self.waiting, request, key=_PRIORITY)
@@ -42,14 +60,28 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         if request in self.admitted:
             self._evict(request)
+            if request.output_length > 1:
+                self.forecast.record(request.output_length)
         elif request in self.waiting:
             self.waiting.remove(request)
-        request.pending = 0
+            if self.prefixes:
+                self.prefixes.drop_swap(request)
+        request.pending, self._blocked = 0, None
+
+    def finish_move(self, outcome: Outcome) -> None:
+        assert self.prefixes
+        self.prefixes.tiers.finish(outcome)
+        self._blocked = None
+
+    def end_loan(self, loan: Loan) -> None:
+        assert self.prefixes
+        self.prefixes.loans.end(loan)
+        self._blocked = None
 
     def resume(self, request: Request, computed: int, token: int | None) -> None:
         """Makes an imported request runnable, with KV cache for its first `computed` tokens. With
         none, it is admitted anew, since prefill cannot resume from the pages that it shares."""
-        request.route = Route.LOCAL
+        request.route, self._blocked = Route.LOCAL, None
         if not computed:
             self._requeue(request)
         else:
@@ -60,9 +92,13 @@ class Scheduler:
             request.tokens.append(token)
 
     def schedule(self) -> tuple[list[Request], dict[Request, Work]]:
-        """Returns the newly admitted requests, and the next step."""
-        stalled = self._grow()
-        admitted = self._admit()
+        """Returns the requests that are newly admitted and loaded, and the next step."""
+        stalled, offloading = self._grow()
+        if not offloading:  # or the pages that are being freed for a running request would go
+            if self.prefixes and self.prefixes.loans.waiting:
+                self.prefixes.loans.admit()
+            self._admit()
+        admitted, self._started = self._started, []
         stalled.update(request for request in admitted if self._pages_short(request))
         plan, prompts = {}, {}
         for request in self.admitted:
@@ -75,9 +111,12 @@ class Scheduler:
             else:
                 prompts[request] = length - request.computed
         shares = _share_chunk(prompts, self._chunk_size)
-        if self.prefixes:
-            shares = {r: self.prefixes.reach(r, count) for r, count in shares.items()}
-        plan.update((r, self._chunk(r, count)) for r, count in shares.items())
+        for request, share in shares.items():
+            count = self.prefixes.reach(request, share) if self.prefixes else share
+            if not (
+                self.prefixes and self.prefixes.awaits_snapshot(request, request.computed + count)
+            ):
+                plan[request] = self._chunk(request, count)
         return admitted, plan
 
     def advance(self, request: Request, work: Work) -> None:
@@ -101,60 +140,98 @@ class Scheduler:
             request.tokens.append(token)
             request.pending -= 1
 
-    def _grow(self) -> set[Request]:
-        """Allocates pages for the next tokens, and returns the requests that must wait for them.
-        A preemption's victim has the highest priority value, and is the youngest of those."""
+    def _grow(self) -> tuple[set[Request], bool]:
+        """Allocates pages for the next tokens. Returns the requests that must wait for them, and
+        whether any waits for an offload. A preemption's victim has the highest priority value, and
+        is the youngest of those."""
         room, size, stalled = draft_room(self._drafts), self._page_size, set()
+        promised = 0  # pages that are being offloaded for the stalled
         full = [r for r in self.admitted if len(r.tokens) + r.pending + room > len(r.pages) * size]
         for request in sorted(full, key=_PRIORITY):
             if not self._wants_a_step(request):  # it may just have been preempted
                 continue
-            while (short := self._pages_short(request)) > self.pages.free:
+            while (short := self._pages_short(request)) > self.pages.free - promised:
                 victim = max(filter(self._wants_a_step, reversed(self.admitted)), key=_PRIORITY)
                 if victim is request:
                     stalled.add(request)
                     break
                 self._preempt(victim)
             else:
-                request.pages += self.pages.take(short)
-        return stalled
+                if self.pages.reclaim(promised + short):
+                    request.pages += self.pages.take(short)
+                else:
+                    promised += short
+                    stalled.add(request)
+        return stalled, bool(promised)
 
-    def _admit(self) -> list[Request]:
-        """Admits in the queue's order, skipping requests whose prefix is being prefilled."""
-        admitted, passed_over, in_progress = [], [], None
-        while self.waiting and self.slots.free and not (request := self.waiting[0]).pending:
+    def _admit(self) -> None:
+        """Admits in the queue's order, skipping requests whose prefix is on its way."""
+        passed_over, in_progress = [], None
+        while self.waiting and self.slots.reclaim(1):
+            if (request := self.waiting[0]).pending or request is self._blocked:
+                break
             if self.prefixes and not request.scoring:
                 in_progress = self.prefixes.in_progress() if in_progress is None else in_progress
                 if self.prefixes.shares_prefix(request, in_progress):
                     passed_over.append(self.waiting.popleft())
                     continue
             if not self._allocate(request):
+                self._blocked = request
                 break
-            admitted.append(self.waiting.popleft())
+            self.waiting.popleft()
             in_progress = None
         self.waiting.extendleft(reversed(passed_over))
-        return admitted
+        self.passed_over = len(passed_over)
 
     def _allocate(self, request: Request) -> bool:
-        match = self.prefixes.match(request) if self.prefixes and not request.scoring else NO_MATCH
-        route, enough = request.route, request.local_from
-        cached = match.usable * self._page_size
-        if route is Route.IMPORT and enough is not None and cached >= enough:
-            route = Route.LOCAL
-        shared = match.pages if route is Route.IMPORT else match.pages[: match.usable]
-        needed = self._pages_short(request) - len(shared)
-        if needed + self.pages.count_idle(shared) > self.pages.free:
+        prefixes = self.prefixes
+        start = prefixes.start_of(request) if prefixes else Start(NO_MATCH, request.route, 0)
+        if start is None:
             return False
-        self.pages.hold(shared)
-        request.pages = shared + self.pages.take(needed)
+        request.computed = start.computed  # a swap resumes at a decode, which needs room for drafts
+        total, request.computed = self._pages_short(request), 0
+        needed = prefixes.lookup.pages_needed(start.match, total) if prefixes else total
+        if not self._leaves_room(request, self.pages.free - needed):
+            return False
+        pages = prefixes.lookup.claim(start.match, total) if prefixes else self.pages.take(total)
+        if pages is None:
+            return False
         (request.slot,) = self.slots.take(1)
-        request.route, request.computed = route, len(shared) * self._page_size
-        request.runnable = route is not Route.IMPORT
-        request.restore = match.snapshot if request.runnable else None
+        request.pages, request.computed, request.restore = pages, start.computed, None
         self.admitted[request] = None
-        if self.prefixes:
-            self.prefixes.admit(request, match)
+        if prefixes:
+            prefixes.admit(request, start, partial(self._start, request, start))
+        else:
+            self._start(request, start, True)
         return True
+
+    def _leaves_room(self, request: Request, spare: int) -> bool:
+        """Whether `spare` pages are enough for this request and the running ones to finish."""
+        size, forecast = self._page_size, self.forecast
+        if spare < 0 or not self.admitted:
+            return spare >= 0
+        if spare >= (len(self.admitted) + 1) * -(-forecast.tokens // size):
+            return True
+        # By priority: it need not leave room for those that it could preempt.
+        others = (r for r in self.admitted if r.priority <= request.priority)
+        lengths = [(len(r.tokens), forecast.remaining(r)) for r in (request, *others)]
+        return spare >= sum((now + more - 1) // size - (now - 1) // size for now, more in lengths)
+
+    def _start(self, request: Request, start: Start, loaded: bool) -> None:
+        """Lets an admitted request run, now that its cached prefix is on the device."""
+        if request not in self.admitted:
+            return
+        if not loaded:  # what was damaged is gone, so the next match is shorter
+            return self._requeue(request)
+        request.route, request.runnable = start.route, start.route is not Route.IMPORT
+        if request.preempted_at is None:
+            request.cached = start.computed
+            if self.prefixes and request.runnable:
+                self.prefixes.catalog.count(request, start.match)
+        else:
+            request.cached = min(request.cached, start.computed)
+            self.metrics.recomputed.inc(max(request.preempted_at - start.computed, 0))
+        self._started.append(request)
 
     def _decode(self, request: Request, number: int) -> Work:
         cached, save = request.computed, None
@@ -195,9 +272,13 @@ class Scheduler:
         return -(-length // self._page_size) - len(request.pages)
 
     def _preempt(self, request: Request) -> None:
-        """Frees a request's KV cache, which is recomputed when it is admitted again."""
+        """Frees a request's KV cache. What the host tier cannot keep is computed again."""
+        if self.prefixes:
+            self.prefixes.swap_out(request)
+        request.preempted_at = request.computed
         self._requeue(request)
         self.preemptions += 1
+        self.metrics.preemptions.inc()
 
     def _requeue(self, request: Request) -> None:
         self._evict(request)
@@ -205,6 +286,9 @@ class Scheduler:
 
     def _evict(self, request: Request) -> None:
         del self.admitted[request]
+        self._blocked = None
+        if request in self._started:
+            self._started.remove(request)
         if self.prefixes:
             self.prefixes.leave(request)
         self.pages.release(request.pages)

@@ -14,16 +14,17 @@ import torch
 from disagg.common import hub
 from disagg.common.errors import ConfigError
 from disagg.common.overlay import overlay
-from disagg.common.settings import EngineConfig
+from disagg.common.settings import EngineConfig, Role
 from disagg.distributed.process_group import ProcessGroup, Rendezvous
 from disagg.distributed.tensor_parallel import ONE_RANK
 from disagg.engine.engine import Engine
 from disagg.engine.runner.model_runner import ModelRunner
+from disagg.engine.scheduler.tiers import NO_TIERS
 from disagg.engine.startup.profiling import check_host_memory, measure_budget
 from disagg.engine.startup.sizing import MOST_SEQS, Sizes, size_cache
+from disagg.engine.startup.tiers import build_tiers
 from disagg.kv_cache.pools import Allocate, CachePools, private_memory
 from disagg.models.loader import LoadedModel, load_model
-from disagg.models.model import Model
 from disagg.models.weights_digest import one_rank
 from disagg_kernels.backends import BackendError, Kernels
 from disagg_kernels.checks import check_kernels
@@ -68,7 +69,7 @@ def start_engine(
         for line in kernels.describe() if not (rendezvous and rendezvous.rank) else ():
             log.info("kernels: %s", line)
         _check_kernels(kernels, config)
-        engine = _build_engine(loaded.model, config, gpu_share, decodes, allocate, group)
+        engine = _build_engine(loaded, document, config, gpu_share, decodes, allocate, group)
     except BackendError as error:
         raise ConfigError(str(error)) from None
     except torch.OutOfMemoryError as error:
@@ -96,13 +97,15 @@ def _check_kernels(kernels: Kernels, config: EngineConfig) -> None:
 
 
 def _build_engine(
-    model: Model,
+    loaded: LoadedModel,
+    document: Mapping[str, Any],
     config: EngineConfig,
     gpu_share: float,
     decodes: bool,
     allocate: Allocate,
     group: ProcessGroup | None,
 ) -> Engine:
+    model = loaded.model
     layout = model.cache_layout(config.page_size)
     chunk_size = config.chunk_size or CHUNK_SIZES[model.device.type]
     drafts = config.speculative_tokens if decodes else 0
@@ -120,6 +123,10 @@ def _build_engine(
     dtype = str(model.dtype).removeprefix("torch.")
     log.info("%s on %s; KV cache for %s, %s", dtype, model.device.type, held, size)
     runner = ModelRunner(model, cache, drafts)
+    tiers = NO_TIERS
+    if not config.no_prefix_cache:
+        role: Role = "decode" if decodes else "prefill"
+        runner.mover, tiers = build_tiers(config, loaded, document, cache, role, gpu_share, group)
     # The reference backend reads lengths on the host, so its steps cannot be replayed.
     graphs = not (config.enforce_eager or model.kernels.uses("reference"))
     if (
@@ -130,7 +137,7 @@ def _build_engine(
         runner.forward_pass.capture_graphs(max_model_len)
     # PyTorch keeps this block and cuts steps' tensors from it, so none has to ask the driver.
     torch.empty(step_bytes, dtype=torch.uint8, device=model.device)
-    return Engine(runner, chunk_size, max_model_len, not config.no_prefix_cache, group)
+    return Engine(runner, chunk_size, max_model_len, not config.no_prefix_cache, group, tiers)
 
 
 def model_settings(config: EngineConfig) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from disagg.common import rpc
 from disagg.common.logs import fields
 from disagg.gateway.completion import Completion
 from disagg.gateway.routing.admission import Admission
+from disagg.gateway.routing.prefix_router import NOTHING_CACHED
 from disagg.gateway.routing.registry import WorkerRegistry
 from disagg.v1.controller_pb2 import Member
 from disagg.v1.inference_pb2 import Finish, GenerateResponse
@@ -51,7 +52,10 @@ class FailoverStream:
         self._on_accepted = on_accepted
         self._failures, self._accepted, self._holds_lock = 0, False, False
         self._waiting_since = time.monotonic()
-        self._page_hashes: list[int] = []
+        self._hashes: list[bytes] = []  # of the job's pages, as far as they have been needed
+        self._page_ids: list[int] = []
+        self._cached = NOTHING_CACHED
+        self._refusals: dict[str, rpc.CallError] = {}  # by the id of a worker that had no room
 
     async def run(self) -> Finish:
         while (reason := self._completion.due_finish()) is None:
@@ -80,10 +84,14 @@ class FailoverStream:
             if self._fleet.epoch != self._epoch:
                 self._unlock()
                 raise rpc.CallError(grpc.StatusCode.UNAVAILABLE, "the fleet has changed its model")
-            self._page_hashes = self._fleet.router.page_hashes(self._completion.job)
-            if decoders := self._fleet.pick("decode", self._page_hashes):
+            router, job = self._fleet.router, self._completion.job
+            self._page_ids = router.page_ids(job, self._hashes)
+            self._cached = self._fleet.cached(self._page_ids[: router.reusable_pages(job)])
+            if decoders := self._fleet.pick("decode", self._cached, self._refusals):
                 return decoders[0]
             self._unlock()
+            if self._refusals:
+                raise self._refusals.popitem()[1]
 
     def _unlock(self) -> None:
         if self._holds_lock:
@@ -92,38 +100,42 @@ class FailoverStream:
 
     async def _stream_from(self, decoder: Member) -> Finish | None:
         """Runs the rest of the job on one worker. Returns None after a slow client's pause."""
-        completion, router, hashes = self._completion, self._fleet.router, self._page_hashes
+        completion, router, ids = self._completion, self._fleet.router, self._page_ids
         # A request that may be crashing workers gets no spare prefill worker.
-        prefillers = self._fleet.pick("prefill", hashes)[: 1 if self._failures else 2]
+        prefillers = self._fleet.pick("prefill", self._cached)[: 1 if self._failures else 2]
         first, spare, *_ = [member.endpoint.address for member in prefillers] + ["", ""]
-        cached = router.cached_tokens(prefillers[0], hashes) if prefillers else 0
-        call = DecodeStub(self._fleet.channels.to(decoder.endpoint.address)).Generate(
-            DecodeRequest(
-                job=completion.job,
-                prefill_address=first,
-                spare_prefill_address=spare,
-                accepted_before=self._accepted,
-                prefill_cached_tokens=cached,
-            )
+        request = DecodeRequest(
+            job=completion.job,
+            prefill_address=first,
+            spare_prefill_address=spare,
+            accepted_before=self._accepted,
         )
+        router.add_hints(request, decoder.endpoint.address, self._cached)
+        call = DecodeStub(self._fleet.channels.to(decoder.endpoint.address)).Generate(request)
         began_with = len(completion.job.tokens)
-        prompt_load = {member.id: began_with - cached for member in prefillers[:1]}
+        to_prefill = began_with - max(request.prefill_cached_tokens, request.peer_cached_tokens)
+        prompt_load = {member.id: to_prefill for member in prefillers[:1]}
+        # Its only token comes from the prefill worker, and nothing reaches the decode worker.
+        relayed = first and completion.usage.completion_tokens + 1 == completion.job.max_tokens
+        keeper = prefillers[0] if relayed else decoder
+        del request  # a copy of the prompt
         router.load.update({decoder.id: 1, **prompt_load})
         try:
             if rpc.ACCEPTED in await call.initial_metadata():
+                self._refusals.clear()
                 self._on_accepted()
             async for event in call:
                 router.load.subtract(prompt_load)
                 prompt_load.clear()
                 if event.transferred_tokens:
-                    router.remember(prefillers[0], hashes)
+                    router.remember(prefillers[0], ids)
                 if not completion.usage.completion_tokens:  # once the first token is on its way
-                    asyncio.get_running_loop().call_soon(router.remember, decoder, hashes)
+                    asyncio.get_running_loop().call_soon(router.remember, keeper, ids)
                 response = completion.accept(event)
                 if response.HasField("finish"):
                     call.cancel()  # after a stop string, the worker is still generating
                     self._unlock()
-                    router.remember(decoder, router.page_hashes(completion.job))
+                    router.remember(keeper, router.page_ids(completion.job, self._hashes))
                     await self._send(response)
                     return response.finish
                 if self._failures and len(completion.job.tokens) - began_with >= TOKENS_TO_RESET:
@@ -155,6 +167,9 @@ class FailoverStream:
     def _recover(self, decoder: Member, error: grpc.aio.AioRpcError) -> None:
         """Handles a failed call: returns to retry on another worker, or raises."""
         refusal = rpc.verdict_in(error)
+        if refusal and refusal.code == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            self._refusals[decoder.id] = refusal  # it stands only if every other worker refuses too
+            return
         if refusal and refusal.code != grpc.StatusCode.UNAVAILABLE:
             raise refusal from None
         self._fleet.mark_unreachable(decoder)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import grpc
@@ -12,7 +12,7 @@ import prometheus_client
 from disagg.common import rpc
 from disagg.common.credentials import ClusterCredentials
 from disagg.common.settings import Role
-from disagg.gateway.routing.prefix_router import PrefixRouter
+from disagg.gateway.routing.prefix_router import NOTHING_CACHED, Cached, PrefixRouter
 from disagg.gateway.validation import Limits
 from disagg.v1 import controller_pb2 as pb
 from disagg.v1.controller_pb2_grpc import ControllerStub
@@ -39,7 +39,7 @@ class WorkerRegistry:
         self._fingerprint: dict[str, str] = {}
         self.limits: Limits | None = None  # known once every worker has been up
         self.channels = rpc.Channels(credentials)
-        self.router = PrefixRouter()
+        self.router = PrefixRouter(self.channels)
         self._wait_seconds = wait_seconds
         self._restarts = restarts
         self._probes: dict[str, asyncio.Task[None]] = {}  # of unreachable workers, by address
@@ -100,9 +100,17 @@ class WorkerRegistry:
             raise rpc.CallError(grpc.StatusCode.UNAVAILABLE, message) from None
         return self.limits
 
-    def pick(self, role: Role, page_hashes: Sequence[int] = ()) -> list[pb.Member]:
-        """The usable workers of a role, as the router ranks them for a prompt."""
-        return self.router.rank(self._usable(role), role, page_hashes)
+    def pick(
+        self, role: Role, cached: Cached = NOTHING_CACHED, without: Collection[str] = ()
+    ) -> list[pb.Member]:
+        """The usable workers of a role, but for some ids, as the router ranks them for a prompt."""
+        members = [member for member in self._usable(role) if member.id not in without]
+        return self.router.rank(members, role, cached)
+
+    def cached(self, page_ids: Sequence[int]) -> Cached:
+        """What each worker that can be reached has of these pages. One that drains lends them."""
+        addresses = (member.endpoint.address for member in self._groups)
+        return self.router.look_up((a for a in addresses if a not in self._probes), page_ids)
 
     def is_draining(self, member: pb.Member) -> bool:
         return all(m.state == pb.WORKER_STATE_DRAINING for m in self._groups if m.id == member.id)
@@ -118,6 +126,7 @@ class WorkerRegistry:
     async def close(self) -> None:
         for probe in self._probes.values():
             probe.cancel()
+        self.router.set_workers([])
         await self.channels.close()
 
     async def _probe(self, addresses: set[str]) -> None:

@@ -66,7 +66,9 @@ class Export:
         pool.pages, pool.states, pool.boot_id = cache.map.pages, cache.map.states, boot_id()
         pool.shard, pool.shards = shard, cache.layout.ranks
         pool.first_layer, pool.end_layer = cache.layout.layers.start, cache.layout.layers.stop
-        pool.host_offset = cache.map.host_range.start
+        if on_host := cache.layout.on_host:
+            pool.host_offset = cache.map.host_range.start
+            pool.host_part = cache.layout.parts.index(on_host)
         cache.memory[: len(pool.id)] = torch.tensor(list(pool.id), dtype=torch.uint8)
         if cache.device.type == "cuda" and self._mappable:
             try:

@@ -6,6 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+# A short run is copied with the GIL held, since getting it back can take far longer than the copy.
+_SHORT_BYTES = 256 << 10
+_memmove_with_gil = ctypes.PYFUNCTYPE(
+    ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+)(("memmove", ctypes.CDLL(None)))
+
 
 class Runs(NamedTuple):
     """Byte ranges to copy.
@@ -52,7 +58,7 @@ def copy_runs(runs: Runs, source: int, target: int, device: torch.device) -> Non
     runs = Runs(runs.sources + source, runs.targets + target, runs.sizes)
     if device.type == "cpu":
         for start, place, size in zip(*(column.tolist() for column in runs), strict=True):
-            ctypes.memmove(place, start, size)
+            (_memmove_with_gil if size < _SHORT_BYTES else ctypes.memmove)(place, start, size)
     elif len(runs.sizes):
         from disagg_kernels.copy import triton
 
