@@ -2,16 +2,14 @@
 
 import asyncio
 from collections.abc import Mapping
-from typing import TypeVar
 
 import grpc
 
 from disagg.common.rpc import CallError
+from disagg.engine.request import Event
 from disagg.kv_transfer import errors
 from disagg.kv_transfer.fingerprint import differences
 from disagg.v1.worker_pb2 import PrefillEvent, PrefillRequest
-
-T = TypeVar("T")
 
 
 async def read_request(
@@ -25,18 +23,14 @@ async def read_request(
     return message
 
 
-async def next_event(
-    inbox: asyncio.Queue[T],
-    context: grpc.aio.ServicerContext,
-    heartbeat: bytes | PrefillEvent = b"",
-) -> T:
+async def next_event(inbox: asyncio.Queue[Event], context: grpc.aio.ServicerContext) -> Event:
     """Waits for an event, with heartbeats to the caller: a long queue or step is not a stall."""
     while True:
         try:
             async with asyncio.timeout(errors.STALL_SECONDS / 6):
                 return await inbox.get()
         except TimeoutError:
-            await write(context, heartbeat)
+            await write(context, b"")
 
 
 async def write(context: grpc.aio.ServicerContext, message: bytes | PrefillEvent) -> None:

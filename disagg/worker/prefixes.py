@@ -1,12 +1,14 @@
 """The Prefixes service: tells gateways what this worker has cached, and lends it to peers."""
 
+import asyncio
+
 import grpc
 
 from disagg.common.page_hashes import HASH_BYTES, split_hashes
 from disagg.common.rpc import CallError, aborting
 from disagg.kv_transfer.checksum import EventChecksum
 from disagg.kv_transfer.manifest import manifest_of
-from disagg.kv_transfer.sending import next_event, read_request, until_closed, write
+from disagg.kv_transfer.sending import read_request, until_closed, write
 from disagg.v1.worker_pb2 import (
     FirstToken,
     Pool,
@@ -19,6 +21,9 @@ from disagg.worker.jobs import Jobs
 from disagg.worker.peers import Peers, location_of
 from disagg.worker.prefix_feed import PrefixFeed
 from disagg.worker.rank import Rank
+
+# The borrower can compute the prefix itself, so it is not kept waiting behind a step that hangs.
+LEND_SECONDS = 10.0
 
 
 class PrefixService:
@@ -43,10 +48,8 @@ class PrefixService:
             message = await read_request(context, self._rank.fingerprint)
             checksum, layout = EventChecksum(message), self._rank.engine.runner.cache.layout
             with self._peers.loan(_keys(message.page_hashes), lending=True) as (loan, answer):
-                if not await next_event(answer, context, PrefillEvent()):
-                    raise CallError(
-                        grpc.StatusCode.NOT_FOUND, "the prefix is gone, or does not fit"
-                    )
+                if not await _granted(answer):
+                    raise CallError(grpc.StatusCode.NOT_FOUND, "the prefix cannot be lent now")
                 manifest = manifest_of(layout, location_of(loan), self._pools, 0)
                 for event in (
                     PrefillEvent(manifest=manifest),
@@ -65,6 +68,13 @@ class PrefixService:
             if self._jobs.draining:
                 raise CallError(grpc.StatusCode.UNAVAILABLE, "this worker is draining")
         return PrefixLength(pages=await self._peers.borrow(keys, request.address, least=1))
+
+
+async def _granted(answer: asyncio.Queue[bool]) -> bool:
+    try:
+        return await asyncio.wait_for(answer.get(), LEND_SECONDS)
+    except TimeoutError:
+        return False
 
 
 def _keys(joined: bytes) -> list[bytes]:

@@ -72,7 +72,9 @@ def test_each_tier_gives_what_the_device_did(
     engine = make_engine(folder, **settings)
     (cold, _), (warm, _) = ask(engine), ask(engine)
     to_the_host(engine)
-    assert ask(engine) == (warm, 64) and hits(engine, "host") == 64
+    reply, cached = ask(engine)
+    assert_same(reply, warm)
+    assert cached == hits(engine, "host") == 64
     engine.close()
     restarted = make_engine(folder, **settings)
     reply, cached = ask(restarted)

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from functools import partial
 
 import grpc
 import pytest
@@ -10,6 +11,7 @@ from disagg.client import RequestError
 from disagg.common.page_hashes import extend_hashes, page_ids
 from disagg.gateway.routing import prefix_router, prefix_view
 from disagg.v1.controller_pb2 import WORKER_STATE_DRAINING
+from disagg.worker import prefixes
 from tests.oracle import tiny_models
 from tests.oracle.tiny_models import FAMILIES, assert_completion_matches, prompt
 from tests.support.engines import before_forward
@@ -159,8 +161,22 @@ async def test_a_peer_that_is_gone_costs_only_the_prefix(checkpoint, monkeypatch
 
 
 @on_a_loop
-async def test_a_draining_worker_passes_its_conversations_on(checkpoint):
-    async with local_fleet(checkpoint("glm5_next"), prefill=False) as fleet:
+async def test_a_peer_whose_step_hangs_is_not_waited_for(checkpoint, monkeypatch):
+    monkeypatch.setattr(prefixes, "LEND_SECONDS", 0.05)
+    async with local_fleet(checkpoint("llama"), prefill=False) as fleet:
+        await ask(fleet)
+        await fleet.start("decode-2")
+        await until(lambda: held(fleet, "decode") == 64)
+        fleet.workers["decode"].thread.call(partial((release := threading.Event()).wait, 60))
+        try:
+            assert (await ask(fleet, avoid=["decode"]))[1] == 0
+        finally:
+            release.set()
+
+
+@on_a_loop
+async def test_a_draining_worker_passes_its_conversations_on(checkpoint, device):
+    async with local_fleet(checkpoint("glm5_next"), prefill=False, device=device.type) as fleet:
         cold = [(await ask(fleet, tokens))[0] for tokens in (PROMPT, OTHER)]
         await fleet.start("decode-2")
         fleet.members["decode"].state = WORKER_STATE_DRAINING

@@ -131,7 +131,8 @@ class Tiers:
         return moves
 
     def finish(self, outcome: Outcome) -> None:
-        self._endings.pop(outcome.number)(outcome)
+        self._endings[outcome.number](outcome)
+        del self._endings[outcome.number]  # only now, so `moving` holds if another move follows
 
     def submit(self, copies: Iterable[Copy], then: Callable[[Outcome], object]) -> None:
         move = Move(next(self._numbers), [c for c in copies if c.device or c.keys])
