@@ -144,7 +144,8 @@ def _checked_maps(
             theirs = layout.on_another(shards, range(*stage))
         except ConfigError:
             raise wrong from None
-        if pool.host_part >= max(len(theirs.parts), 1):
+        # A host cache lies outside the block, so it is only ever read through its owner's checks.
+        if pool.host_offset and (pool.WhichOneof("handle") or pool.host_part >= len(theirs.parts)):
             raise wrong
         apart = theirs.parts[pool.host_part] if pool.host_offset else None  # its host cache
         maps.append(PoolMap(theirs, pool.pages, pool.states, apart))

@@ -212,6 +212,8 @@ def test_every_single_bit_of_the_events_a_frame_and_a_read(run):
         lambda manifest: manifest.parts.pop(),
         lambda manifest: manifest.pools.pop(),
         lambda manifest: setattr(manifest.parts[0], "row_bytes", 32),
+        lambda manifest: manifest.pools[0].MergeFrom(Pool(host_offset=1 << 40, host_part=99)),
+        lambda manifest: manifest.pools[0].MergeFrom(Pool(host_offset=1 << 40, file={"pid": 0})),
     ],
 )
 def test_manifests_whose_checksums_are_right_and_whose_claims_are_not(run, lie):
