@@ -13,6 +13,7 @@ from disagg.engine.request import Failed
 from disagg.engine.startup import tiers
 from disagg.kv_cache import staging
 from disagg.kv_cache.disk import DiskStore
+from tests.oracle import kimi_k3
 from tests.oracle.tiny_models import FAMILIES, prompt
 from tests.support.engines import (
     count,
@@ -82,6 +83,17 @@ def test_each_tier_gives_what_the_device_did(
     assert cached == hits(restarted, "disk") == 64
     if "kv_cache_dtype" not in settings:  # a cold chunk attends to its own keys before rounding
         assert_same(warm, cold)
+
+
+def test_kimi_k3_from_each_tier(device, tmp_path):
+    folder = kimi_k3.make(tmp_path / "model")
+    settings = dict(device=device.type, prefix_cache_dir=str(tmp_path / "cache"))
+    cold, _ = ask(engine := make_engine(folder, **settings))
+    to_the_host(engine)
+    assert_same(ask(engine)[0], cold)
+    engine.close()
+    assert_same(ask(restarted := make_engine(folder, **settings))[0], cold)
+    assert hits(engine, "host") == hits(restarted, "disk") == 64
 
 
 def test_units_larger_than_a_piece_move_in_parts(checkpoint, device, tmp_path, monkeypatch):
