@@ -25,6 +25,7 @@ _AFTER_WORD = re.compile(r"(?s)[\W\d](?:(?<=[^\W\d_].)|(?<=\d\W)|(?<=\S ))")
 _USUAL_CHARS_PER_TOKEN = 6  # prose has about 4
 # A text of so many characters takes long to refuse, so a sample first tells whether it may be.
 SAMPLED_FROM, _SAMPLES, _SAMPLE = 512 << 10, 128, 256
+_FAR_PAST = 1.15  # the quick count misses a token in eight, so it refuses nothing nearer the limit
 _THREADS = min(8, len(os.sched_getaffinity(0)))
 _one_long_window, _one_likely_refusal = threading.Lock(), threading.Lock()
 _pool = ThreadPoolExecutor(_THREADS, "windows")
@@ -71,12 +72,12 @@ def _turn_if_likely_refused(
     tokenizer: Tokenizer, texts: list[tuple[str, Encode]], length: int, most: int
 ) -> Iterator[None]:
     """Long texts that seem past the context are counted one at a time, and none waits for that."""
-    if length < SAMPLED_FROM or _estimate(texts, length) < most:
+    if length < SAMPLED_FROM or (estimate := _estimate(texts, length)) < most:
         yield
     elif _one_likely_refusal.acquire(blocking=False):
         try:
             least = 0
-            for text, _ in texts:
+            for text, _ in texts if estimate > _FAR_PAST * most else ():
                 for at in range(0, len(text), 8 * WINDOW):
                     least += tokenizer.token_boundaries(text[at : at + 8 * WINDOW])
                     if least > most:

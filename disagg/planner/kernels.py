@@ -21,7 +21,7 @@ INDEX_KEY_SECONDS = 15e-12, 10e-12  # 32 heads
 KDA_TOKEN_SECONDS, KDA_HEAD_SECONDS = 15e-9, 0.6e-9
 # Fitted to the whole steps of docs/planning.md.
 LAUNCH_SECONDS = 3e-6  # what a kernel takes besides its bytes and operations
-HOST_SECONDS = 80e-6  # to launch one from Python, outside a CUDA graph
+HOST_SECONDS = 70e-6  # to launch one from Python, outside a CUDA graph
 EXPERT_TILE = 128  # rows; an expert's last tile is half empty
 PAIR_VECTORS = 5  # that each (token, expert) pair moves through memory
 

@@ -59,7 +59,7 @@ MEASURED = {
     "glm-fp8": (
         sliced("glm-slice", MLPS_ONLY, n_routed_experts=288),
         {},
-        (_, _, _, _, 2.41, 11.30, 3.46),
+        (_, _, _, 1081, 2.41, 11.30, 3.46),
     ),
     "glm-rank": (
         sliced("glm-slice", MLPS_ONLY, **ONE_OF_EIGHT),
@@ -69,7 +69,7 @@ MEASURED = {
     "llama8b-fp8": (LLAMA, dict(quantization="fp8"), (_, _, _, _, 4.47, 17.01, _)),
     "glm-slice": (sliced("glm-slice"), {}, (_, _, _, _, 2.91, 8.88, _)),
     "kimi-slice": (sliced("kimi-slice"), {}, (_, _, _, _, 1.32, 7.41, _)),
-    "glm-tp8": (glm_flash(), dict(layout=Layout(8), cluster=NO_LINKS), (_, 129.6, _, _, _, _, _)),
+    "glm-tp8": (glm_flash(), dict(layout=Layout(8), cluster=NO_LINKS), (_, 105.1, _, _, _, _, _)),
 }
 
 

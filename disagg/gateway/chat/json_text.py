@@ -18,7 +18,7 @@ def loads(text: str) -> Any:
         value = json.loads(
             text, parse_constant=_finite, parse_float=_finite, parse_int=integer, strict=False
         )
-        if _SURROGATE.search(text):
+        if _SURROGATE.search(text) and _SURROGATE.search(text.replace("\\\\", "")):
             dumps(value).encode()
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
