@@ -44,7 +44,10 @@ available_node_types:
     node_config:
       InstanceType: p5.48xlarge
       ImageId: IMAGE_ID
-      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 2000, VolumeType: gp3}}]
+      BlockDeviceMappings:
+        # In MiB/s. At gp3's default of 125, GLM-5's weights would take over an hour and a half.
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 2000, VolumeType: gp3, Iops: 8000, Throughput: 1000}
   decode:
     resources: {GPU: 8, decode: 8}
     min_workers: 1
@@ -52,7 +55,9 @@ available_node_types:
     node_config:
       InstanceType: p5en.48xlarge
       ImageId: IMAGE_ID
-      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 2000, VolumeType: gp3}}]
+      BlockDeviceMappings:
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 2000, VolumeType: gp3, Iops: 8000, Throughput: 1000}
 
 # Relative to where `ray up` runs: the root of the project.
 file_mounts:

@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import fields
+from collections import Counter
+from dataclasses import fields, replace
 from importlib import metadata
 from pathlib import Path
 
@@ -11,8 +12,11 @@ import yaml
 
 from disagg.cluster.packing import pack
 from disagg.cluster.placement import name_workers, place
+from disagg.common.layout import Layout
 from disagg.common.settings import ROLES, ServeConfig, SidecarConfig
 from disagg.common.settings_base import choices
+from tests.planner.measured import glm_5, glm_flash, sliced
+from tests.support.dry_run import dry_run
 from tests.support.hosts import ROOT, needs, needs_isolation
 from tests.support.kubernetes import CHART, api_server, pod_templates, rendered, run, sets
 from tests.support.service import wait_for
@@ -107,8 +111,6 @@ def test_the_api_server_would_notice_a_misspelt_field(cluster):
         ("model=", "name a model"),
         ("decode.replicas=0", "/decode/replicas"),
         ("prefill.replica=2", "replica"),
-        ("decode.tensorParallel=8,decode.dataParallel=2", "decode worker has 16 ranks"),
-        ("prefill.tensorParallel=8,gpusPerNode=4", "a node has 4 GPUs"),
         ("accelerator=tpu", "nvidia"),
         ("settings.pagesize=16", "pagesize"),
         ("settings.page_size=48", "page_size"),
@@ -139,21 +141,84 @@ def test_the_chart_agrees_with_the_code(tmp_path):
     assert SidecarConfig.load(tmp_path / "gateway.yaml", {"controller": "a:1"}).max_queue == 0
 
 
-def test_placement_gives_each_worker_a_pod_of_its_own(tmp_path):
-    prefill = "prefill.replicas=2", "prefill.tensorParallel=2", "prefill.pipelineParallel=2"
-    decode = "decode.tensorParallel=4", "decode.dataParallel=4", "decode.expertParallel=true"
-    objects, nodes = rendered("model=m", "gpusPerNode=16", *prefill, *decode), {}
+def placed(objects, folder):
+    """The chart's settings, and each worker's ranks by pod. Placement must use every GPU."""
+    nodes = {}
     for group in objects["RayCluster", "disagg"]["spec"]["workerGroupSpecs"]:
         (container,) = group["template"]["spec"]["containers"]
         gpus, others = re.search(r"-gpus=(\d+) --resources='(.*)'", container["args"][0]).groups()
-        assert container["resources"]["limits"] == {"nvidia.com/gpu": int(gpus)}
-        for n in range(group["replicas"]):
+        assert container["resources"]["limits"]["nvidia.com/gpu"] == int(gpus)
+        for n in range(group["replicas"] * group["numOfHosts"]):
             nodes[f"{group['groupName']}-{n}"] = {"GPU": int(gpus), **json.loads(others)}
-    (tmp_path / "serve.yaml").write_text(objects["ConfigMap", "disagg"]["data"]["serve.yaml"])
-    config = ServeConfig.load(tmp_path / "serve.yaml", dict(pools=True, ray_address="auto"))
-    assert [str(config.layout(role)) for role in ROLES] == ["TP2 x PP2", "DP4 x TP4 + EP"]
-    located = pack(place(config, nodes).demands, nodes, name_workers(dict(prefill=2, decode=1)))
-    assert located == {pod: [(pod, n) for n in range(node["GPU"])] for pod, node in nodes.items()}
+    (folder / "serve.yaml").write_text(objects["ConfigMap", "disagg"]["data"]["serve.yaml"])
+    config = ServeConfig.load(folder / "serve.yaml", dict(pools=True, ray_address="auto"))
+    workers = name_workers({role: config.workers(role) for role in ROLES})
+    located = pack(place(config, nodes).demands, nodes, workers)
+    every = [(pod, n) for pod, node in nodes.items() for n in range(node["GPU"])]
+    assert sorted(rank for ranks in located.values() for rank in ranks) == sorted(every)
+    return config, {
+        name: list(Counter(pod for pod, _ in r).values()) for name, r in located.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("node", "tensor", "data", "pods"),
+    [
+        (16, 4, 4, [16]),
+        (8, 4, 4, [8, 8]),
+        (8, 16, 1, [8, 8]),
+        (8, 4, 3, [4, 4, 4]),
+        (6, 8, 1, [4, 4]),
+        (8, 1, 12, [6, 6]),
+    ],
+)
+def test_a_worker_is_cut_into_pods_as_placement_cuts_it(tmp_path, node, tensor, data, pods):
+    prefill = "prefill.replicas=2", "prefill.tensorParallel=2", "prefill.pipelineParallel=2"
+    decode = f"tensorParallel={tensor}", f"dataParallel={data}", "expertParallel=true", "replicas=2"
+    objects = rendered("model=m", f"gpusPerNode={node}", *prefill, *(f"decode.{v}" for v in decode))
+    config, workers = placed(objects, tmp_path)
+    assert [config.layout(role) for role in ROLES] == [
+        Layout(tensor=2, pipeline=2),
+        Layout(tensor=tensor, data=data, expert=True),
+    ]
+    assert workers == {"prefill-0": [4], "prefill-1": [4], "decode-0": pods, "decode-1": pods}
+
+
+@pytest.mark.parametrize(
+    ("example", "document", "pods"),
+    [
+        ("kimi-linear-2", lambda: sliced("kimi-slice", num_hidden_layers=27), [1]),
+        ("glm-5.3-flash-16", glm_flash, [8]),
+        ("glm-5-32", glm_5, [8, 8]),
+    ],
+)
+def test_an_example_holds_an_agents_conversation(tmp_path, example, document, pods):
+    objects = rendered(file=CHART.parent / "examples" / f"{example}.yaml")
+    config, workers = placed(objects, tmp_path)
+    assert workers == {"prefill-0": pods, "decode-0": pods}
+    (tmp_path / "config.json").write_text(json.dumps(document()))
+    config = replace(config, model=str(tmp_path))
+    assert dry_run(config, gpu_type="H100", request_tokens=115_000)
+
+
+def test_volumes_variables_and_devices_reach_the_pods(cluster, tmp_path):
+    volume, mount = dict(name="prefixes", emptyDir={}), dict(name="prefixes", mountPath="/mnt/kv")
+    variable, devices = dict(name="NCCL_DEBUG", value="INFO"), {"rdma/ib": 1}
+    decode = dict(tensorParallel=16, env=[variable], resources=dict(limits=devices))
+    values = dict(extraVolumes=[volume], extraVolumeMounts=[mount], serviceAccountName="reader")
+    (file := tmp_path / "values.yaml").write_text(json.dumps(values | dict(decode=decode)))
+    cluster("kubectl", "create", "namespace", "extras")
+    cluster("kubectl", "create", "serviceaccount", "reader", "-n", "extras")
+    cluster("helm", "install", "disagg", CHART, "-n", "extras", "--set", "model=m", "-f", file)
+    stored = cluster.get("raycluster/disagg", "-n", "extras")
+    assert [group["numOfHosts"] for group in stored["spec"]["workerGroupSpecs"]] == [1, 2]
+    for role, pod in pod_templates(stored).items():
+        spec, ray = pod["spec"], pod["spec"]["containers"][0]
+        assert spec["serviceAccountName"] == "reader"
+        assert volume in spec["volumes"] and mount in ray["volumeMounts"]
+        has_devices = devices.items() <= ray["resources"].get("limits", {}).items()
+        assert (variable in ray["env"]) == has_devices == (role == "decode")
+        admit(cluster, "extras", pod)
 
 
 def test_secrets_of_your_own_are_used_and_never_copied():

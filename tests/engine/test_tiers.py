@@ -3,6 +3,7 @@
 import errno
 import os
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -295,13 +296,26 @@ def test_a_full_disk_costs_no_request(restart, tmp_path, monkeypatch, caplog):
     assert ask(restart())[1] == 64
 
 
-def test_the_default_host_tier_is_a_share_for_each_rank_of_the_node(monkeypatch):
+def test_the_default_host_tier_is_a_share_for_each_rank_of_the_node(monkeypatch, tmp_path):
     monkeypatch.setattr(tiers, "available_memory", lambda: 96 << 30)
     monkeypatch.setattr(tiers, "glob", lambda pattern: [pattern] * 8)
+    monkeypatch.setattr(tiers, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=192 << 30))
     gpu = torch.device("cuda")
     assert [tiers.host_budget(EngineConfig("m"), gpu, s) for s in (1, 0.5)] == [4 << 30, 2 << 30]
     with pytest.raises(ConfigError, match=r"97 is for each rank, and 96\.0 GiB"):
         tiers.host_budget(EngineConfig("m", prefix_cache_host_gib=97), gpu, 1)
+
+    # A pod with one of eight GPUs, beside their switch and the server's own display.
+    devices = [*[("0x10de", "0x030200")] * 8, ("0x10de", "0x068000"), ("0x1a03", "0x030000")]
+    for number, (vendor, kind) in enumerate(devices):
+        (device := tmp_path / str(number)).mkdir()
+        (device / "vendor").write_text(f"{vendor}\n")
+        (device / "class").write_text(f"{kind}\n")
+    monkeypatch.setattr(tiers, "glob", lambda pattern: [pattern])
+    for limit, expected in ((192, 8), (12, 4)):
+        monkeypatch.setattr(tiers, "available_memory", lambda gib=limit: gib << 30)
+        assert tiers.host_budget(EngineConfig("m"), gpu, 1) == expected << 30
 
 
 def test_a_disk_tier_that_cannot_work_is_refused(checkpoint, tmp_path):

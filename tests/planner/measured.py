@@ -31,6 +31,11 @@ def sliced(name, quantization=None, **fields):
     return config | dict(quantization_config=quantization) if quantization else config
 
 
+def glm_5():
+    whole = dict(num_hidden_layers=78, n_routed_experts=256, max_position_embeddings=202752)
+    return sliced("dsa-slice", BLOCK, **whole)
+
+
 def glm_flash():
     """The whole GLM-5.3-Flash, whose KDA layers and indexers stay in bf16."""
     kda = [f"layers.{n}.self_attn" for n in range(45) if n % 4 != 3]

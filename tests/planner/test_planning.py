@@ -14,13 +14,11 @@ from disagg.common.settings import ServeConfig
 from disagg.planner.fleets import TOKEN_SECONDS, best_fleets, request_rate
 from disagg.planner.hardware import H100, Cluster
 from disagg.planner.workers import Planner, Workload
-from tests.planner.measured import BLOCK, LLAMA, sliced
+from tests.planner.measured import LLAMA, glm_5, sliced
 from tests.support.dry_run import dry_run
 from tests.support.service import disagg
 
-GLM_5 = sliced(
-    "dsa-slice", BLOCK, num_hidden_layers=78, n_routed_experts=256, max_position_embeddings=202752
-)
+GLM_5 = glm_5()
 SMALL_MOE = sliced("dsa-slice", num_hidden_layers=4, first_k_dense_replace=1, n_routed_experts=512)
 
 

@@ -21,9 +21,11 @@ def sets(values):
     return [part for value in values for part in ("--set", value)]
 
 
-def rendered(*values):
+def rendered(*values, file=None):
     """The objects of a release named disagg, by kind and name."""
-    result = run("helm", "template", "disagg", CHART, *sets(values))
+    result = run(
+        "helm", "template", "disagg", CHART, *sets(values), *(["-f", file] if file else [])
+    )
     assert result.returncode == 0, result.stderr
     found = filter(None, yaml.safe_load_all(result.stdout))
     return {(each["kind"], each["metadata"]["name"]): each for each in found}

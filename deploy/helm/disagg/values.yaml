@@ -2,7 +2,7 @@
 model: ""
 # nvidia, amd or cpu.
 accelerator: nvidia
-# The GPUs of your largest node. A worker is one pod, so it can have no more ranks than this.
+# The GPUs of a node. A worker with more ranks than this is several pods.
 gpusPerNode: 8
 # Other keys of `disagg serve --config`, such as {kv_cache_dtype: fp8}.
 settings: {}
@@ -15,7 +15,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# A replica is one worker in one pod, with a GPU for each of its dataParallel x tensorParallel x
+# A replica is one worker, with a GPU for each of its dataParallel x tensorParallel x
 # pipelineParallel ranks. With no prefill replica, decode workers do both.
 prefill:
   replicas: 1
@@ -23,6 +23,9 @@ prefill:
   dataParallel: 1
   pipelineParallel: 1
   expertParallel: false
+  # After the env at the end of this file.
+  env: []
+  # Of each pod, besides its GPUs. RDMA devices go in limits, under their device plugin's name.
   resources:
     requests: {cpu: 4, memory: 16Gi}
   nodeSelector: {}
@@ -34,6 +37,7 @@ decode:
   dataParallel: 1
   pipelineParallel: 1
   expertParallel: false
+  env: []
   resources:
     requests: {cpu: 4, memory: 16Gi}
   nodeSelector: {}
@@ -108,6 +112,12 @@ securityContext:
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
 
+# An existing one, for every pod. Its token is not mounted: a cloud's workload identity brings its own.
+serviceAccountName: ""
+
 # For every Ray container.
 env: []
+extraVolumes: []
+extraVolumeMounts: []
+# For every pod of the fleet.
 podAnnotations: {}

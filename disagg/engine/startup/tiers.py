@@ -7,6 +7,7 @@ from glob import glob
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from disagg.common.errors import ConfigError
@@ -27,6 +28,8 @@ HOST_SHARE = 1 / 3  # of a node's free memory, for all of its ranks
 STATE_SHARE = 1 / 3  # of the host tier, if the model has recurrent state
 MOST_HOST_UNITS = 1 << 20  # by default, since each has a few hundred bytes of index
 _FEWEST_CPU_RANKS = 8
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_GPU_VENDORS, _GPU_CLASSES = ("0x10de", "0x1002"), ("0x03", "0x12")  # displays and accelerators
 _BLOCK_BYTES = 4096  # a file takes whole blocks
 
 
@@ -89,11 +92,26 @@ def host_budget(config: EngineConfig, device: torch.device, gpu_share: float) ->
     if device.type != "cuda":
         ranks = max(os.cpu_count() or 1, _FEWEST_CPU_RANKS)
         return min(int(available * HOST_SHARE / ranks), CPU_CACHE_BYTES)
-    # A rank is shown only some of its node's GPUs, but the device files of all.
+    # A rank is shown only some of its container's GPUs, but the device files of all.
     files = glob("/dev/dri/renderD*" if torch.version.hip else "/dev/nvidia[0-9]*")
-    ranks = round(max(len(files), torch.cuda.device_count(), 1) / gpu_share)
-    latents = (ranks - 1) * (config.host_cache_gib or 0) << 30  # the others may not have theirs yet
-    return int(max(available - latents, 0) * HOST_SHARE / ranks)
+    own = max(len(files), torch.cuda.device_count(), 1)
+
+    def share(nbytes: int, gpus: int) -> int:
+        ranks = round(gpus / gpu_share)
+        latents = (ranks - 1) * (config.host_cache_gib or 0) << 30  # the others' may be to come
+        return int(max(nbytes - latents, 0) * HOST_SHARE / ranks)
+
+    # A container may have fewer GPUs than its machine, and yet no limit on its memory.
+    machine = psutil.virtual_memory().available, max(own, _gpus_on_the_bus())
+    return min(share(available, own), share(*machine))
+
+
+def _gpus_on_the_bus() -> int:
+    def is_gpu(device: Path) -> bool:
+        vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
+        return vendor.strip() in _GPU_VENDORS and kind.startswith(_GPU_CLASSES)
+
+    return sum(map(is_gpu, _PCI_DEVICES.glob("*")))
 
 
 def _describe(loaded: LoadedModel, document: Mapping[str, Any]) -> dict[str, Any]:

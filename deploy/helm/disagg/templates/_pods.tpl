@@ -1,6 +1,9 @@
 {{- define "disagg.podBasics" -}}
 automountServiceAccountToken: false
 enableServiceLinks: false
+{{- with .Values.serviceAccountName }}
+serviceAccountName: {{ quote . }}
+{{- end }}
 securityContext: {{ toJson .Values.podSecurityContext }}
 {{- with .Values.image.pullSecrets }}
 imagePullSecrets:
@@ -58,6 +61,9 @@ ulimit -Sn 65536 || true; {{ . }} --node-ip-address=$POD_IP --num-cpus=$POD_CPUS
 - {name: tmp, mountPath: /tmp}
 - {name: shared-memory, mountPath: /dev/shm}
 - {name: models, mountPath: /mnt/models}
+{{- with .Values.extraVolumeMounts }}
+{{ toYaml . }}
+{{- end }}
 {{- end }}
 
 {{- define "disagg.rayVolumes" -}}
@@ -74,6 +80,9 @@ ulimit -Sn 65536 || true; {{ . }} --node-ip-address=$POD_IP --num-cpus=$POD_CPUS
   {{- else }}
   emptyDir: {}
   {{- end }}
+{{- with .Values.extraVolumes }}
+{{ toYaml . }}
+{{- end }}
 {{- end }}
 
 {{- define "disagg.settings" -}}

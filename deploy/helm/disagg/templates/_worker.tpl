@@ -1,3 +1,18 @@
+{{/* Takes the root and the role. A worker's ranks in each of its pods, as placement cuts it: the most
+that divide it equally, in whole tensor-parallel groups if a node can hold one. */}}
+{{- define "disagg.podRanks" -}}
+{{- $pool := get (first .).Values (last .) -}}
+{{- $tensor := int $pool.tensorParallel -}}
+{{- $ranks := mul $pool.dataParallel $tensor $pool.pipelineParallel -}}
+{{- $node := eq (first .).Values.accelerator "cpu" | ternary $ranks (first .).Values.gpusPerNode | int -}}
+{{- $most := 1 -}}
+{{- range $n := untilStep 1 (add1 $node | int) 1 -}}
+{{- $uneven := le $tensor $node | ternary (mod $n $tensor) (mod $tensor $n) -}}
+{{- if not (or $uneven (mod $ranks $n)) }}{{ $most = $n }}{{ end -}}
+{{- end -}}
+{{- $most -}}
+{{- end }}
+
 {{/* Takes the root and the role. */}}
 {{- define "disagg.workerPod" -}}
 {{- $root := first . -}}
@@ -5,14 +20,11 @@
 {{- $pool := get $root.Values $role -}}
 {{- $resources := deepCopy $pool.resources -}}
 {{- $tolerations := $pool.tolerations -}}
-{{- $ranks := mul $pool.dataParallel $pool.tensorParallel $pool.pipelineParallel -}}
+{{- $ranks := include "disagg.podRanks" . | int -}}
 {{- $gpus := 0 -}}
 {{- if ne $root.Values.accelerator "cpu" -}}
 {{- $gpu := printf "%s.com/gpu" $root.Values.accelerator -}}
 {{- $gpus = $ranks -}}
-{{- if and $pool.replicas (gt $ranks (int $root.Values.gpusPerNode)) -}}
-{{- fail (printf "a %s worker has %d ranks, but it is one pod and a node has %d GPUs: lower its tensorParallel, dataParallel or pipelineParallel, or raise gpusPerNode. Workers that span nodes need `ray up` or a Ray cluster of your own" $role $ranks (int $root.Values.gpusPerNode)) -}}
-{{- end -}}
 {{- $resources = mergeOverwrite $resources (dict "limits" (dict $gpu $gpus)) -}}
 {{- $tolerations = append $tolerations (dict "key" $gpu "operator" "Exists" "effect" "NoSchedule") -}}
 {{- end -}}
@@ -34,6 +46,9 @@ spec:
         {{- include "disagg.rayEnv" $root | nindent 8 }}
         # On SIGTERM Ray waits this long for the controller to drain the worker.
         - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ add $root.Values.drainSeconds 10 | quote }}}
+        {{- with $pool.env }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       resources: {{ toJson $resources }}
       # The controller watches the worker, and the kubelet only Ray. KubeRay's own probes would
       # ask Ray's HTTP agent.

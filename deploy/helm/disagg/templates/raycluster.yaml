@@ -18,7 +18,9 @@ spec:
   workerGroupSpecs:
     {{- range $role := list "prefill" "decode" }}
     - groupName: {{ $role }}
-      replicas: {{ (get $.Values $role).replicas }}
+      {{- $pool := get $.Values $role }}
+      replicas: {{ $pool.replicas }}
+      numOfHosts: {{ div (mul $pool.dataParallel $pool.tensorParallel $pool.pipelineParallel) (include "disagg.podRanks" (list $ $role)) }}
       rayStartParams: {}
       template: {{- include "disagg.workerPod" (list $ $role) | nindent 8 }}
     {{- end }}
