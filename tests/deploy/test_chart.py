@@ -59,10 +59,12 @@ def admit(cluster, namespace, pod):
 @pytest.mark.parametrize("accelerator", ["nvidia", "amd", "cpu"])
 def test_it_installs_and_its_pods_meet_the_restricted_standard(cluster, accelerator):
     values = "model=org/name", f"accelerator={accelerator}", "secrets.hubToken.value=hf_x"
+    values += "ingress.enabled=true", "ingress.host=llm.example", "ingress.tlsSecret=llm"
     sizes = "prefill.replicas=2", "decode.replicas=3", "decode.tensorParallel=4"
     assert "helm test" in install(cluster, accelerator, *values, *sizes)
     cluster("kubectl", "label", "ns", accelerator, "pod-security.kubernetes.io/enforce=restricted")
     kinds = "raycluster,service,networkpolicy,podmonitor,prometheusrule,secret,configmap"
+    kinds += ",deployment,poddisruptionbudget,ingress"
     found = cluster.get(kinds, "-n", accelerator, "-l", "app.kubernetes.io/name=disagg")["items"]
     assert {each["kind"].lower() for each in found} == set(kinds.split(","))
     stored = {(each["kind"], each["metadata"]["name"]): each for each in found}
@@ -74,7 +76,12 @@ def test_it_installs_and_its_pods_meet_the_restricted_standard(cluster, accelera
     assert limits == (None if accelerator == "cpu" else {f"{accelerator}.com/gpu": 4})
     test = rendered(*values)["Pod", "disagg-test"]
     example = yaml.safe_load((ROOT / "deploy/sidecar-pod.yaml").read_text())
-    for pod in (*pods.values(), test, example):
+    gateway = stored["Deployment", "disagg-gateway"]["spec"]["template"]
+    selector = stored["Service", "disagg"]["spec"]["selector"]
+    budget = stored["PodDisruptionBudget", "disagg-gateway"]["spec"]
+    assert budget["selector"]["matchLabels"] == selector
+    for pod in (*pods.values(), gateway, test, example):
+        assert (selector.items() <= pod["metadata"]["labels"].items()) == (pod is gateway)
         admit(cluster, accelerator, pod)
 
     rules = stored["PrometheusRule", "disagg"]["spec"]["groups"][0]["rules"]
@@ -111,6 +118,7 @@ def test_the_api_server_would_notice_a_misspelt_field(cluster):
         ("model=", "name a model"),
         ("decode.replicas=0", "/decode/replicas"),
         ("prefill.replica=2", "replica"),
+        ("ingress.enabled=true", "name the ingress's host"),
         ("accelerator=tpu", "nvidia"),
         ("settings.pagesize=16", "pagesize"),
         ("settings.page_size=48", "page_size"),
@@ -221,6 +229,13 @@ def test_volumes_variables_and_devices_reach_the_pods(cluster, tmp_path):
         admit(cluster, "extras", pod)
 
 
+def test_gateways_go_where_the_head_does_unless_told_otherwise():
+    for own, pool in (((), "system"), (("gateway.nodeSelector.pool=edge",), "edge")):
+        objects = rendered("model=m", "head.nodeSelector.pool=system", *own)
+        pod = objects["Deployment", "disagg-gateway"]["spec"]["template"]
+        assert pod["spec"]["nodeSelector"] == {"pool": pool}
+
+
 def test_secrets_of_your_own_are_used_and_never_copied():
     own = [
         f"secrets.{name}.existingSecret=mine" for name in ("apiKey", "clusterSecret", "hubToken")
@@ -244,6 +259,7 @@ def test_only_the_fleet_and_its_sidecars_reach_every_port():
         return selector["podSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
 
     fleet = list(pod_templates(objects["RayCluster", "disagg"]).values())
+    fleet.append(objects["Deployment", "disagg-gateway"]["spec"]["template"])
     assert all(matches(policy, pod) for pod in fleet)
     assert all(any(matches(peer, pod) for peer in inner) for pod in (*fleet, example))
     assert not any(matches(peer, objects["Pod", "disagg-test"]) for peer in inner)

@@ -1,5 +1,6 @@
 """The chart's pods as local processes: from nothing to a reply, through a resize, to the end."""
 
+import copy
 import json
 import re
 import urllib.request
@@ -16,7 +17,7 @@ from tests.support.tokenizer import with_tokenizer
 
 pytestmark = pytest.mark.deploy
 
-HEAD = "127.0.0.10"
+HEAD, GATEWAY = "127.0.0.10", "127.0.0.20"
 LONG = dict(temperature=0, max_tokens=400)
 VALUES = (
     "model=/mnt/models/tiny",
@@ -37,7 +38,7 @@ def test_the_pods_serve_resize_and_stop(checkpoint, tmp_path):
     with_tokenizer(checkpoint("kimi_linear"), tmp_path / "models/tiny")
     objects = rendered(*VALUES)
     templates = pod_templates(objects["RayCluster", "disagg"])
-    names = {"disagg": HEAD, "disagg-head-svc": HEAD}
+    names = {"disagg": GATEWAY, "disagg-head-svc": HEAD}
     node = Node(tmp_path, objects, names, claims={"models": tmp_path / "models"})
     key = node.secret("disagg-keys", "api-key")
 
@@ -59,13 +60,18 @@ def test_the_pods_serve_resize_and_stop(checkpoint, tmp_path):
         ready = [worker for worker in workers().values() if worker["state"] == "ready"]
         return sorted((worker["role"], worker["address"].partition(":")[0]) for worker in ready)
 
-    with node.stack, Client(f"{HEAD}:50051", api_key=key) as client:
-        head = start("head", 10)
+    with node.stack, Client(f"{GATEWAY}:50051", api_key=key) as client:
+        # The pods share a network here, so the second gateway has other ports.
+        spec = objects["Deployment", "disagg-gateway"]["spec"]["template"]["spec"]
+        gateway, other_spec = node.start("gateway", spec, GATEWAY), copy.deepcopy(spec)
+        other_spec["containers"][0]["args"] += ["--grpc-port=50053", "--http-port=8003"]
+        other, head = node.start("gateway-2", other_spec, "127.0.0.21"), start("head", 10)
         wait_for(lambda: "waiting for a Ray node" in head.running["ray"].output())
         assert all(head.passes("ray", kind) for kind in ("startup", "liveness", "readiness"))
-        assert head.passes("gateway", "liveness") and not head.passes("gateway", "readiness")
+        wait_for(lambda: gateway.passes("gateway", "liveness"))
+        assert not gateway.passes("gateway", "readiness")
         prefill, decode = start("prefill", 11), start("decode", 12)
-        wait_for(lambda: head.passes("gateway", "readiness"), 240)
+        wait_for(lambda: gateway.passes("gateway", "readiness"), 240)
         assert prefill.passes("ray", "liveness") and decode.passes("ray", "readiness")
         assert ready_hosts() == [("decode", decode.address), ("prefill", prefill.address)]
         assert [p for p in prefill.running["ray"].processes() if "RankActor" in str(p.cmdline())]
@@ -91,6 +97,16 @@ def test_the_pods_serve_resize_and_stop(checkpoint, tmp_path):
         wait_for(lambda: "waiting for room" in (workers().get("decode-1", {}).get("error") or ""))
         expected = client.generate([1, 2], **LONG).token_ids
 
+        # One gateway is killed, with a request of its own, beside a request on the other.
+        with Client(f"{other.address}:50053", api_key=key) as doomed:
+            lost, stream = doomed.stream([1, 2], **LONG), client.stream([1, 2], **LONG)
+            next(lost)
+            responses = [next(stream)]
+            for process in other.running["gateway"].processes():
+                process.kill()
+            responses += stream
+            assert [token for response in responses for token in response.token_ids] == expected
+
         # The first decode pod is deleted as the second comes.
         second = start("decode", 15)
         stream = client.stream([1, 2], **LONG)
@@ -108,7 +124,8 @@ def test_the_pods_serve_resize_and_stop(checkpoint, tmp_path):
         stream = client.stream([1, 2], **LONG)
         responses = [next(stream)]
         head.terminate()
+        gateway.terminate()
         responses += stream
         assert [token for response in responses for token in response.token_ids] == expected
-        assert head.exits() == [0, 0]
+        assert head.exits() == gateway.exits() == [0]
         assert "never retrieved" not in head.running["ray"].output()

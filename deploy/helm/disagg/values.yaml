@@ -44,7 +44,7 @@ decode:
   tolerations: []
   affinity: {}
 
-# The head pod needs no GPU. It runs Ray's head with the controller, and the gateway beside them.
+# The head pod needs no GPU. It runs Ray's head and the controller, and no request passes it.
 head:
   resources:
     requests: {cpu: 1, memory: 4Gi}
@@ -52,13 +52,28 @@ head:
   tolerations: []
   affinity: {}
 gateway:
+  replicas: 2
+  # The disruption budget: how many a node drain may take at once.
+  maxUnavailable: 1
   resources:
     requests: {cpu: 1, memory: 512Mi}
+  # Unless you set one of these three, the head's apply.
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
 
 service:
   type: ClusterIP
   grpcPort: 50051
   httpPort: 8000
+  annotations: {}
+
+# For the inference routes of the HTTP port. Add your ingress controller's pods to networkPolicy.clients.
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
   annotations: {}
 
 # For running requests, when a pod stops.

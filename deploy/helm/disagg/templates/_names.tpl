@@ -18,6 +18,11 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default (printf "%s-%s" .Chart.AppVersion $build) }}
 {{- end }}
 
+{{- define "disagg.gatewaySelector" -}}
+disagg/fleet: {{ include "disagg.name" . }}
+app.kubernetes.io/component: gateway
+{{- end }}
+
 {{/* Takes the root and a key of .Values.secrets. */}}
 {{- define "disagg.secretKeyRef" -}}
 {{- $secret := get (first .).Values.secrets (last .) -}}

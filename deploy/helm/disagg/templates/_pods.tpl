@@ -85,6 +85,24 @@ ulimit -Sn 65536 || true; {{ . }} --node-ip-address=$POD_IP --num-cpus=$POD_CPUS
 {{- end }}
 {{- end }}
 
+{{/* What `disagg serve` and `disagg gateway` both read. */}}
+{{- define "disagg.commandVolumes" -}}
+- {name: config, configMap: {name: {{ include "disagg.name" . }}}}
+- name: keys
+  projected:
+    defaultMode: 288 # 0440
+    sources:
+      {{- range $path, $secret := dict "api-key" "apiKey" "cluster-secret" "clusterSecret" }}
+      {{- $ref := include "disagg.secretKeyRef" (list $ $secret) | fromYaml }}
+      - secret: {name: {{ $ref.name }}, items: [{key: {{ $ref.key }}, path: {{ $path }}}]}
+      {{- end }}
+{{- end }}
+
+{{- define "disagg.commandMounts" -}}
+- {name: config, mountPath: /run/disagg/config, readOnly: true}
+- {name: keys, mountPath: /run/disagg/keys, readOnly: true}
+{{- end }}
+
 {{- define "disagg.settings" -}}
 {{- $own := dict
   "model" (required "name a model: --set model=NAME" .Values.model)

@@ -11,7 +11,7 @@ spec:
   upgradeStrategy: {type: Recreate}
   headGroupSpec:
     rayStartParams: {}
-    # The head is ready only once the workers are, and they join through this name.
+    # Workers and gateways find the head by this name, even before it is ready.
     headService:
       spec: {clusterIP: None, publishNotReadyAddresses: true}
     template: {{- include "disagg.headPod" . | nindent 6 }}

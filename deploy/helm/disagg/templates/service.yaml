@@ -7,9 +7,7 @@ metadata:
   annotations: {{ toJson .Values.service.annotations }}
 spec:
   type: {{ .Values.service.type }}
-  selector:
-    disagg/fleet: {{ include "disagg.name" . }}
-    app.kubernetes.io/component: head
+  selector: {{- include "disagg.gatewaySelector" . | nindent 4 }}
   ports:
     - {name: grpc, port: {{ .Values.service.grpcPort }}, targetPort: disagg-grpc, appProtocol: kubernetes.io/h2c}
     - {name: http, port: {{ .Values.service.httpPort }}, targetPort: disagg-http}
