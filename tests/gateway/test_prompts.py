@@ -71,6 +71,7 @@ def test_any_text_of_a_client_stays_text_in_every_format(tmp_path, name):
 
     fmt, rng = getattr(formats, name), random.Random(0)
     template = f"{{# {fmt.write_calls([formats.base.Call('f', {'x': 1})])} #}}{CHATML}"
+    template += "{# <role> #}" * (name == "LING")  # its calls' tags are GLM's
     family, template = ("deepseek_v32", None) if name == "DEEPSEEK_V32" else ("llama", template)
     model_info = model_info_in(tmp_path, family, template)
     assert model_info.render_chat.fmt == fmt
