@@ -12,6 +12,7 @@ from disagg.cluster.spec import WorkerSpec
 from disagg.common import hub
 from disagg.common.credentials import ClusterCredentials
 from disagg.common.settings import ServeConfig
+from tests.support.hub import require_on_hub
 from tests.support.service import disagg, serving
 
 pytestmark = pytest.mark.slow
@@ -21,6 +22,7 @@ ROOT = Path(__file__).parents[2]
 
 def test_with_pools_only_the_workers_fetch_the_weights(smollm2, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    require_on_hub(smollm2)  # the fixture may have found it in the usual cache
     folder = hub.locate(smollm2, weights=False)
     assert (folder / "tokenizer.json").exists() and not list(folder.glob("*.safetensors"))
     config = ServeConfig(smollm2, ray_address="auto", pools=True)
