@@ -49,6 +49,17 @@ class PoolMap:
         places = layers * self.units[part] + np.asarray(units, np.int64)
         return self.starts[part] + places * described.unit_bytes
 
+    def segments(self, paged: bool) -> tuple[np.ndarray, np.ndarray]:
+        """For each layer of each part of a page, or of a state: unit 0's offset, and its bytes."""
+        found = [
+            (start, p.unit_bytes)
+            for number, p in enumerate(self.layout.parts)
+            if p.part.paged == paged
+            for start in self.offsets(number, [0]).ravel()
+        ]
+        starts, sizes = np.array(found, np.int64).reshape(-1, 2).T
+        return starts, sizes
+
 
 def private_memory(nbytes: int, device: torch.device) -> Tensor:
     return torch.empty(nbytes, dtype=torch.uint8, device=device)
@@ -91,19 +102,15 @@ class CachePools:
             for p, tensor in zip(layout.parts, self.tensors, strict=True)
             for layer, view in zip(p.layers, tensor, strict=True)
         }
-        self._state_runs = np.array([  # of each layer of each part: slot 0's offset, and its bytes
-            (offset, p.unit_bytes)
-            for number, p in enumerate(layout.parts) if not p.part.paged
-            for offset in where.offsets(number, [0])[:, 0]
-        ])  # fmt: skip
+        self._state_segments = where.segments(paged=False)
 
     def of(self, part: CachePart, layer: int) -> Tensor:
         return self._views[part, layer]
 
     def copy_states(self, pairs: Sequence[tuple[int, int]]) -> None:
         """Copies the recurrent state of each pair's first slot or snapshot to its second."""
-        if pairs and len(self._state_runs):
-            firsts, sizes = self._state_runs.T
+        firsts, sizes = self._state_segments
+        if pairs and len(sizes):
             sources, targets = (firsts + np.array(pairs).T[..., None] * sizes).reshape(2, -1)
             runs, base = Runs(sources, targets, np.tile(sizes, len(pairs))), self.memory.data_ptr()
             copy_runs(runs, base, base, self.device)

@@ -51,13 +51,7 @@ class _Segments(NamedTuple):
 
     @classmethod
     def of(cls, cache: CachePools, kind: Kind) -> "_Segments":
-        found = [
-            (start, p.unit_bytes)
-            for number, p in enumerate(cache.layout.parts)
-            if p.part.paged == (kind is Kind.PAGE)
-            for start in cache.map.offsets(number, [0]).ravel()
-        ]
-        starts, sizes = np.array(found, np.int64).reshape(-1, 2).T
+        starts, sizes = cache.map.segments(paged=kind is Kind.PAGE)
         return cls(starts, sizes.cumsum() - sizes, sizes)
 
 

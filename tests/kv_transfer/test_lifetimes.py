@@ -199,7 +199,7 @@ async def test_a_landing_closes_only_once_its_launched_copy_has_ended():
     torch.cuda.synchronize()
     with torch.cuda.stream(guard.copier._stream):
         torch.cuda._sleep(1 << 29)
-    runs = Runs.equal(np.array([0]), np.array(cache.map.starts), ones.numel())
+    runs = Runs(np.array([0]), np.array(cache.map.starts), np.array([ones.numel()]))
     ended = guard.launch(runs, ones.data_ptr())
     await guard.close()
     assert ended.query() and cache.tensors[0].equal(ones)

@@ -15,9 +15,8 @@ from disagg.gateway.validation import MAX_LOGPROBS
 from disagg.v1.inference_pb2 import Finish, GenerateRequest, GenerateResponse, Usage
 
 _STOPPING = "the gateway is shutting down"
-_STARTING = (
-    16  # of a batch's entries that no worker has yet accepted, since starting takes the loop
-)
+# The most entries of a batch that no worker has yet accepted, since starting one takes the loop.
+_STARTING = 16
 # A reply's first tokens have their logprobs' memory from the start, so that it is refused at once.
 _RESERVED_TOKENS, _ALTERNATIVE_BYTES = 256, 16
 

@@ -10,6 +10,7 @@ from disagg.models.family import SILU, Family
 from disagg.models.fields import Fields
 from disagg.models.layers.attention_residual import AttentionResiduals
 from disagg.models.layers.block import Attention, Block
+from disagg.models.layers.delta_rule import IS_LINEAR
 from disagg.models.layers.kda import Kda
 from disagg.models.layers.mla import Mla
 from disagg.models.layers.mlp import feed_forward
@@ -56,9 +57,7 @@ def _soft_limits(config: Fields) -> SoftLimits | None:
 def _kda_layers(config: Fields) -> list[bool]:
     section, layers = config.section("linear_attn_config"), config.count("num_hidden_layers")
     kda, mla = section.get("kda_layers"), section.get("full_attn_layers")
-    if listed := config.per_layer(
-        "layer_types", {"linear_attention": True, "full_attention": False}
-    ):
+    if listed := config.per_layer("layer_types", IS_LINEAR):
         return listed
     if kda is None or mla is None:
         return [layer == 0 or layer % 4 != 0 for layer in range(layers)]

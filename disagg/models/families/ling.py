@@ -3,6 +3,7 @@
 from disagg.models.family import Family
 from disagg.models.fields import Fields
 from disagg.models.layers.block import Attention, Block
+from disagg.models.layers.delta_rule import IS_LINEAR
 from disagg.models.layers.kda import Kda, KdaShape
 from disagg.models.layers.mla import Mla
 from disagg.models.layers.mlp import feed_forward
@@ -37,7 +38,7 @@ _LIMITS = "expert_swiglu_limit_list", "share_expert_swiglu_limit_list"
 
 def _build(root: Scope, config: Fields) -> Model:
     layers, every = config.count("num_hidden_layers"), config.count("layer_group_size")
-    listed = config.per_layer("layer_types", {"linear_attention": True, "full_attention": False})
+    listed = config.per_layer("layer_types", IS_LINEAR)
     is_kda = listed or [(layer + 1) % every != 0 for layer in range(layers)]
     if not listed and layers % every:  # references disagree on the layers left over
         raise config.error(

@@ -7,6 +7,7 @@ from disagg.models.families.llama import QWEN3_MOE
 from disagg.models.family import SILU, Family
 from disagg.models.fields import Fields
 from disagg.models.layers.block import Attention, Block
+from disagg.models.layers.delta_rule import IS_LINEAR
 from disagg.models.layers.gated_delta_net import GatedDeltaNet
 from disagg.models.layers.gqa import Gqa, head_width
 from disagg.models.layers.mlp import Mlp, qwen_feed_forward
@@ -24,7 +25,7 @@ def _build(root: Scope, config: Fields, *, experts: bool, interleaved: bool = Fa
     config.only("mtp_use_dedicated_embeddings", False)
     config.get("sliding_window")  # means nothing without use_sliding_window
     layers, every = config.count("num_hidden_layers"), config.count("full_attention_interval")
-    listed = config.per_layer("layer_types", {"linear_attention": True, "full_attention": False})
+    listed = config.per_layer("layer_types", IS_LINEAR)
     linear = listed or [(layer + 1) % every != 0 for layer in range(layers)]
     fraction = _rotated_fraction(config)
     rotated = int(head_width(config) * fraction)

@@ -15,6 +15,9 @@ from disagg_kernels.kda import Decay, kda_decode, kda_prefill
 from disagg_kernels.norm import gated_norm
 from disagg_kernels.rounding import Rounded, join_heads
 
+# Whether a layer is linear attention, by its name in a config's `layer_types`.
+IS_LINEAR = {"linear_attention": True, "full_attention": False}
+
 
 class DeltaRule:
     """A linear attention layer after its input projections. `conv_weight` is [q, k and v's

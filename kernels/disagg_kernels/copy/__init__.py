@@ -24,17 +24,9 @@ class Runs(NamedTuple):
     sizes: np.ndarray
 
     @classmethod
-    def equal(cls, sources: np.ndarray, targets: np.ndarray, size: int) -> "Runs":
-        return cls(sources, targets, np.full_like(sources, size))
-
-    @classmethod
     def packed(cls, sources: np.ndarray, sizes: np.ndarray) -> "Runs":
         """To a buffer, one after the other."""
         return cls(sources, sizes.cumsum() - sizes, sizes)
-
-    @classmethod
-    def join(cls, several: "list[Runs]") -> "Runs":
-        return cls(*map(np.concatenate, zip(*several, strict=True)))
 
     def reversed(self) -> "Runs":
         return Runs(self.targets, self.sources, self.sizes)
