@@ -174,9 +174,10 @@ class EngineConfig(_SharedConfig):
     local_prefill_below: NonNegativeInt | Literal["auto"] = setting(
         "auto", Group.SCHEDULING, "A decode worker prefills a prompt itself if it lacks fewer of "
         "its tokens; auto weighs what each side has cached.", expected="auto or a number of tokens")
-    speculative_tokens: Annotated[int, Field(ge=0, le=8)] = setting(
+    speculative_tokens: Annotated[int, Field(ge=0, le=8)] | Literal["auto"] = setting(
         0, Group.SCHEDULING, "Speculative decoding: draft tokens a step, up to 8, from the "
-        "checkpoint's MTP layer.", verify=True)
+        "checkpoint's MTP layer or else from n-grams; auto picks the number for each step.",
+        verify=True, expected="at most 8, or auto")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -118,13 +118,15 @@ def _convert(name: str, value: Any, field: Field[Any], note: Note) -> Any:
 
 def _draft_tokens(config: dict[str, Any], note: Note) -> Any:
     method = str(config.get("method") or ("draft_model" if config.get("model") else "mtp"))
-    if method != "mtp" and not method.endswith("_mtp"):
+    if method not in ("mtp", "ngram") and not method.endswith("_mtp"):
         raise ConfigError(
             f"--speculative-config: method {method} is not supported; draft tokens come from the "
-            "checkpoint's MTP layer, so give mtp or leave the flag out"
+            "checkpoint's MTP layer or from n-grams, so give mtp or ngram"
         )
+    if method == "ngram":
+        note("--speculative-config: n-grams are used only if the checkpoint has no MTP layer")
     if others := [key for key in config if key not in ("method", "num_speculative_tokens")]:
-        note(f"--speculative-config: {', '.join(others)} has no effect with the built-in MTP layer")
+        note(f"--speculative-config: {', '.join(others)} has no effect")
     return config.get("num_speculative_tokens", 1)
 
 

@@ -27,14 +27,14 @@ class Lockstep:
         self._period, self._called_to = 1, 0
         threading.Thread(target=self._listen, name="lockstep", daemon=True).start()
 
-    def exchange(self, decodes: int, prompt_tokens: int) -> list[list[int]] | None:
-        """Every group's two counts for the next step, or None if no group has work."""
+    def exchange(self, decodes: int, prompt_tokens: int, drafts: int = 0) -> list[list[int]] | None:
+        """Every group's counts for the next step, or None if no group has work."""
         if not self._running and self._called_to < self._period:
             if self._stopped or not (decodes or prompt_tokens):
                 return None
             self._call(self._period)
-        counts = self._drivers.all_gather(torch.tensor([[decodes, prompt_tokens]])).tolist()
-        self._stopped = any(_STOP in pair for pair in counts)
+        counts = self._drivers.all_gather(torch.tensor([[decodes, prompt_tokens, drafts]])).tolist()
+        self._stopped = any(_STOP in row for row in counts)
         self._running = not self._stopped and any(map(any, counts))
         self._period += not self._running
         return counts if self._running else None

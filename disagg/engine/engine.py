@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from disagg.distributed.process_group import ProcessGroup
-from disagg.engine.plan import NO_PADDING, Padding, Work
+from disagg.engine.plan import Padding, Work
 from disagg.engine.request import (
     Admitted,
     Computed,
@@ -25,6 +25,7 @@ from disagg.engine.sampling.bitmasks import Bitmasks
 from disagg.engine.scheduler.forecast import OutputForecast
 from disagg.engine.scheduler.scheduler import Scheduler
 from disagg.engine.scheduler.tiers import NO_TIERS, TierSizes
+from disagg.engine.speculative.drafting import Drafting
 from disagg.engine.statistics import Statistics
 from disagg.kv_cache.mover import Mover
 from disagg.kv_cache.moves import Move
@@ -42,6 +43,7 @@ class _InFlight(NamedTuple):
     output: StepOutput
     launched_at: float | None  # None for deferred sampling, which runs no model
     deferred: Collection[Request] = ()  # their bitmasks were late, so they have no token here
+    drafts: int = 0  # of each decode
 
 
 class Engine:
@@ -49,8 +51,8 @@ class Engine:
 
     With `overlap`, a step is scheduled and launched before the last is collected, so a GPU never
     waits for the host. A request that meets a stop token then runs one step too many, whose result
-    is dropped. Speculative decoding has no overlap, as the scheduler must know how many draft
-    tokens were accepted; the GPU proposes the next ones meanwhile.
+    is dropped. A step with draft tokens is collected before the next is scheduled, as the scheduler
+    must know how many were accepted; the GPU proposes the next ones meanwhile.
     """
 
     def __init__(
@@ -61,10 +63,12 @@ class Engine:
         prefix_cache: bool = False,
         group: ProcessGroup | None = None,
         tiers: TierSizes = NO_TIERS,
+        auto_drafts: bool = False,
     ) -> None:
         cache = runner.cache
         self.runner, self.chunk_size, self.max_model_len = runner, chunk_size, max_model_len
-        self.group, self.overlap = group, not runner.drafts
+        self.group, self.overlap = group, True
+        self._drafting = Drafting(runner.drafts, auto=auto_drafts, mtp=runner.model.has_draft)
         self.driver = Driver(group) if group and group.is_driver else None
         self.bitmasks = Bitmasks(cache.device)
         self.scheduler = scheduler = Scheduler(
@@ -90,14 +94,14 @@ class Engine:
         is idle until a request is added, resumed or removed, or it is woken."""
         for outcome in self._moves.ended():
             self.scheduler.finish_move(outcome)
-        plan, admissions = self._schedule()
+        plan, drafts, admissions = self._schedule()
         self._start_moves()
         self._report_prefixes(idle=not plan)
         if plan or admissions:
             yield admissions
         self._sample_deferred()
         yield from self._collect(wait=False)  # what has finished need not wait for a launch
-        busy = self._announce(plan)
+        busy = self._announce(plan, drafts)
         while len(self._announced) > self._steps_ahead(plan):
             launched, padding, moves = self._announced.popleft()
             began, forward = time.perf_counter(), self._forward(launched, padding)
@@ -105,7 +109,7 @@ class Engine:
             events = self._sample(launched, forward, began)
             self._moves.launch(moves)
             yield events
-        if not (busy and self.overlap):
+        if not (busy and self.overlap) or busy.drafts:
             yield from self._collect(wait=True)
         if not busy and self.moving and not self._moves.wake:
             self._moves.wait()  # nobody would wake this engine, so it is not idle
@@ -132,7 +136,7 @@ class Engine:
         if self.driver and self.driver.lockstep:
             self.driver.lockstep.wake = wake
 
-    def _schedule(self) -> tuple[Plan, Events]:
+    def _schedule(self) -> tuple[Plan, int, Events]:
         (admitted, plan), admissions = self.scheduler.schedule(), Events()
         for r in admitted:
             event = Admitted(tuple(r.pages), r.slot, r.cached, r.route is Route.IMPORT)
@@ -141,9 +145,10 @@ class Engine:
             # An earlier step may still write to pages that were freed since, and are now theirs.
             self._steps_before_imports = len(self._announced) + len(self._in_flight)
             self._before_imports = self.runner.mark()
+        drafts = self._drafting.add_drafts(plan) if self.runner.drafts else 0
         for request, work in plan.items():
             self.scheduler.advance(request, work)
-        return plan, admissions
+        return plan, drafts, admissions
 
     def _start_moves(self) -> None:
         """Starts the prefix cache's new copies. On each rank they follow the announced steps."""
@@ -162,15 +167,15 @@ class Engine:
             self._report_at = now + _REPORT_SECONDS
             self.scheduler.prefixes.catalog.update()
 
-    def _announce(self, plan: Plan) -> bool:
+    def _announce(self, plan: Plan, drafts: int) -> Padding | None:
         """Starts the step on the other ranks. An empty plan is a step too, while another
-        data-parallel group has work. Returns whether there is a step."""
-        padding = NO_PADDING if plan else None
+        data-parallel group has work. Returns its padding, if there is a step."""
+        padding = Padding(0, 0, drafts) if plan else None
         if self.driver:
-            padding = self.driver.announce(list(plan.values()))
+            padding = self.driver.announce(list(plan.values()), drafts)
         if padding:
             self._announced.append((plan, padding, []))
-        return padding is not None
+        return padding
 
     def _steps_ahead(self, plan: Plan) -> int:
         """How many announced steps this rank may leave to the earlier pipeline stages for now. It
@@ -191,7 +196,7 @@ class Engine:
         deferred = self.bitmasks.defer(plan, output.deferred_logits)
         for request in deferred:
             request.runnable = False
-        self._in_flight.append(_InFlight(plan, output, began, deferred))
+        self._in_flight.append(_InFlight(plan, output, began, deferred, forward.inputs.depth))
         return [
             (request, LayersLaunched(layers, marker.synchronize))
             for layers, marker in forward.layer_markers
@@ -216,6 +221,8 @@ class Engine:
                 seconds = self._statistics.end_step(step.launched_at, only_decoded)
                 if only_decoded:
                     self.bitmasks.step_seconds = seconds
+                    if self._drafting.length:
+                        self._drafting.length.record_step(len(step.plan), step.drafts, seconds)
                 elif prefixes := self.scheduler.prefixes:
                     chunks = (len(w.tokens) for w in step.plan.values() if not w.decoding)
                     prefixes.tiers.speeds.record_prefill(sum(chunks), seconds)
@@ -256,6 +263,8 @@ class Engine:
             return True
         if work.drafts:
             self.metrics.acceptance.observe(1 + len(token.more))
+            if self._drafting.length:
+                self._drafting.length.record_acceptance(work.drafts, len(token.more))
         finish = request.finish_after(token.id, request.output_length)
         events.append((request, Sampled(token._replace(more=()) if token.more else token, finish)))
         for later in token.more:

@@ -9,6 +9,13 @@ from disagg.engine.request import PromptLogprobArrays, SamplingParams
 
 # In a decoding request's tokens: what the last step drew for it, which the host has not yet read.
 PENDING = -1
+# The numbers of draft tokens that `auto` chooses from, and the most tokens in a step that has any.
+AUTO_DRAFTS, AUTO_MOST_TOKENS = (0, 1, 2, 3, 5), 256
+
+
+def most_drafts(setting: int | str) -> int:
+    """Of --speculative-tokens."""
+    return setting if isinstance(setting, int) else max(AUTO_DRAFTS)
 
 
 def draft_room(drafts: int) -> int:
@@ -58,13 +65,16 @@ class Work(NamedTuple):
     following: int = 0  # without a draw, the token after these, which an MTP layer reads
     drafts: int = 0  # the most that may be accepted
     first_decoding: bool = False  # since the request got its slot
+    draft_tokens: Sequence[int] = ()  # n-gram drafts; an MTP layer leaves its own on the device
 
 
 class Padding(NamedTuple):
-    """What makes one data-parallel group's step fit those of the others."""
+    """What makes one data-parallel group's step fit those of the others, and each decode fit the
+    rest."""
 
     decodes: int  # rows that touch no page or slot
     spare_rows: int  # the prompt tokens that the busiest group has beyond this one's
+    drafts: int = 0  # the draft tokens that every decode has, whether it can use them or not
 
 
 NO_PADDING = Padding(0, 0)
@@ -88,5 +98,5 @@ class Decodes(NamedTuple):
         if not (count := bisect_left(plan, True, key=lambda work: not work.decoding)):
             return cls()
         columns = zip(*plan[:count], strict=True)
-        tokens, cached, pages, slots, _, draws, _, saves, _, _, _, drafts, _ = columns
+        tokens, cached, pages, slots, _, draws, _, saves, _, _, _, drafts, _, _ = columns
         return cls(list(chain.from_iterable(tokens)), cached, pages, slots, draws, saves, drafts)

@@ -96,6 +96,11 @@ class Request:
         """Whether prompt log-probabilities are still due, which rules out prefix caching."""
         return self.prompt_logprobs is not None and not self.output_length
 
+    @property
+    def takes_drafts(self) -> bool:
+        """With penalties or a grammar, a draw needs the token before it."""
+        return not (self.sampling.penalised or self.grammar_state)
+
     def finish_after(self, token: int, output_length: int) -> Literal["stop", "length"] | None:
         """Why the request ends, if `token` is the last of `output_length` tokens."""
         if token in self.stop_tokens:

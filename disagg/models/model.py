@@ -1,6 +1,6 @@
 """A causal language model: an embedding, blocks, a norm and a head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -38,8 +38,8 @@ class Model:
         make_residual: Callable[[Scope], Callable[[Tensor], Residual]] | None = None,
         draft: MtpSpec | None = None,
     ) -> None:
-        if root.drafts and not (draft and config.count("num_nextn_predict_layers", 0, least=0)):
-            raise ConfigError("--speculative-tokens: this model has no draft (MTP) layer")
+        if not (root.drafts and draft and config.count("num_nextn_predict_layers", 0, least=0)):
+            draft = None
         if root.on_host and not config.get("index_topk"):
             raise ConfigError("--host-cache-gib is for sparse MLA, which this model does not have")
         self.hidden_size = hidden = config.count("hidden_size")
@@ -62,9 +62,9 @@ class Model:
             every = [make_block(body.outline().at_layer(layer)) for layer in range(count)]
             may_start = [not getattr(block.attention, "reuses_selection", False) for block in every]
             self.layers = stage_layers(may_start, pipeline.size)[pipeline.rank]
-        self.has_head, self.has_draft = self.layers.stop == count, root.drafts
+        self.has_head, self.has_draft = self.layers.stop == count, draft is not None
         tied = config.flag("tie_word_embeddings", False)
-        embeds = not self.layers.start or (self.has_head and root.drafts)
+        embeds = not self.layers.start or (self.has_head and self.has_draft)
         self._unloaded = (make_block, body) if root.layerwise else None
         if root.layerwise:
             root, body = root.outline(), body.outline()
@@ -77,11 +77,11 @@ class Model:
         self.draft, every = None, every or list(self.blocks)
         if self.has_head:
             self.norm = RmsNorm(body.at("norm"), hidden, config.number("rms_norm_eps"))
-        if draft and root.drafts and self.has_head:
+        if draft and self.has_head:
             scope = draft.scope(outermost, body, count)
             self.draft = MtpLayer(scope, config, draft, self._vocabulary, self.norm)
             every.append(self.draft.block)
-        elif draft and root.drafts:
+        elif draft:
             every.append(draft.block(draft.scope(outermost, body, count).outline()))
         self._declared = [(n, part) for n, b in enumerate(every) for part in b.attention.parts]
 
@@ -115,21 +115,27 @@ class Model:
         step: Step,
         wanted: Tensor | None = None,
         after_layers: Callable[[int], None] | None = None,
+        carried: Sequence[Tensor] = (),
     ) -> Tensor:
         """The last hidden state of the `wanted` rows, or of every token; in an earlier pipeline
-        stage it has no columns. `after_layers` hears of each layer launched but the last."""
-        pipeline, rows, first = self.ranks.pipeline, step.rows, self.layers.start
+        stage it has no columns. `after_layers` hears of each layer launched but the last. Given
+        what is `carried` from `before_last_layer`, which may be padded, only that layer runs."""
+        pipeline, rows = self.ranks.pipeline, step.rows
+        first = self.layer_count - 1 if carried else self.layers.start
         if first:
             x = torch.empty(len(token_ids), self.hidden_size, dtype=self.dtype, device=self.device)
         else:
             x = self._vocabulary.embed(token_ids)
         residual = self.start_residual(rows.take(x))
-        for tensor in residual.carried(first) if first else ():
-            pipeline.receive(tensor, pipeline.rank - 1)
+        for n, tensor in enumerate(residual.carried(first) if first else ()):
+            if carried:
+                tensor.copy_(carried[n][tuple(map(slice, tensor.shape))])
+            else:
+                pipeline.receive(tensor, pipeline.rank - 1)
         # The last MLP can skip the other rows, unless ranks or groups would have to agree on them.
         prunes = wanted is not None and self.has_head and self.ranks.data.size == 1
         prunes = prunes and wanted is not None and not (isinstance(rows, SplitRows) and len(wanted))
-        for layer, block in enumerate(self.blocks, first):
+        for layer, block in enumerate(self.blocks[first - self.layers.start :], first):
             if layer > first and after_layers:
                 after_layers(layer)
             block(residual, step, wanted if prunes and layer == self.layer_count - 1 else None)
@@ -141,6 +147,13 @@ class Model:
             return residual.result()
         hidden = rows.gather(residual.result())
         return hidden if wanted is None else hidden.index_select(0, wanted)
+
+    def before_last_layer(self, token_ids: Tensor, step: Step) -> list[Tensor]:
+        """Runs the other layers of a model that has one stage, and returns their residual."""
+        residual = self.start_residual(self._vocabulary.embed(token_ids))
+        for block in self.blocks[:-1]:
+            block(residual, step)
+        return residual.carried(self.layer_count - 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """fp32 logits of the whole vocabulary on the driver rank. Other ranks get no columns."""

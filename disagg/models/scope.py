@@ -14,9 +14,10 @@ from torch import Tensor
 
 from disagg.distributed.tensor_parallel import ONE_RANK, Ranks, Share
 from disagg.kv_cache.format import CacheFormat
-from disagg.models.layers.linear import Bound, Linear, Projection, SideBySide
+from disagg.models.layers.linear import Bound, Gemv, Linear, Projection, SideBySide
 from disagg.models.quantization.matrices import can_merge, in_fp8, merged, share_of
 from disagg_kernels.backends import Kernels
+from disagg_kernels.gemv import Matrix, gemv, most_tokens
 from disagg_kernels.operation import Operation, P, R
 from disagg_kernels.quantized import quantised_linear, rounding
 from disagg_kernels.quantized.matrix import Quantized
@@ -62,7 +63,7 @@ class Scope:
     # A module's name, rows and columns -> its whole matrix, if that is stored quantized.
     read_quantized: Callable[[str, int, int], Quantized | None] = lambda *_: None
     to_fp8: bool = False  # the matrices that are not
-    drafts: bool = False  # the checkpoint's MTP layer is loaded too
+    drafts: bool = False  # the checkpoint's MTP layer is loaded too, if it has one
     on_host: bool = False  # sparse attention's latents
     layerwise: bool = False  # blocks are only outlined, until Model.load_block reads one
     zero_centred: bool = False  # an RMSNorm multiplies by 1 + its weight
@@ -88,6 +89,10 @@ class Scope:
         """Binds a kernel operation for a layer with these shapes and formats. They choose its
         backend, and are the arguments of its probe in the self-check."""
         return self.kernels.bind(op, dtype=self.dtype, **traits)
+
+    def offer(self, op: Operation[P, R], **traits: Any) -> Callable[P, R] | None:
+        """As `bind`, for an operation that the layer can do without."""
+        return self.kernels.offer(op, dtype=self.dtype, **traits)
 
     def backend(self, op: Operation[P, R], **traits: Any) -> str:
         return self.kernels.choose(op, dtype=self.dtype, **traits).backend
@@ -150,12 +155,21 @@ class Scope:
                 named = (outputs[number] for number in run)
                 biases = torch.cat([self.tensor(f"{name}.bias", rows) for name, rows in named])
                 biases *= Share.of(inputs).start == 0  # the sum has it once
-            products.append(self._product(merged([matrices[number] for number in run]), biases))
+            products.append(self.product(merged([matrices[number] for number in run]), biases))
         return products[0] if len(products) == 1 else SideBySide(products)
 
-    def _product(self, matrix: Tensor | Quantized, bias: Tensor | None) -> Projection:
+    def dense(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """The projection by a weight that is not quantized."""
+        return Linear(weight, bias, self.gemv(weight, bias))
+
+    def gemv(self, matrix: Matrix, bias: Tensor | None = None) -> Gemv | None:
+        run = self.offer(gemv, matrices=(matrix,), biased=bias is not None)
+        return Gemv(partial(run, matrix=matrix, bias=bias), most_tokens(matrix)) if run else None
+
+    def product(self, matrix: Matrix, bias: Tensor | None = None) -> Projection:
         if isinstance(matrix, Tensor):
-            return Linear(matrix, bias)
+            return self.dense(matrix, bias)
         traits = dict(weights=(matrix,), four_bit=matrix.four_bit, biased=bias is not None)
         product = partial(self.bind(quantised_linear, **traits), matrix=matrix, bias=bias)
-        return Bound(product, rounding(self.backend(quantised_linear, **traits), matrix))
+        block = rounding(self.backend(quantised_linear, **traits), matrix)
+        return Bound(product, block, self.gemv(matrix, bias))

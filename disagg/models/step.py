@@ -14,6 +14,10 @@ from disagg_kernels.batch import Batch, Sequences, upload
 from disagg_kernels.host_cache import Placement
 from disagg_kernels.indexer import Selection
 from disagg_kernels.rope import Rotation
+from disagg_kernels.rounding import Activations
+
+# A layer's attention: from a Step, and tensors with a row for each token, to [tokens, width].
+Attend = Callable[..., Activations]
 
 
 class Snapshots:
@@ -49,10 +53,26 @@ class Step:
     split: PrefillSplit | None = None  # if the ranks divide sparse attention by tokens
     # The latest indexer's choice, which layers without an indexer of their own reuse.
     selection: Selection | None = None
+    selection_is_shared: bool = False  # by every layer, as between an MTP layer's draft tokens
     placement: Placement | None = None  # of its decoding rows, when latents live on the host
     # A list while drafts are verified. The decoding spans then keep nothing at first, and these
     # calls advance their state once `kept` is known.
     commits: list[Callable[[], object]] | None = None
+    # While piecewise graphs are captured, it is told of each attention, its inputs and its output.
+    cut: Callable[[Attend, Sequence[Tensor], Tensor], None] | None = None
+    between_graphs: bool = False  # and when they are replayed, attention runs with this set
+
+    def attend(self, attend: Attend, width: int, *inputs: Tensor) -> Activations:
+        """Runs all of a layer that depends on the requests' lengths. A layer calls it once."""
+        if not self.cut:
+            return attend(self, *inputs)
+        out = inputs[0].new_zeros(len(inputs[0]), width)
+        self.cut(attend, inputs, out)
+        return out
+
+    def rounding(self, wanted: int | None) -> int | None:
+        """How attention may round its output. A graph takes it in 16 bits."""
+        return None if self.between_graphs else wanted
 
     def advance(self, update: Callable[[], object]) -> None:
         """Runs an update of the decoding requests' state."""

@@ -54,7 +54,7 @@ def _bind_kernels(config: ServeConfig, device: torch.device) -> Kernels:
         outline_model(document, dtype, kernels, ranks=ranks, **model_settings(config))
     else:
         for op, traits in survey(device, dtype):
-            kernels.bind(op, **traits)
+            (kernels.bind if "triton" in op.backends else kernels.offer)(op, **traits)
     return kernels
 
 

@@ -11,6 +11,7 @@ from disagg_kernels import (
     attention,
     attention_residuals,
     conv,
+    gemv,
     host_cache,
     hyper_connections,
     indexer,
@@ -28,8 +29,8 @@ from disagg_kernels.traits import Traits, summary
 
 _NVIDIA_ONLY = "hopper", "cudnn"
 _PACKAGES = (
-    attention, attention_residuals, conv, host_cache, hyper_connections, indexer, kda, mla, moe,
-    norm, quantized, rope, sampling,
+    attention, attention_residuals, conv, gemv, host_cache, hyper_connections, indexer, kda, mla,
+    moe, norm, quantized, rope, sampling,
 )  # fmt: skip
 OPERATIONS: dict[str, Operation[..., Any]] = {
     op.name: op for package in _PACKAGES for op in vars(package).values() if type(op) is Operation
@@ -115,6 +116,17 @@ class Kernels:
         if traits:
             self._bindings.setdefault((op.name, summary(traits)), Binding(op, traits, choice))
         return op.on(choice.backend)
+
+    def offer(self, op: Operation[P, R], **traits: Any) -> Callable[P, R] | None:
+        """As `bind`, for an operation that a layer can do without. Unless a backend was asked for
+        by the operation's name, it is bound only where its fastest can serve."""
+        if self._overrides.get(op.name, "auto") == "auto":
+            fastest, wanted = op.backends[0], self._overrides.get(op.name, self._backend)
+            if wanted not in ("auto", fastest) or obstacle(fastest, self.device):
+                return None
+            if op.obstacle(fastest, traits):
+                return None
+        return self.bind(op, **traits)
 
     def take_bindings(self) -> list[Binding]:
         """The distinct ones so far. They are given away, because their traits hold weights."""

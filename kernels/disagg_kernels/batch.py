@@ -53,11 +53,12 @@ class Sequences:
         for number, end in enumerate(accumulate(self.lengths)):
             yield number, slice(end - self.lengths[number], end)
 
-    def after_kept(self, length: int, read: bool) -> "Batch":
-        """Decoding spans of `length` that begin where the kept tokens end, and keep nothing.
+    def after_kept(self, length: int, read: bool, skip: int = 0) -> "Batch":
+        """Decoding spans of `length` that begin `skip` after the kept tokens, and keep nothing.
         It is worked out on the device, so its `cached` is true only if the device may be `read`."""
         count, live = len(self), self.slots >= 0
-        cached = torch.where(live, self.positions[self.starts[:-1]] + self.kept, -1)
+        ends = self.positions[self.starts[:-1]] + self.kept
+        cached = torch.where(live, ends + skip if skip else ends, -1)
         numbers = torch.arange((count + 1) * length, dtype=torch.int32, device=cached.device)
         positions = cached[:, None] + numbers[:length] * live[:, None]
         decode = replace(

@@ -221,6 +221,10 @@ DEVICE void hold_barrier_for_copies(u64* barrier) {
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" :: "r"(shared_address(barrier)) : "memory");
 }
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// For the copies of all but this thread's last PENDING commits.
+template <int PENDING>
+DEVICE void wait_for_commits() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
 // One thread starts it, on a barrier that it sets up for the purpose. The bytes end phase 0. They are
 // kept in L2 until `store_back` replaces them.
 DEVICE void copy_bulk(void* shared, const void* global, u32 bytes, u64* barrier) {
@@ -238,10 +242,10 @@ DEVICE void store_back(float4* global, float4 x) {
                :: "l"(global), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w));
 }
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" :: "l"(global)); }
-// Of memory that this kernel does not write, and that this block will not read again.
+// Of memory that this block will not read again. A non-coherent load could move before `pdl_wait`.
 DEVICE uint4 load_once(const uint4* global) {
   uint4 x;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(global));
   return x;
 }
@@ -301,6 +305,12 @@ template <int PENDING>
 DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory"); }
 
 // Synchronisation.
+
+// Programmatic dependent launch (PDL). Every kernel may start while earlier ones still run. Until it has
+// waited for them, it may read only weights, and may neither write nor end.
+DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// The next kernel may start, once every block has said so.
+DEVICE void pdl_trigger() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // True in one lane of the warp. The compiler knows that, and so starts a TMA copy without a loop over lanes.
 DEVICE bool elected() {

@@ -6,6 +6,7 @@ so installing needs no compiler.
 
 import ctypes
 import hashlib
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,7 @@ class CudaKernel:
 
     def __init__(self, source: str, name: str, threads: int, shared_bytes: int) -> None:
         self._threads, self._shared_bytes = threads, shared_bytes
+        self._device = torch.cuda.current_device()
         module = _checked(driver.cuModuleLoadData(cached_cubin(source, "sm_90a")))
         self._function = _checked(driver.cuModuleGetFunction(module, name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -57,13 +59,22 @@ class CudaKernel:
 
     def __call__(self, grid: tuple[int, int, int], arguments: ctypes.Structure) -> None:
         parameters = ctypes.c_void_p(ctypes.addressof(arguments))
-        stream = torch.cuda.current_stream().cuda_stream
-        _checked(
-            driver.cuLaunchKernel(
-                self._function, *grid, self._threads, 1, 1, self._shared_bytes, stream,
-                ctypes.addressof(parameters), 0,
-            )
-        )  # fmt: skip
+        stream = torch._C._cuda_getCurrentRawStream(self._device)  # a Stream takes 5 us to make
+        config = _launch_config(grid, self._threads, self._shared_bytes, stream)
+        _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(parameters), 0))
+
+
+@lru_cache(4096)
+def _launch_config(grid: tuple[int, int, int], threads: int, shared_bytes: int, stream: int) -> Any:
+    """With programmatic dependent launch, so every kernel must call `pdl_wait`."""
+    config, early = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, driver.CUstream(stream)
+    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    config.attrs, config.numAttrs = [early], 1
+    return config
 
 
 def encode_tensor_map(

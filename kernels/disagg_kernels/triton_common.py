@@ -36,6 +36,12 @@ def sigmoid(x):
 
 
 @triton.jit
+def ordered(bits):
+    """Takes a float's bits to an integer in the same order, and back."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
 def load_tile(row_ptrs, valid, width, BLOCK: tl.constexpr):
     """[rows, BLOCK] from one pointer a row; zero past `width` and in rows that are not valid."""
     columns = tl.arange(0, BLOCK)[None, :]

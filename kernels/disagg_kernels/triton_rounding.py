@@ -9,6 +9,7 @@ from disagg_kernels.moe import Limit
 from disagg_kernels.moe.triton_experts import activate, limit_constants
 from disagg_kernels.rounding import Rounded
 from disagg_kernels.triton_packing import E4M3_MAX, own_scale
+from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 
 LEAST_SCALE = tl.constexpr(2.0**-100)
 VALUES_A_PROGRAM = 2048
@@ -25,6 +26,7 @@ def store_rounded(x, values_ptrs, scales_ptrs, inside, live):
     tl.store(values_ptrs, (x * (1.0 / scales)[:, None]).to(DTYPE), inside)
 
 
+@with_pdl
 @triton.jit(do_not_specialize=["token_stride", "block_stride"])
 def _round(
     x_ptr, out_ptr, scales_ptr, x_stride, token_stride, block_stride,
@@ -32,6 +34,7 @@ def _round(
     LIMIT: tl.constexpr, GATE_LIMIT: tl.constexpr, SOFT_UP: tl.constexpr,
     GROUPS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
+    pdl_wait()
     ACROSS: tl.constexpr = (K + SPAN - 1) // SPAN
     token = tl.program_id(0).to(tl.int64)
     groups = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)

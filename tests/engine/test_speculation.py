@@ -84,7 +84,7 @@ def assert_drafts_match(engine, forward):
 def test_the_draft_layer_matches_an_uncached_forward(drafting, family, device):
     settings = dict(speculative_tokens=3, chunk_size=15, device=device.type)
     engine = make_engine(drafting(family), **settings)
-    engine.runner.forward_pass._graphs = None  # which would hide the logits
+    engine.runner.forward_pass._graphs.clear()  # which would hide the logits
     assert_drafts_match(engine, oracle_of(drafting(family)))
     steps, tokens = acceptance(engine)
     assert tokens > steps

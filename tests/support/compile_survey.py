@@ -52,7 +52,7 @@ def main(name, *wanted):
             dtype, _, operations = entry.partition(":")
             for op, traits in survey(CUDA, getattr(torch, dtype)):
                 is_wanted = not operations or op.name in operations.split(",")
-                if is_wanted and not is_repeat(op, traits, dtype):
+                if is_wanted and "triton" in op.backends and not is_repeat(op, traits, dtype):
                     kernels.bind(op, **traits)
         compile_probes(kernels)
         launch_for_other_backends(name, torch.bfloat16)

@@ -9,6 +9,8 @@ from triton.backends.compiler import GPUTarget
 
 from disagg_kernels import targets
 
+CHOOSERS = "target_of", "e4m3_of", "tables_for", "_tiling", "_tilings", "_stages", "_has_pdl"
+
 
 class Driver:
     def __init__(self, name):
@@ -45,6 +47,6 @@ def _forget():
     """What was chosen once for each device."""
     for name, module in list(sys.modules.items()):
         if name.startswith("disagg_kernels."):
-            for chooser in ("target_of", "e4m3_of", "tables_for", "_tiling", "_tilings", "_stages"):
+            for chooser in CHOOSERS:
                 if hasattr(module, chooser):
                     getattr(module, chooser).cache_clear()

@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from disagg.engine.runner.capture import Capture
 from disagg.engine.runner.inputs import Inputs
 from disagg_kernels.batch import Batch
 from disagg_kernels.fixed_batch import FixedBatch, FixedPageTable
@@ -21,6 +22,10 @@ class _Captured(NamedTuple, Generic[Result]):
     sequel: Callable[[], None]
 
 
+def _nothing() -> None:
+    pass
+
+
 def batch_sizes(most: int) -> list[int]:
     """The batch sizes to capture: powers of two, then 8 apart, then further."""
     sizes = [1]
@@ -31,8 +36,8 @@ def batch_sizes(most: int) -> list[int]:
 
 
 class DecodeGraphs(Generic[Result]):
-    """Captures `forward`, which takes token numbers and their batch, for requests of `length`
-    tokens that fit `page_table`. A `sequel` is captured apart, to be replayed later."""
+    """Captures `forward`, which takes token numbers and their batch, for up to `most` requests of
+    `length` tokens that fit `page_table`. A `sequel` is captured apart, to be replayed later."""
 
     @torch.inference_mode()
     def __init__(
@@ -40,25 +45,32 @@ class DecodeGraphs(Generic[Result]):
         forward: Callable[[Tensor, Batch], Result],
         page_table: FixedPageTable,
         page_size: int,
+        pool: "torch.cuda._POOL_HANDLE",
+        most: int,
         length: int = 1,
         sequel: Callable[[Result], None] | None = None,
     ) -> None:
-        pool, self._captured = torch.cuda.graph_pool_handle(), dict[int, _Captured[Result]]()
-        self._sizes = batch_sizes(page_table.slots)
+        self._captured: dict[int, _Captured[Result]] = {}
+        self._sizes = batch_sizes(min(most, page_table.slots))
         for size in reversed(self._sizes):  # the smaller ones reuse the largest's memory
             inputs = FixedBatch(page_table, size, page_size, length, kept=int(length == 1))
             inputs.gather_pages()
             result = forward(inputs.tokens, inputs.batch)  # compiles; every row is padding
             if sequel:
                 sequel(result)
-            first, second = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
-            with torch.cuda.graph(first, pool, capture_error_mode="thread_local"):
+            with Capture(pool) as capture:
                 inputs.gather_pages()
                 result = forward(inputs.tokens, inputs.batch)
             if sequel:
-                with torch.cuda.graph(second, pool, capture_error_mode="thread_local"):
+                with capture:
                     sequel(result)
-            self._captured[size] = _Captured(inputs, first, result, second.replay)
+            first, last = capture.graphs[0], capture.graphs[-1]
+            self._captured[size] = _Captured(
+                inputs, first, result, last.replay if sequel else _nothing
+            )
+
+    def fits(self, step: Inputs) -> bool:
+        return len(step.decodes.slots) + step.padding <= self._sizes[-1]
 
     def replay(self, step: Inputs) -> tuple[Result, Callable[[], None]]:
         """Runs the graph. Returns its padded result and its sequel, valid until the next replay."""

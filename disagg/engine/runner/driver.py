@@ -31,13 +31,13 @@ class Driver:
         self.steps_ahead = 0 if self.lockstep else group.layout.pipeline - 1
         self._encoder = PlanEncoder()
 
-    def announce(self, plan: StepPlan) -> Padding | None:
+    def announce(self, plan: StepPlan, drafts: int = 0) -> Padding | None:
         """Starts a step on the other ranks. Returns its padding, or None if there is no step."""
-        padding = NO_PADDING if plan else None
+        padding = Padding(0, 0, drafts) if plan else None
         if self.lockstep:
             decodes = sum(work.decoding for work in plan)
             prompt_tokens = sum(len(work.tokens) for work in plan[decodes:])
-            if counts := self.lockstep.exchange(decodes, prompt_tokens):
+            if counts := self.lockstep.exchange(decodes, prompt_tokens, drafts):
                 padding = _padding(counts, decodes, prompt_tokens)
             else:
                 return None
@@ -56,10 +56,11 @@ class Driver:
 
 
 def _padding(counts: list[list[int]], decodes: int, prompt_tokens: int) -> Padding:
-    """All groups get equally many decodes, so that they replay the same CUDA graph and run the MTP
-    layer alike. A group with no work needs at least one."""
-    most = max(max(pair[0] for pair in counts), not all(map(any, counts)))
-    return Padding(most - decodes, max(pair[1] for pair in counts) - prompt_tokens)
+    """All groups get equally many decodes and draft tokens, so that they replay the same CUDA graph
+    and run the MTP layer alike. A group with no work needs at least one decode."""
+    most_decodes, most_tokens, drafts = map(max, zip(*counts, strict=True))
+    most_decodes = max(most_decodes, not all(map(any, counts)))
+    return Padding(most_decodes - decodes, most_tokens - prompt_tokens, drafts)
 
 
 class PlanEncoder:
@@ -106,7 +107,7 @@ class PlanDecoder:
         # Work's fields from `decoding` to `following`, which are the same in every plain decode.
         same = map(repeat, (True, UNREAD, None, None, 0, None, 0))
         columns = zip(tokens), before, map(self._pages.get, slots), slots, *same, most
-        works = zip(*columns, repeat(False), strict=False)
+        works = zip(*columns, repeat(False), repeat(()), strict=False)
         plan: list[Work] = list(map(tuple.__new__, repeat(Work), works))
         at += 4 * count
         while at < len(numbers):

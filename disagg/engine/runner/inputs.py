@@ -17,6 +17,7 @@ class Inputs(NamedTuple):
 
     decodes: Decodes
     padding: int
+    depth: int  # each decode's draft tokens
     numbers: np.ndarray  # [tokens] in the TokenTable
     ends: np.ndarray  # [works] past each one's last token
     rows: np.ndarray  # the tokens that are sampled after
@@ -30,7 +31,7 @@ class TokenTable:
     tokens."""
 
     def __init__(self, vocab_size: int, slots: int, drafts: int, device: torch.device) -> None:
-        self.depth, self._first_latest, self._first_draft = drafts, vocab_size, vocab_size + slots
+        self._first_latest, self._first_draft = vocab_size, vocab_size + slots
         self._ids = torch.arange(self._first_draft + (slots + 1) * drafts, device=device)
         self._ids[vocab_size:] = 0
         self.latest = self._ids[vocab_size : self._first_draft]
@@ -40,15 +41,19 @@ class TokenTable:
     def __getitem__(self, numbers: Tensor) -> Tensor:
         return self._ids.index_select(0, numbers)
 
-    def lay_out(self, plan: StepPlan, padding: int = 0) -> Inputs:
+    def lay_out(self, plan: StepPlan, padding: int = 0, depth: int = 0) -> Inputs:
         """Builds a step's inputs. Draft tokens follow their request's token."""
-        decodes, depth, width = Decodes.of(plan), self.depth, 1 + self.depth
+        decodes, width = Decodes.of(plan), 1 + depth
         count, drawn = len(decodes.slots), all(decodes.draws)
         tokens, slots = np.array(decodes.tokens, np.int32), np.array(decodes.slots, np.int32)
         numbers = np.where(tokens == PENDING, slots + self._first_latest, tokens)
         ends, rows = np.arange(width, count * width + 1, width), np.arange(count * width)
         if depth:
-            drafts = slots.clip(0)[:, None] * depth + np.arange(depth) + self._first_draft
+            firsts = slots.clip(0) * self.drafts.shape[1] + self._first_draft
+            drafts = firsts[:, None] + np.arange(depth)
+            for row, work in zip(drafts, plan, strict=False):
+                if given := work.draft_tokens[:depth]:
+                    row[: len(given)] = given
             numbers, slots = np.column_stack([numbers, drafts]).ravel(), slots.repeat(width)
         if not drawn:
             rows = rows[np.repeat(list(map(bool, decodes.draws)), width)]
@@ -61,11 +66,15 @@ class TokenTable:
             slots = np.append(slots, np.array([w.slot for w in chunks])[sampled])
         elif padding:
             numbers = np.pad(numbers, (0, width * padding))
-        return Inputs(decodes, padding, numbers, ends, rows, slots, drawn and not chunks)
+        return Inputs(decodes, padding, depth, numbers, ends, rows, slots, drawn and not chunks)
 
     def spans(self, plan: StepPlan, inputs: Inputs) -> list[Span]:
         """Each request's run of those tokens, for a step that is no graph."""
-        count, width, kept = len(inputs.decodes.slots), 1 + self.depth, 0 if self.depth else None
+        count, width, kept = (
+            len(inputs.decodes.slots),
+            1 + inputs.depth,
+            0 if inputs.depth else None,
+        )
         packed = [(w, self._packed(w.pages, w.slot)) for w in plan]
         return [
             *(Span(w.cached, width, pages, w.slot, True, kept) for w, pages in packed[:count]),

@@ -14,7 +14,6 @@ from disagg.engine.runner.forward import ForwardOutput, ForwardPass
 from disagg.engine.runner.inputs import Inputs, TokenTable
 from disagg.engine.sampling.prompt_logprobs import Scores
 from disagg.engine.sampling.sampler import Sampler, Samples
-from disagg.engine.speculative.proposer import Proposer
 from disagg.engine.speculative.verifier import Accepted, Verifier, with_drafts
 from disagg.kv_cache.mover import Mover
 from disagg.kv_cache.moves import Move, Outcome
@@ -59,8 +58,8 @@ class StepOutput(NamedTuple):
 
 
 class ModelRunner:
-    """Launches steps, in which each decoding request has `drafts` draft tokens. On a GPU, no
-    method but `run` waits for the device."""
+    """Launches steps, in which each decoding request has up to `drafts` draft tokens. On a GPU,
+    no method but `run` waits for the device."""
 
     def __init__(self, model: Model, cache: CachePools, drafts: int = 0) -> None:
         self.model, self.cache, self.drafts = model, cache, drafts
@@ -69,9 +68,8 @@ class ModelRunner:
             cache.slots * model.ranks.is_driver, model.vocab_size, model.device, model.pick_tokens
         )
         self._table = TokenTable(model.vocab_size, cache.slots, drafts, model.device)
-        self._verifier = Verifier(model, drafts)
-        proposer = Proposer(model, cache, self._table.drafts) if model.has_draft else None
-        self.forward_pass = ForwardPass(model, cache, self._table, self._verifier, proposer)
+        self._verifier = Verifier(model)
+        self.forward_pass = ForwardPass(model, cache, self._table, self._verifier)
         self._stream = torch.cuda.current_stream() if cache.memory.is_cuda else None
         # The host cache's hits and misses, as of a recent step.
         self.rows_selected = torch.zeros(2, dtype=torch.int64, pin_memory=cache.memory.is_cuda)
@@ -81,7 +79,8 @@ class ModelRunner:
         self, plan: StepPlan, padding: Padding = NO_PADDING, mark_layers: bool = False
     ) -> Forward:
         """Launches the model. With `mark_layers`, a KV transfer can follow it layer by layer."""
-        inputs, markers = self._table.lay_out(plan, padding.decodes), list[tuple[int, Marker]]()
+        inputs = self._table.lay_out(plan, padding.decodes, padding.drafts)
+        markers: list[tuple[int, Marker]] = []
         saving = [work for work in plan if work.save is not None]
         self._prepare_slots(plan, saving)
         after_layers = (lambda n: markers.append((n, self.mark()))) if mark_layers else None
@@ -96,7 +95,7 @@ class ModelRunner:
         ranks, samples, accepted, deferred = self.model.ranks, None, None, dict[int, Tensor]()
         if logits is not None and len(logits) and self.model.has_head:
             if ranks.is_driver:  # alone, since two ranks could round a draw differently
-                draws = with_drafts(draws, plan, self.drafts) if self.drafts else draws
+                draws = with_drafts(draws, plan, inputs.depth) if inputs.depth else draws
                 samples = self._sampler.sample(logits, draws, inputs.slots.tolist())
                 if rows := [row for row, draw in enumerate(draws) if draw is DEFERRED]:
                     kept = logits[upload([np.array(rows)], logits.device)[0]]
@@ -129,7 +128,8 @@ class ModelRunner:
         return self.sample(self.forward(plan, padding), [work.draw for work in plan if work.draw])
 
     def run(self, plan: StepPlan) -> list[Token | None]:
-        return self.launch(plan).read()
+        """A whole step, whose decodes have the most draft tokens."""
+        return self.launch(plan, Padding(0, 0, self.drafts * plan[0].decoding)).read()
 
     def move(self, move: Move, done: Callable[[Outcome], None]) -> None:
         """Starts copies between the prefix cache's tiers, behind all that has been launched."""

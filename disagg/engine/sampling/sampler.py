@@ -47,6 +47,13 @@ class Samples(NamedTuple):
         return tokens
 
 
+def rule_of(draw: Draw) -> Rule:
+    sampling, number, _, _, mask = draw
+    temperature = sampling.temperature * (sampling.temperature >= _GREEDY_BELOW)
+    limits = sampling.top_k, sampling.top_p
+    return Rule(temperature, sampling.min_p, sampling.seed, number, mask, *limits)
+
+
 class Sampler:
     def __init__(
         self,
@@ -112,12 +119,8 @@ class Sampler:
     def _pick(self, scores: Tensor, draws: Sequence[Draw]) -> Tensor:
         if all(d.mask is None and d.sampling.temperature < _GREEDY_BELOW for d in draws):
             return scores.argmax(1)
-        rules = []
-        for sampling, number, _, _, mask in draws:
-            temperature = sampling.temperature * (sampling.temperature >= _GREEDY_BELOW)
-            limits = sampling.top_k, sampling.top_p
-            rules.append(Rule(temperature, sampling.min_p, sampling.seed, number, mask, *limits))
-        return self._pick_tokens(scores, Rules.send(rules, scores.shape[1], self._device))
+        rules = Rules.send(list(map(rule_of, draws)), scores.shape[1], self._device)
+        return self._pick_tokens(scores, rules)
 
     def _columns(self, draws: list[Draw], *names: str) -> tuple[Tensor, ...]:
         """A [rows, 1] tensor for each named sampling parameter."""

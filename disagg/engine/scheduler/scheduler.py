@@ -256,7 +256,7 @@ class Scheduler:
         return Work(*place, False, draw, request.restore, save, offset, scoring, following)
 
     def _usable_drafts(self, request: Request) -> int:
-        if request.sampling.penalised or request.grammar_state:  # a draw needs the token before it
+        if not request.takes_drafts:
             return 0
         if self.prefixes and self.prefixes.snapshots.capacity:  # so that a step ends each page
             return min(self._drafts, -(request.computed + 1) % self._page_size)
@@ -267,7 +267,7 @@ class Scheduler:
 
     def _pages_short(self, request: Request) -> int:
         length = len(request.tokens) + request.pending
-        if self._drafts and request.output_length and request.computed + 1 == length:
+        if self._drafts and length > request.prompt_length and request.computed + 1 == length:
             length += draft_room(self._drafts)
         return -(-length // self._page_size) - len(request.pages)
 

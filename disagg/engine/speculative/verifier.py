@@ -14,10 +14,11 @@ from torch import Tensor
 
 from disagg.engine.plan import UNREAD, Draw, StepPlan
 from disagg.engine.request import Token
-from disagg.engine.sampling.sampler import Samples
+from disagg.engine.sampling.sampler import Samples, rule_of
 from disagg.models.model import Model
 from disagg.models.step import Step
 from disagg_kernels.batch import upload
+from disagg_kernels.sampling import Rule, Rules
 
 
 class TargetOutput(NamedTuple):
@@ -25,10 +26,11 @@ class TargetOutput(NamedTuple):
     `following` must get the sampled tokens, and `accept` must run, before the proposer does."""
 
     step: Step
+    depth: int  # each decoding request's draft tokens
     ids: Tensor  # [T]
     hidden: Tensor  # [T, hidden]
     following: Tensor  # [T] the token after each
-    noise_keys: Tensor  # [decoding requests, 3] the bits of each one's seed, number and temperature
+    rules: Rules  # of each decoding request's first draw
 
 
 class Accepted(NamedTuple):
@@ -47,45 +49,44 @@ class Accepted(NamedTuple):
 
 
 class Verifier:
-    """Verifies `depth` draft tokens of each decoding request."""
-
-    def __init__(self, model: Model, depth: int) -> None:
-        self._model, self._depth = model, depth
+    def __init__(self, model: Model) -> None:
+        self._model, self._greedy = model, Rules.send([Rule()], model.vocab_size, model.device)
 
     def verify(
-        self, ids: Tensor, step: Step, after_layers: Callable[[int], None] | None = None
+        self, ids: Tensor, step: Step, depth: int, forward: Callable[[Tensor, Step], Tensor]
     ) -> TargetOutput:
-        """Launches the target model. The updates of recurrent state wait in `step.commits`."""
-        step.commits = [] if self._depth else None
-        hidden = self._model.forward(ids, step, after_layers=after_layers)
+        """Launches the target model on `depth` draft tokens of each decoding request. With any,
+        the updates of recurrent state wait in `step.commits`."""
+        step.commits = [] if depth else None
+        hidden = forward(ids, step)
         step.selection = step.placement = None  # or each graph would keep them
-        noise_keys = ids.new_zeros(len(step.batch.decode or ()), 3)
-        return TargetOutput(step, ids, hidden, ids.roll(-1), noise_keys)
+        records = self._greedy.records.repeat(len(step.batch.decode or ()) * bool(depth), 1)
+        rules = self._greedy._replace(records=records)
+        return TargetOutput(step, depth, ids, hidden, ids.roll(-1), rules)
 
     def accept(
         self, target: TargetOutput, plan: StepPlan, samples: Samples | None
     ) -> Accepted | None:
         """Counts each request's accepted draft tokens, up to any row that is not finite. Only the
         driver rank has samples."""
-        draws = [(work.draw, work.drafts) for work in plan if work.decoding and work.draw]
-        if not (self._depth and draws and (decode := target.step.batch.decode)):
+        works = [work for work in plan if work.decoding and work.draw]
+        if not (target.depth and works and (decode := target.step.batch.decode)):
             return None
-        count, width = len(draws), 1 + self._depth
-        noise_keys = np.array(
-            [(d.sampling.seed, d.number, 0, most) for d, most in draws], np.uint64
-        )
-        noise_keys.view(np.float64)[:, 2] = [draw.sampling.temperature for draw, _ in draws]
-        sent = upload([noise_keys.view(np.int32)], self._model.device)[0].view(torch.int64)
-        target.noise_keys[:count], kept = sent[:, :3], decode.kept[:count]
+        model, count, width = self._model, len(works), 1 + target.depth
+        kept = decode.kept[:count]
         if samples:
-            columns = target.ids, samples.ids, samples.sums.isfinite()
-            given, drawn, finite = (x[: count * width].view(count, width) for x in columns)
-            right = (drawn[:, :-1] == given[:, 1:]) & finite[:, 1:]
-            kept.copy_(1 + right.cumprod(1).sum(1).minimum(sent[:, 3]))
-        ranks = self._model.ranks
-        if self._model.has_head:
-            ranks.broadcast(kept, 0)
-        ranks.pipeline.broadcast(kept, ranks.pipeline.size - 1)
+            if model.has_draft:
+                rules = [rule_of(work.draw._replace(mask=None)) for work in works if work.draw]
+                sent = Rules.send(rules, model.vocab_size, model.device)
+                target.rules.records[:count] = sent.records
+            (most,) = upload([np.array([work.drafts for work in works])], model.device)
+            columns = target.ids, samples.ids, samples.sums
+            given, drawn, sums = (x[: count * width].view(count, width) for x in columns)
+            right = (drawn[:, :-1] == given[:, 1:]) & (sums[:, 1:].abs() < torch.inf)
+            torch.add(right.cumprod(1).sum(1).minimum(most), 1, out=kept)
+        if model.has_head:
+            model.ranks.broadcast(kept, 0)
+        model.ranks.pipeline.broadcast(kept, model.ranks.pipeline.size - 1)
         return Accepted(kept.to("cpu", non_blocking=True), width)
 
 

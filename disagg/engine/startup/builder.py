@@ -18,6 +18,7 @@ from disagg.common.settings import EngineConfig, Role
 from disagg.distributed.process_group import ProcessGroup, Rendezvous
 from disagg.distributed.tensor_parallel import ONE_RANK
 from disagg.engine.engine import Engine
+from disagg.engine.plan import AUTO_DRAFTS, most_drafts
 from disagg.engine.runner.model_runner import ModelRunner
 from disagg.engine.scheduler.tiers import NO_TIERS
 from disagg.engine.startup.profiling import check_host_memory, measure_budget
@@ -108,7 +109,8 @@ def _build_engine(
     model = loaded.model
     layout = model.cache_layout(config.page_size)
     chunk_size = config.chunk_size or CHUNK_SIZES[model.device.type]
-    drafts = config.speculative_tokens if decodes else 0
+    drafts = most_drafts(config.speculative_tokens) if decodes else 0
+    auto = bool(drafts) and config.speculative_tokens == "auto"
     seqs = config.max_seqs or MOST_SEQS
     share = gpu_share * config.gpu_memory_utilization
     budget, step_bytes = measure_budget(model, layout, chunk_size, seqs, drafts, share)
@@ -129,15 +131,18 @@ def _build_engine(
         runner.mover, tiers = build_tiers(config, loaded, document, cache, role, gpu_share, group)
     # The reference backend reads lengths on the host, so its steps cannot be replayed.
     graphs = not (config.enforce_eager or model.kernels.uses("reference"))
-    if (
-        decodes
-        and model.device.type == "cuda"
-        and (group.minimum([graphs])[0] if group else graphs)
-    ):
-        runner.forward_pass.capture_graphs(max_model_len)
+    if model.device.type == "cuda" and (group.minimum([graphs])[0] if group else graphs):
+        runner.forward_pass.capture_piecewise(chunk_size + slots * (1 + drafts) * decodes)
+        if decodes:
+            runner.forward_pass.capture_graphs(max_model_len, AUTO_DRAFTS if auto else {0, drafts})
+        torch.cuda.empty_cache()
+    if drafts:
+        source = "the MTP layer" if model.has_draft else "n-grams, as there is no MTP layer"
+        log.info("speculative decoding: draft tokens come from %s", source)
     # PyTorch keeps this block and cuts steps' tensors from it, so none has to ask the driver.
     torch.empty(step_bytes, dtype=torch.uint8, device=model.device)
-    return Engine(runner, chunk_size, max_model_len, not config.no_prefix_cache, group, tiers)
+    prefix_cache = not config.no_prefix_cache
+    return Engine(runner, chunk_size, max_model_len, prefix_cache, group, tiers, auto)
 
 
 def model_settings(config: EngineConfig) -> dict[str, Any]:

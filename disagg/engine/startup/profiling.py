@@ -6,6 +6,7 @@ import torch
 
 from disagg.common.errors import ConfigError
 from disagg.common.host_memory import available_memory
+from disagg.engine.runner.piecewise_graphs import sizes_for
 from disagg.engine.startup.warmup import warm_up
 from disagg.kv_cache.parts import CacheLayout
 from disagg.models.model import Model
@@ -28,6 +29,7 @@ def measure_budget(
     step_bytes = _step_bytes(model, layout, chunk, seqs, drafts)
     # Graphs have memory of their own, which is no trifle once they hold inputs for a commit.
     graph_bytes = _step_bytes(model, layout, 1, seqs, drafts) if drafts else 0
+    graph_bytes += step_bytes * min(chunk, max(sizes_for(model, chunk), default=0)) // chunk
     (free, total), held = torch.cuda.mem_get_info(), torch.cuda.memory_reserved()
     left = int(min(total * gpu_share - held, free)) - GPU_UNSEEN_BYTES
     return Budget(left - step_bytes - graph_bytes - seqs * model.vocab_size * 4, step_bytes)

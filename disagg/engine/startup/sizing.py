@@ -6,7 +6,7 @@ import torch
 
 from disagg.common.errors import ConfigError
 from disagg.common.settings import EngineConfig
-from disagg.engine.plan import draft_room
+from disagg.engine.plan import draft_room, most_drafts
 from disagg.kv_cache.host import DeviceBuffer
 from disagg.kv_cache.parts import CacheLayout
 
@@ -25,14 +25,13 @@ class Sizes(NamedTuple):
 
 def size_cache(config: EngineConfig, layout: CacheLayout, positions: int, budget: int) -> Sizes:
     """Gives `budget` bytes of the device to whatever sizes the settings leave open."""
-    context, room = config.max_model_len or positions, draft_room(config.speculative_tokens)
+    drafts = most_drafts(config.speculative_tokens)
+    context, room = config.max_model_len or positions, draft_room(drafts)
     if context > positions:
         raise ConfigError(f"--max-model-len {context} is past the model's {positions} positions")
     slot_bytes, share, taken = layout.slot_bytes, STATE_SHARE, 0
     if part := layout.on_host:
-        slot_bytes += DeviceBuffer(
-            part, 1, 1 + config.speculative_tokens, torch.device("meta")
-        ).nbytes
+        slot_bytes += DeviceBuffer(part, 1, 1 + drafts, torch.device("meta")).nbytes
         share = HOST_CACHE_SHARE
         taken = layout.pages_for(context) * part.unit_bytes  # a chunk's context
     slots = config.max_seqs or max(1, min(MOST_SEQS, int(budget * share) // max(slot_bytes, 1)))

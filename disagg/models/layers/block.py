@@ -51,6 +51,11 @@ class Block:
             x = rows.gather_input(residual.read(self._before_mlp))
             residual.write(rows.reduce(mlp(x, rows.spare) if isinstance(mlp, Moe) else mlp(x)))
 
+    def write_cache(self, residual: Residual, step: Step) -> None:
+        """For a last layer whose output nobody reads. Attention may then skip its queries."""
+        write = getattr(self.attention, "write_cache", self.attention)
+        write(step.rows.gather_input(residual.read(self._before_attention)), step)
+
     def _connection(
         self, scope: Scope, config: Fields, name: str, rounding: int | None
     ) -> HyperConnection | None:

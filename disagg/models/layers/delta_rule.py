@@ -13,7 +13,7 @@ from disagg.models.step import Step
 from disagg_kernels.conv import conv
 from disagg_kernels.kda import Decay, kda_decode, kda_prefill
 from disagg_kernels.norm import gated_norm
-from disagg_kernels.rounding import Rounded, join_heads
+from disagg_kernels.rounding import Activations, Rounded, join_heads
 
 # Whether a layer is linear attention, by its name in a config's `layer_types`.
 IS_LINEAR = {"linear_attention": True, "full_attention": False}
@@ -55,6 +55,11 @@ class DeltaRule:
         self, qkv: Tensor, raw_decay: Tensor, gate: Tensor, beta: Tensor, step: Step
     ) -> Tensor:
         """qkv is [T, 3 * H * d], raw_decay and the output's gate [T, H * d], and beta [T, H]."""
+        return self._output(step.attend(self._attend, gate.shape[1], qkv, raw_decay, gate, beta))
+
+    def _attend(
+        self, step: Step, qkv: Tensor, raw_decay: Tensor, gate: Tensor, beta: Tensor
+    ) -> Activations:
         head_shape = self._decay.bias.shape
         states, history = (step.cache.of(part, self._layer) for part in self.parts)
         history = history.flatten(2)
@@ -103,9 +108,8 @@ class DeltaRule:
                 checkpoint_offsets=snapshots.offsets if snapshots else None,
                 checkpoint_state_indices=snapshots.states if snapshots else None,
             )
-            normed = self._gated_norm(
-                out[t], gate[t], self._norm, self._eps, self._output.rounding, self._silu
-            )
+            rounding = step.rounding(self._output.rounding)
+            normed = self._gated_norm(out[t], gate[t], self._norm, self._eps, rounding, self._silu)
             if isinstance(normed, Rounded):
-                return self._output(join_heads([out[: t.start], normed] if decode else [normed]))
-        return self._output(out.flatten(1))
+                return join_heads([out[: t.start], normed] if decode else [normed])
+        return out.flatten(1)

@@ -32,7 +32,7 @@ class EmbeddingAndHead:
         self._embedding = body.tensor(name, self._ids, hidden) if embeds or tied else None
         self._head: Projection | None = None
         if tied and self._embedding is not None:
-            self._head = Linear(self._embedding)
+            self._head = root.dense(self._embedding)
         elif has_head:
             self._head = _head(replace(root, to_fp8=False), self._ids, hidden)
 
@@ -61,7 +61,7 @@ class EmbeddingAndHead:
 
 def _head(root: Scope, ids: Share, hidden: int) -> Projection:
     if not root.read_quantized(root.prefix + "lm_head", ids.whole, hidden):
-        return Linear(root.tensor("lm_head.weight", ids, hidden))
+        return root.dense(root.tensor("lm_head.weight", ids, hidden))
     end = ids.start + ids.count
     firsts = range(ids.start, end, QUANTIZED_ROWS)
     pieces = (Share(ids.whole, first, min(QUANTIZED_ROWS, end - first)) for first in firsts)

@@ -1,46 +1,76 @@
-"""Loads this rank's routed experts of a layer, stacked: whole ones, or a shard of each."""
+"""This rank's routed experts of a layer, stacked: whole ones, or a shard of each."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
 from disagg.common.errors import ModelError
 from disagg.distributed.tensor_parallel import Share
-from disagg.models.layers.linear import Bound
+from disagg.models.layers.linear import Bound, Gemv
 from disagg.models.quantization.matrices import can_merge, merged
 from disagg.models.scope import Scope, TensorSource
+from disagg_kernels.gemv import Matrix, alike, gemv_experts, most_routed_tokens
 from disagg_kernels.moe import Limit, moe_experts
 from disagg_kernels.operation import Operation
 from disagg_kernels.quantized import quantised_experts, rounding
 from disagg_kernels.quantized.matrix import Quantized
+from disagg_kernels.rounding import Activations
 
 _NAMES, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
 
-def load_experts(
-    scope: Scope, held: range, count: int, hidden: int, share: Share, limit: Limit, active: int
-) -> Bound:
-    """A function of x, the `active` chosen experts, their weights and `addend`."""
-    gate, up, down = _NUMBERED if scope.has("0.w1") else _NAMES
-    if scope.has("gate_up_proj"):
-        fused = _FusedExperts(scope.source, scope.prefix, count)
-        scope = replace(scope, source=fused, read_quantized=lambda *_: None)
-    first = _stacked(scope, held, (gate, up), share, hidden)
-    second = _stacked(scope, held, (down,), hidden, share)
-    op: Operation[..., Tensor] = moe_experts
-    traits: dict[str, object] = dict(weights=(first, second), limit=limit)
-    traits["active"] = min(active, len(held))
-    if isinstance(first, Quantized) and isinstance(second, Quantized):
-        op = quantised_experts
-        traits["four_bit"] = first.four_bit and second.four_bit
-    elif type(first) is not type(second):
-        raise _unlike(scope, 0, down)
-    mix, backend = scope.bind(op, **traits), scope.backend(op, **traits)
-    block = rounding(backend, first) if isinstance(first, Quantized) else None
-    first, second = (op.arranged(backend, matrix) for matrix in (first, second))
-    return Bound(partial(mix, gate_up=first, down=second, limit=limit), block)
+class Experts:
+    """The `held` ones of `count` experts. In a small batch, a `shared` expert with these matrices
+    may run in the same kernels."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        held: range,
+        count: int,
+        hidden: int,
+        share: Share,
+        limit: Limit,
+        active: int,
+        shared: tuple[Matrix, Matrix] | None = None,
+    ) -> None:
+        gate, up, down = _NUMBERED if scope.has("0.w1") else _NAMES
+        if scope.has("gate_up_proj"):
+            fused = _FusedExperts(scope.source, scope.prefix, count)
+            scope = replace(scope, source=fused, read_quantized=lambda *_: None)
+        first = _stacked(scope, held, (gate, up), share, hidden)
+        second = _stacked(scope, held, (down,), hidden, share)
+        op: Operation[..., Tensor] = moe_experts
+        common = dict(limit=limit, active=min(active, len(held)))
+        traits: dict[str, object] = dict(weights=(first, second), **common)
+        if isinstance(first, Quantized) and isinstance(second, Quantized):
+            op = quantised_experts
+            traits["four_bit"] = first.four_bit and second.four_bit
+        elif type(first) is not type(second):
+            raise _unlike(scope, 0, down)
+        mix, backend = scope.bind(op, **traits), scope.backend(op, **traits)
+        self.rounding = rounding(backend, first) if isinstance(first, Quantized) else None
+        first, second = (op.arranged(backend, matrix) for matrix in (first, second))
+        weights: dict[str, Any] = dict(gate_up=first, down=second, limit=limit)
+
+        shared = shared if shared and all(map(alike, (first, second), shared)) else None
+        most, gemv = most_routed_tokens(count, active), None
+        matrices = first, second, *(shared or ())
+        if most and (run := scope.offer(gemv_experts, matrices=matrices, **common)):
+            gemv = Gemv(partial(run, shared=shared, **weights), most)
+        self._mix = Bound(partial(mix, **weights), self.rounding, gemv)
+        self._most_with_shared = most if gemv and shared else -1
+
+    def adds_shared(self, tokens: int) -> bool:
+        return tokens <= self._most_with_shared
+
+    def __call__(
+        self, x: Activations, experts: Tensor, weights: Tensor, addend: Tensor | None = None
+    ) -> Tensor:
+        return self._mix(x, experts, weights, addend=addend)
 
 
 def _stacked(

@@ -76,21 +76,33 @@ class Gqa:
         ]
 
     def __call__(self, x: Activations, step: Step) -> Tensor:
-        batch, scale = step.batch, self._dim**-0.5
-        keys, values = (step.cache.of(part, self._layer) for part in self.parts)
-        cache = GqaCache(keys, values, *self._cache_scales)
+        q, k, v, gate = self.write_cache(x, step)
+        out = step.attend(self._attend, q.shape[1] * self._dim, q, k, v)
+        return self._output(out if gate is None else plain(out) * gate.sigmoid().flatten(1))
+
+    def write_cache(
+        self, x: Activations, step: Step
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Returns the queries, keys, values and any gate."""
         q, k, v = self._qkv(x).view(len(x), -1, self._dim).split(self._heads, 1)
         q, gate = (q[:, 0::2].contiguous(), q[:, 1::2]) if self._gated else (q, None)
         if self._norms:
             q, k = self._norms[0](q), self._norms[1](k)
         assert step.rotation
-        q = self._write(q, k, v, step.rotation, cache, batch.cache_rows)
+        q = self._write(q, k, v, step.rotation, self._cache(step), step.batch.cache_rows)
+        return q, k, v, gate
+
+    def _attend(self, step: Step, q: Tensor, k: Tensor, v: Tensor) -> Activations:
+        batch, cache, scale = step.batch, self._cache(step), self._dim**-0.5
         outputs: list[Activations] = []
         if batch.decode:
             outputs.append(self._decode(q[batch.decode.tokens], cache, batch.decode, scale))
         if batch.prefill:
             t = batch.prefill.tokens
             chunks = q[t], k[t], v[t], cache, batch.prefill
-            outputs.append(self._prefill(*chunks, scale, self._rounding))
-        joined = join_heads(outputs)
-        return self._output(joined if gate is None else plain(joined) * gate.sigmoid().flatten(1))
+            outputs.append(self._prefill(*chunks, scale, step.rounding(self._rounding)))
+        return join_heads(outputs)
+
+    def _cache(self, step: Step) -> GqaCache:
+        keys, values = (step.cache.of(part, self._layer) for part in self.parts)
+        return GqaCache(keys, values, *self._cache_scales)

@@ -9,9 +9,9 @@ from torch import Tensor
 from disagg.common.errors import ModelError
 from disagg.kv_cache.parts import CachePart
 from disagg.models.fields import Fields
-from disagg.models.layers.linear import Linear
 from disagg.models.scope import Scope
 from disagg.models.step import Step, join_phases
+from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import (
     Pooling,
     Selection,
@@ -54,9 +54,9 @@ class Indexer:
             raise config.error("index_topk", f"must be a multiple of index_kpool, {self._pool}")
         self._layer, self._pairs = scope.layer, pairs
         self._query = scope.linear(config.count("q_lora_rank"), wq_b=heads * dim)
-        self._key = Linear(scope.plain_matrix("wk", dim, hidden))
+        self._key = scope.dense(scope.plain_matrix("wk", dim, hidden))
         self._key_norm = scope.tensor("k_norm.weight", dim), scope.tensor("k_norm.bias", dim)
-        self._head_weights = Linear(scope.plain_matrix("weights_proj", heads, hidden))
+        self._head_weights = scope.dense(scope.plain_matrix("weights_proj", heads, hidden))
         self._scales = scope.cache_format.scales
         traits = dict(head_dim=dim, pool=self._pool, scales=self._scales)
         self._select = scope.bind(
@@ -75,7 +75,7 @@ class Indexer:
         if self._scales:
             self.parts.append(CachePart("index_scales", (), torch.float32, self._pool))
         if pooled:
-            self._pool_gate = Linear(scope.tensor("index_kpool_compress_gate", dim, hidden))
+            self._pool_gate = scope.dense(scope.tensor("index_kpool_compress_gate", dim, hidden))
             self._pool_bias = scope.tensor(
                 "index_kpool_compress_ape", self._pool, dim, dtype=torch.float32
             )
@@ -84,38 +84,49 @@ class Indexer:
             shape = 2, self._pool, dim
             self.parts.append(CachePart("index_pending", shape, scope.dtype, None, saved_from=1))
 
-    def __call__(self, x: Tensor, query_latent: Activations, step: Step) -> Selection:
-        cache, *pending = (step.cache.of(part, self._layer) for part in self.parts)
-        scales = pending.pop(0) if self._scales else None
-        keys = F.layer_norm(self._key(x), cache.shape[2:], *self._key_norm, eps=1e-6)
-        decode, prefill = step.batch.decode, step.batch.prefill
-        rotation = step.rotation and step.rotation._replace(pairs=self._pairs)
-        if rotation:
-            self._rotate_keys(keys[:, None], rotation)
-        for sequences in filter(None, (decode, prefill)):
-            t = sequences.tokens
-            pooling = Pooling(self._pool_gate(x[t]), self._pool_bias, *pending) if pending else None
-            write = partial(self._write, keys[t], pooling, cache, sequences, scales, self._scales)
-            if pooling and sequences is decode:
-                step.advance(write)
-            else:
-                write()
+    def keys(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        """Each token's key, and its logits within its pool, which are empty without pooling."""
+        keys = F.layer_norm(self._key(x), self._key_norm[0].shape, *self._key_norm, eps=1e-6)
+        if step.rotation:
+            self._rotate_keys(keys[:, None], step.rotation._replace(pairs=self._pairs))
+        return keys, self._pool_gate(x) if self._pool > 1 else keys[:, :0]
 
-        phases = list(filter(None, (decode, step.split.own if step.split else prefill)))
-        if step.split:  # this rank selects for the decodes and for its own prefill tokens
+    def queries(self, x: Tensor, query_latent: Activations, step: Step) -> tuple[Tensor, Tensor]:
+        """The queries and head weights of the tokens that this rank selects for."""
+        rotation = step.rotation and step.rotation._replace(pairs=self._pairs)
+        if step.split:
 
             def own(rows: Tensor) -> Tensor:
-                return torch.cat([rows[sequences.tokens] for sequences in phases])
+                return torch.cat([rows[sequences.tokens] for sequences in _selecting(step)])
 
             x, query_latent = own(x), own(plain(query_latent))
             rotation = rotation and Rotation(own(rotation.cos), own(rotation.sin), self._pairs)
-        q = self._query(query_latent).view(len(x), -1, keys.shape[1])
+        q = self._query(query_latent).view(len(x), -1, len(self._key_norm[0]))
         if rotation:
             self._rotate_queries(q, rotation)
         if self._hadamard is not None:
             q = q @ self._hadamard
         # The published scores also carry two positive constants, which change no ranking.
-        weights, counts = self._head_weights.to_float32(x), [len(s.owners) for s in phases]
+        return q, self._head_weights.to_float32(x)
+
+    def write_cache(self, step: Step, keys: Tensor, logits: Tensor) -> None:
+        cache, *pending = (step.cache.of(part, self._layer) for part in self.parts)
+        scales = pending.pop(0) if self._scales else None
+        for sequences in filter(None, (step.batch.decode, step.batch.prefill)):
+            t = sequences.tokens
+            pooling = Pooling(logits[t], self._pool_bias, *pending) if pending else None
+            write = partial(self._write, keys[t], pooling, cache, sequences, scales, self._scales)
+            if pooling and sequences is step.batch.decode:
+                step.advance(write)
+            else:
+                write()
+
+    def select(self, step: Step, q: Tensor, weights: Tensor) -> Selection:
+        """The step's own keys must have been written."""
+        cache = step.cache.of(self.parts[0], self._layer)
+        scales = step.cache.of(self.parts[1], self._layer) if self._scales else None
+        phases = _selecting(step)
+        counts = [len(sequences.owners) for sequences in phases]
         selections = [
             self._select(own_q, own_weights, cache, sequences, self._top_k, self._pool, scales)
             for sequences, own_q, own_weights in zip(
@@ -123,3 +134,10 @@ class Indexer:
             )
         ]
         return Selection(*map(join_phases, zip(*selections, strict=True)))
+
+
+def _selecting(step: Step) -> list[Sequences]:
+    """The decodes, and the prefill or this rank's part of it."""
+    return list(
+        filter(None, (step.batch.decode, step.split.own if step.split else step.batch.prefill))
+    )

@@ -56,10 +56,16 @@ class Kda:
         beta = "b_proj", heads.whole  # a share of it would leave the output's rows unaligned
         self._input = scope.joined(hidden, [*((f"{x}_proj", width) for x in "qkv"), *gates, beta])
         self._splits = [3 * width.count, *(rows.count for _, rows in gates), heads.whole]
-        self._decay_gate, self._output_gate = (
-            None if full else Linear(scope.plain_matrix(f"{x}_b_proj", width, dim))
-            for x, full in fulls
-        )
+        ups = [None if full else scope.plain_matrix(f"{x}_b_proj", width, dim) for x, full in fulls]
+        low_rank = [up for up in ups if up is not None]
+        both = torch.stack(low_rank) if len(low_rank) == 2 else None
+        self._both_gates = None if both is None else scope.gemv(both)
+        if both is not None and self._both_gates:
+            self._decay_gate, self._output_gate = map(Linear, both)
+        else:
+            self._decay_gate, self._output_gate = (
+                up if up is None else scope.dense(up) for up in ups
+            )
         convs = [
             scope.tensor(f"{x}_conv1d.weight", width, taps, dtype=torch.float32) for x in "qkv"
         ]
@@ -75,9 +81,14 @@ class Kda:
         self.parts, self.rounding = self._rule.parts, self._input.rounding
 
     def __call__(self, x: Activations, step: Step) -> Tensor:
-        qkv, decay, gate, beta = self._input(x).split(self._splits, 1)
-        decay = self._decay_gate(decay) if self._decay_gate else decay
-        gate = self._output_gate(gate) if self._output_gate else gate
+        projected = self._input(x)
+        qkv, decay, gate, beta = projected.split(self._splits, 1)
+        if self._both_gates and len(x) <= self._both_gates.most_tokens:
+            latents = projected[:, qkv.shape[1] : -beta.shape[1]].unflatten(1, (2, -1))
+            decay, gate = self._both_gates.run(latents).unbind(1)
+        else:
+            decay = self._decay_gate(decay) if self._decay_gate else decay
+            gate = self._output_gate(gate) if self._output_gate else gate
         return self._rule(qkv, decay, gate, beta[:, self._heads], step)
 
 

@@ -1,6 +1,7 @@
 """Multi-head latent attention, dense or sparse. Only the latent and the shared key are cached."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import torch
@@ -10,8 +11,9 @@ from disagg.kv_cache.parts import CachePart
 from disagg.models.fields import Fields
 from disagg.models.layers.host_cache import HostCacheReader
 from disagg.models.layers.indexer import Indexer
-from disagg.models.layers.linear import Linear, Projection
+from disagg.models.layers.linear import Projection
 from disagg.models.layers.norm import RmsNorm
+from disagg.models.layers.second_stream import concurrently
 from disagg.models.scope import Scope
 from disagg.models.step import Step, join_phases
 from disagg_kernels.indexer import Selection
@@ -53,7 +55,7 @@ class Mla:
         self._write = scope.bind(rope_cache_write, key_dim=nope + shared, pairs=pairs, **traits)
         self._gate: Projection | None = None
         if gate == "head":
-            self._gate = Linear(scope.plain_matrix("g_proj", heads, hidden))
+            self._gate = scope.dense(scope.plain_matrix("g_proj", heads, hidden))
         elif gate:
             self._gate = scope.linear(hidden, g_proj=heads * value)
         self._output = scope.joined(heads * value, [(output, hidden)])
@@ -91,6 +93,7 @@ class Mla:
         expansion = scope.plain_matrix("kv_b_proj", heads * (nope + value), rank)
         self._expansion = expansion.view(heads.count, nope + value, rank)
         self._to_key, self._to_value = self._expansion.split([nope, value], 1)
+        self._expand_few = scope.gemv(self._to_value)
         self.rounding = self._input.rounding
         width, stored = rank + shared, scope.dtype
         if self._scales:
@@ -103,52 +106,77 @@ class Mla:
         self.parts = [self._latents, *(indexer.parts if indexer else ())]
 
     def __call__(self, x: Activations, step: Step) -> Tensor:
-        batch, scale = step.batch, self._scale
-        cache, heads = step.cache.of(self._latents, self._layer), len(self._expansion)
+        device, (heads, value, rank) = self._expansion.device, self._to_value.shape
+        indexer = None if step.selection_is_shared else self._indexer
+        indexed = []
+        if indexer:
+            indexed.append(concurrently(partial(indexer.keys, plain(x), step), device))
         q, latent, shared_key = self._input(x).split(self._splits, 1)
         if self._query:
             query_latent = self._query_norm.for_projection(q)
+            if indexer:
+                queries = partial(indexer.queries, plain(x), query_latent, step)
+                indexed.append(concurrently(queries, device))
             q = self._query(query_latent)
-            if self._indexer:
-                step.selection = self._indexer(plain(x), query_latent, step)
-        q = self._write(
-            q.unflatten(1, (heads, -1)),
-            self._latent_norm(latent),
-            shared_key,
-            step.rotation,
-            cache,
-            batch.cache_rows,
-            self._scales,
+        q = self._write_latents(q.unflatten(1, (heads, -1)), latent, shared_key, step)
+        if not self._sparse:
+            return self._project(step.attend(self._attend_dense, heads * value, q), x)
+        inputs = *self._absorb(q), *(tensor for join in indexed for tensor in join())
+        mixed = plain(step.attend(self._attend_sparse, heads * rank, *inputs))
+        return self._project(
+            join_heads([self._expand(mixed.view(-1, heads, rank), self._rounding)]), x
         )
 
-        if self._sparse and step.split:
-            return self._project([self._expand(self._attend_split(q, cache, step))], x)
-        if self._sparse:
-            assert step.selection
-            absorbed, attend = self._absorb(q), self._attend_selected
-            if self._host_cache:
-                outputs = [
-                    attend(absorbed[0][t], absorbed[1][t], rows, selection, scale)
-                    for t, rows, selection in self._host_cache(cache, step)
-                ]
-            else:
-                outputs = [attend(*absorbed, cache, step.selection, scale, batch.prefill)]
-            return self._project([self._expand(join_phases(outputs))], x)
+    def write_cache(self, x: Activations, step: Step) -> None:
+        """Only what later tokens will read of these."""
+        _, latent, shared_key = self._input(x).split(self._splits, 1)
+        no_queries = latent.new_empty(
+            len(x), len(self._expansion), self._nope + shared_key.shape[1]
+        )
+        self._write_latents(no_queries, latent, shared_key, step)
+        if self._indexer:
+            self._indexer.write_cache(step, *self._indexer.keys(plain(x), step))
+
+    def _write_latents(self, q: Tensor, latent: Tensor, shared_key: Tensor, step: Step) -> Tensor:
+        """Returns the queries, rotated."""
+        cache, rows = step.cache.of(self._latents, self._layer), step.batch.cache_rows
+        latent = self._latent_norm(latent)
+        return self._write(q, latent, shared_key, step.rotation, cache, rows, self._scales)
+
+    def _attend_dense(self, step: Step, q: Tensor) -> Activations:
+        batch, cache = step.batch, step.cache.of(self._latents, self._layer)
         values: list[Activations] = []
         if batch.decode:
             absorbed = self._absorb(q[batch.decode.tokens])
-            mixed = self._decode(*absorbed, cache, batch.decode, scale)
-            values.append(self._expand_latents(mixed, self._to_value))
+            values.append(self._expand(self._decode(*absorbed, cache, batch.decode, self._scale)))
         if batch.prefill:
             chunks = q[batch.prefill.tokens], cache, self._expansion, batch.prefill
-            values.append(self._prefill(*chunks, scale, self._rounding))
-        return self._project(values, x)
+            values.append(self._prefill(*chunks, self._scale, step.rounding(self._rounding)))
+        return join_heads(values)
 
-    def _attend_split(self, q: Tensor, cache: Tensor, step: Step) -> Tensor:
+    def _attend_sparse(self, step: Step, q: Tensor, q_shared: Tensor, *indexed: Tensor) -> Tensor:
+        """Mixtures of latents [T, H * rank]. `indexed` are any indexer's keys and its queries."""
+        cache, attend = step.cache.of(self._latents, self._layer), self._attend_selected
+        if self._indexer and indexed:
+            self._indexer.write_cache(step, *indexed[:2])
+            step.selection = self._indexer.select(step, *indexed[2:])
+        assert step.selection
+        if step.split:
+            return self._attend_split((q, q_shared), cache, step).flatten(1)
+        if not self._host_cache:
+            mixed = attend(q, q_shared, cache, step.selection, self._scale, step.batch.prefill)
+            return mixed.flatten(1)
+        outputs = [
+            attend(q[t], q_shared[t], rows, selection, self._scale)
+            for t, rows, selection in self._host_cache(cache, step)
+        ]
+        return join_phases(outputs).flatten(1)
+
+    def _attend_split(self, absorbed: tuple[Tensor, Tensor], cache: Tensor, step: Step) -> Tensor:
         """Sparse attention in which this rank has all heads of some prefill tokens. Decodes stay
         divided by head."""
         assert step.split and step.selection and step.batch.prefill
-        absorbed, split, first = self._absorb(q), step.split, step.batch.prefill.tokens.start
+        split, first = step.split, step.batch.prefill.tokens.start
         outputs = []
         if first:
             decodes = Selection(*(column[:first] for column in step.selection))
@@ -161,8 +189,7 @@ class Mla:
         mixed = self._attend_all_heads(latent, shared, cache, own, self._scale, chunks)
         return join_phases([*outputs, split.to_heads(mixed)])
 
-    def _project(self, phases: list[Activations], x: Activations) -> Tensor:
-        values = join_heads(phases)
+    def _project(self, values: Activations, x: Activations) -> Tensor:
         if self._gate:
             by_head = len(x), len(self._expansion), -1
             values = (plain(values).view(by_head) * self._gate(x).sigmoid_().view(by_head)).flatten(
@@ -175,5 +202,7 @@ class Mla:
         absorbed = torch.bmm(q[..., : self._nope].transpose(0, 1), self._to_key)
         return absorbed.transpose(0, 1), q[..., self._nope :]
 
-    def _expand(self, latents: Tensor) -> Activations:
-        return self._expand_latents(latents.contiguous(), self._to_value, self._rounding)
+    def _expand(self, latents: Tensor, rounding: int | None = None) -> Activations:
+        if self._expand_few and len(latents) <= self._expand_few.most_tokens:
+            return self._expand_few.run(latents)
+        return self._expand_latents(latents.contiguous(), self._to_value, rounding)

@@ -9,12 +9,14 @@ from torch import Tensor
 from disagg.distributed.dispatch import AllGatherDispatcher, Dispatcher, Routed
 from disagg.distributed.tensor_parallel import Share
 from disagg.models.fields import Fields
-from disagg.models.layers.experts import load_experts
-from disagg.models.layers.linear import Bound, Linear, Projection
+from disagg.models.layers.experts import Experts
+from disagg.models.layers.linear import Bound, Projection
 from disagg.models.layers.norm import RmsNorm
+from disagg.models.layers.second_stream import concurrently
 from disagg.models.quantization.matrices import can_merge, merged
 from disagg.models.scope import Scope
 from disagg.models.step import join_phases
+from disagg_kernels.gemv import Matrix, gemv_mlp, most_tokens
 from disagg_kernels.moe import Limit, Routing, moe_route, swiglu
 from disagg_kernels.quantized import quantised_mlp, rounding
 from disagg_kernels.quantized.matrix import Quantized
@@ -25,21 +27,31 @@ SLAB_TOKENS = 16384
 
 
 class Mlp:
+    """A gated MLP. If a GEMV can run it, its `matrices` are gate_up and down."""
+
     def __init__(
         self, scope: Scope, hidden: int, width: int, limit: Limit = None, bias: bool = False
     ) -> None:
-        share = scope.ranks.share(width, "channels of the MLP")
-        self._run = None if bias else _quantized(scope, hidden, share, limit)
+        share, self.limit = scope.ranks.share(width, "channels of the MLP"), limit
+        matrices = None if bias else _matrices(scope, hidden, share)
+        self._run = _quantized(scope, *matrices, limit) if matrices else None
         if self._run is None:
-            self._swiglu, self._limit = scope.bind(swiglu, width=share.count, limit=limit), limit
-            self._gate_up = scope.linear(hidden, bias=bias, gate_proj=share, up_proj=share)
-            self._down = scope.linear(share, bias=bias, down_proj=hidden)
+            self._swiglu = scope.bind(swiglu, width=share.count, limit=limit)
+            if matrices:
+                self._gate_up, self._down = map(scope.product, matrices)
+            else:
+                self._gate_up = scope.linear(hidden, bias=bias, gate_proj=share, up_proj=share)
+                self._down = scope.linear(share, bias=bias, down_proj=hidden)
         self.rounding = (self._run or self._gate_up).rounding
+        self._gemv = scope.offer(gemv_mlp, matrices=matrices, limit=limit) if matrices else None
+        self.matrices = matrices if self._gemv else None
 
     def __call__(self, x: Activations) -> Tensor:
+        if self._gemv and self.matrices and len(x) <= min(map(most_tokens, self.matrices)):
+            return self._gemv(plain(x), *self.matrices, self.limit)
         if self._run:
             return self._run(x)
-        return self._down(self._swiglu(self._gate_up(x), self._limit))
+        return self._down(self._swiglu(self._gate_up(x), self.limit))
 
 
 class Moe:
@@ -63,7 +75,7 @@ class Moe:
         router = scope.view("gate.weight", count, hidden)
         narrow = router.dtype == scope.dtype and scope.device.type != "cpu"
         self._router_dtype = scope.dtype if narrow else torch.float32
-        self._router = Linear(router.to(scope.device, self._router_dtype, copy=True))
+        self._router = scope.dense(router.to(scope.device, self._router_dtype, copy=True))
         if softmax:
             self._bias = torch.zeros(count, dtype=torch.float32, device=scope.device)
         else:
@@ -71,22 +83,24 @@ class Moe:
             self._bias = scope.tensor(name, count, dtype=torch.float32)
 
         held, share = scope.ranks.experts(count, width)
-        self._experts = load_experts(
-            scope.at("experts"), held, count, latent or hidden, share, limit, routing.active
-        )
-        self._groups = scope.ranks.data
+        self._groups, self._shared = scope.ranks.data, make_shared() if make_shared else None
+        beside = self._shared if isinstance(self._shared, Mlp) and self._groups.size == 1 else None
+        self._experts = Experts(
+            scope.at("experts"), held, count, latent or hidden, share, limit, routing.active,
+            beside.matrices if beside and beside.limit == limit and not latent else None,
+        )  # fmt: skip
         own = held if len(held) < count else None
         self._dispatcher: Dispatcher = AllGatherDispatcher(self._groups, own)
-        self._shared = make_shared() if make_shared else None
         self.rounding = self._shared.rounding if self._shared else self._experts.rounding
 
     def __call__(self, given: Activations, spare_rows: int = 0) -> Tensor:
-        x = plain(given)
+        x, shared = plain(given), None
+        if self._shared and not self._experts.adds_shared(len(x)):
+            shared = concurrently(partial(self._shared, given), x.device)
         logits = self._router.to_float32(x.to(self._router_dtype))
         routed = Routed(self._expert_input(x), *self._route(logits, self._bias, self._routing))
         arrived = self._dispatcher.dispatch(routed, spare_rows)
-        shared = self._shared(given) if self._shared else None  # while the tokens travel
-        return self._mix(arrived(), given, shared)
+        return self._mix(arrived(), given, shared() if shared else None)
 
     def _expert_input(self, x: Tensor) -> Tensor:
         return x
@@ -114,8 +128,8 @@ class LatentMoe(Moe):
         super().__init__(scope, config, limit, make_shared, latent)
         hidden, self._ranks = config.count("hidden_size"), scope.ranks
         self._channels = scope.ranks.share(latent, "channels of the experts' latent")
-        self._down = Linear(scope.plain_matrix("routed_expert_down_proj", latent, hidden))
-        self._up = Linear(scope.plain_matrix("routed_expert_up_proj", hidden, self._channels))
+        self._down = scope.dense(scope.plain_matrix("routed_expert_down_proj", latent, hidden))
+        self._up = scope.dense(scope.plain_matrix("routed_expert_up_proj", hidden, self._channels))
         self._norm = None
         if config.flag("latent_moe_use_norm", False):
             eps = config.number("rms_norm_eps")
@@ -136,7 +150,7 @@ class _GatedMlp:
     """Qwen's shared expert: an MLP times one sigmoid gate."""
 
     def __init__(self, scope: Scope, hidden: int, width: int) -> None:
-        self._gate = Linear(scope.tensor("shared_expert_gate.weight", 1, hidden))
+        self._gate = scope.dense(scope.tensor("shared_expert_gate.weight", 1, hidden))
         self._mlp = Mlp(scope.at("shared_expert"), hidden, width)
         self.rounding = self._mlp.rounding
 
@@ -184,13 +198,16 @@ def qwen_feed_forward(layer: Scope, config: Fields) -> Mlp | Moe:
     return Moe(scope, config, None, shared, softmax=True)
 
 
-def _quantized(scope: Scope, hidden: int, share: Share, limit: Limit) -> Projection | None:
-    """The MLP as one operation, which can fuse its activation, if its weights allow that."""
-    if not (scope.to_fp8 or scope.read_quantized(scope.prefix + "down_proj", hidden, share.whole)):
-        return None
+def _matrices(scope: Scope, hidden: int, share: Share) -> tuple[Matrix, Matrix] | None:
+    """gate_up and down, unless the gate's format is not that of the up projection."""
     gate, up = (scope.matrix(name, share, hidden) for name in ("gate_proj", "up_proj"))
-    gate_up = merged([gate, up]) if can_merge(gate, up) else None
-    down = scope.matrix("down_proj", hidden, share)
+    if not can_merge(gate, up):
+        return None
+    return merged([gate, up]), scope.matrix("down_proj", hidden, share)
+
+
+def _quantized(scope: Scope, gate_up: Matrix, down: Matrix, limit: Limit) -> Projection | None:
+    """The MLP as one operation, which can fuse its activation, if its weights allow that."""
     if not isinstance(gate_up, Quantized) or not isinstance(down, Quantized):
         return None
     traits = dict(weights=(gate_up, down), four_bit=gate_up.four_bit and down.four_bit, limit=limit)

@@ -14,7 +14,6 @@ from torch import Tensor
 from disagg.models.fields import Fields
 from disagg.models.layers.block import Block
 from disagg.models.layers.embedding import EmbeddingAndHead
-from disagg.models.layers.linear import Linear
 from disagg.models.layers.norm import RmsNorm
 from disagg.models.layers.residual import Sum
 from disagg.models.scope import Scope
@@ -65,20 +64,37 @@ class MtpLayer:
             RmsNorm(scope.at(name), hidden, eps)
             for name in (names.token_norm, names.hidden_norm, names.norm)
         )
-        self._join = Linear(scope.plain_matrix(names.join, hidden, 2 * hidden))
+        self._join = scope.dense(scope.plain_matrix(names.join, hidden, 2 * hidden))
         self.block, self._takes_normed = form.block(scope), form.takes_normed
         self._vocabulary, self._model_norm = vocabulary, norm
+        # Such a model's later drafts attend to the rows that were selected for its first.
+        shares = config.flag("index_share_for_mtp_iteration", False)
+        self.shares_selection = shares and bool(config.get("index_topk")) and not scope.on_host
+        in_slots = scope.on_host or not all(part.paged for part in self.block.attention.parts)
+        self.keeps_state = in_slots and not self.shares_selection
 
     def __call__(
-        self, following: Tensor, hidden: Tensor, step: Step, wanted: Tensor, *, own: bool = False
+        self,
+        following: Tensor,
+        hidden: Tensor,
+        step: Step,
+        wanted: Tensor | None,
+        *,
+        own: bool = False,
     ) -> Tensor:
         """Its hidden state at the `wanted` rows. `hidden` is the model's, or else its `own`."""
+        residual = self._residual(following, hidden, own)
+        self.block(residual, step, wanted)
+        return residual.result()
+
+    def write_cache(self, following: Tensor, hidden: Tensor, step: Step) -> None:
+        self.block.write_cache(self._residual(following, hidden, own=False), step)
+
+    def _residual(self, following: Tensor, hidden: Tensor, own: bool) -> Sum:
         if self._takes_normed:
             hidden = (self._norm if own else self._model_norm)(hidden)
         inputs = self._token_norm(self._vocabulary.embed(following)), self._hidden_norm(hidden)
-        residual = Sum(self._join(torch.cat(inputs, 1)))
-        self.block(residual, step, wanted)
-        return residual.result()
+        return Sum(self._join(torch.cat(inputs, 1)))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._vocabulary.logits(self._norm(hidden))

@@ -273,6 +273,7 @@ DEVICE void attend(const Arguments& a, Shared& shared, int warpgroup) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
 flash_attention(const __grid_constant__ Arguments a) {
+  pdl_trigger(), pdl_wait();
   Shared& shared = *(Shared*)shared_memory();
   if (threadIdx.x == 0) {
     barrier_init(&shared.q_filled, 1), barrier_init(&shared.q_emptied, 8);

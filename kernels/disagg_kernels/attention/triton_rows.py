@@ -26,6 +26,7 @@ from disagg_kernels.triton_common import (
     multiprocessors,
     store_tile,
 )
+from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 
 SCALED_TILE = tl.constexpr(packing.TILE)
 
@@ -46,6 +47,7 @@ def _dequantized(values, scales_ptrs, valid, DIM: tl.constexpr):
     return tl.reshape(tiles * scales[:, :, None], values.shape)
 
 
+@with_pdl
 @triton.jit(do_not_specialize=["table_stride", "tokens"])
 def _attend_rows(
     q_ptr, q_shared_ptr, key_ptr, scales_ptr, shared_ptr, value_ptr, table_ptr, owners_ptr,
@@ -60,6 +62,7 @@ def _attend_rows(
     Keys, scales and shared keys are fields of records that are RECORD long, in the keys' type.
     Without values, the keys serve as values.
     """
+    pdl_wait()
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TILES: tl.constexpr = (GROUP + BLOCK_H - 1) // BLOCK_H
     EXTRA: tl.constexpr = 0 if owners_ptr is None else 1

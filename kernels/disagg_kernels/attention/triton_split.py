@@ -13,6 +13,7 @@ from torch import Tensor
 from disagg_kernels.attention.triton_softmax import FLOOR
 from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
+from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 
 MOST_TOKENS = tl.constexpr(512)  # more than this fill the GPU without being cut
 
@@ -30,12 +31,14 @@ def share_of(limits_ptr, tokens, block, blocks, EXTRA: tl.constexpr, TILE: tl.co
     return tl.sum(before.to(tl.int32)), tl.sum(begun.to(tl.int32)), tl.sum(tiles * before), size
 
 
+@with_pdl
 @triton.jit
 def _merge(
     parts_ptr, lse_ptr, pieces_ptr, out_ptr,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_P: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):  # fmt: skip
+    pdl_wait()
     token = tl.program_id(2)
     first, pieces = tl.load(pieces_ptr + 2 * token), tl.load(pieces_ptr + 2 * token + 1)
     if pieces == 1:

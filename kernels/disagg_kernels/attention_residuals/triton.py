@@ -8,16 +8,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from disagg_kernels.triton_pdl import pdl_wait, with_pdl
+
 
 @triton.jit
 def _shrink(x, eps, HIDDEN: tl.constexpr):
     return tl.rsqrt(tl.sum(x * x) / HIDDEN + eps)
 
 
+@with_pdl
 @triton.jit(do_not_specialize=["banked"])
 def _depth_read(
     x_ptr, addend_ptr, bank_ptr, query_ptr, norm_ptr, out_ptr, banked, eps, HIDDEN: tl.constexpr
 ):
+    pdl_wait()
     token, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(HIDDEN))
     at, inside = token * HIDDEN + lanes, lanes < HIDDEN
     query = tl.load(query_ptr + lanes, inside, other=0.0)

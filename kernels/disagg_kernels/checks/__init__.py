@@ -14,7 +14,17 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from disagg_kernels.backends import Binding, obstacle
-from disagg_kernels.checks import attention, caches, copy, host_cache, kda, mlp, residuals, sampling
+from disagg_kernels.checks import (
+    attention,
+    caches,
+    copy,
+    gemv,
+    host_cache,
+    kda,
+    mlp,
+    residuals,
+    sampling,
+)
 from disagg_kernels.checks.draw import FEW, Draw
 from disagg_kernels.packing import E4M3, E4M3_MAX
 from disagg_kernels.rounding import Activations, Rounded
@@ -87,7 +97,7 @@ def probe(
 ) -> Sequence[Tensor]:
     """Runs a binding's probe on one backend. Every backend gets the same inputs."""
     op, traits, _ = binding
-    modules = attention, caches, host_cache, kda, mlp, residuals, sampling
+    modules = attention, caches, gemv, host_cache, kda, mlp, residuals, sampling
     function = next(getattr(module, op.name) for module in modules if hasattr(module, op.name))
     named = {k: v for k, v in traits.items() if k in inspect.signature(function).parameters}
     draw = Draw(device, traits["dtype"], page_size, tokens, lambda w: op.arranged(backend, w))

@@ -45,7 +45,7 @@ def moe_experts(
     picks = draw.uniform(0, 1, draw.tokens, used).argsort(1)[:, :active]
     experts = torch.tensor(spread, dtype=torch.int32, device=draw.device)[picks].contiguous()
     x, shares = draw.normal(draw.tokens, hidden), draw.uniform(0.2, 1, draw.tokens, active)
-    gate_up, down = (draw.arrange(_real(draw, matrix, spread)) for matrix in weights)
+    gate_up, down = (draw.arrange(with_data(draw, matrix, spread)) for matrix in weights)
     addends = None, draw.normal(draw.tokens, hidden)  # which alone could hide a small mixture
     return [run(x, experts, shares, gate_up, down, limit, addend) for addend in addends]
 
@@ -56,7 +56,7 @@ quantised_experts = moe_experts
 def quantised_linear(
     run: Form, draw: Draw, weights: tuple[Quantized], biased: bool
 ) -> list[Tensor]:
-    matrix = _real(draw, weights[0], [...])
+    matrix = with_data(draw, weights[0], [...])
     rows, columns = matrix.shape
     return [
         run(draw.normal(draw.tokens, columns), matrix, draw.normal(rows) / 4 if biased else None)
@@ -66,11 +66,11 @@ def quantised_linear(
 def quantised_mlp(
     run: Form, draw: Draw, weights: tuple[Quantized, Quantized], limit: Limit
 ) -> list[Tensor]:
-    gate_up, down = (_real(draw, matrix, [...]) for matrix in weights)
+    gate_up, down = (with_data(draw, matrix, [...]) for matrix in weights)
     return [run(draw.normal(draw.tokens, down.shape[0]), gate_up, down, limit)]
 
 
-def _real(draw: Draw, matrix: Any, used: list[Any]) -> Any:
+def with_data(draw: Draw, matrix: Any, used: list[Any]) -> Any:
     """The matrix with data. A meta matrix gets random values at these indices only."""
     held = matrix.values if isinstance(matrix, Quantized) else matrix
     if not held.is_meta:

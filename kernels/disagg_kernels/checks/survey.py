@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from disagg_kernels import (
     attention,
     attention_residuals,
     conv,
+    gemv,
     host_cache,
     hyper_connections,
     indexer,
@@ -44,6 +46,8 @@ def survey(device: torch.device, dtype: torch.dtype) -> Iterator[Use]:
     uses += _before_products(128 if target.name == "sm_90" and dtype == torch.bfloat16 else None)
     stacks = tuple(torch.empty(shape, dtype=dtype, device="meta") for shape in _stack_shapes())
     uses.append((moe.moe_experts, dict(weights=stacks, active=2, limit=None)))
+    if dtype == torch.bfloat16 and target.name == "sm_90":
+        uses += _gemvs(stacks)
     return ((op, dict(dtype=dtype, **traits)) for op, traits in uses)
 
 
@@ -115,6 +119,15 @@ def _products(
         matrices = tuple(outline(*shape[1:]) for shape in _stack_shapes())
         yield quantized.quantised_mlp, dict(common, weights=matrices, limit=limit)
     yield quantized.quantised_experts, dict(common, weights=stacks, active=2, limit=limit)
+
+
+def _gemvs(plain: tuple[Tensor, ...]) -> Iterator[Use]:
+    *_, (_, in_fp8) = _products(E4M3, torch.float32, (128, 128))
+    for stacks in (plain, in_fp8["weights"]):
+        matrices = tuple(x[0] if isinstance(x, Tensor) else x.expert(0) for x in stacks)
+        yield gemv.gemv, dict(matrices=matrices[:1], biased=True)
+        yield gemv.gemv_mlp, dict(matrices=matrices, limit=10.0)
+        yield gemv.gemv_experts, dict(matrices=stacks + matrices, active=2, limit=None)
 
 
 def _stack_shapes() -> list[tuple[int, int, int]]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from disagg_kernels.batch import Sequences
 from disagg_kernels.triton_common import sigmoid
+from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 
 BLOCK_TOKENS, BLOCK_CHANNELS = 16, 256
 
@@ -52,12 +53,14 @@ def advance_history(
     tl.store(history_ptrs + (cached + at) % (TAPS - 1) * CHANNELS, latest, valid)
 
 
+@with_pdl
 @triton.jit(do_not_specialize=["tokens"])
 def _conv(
     x_ptr, weight_ptr, history_ptr, out_ptr, starts_ptr, owners_ptr, slots_ptr, positions_ptr,
     kept_ptr, x_stride, tokens,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
+    pdl_wait()
     channel_blocks = tl.cdiv(CHANNELS, BLOCK_C)
     tile = tl.program_id(0) // channel_blocks
     channels = (tl.program_id(0) % channel_blocks * BLOCK_C + tl.arange(0, BLOCK_C))[None, :]

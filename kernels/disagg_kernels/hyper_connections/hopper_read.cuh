@@ -190,6 +190,7 @@ DEVICE void finish_mixing(const Arguments& a, int token) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
 hyper_read(const __grid_constant__ Arguments a) {
+  pdl_trigger();
   Shared& shared = *(Shared*)shared_memory();
   int member = blockIdx.x % CLUSTER, g = threadIdx.x % 32 / 4, top = blockIdx.x - member;
   int channel = member * THREADS + threadIdx.x / 32 * 32 + threadIdx.x % 4 * 8;
@@ -197,12 +198,14 @@ hyper_read(const __grid_constant__ Arguments a) {
   for (int n = 0; n < STREAMS * 3; n++) {
     copy_async(&shared.projection[n / 3][n % 3][threadIdx.x], a.projection + ((n % 3 * 8 + g) * STREAMS + n / 3) * HIDDEN + channel, true);
   }
-  Inputs inputs = {};
-  inputs.load(a, top + g, channel);
+  prefetch(a.base), prefetch(a.scale);
   u32 norm_weight[4];
   unpack_words(norm_weight, *(const uint4*)(a.norm_weight + channel));
   if (threadIdx.x == 0) barrier_init(&shared.received[0], 1), barrier_init(&shared.received[1], 1), publish_to_wgmma();
   sync_cluster();
+  pdl_wait();
+  Inputs inputs = {};
+  inputs.load(a, top + g, channel);
   wait_for_copies();
 
   for (int turn = 0; top < a.tokens; top += gridDim.x, turn++) {

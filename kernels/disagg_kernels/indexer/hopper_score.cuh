@@ -149,6 +149,7 @@ DEVICE void score_piece(const Arguments& a, const Piece& piece, int top, int cou
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) score_keys(const __grid_constant__ Arguments a) {
+  pdl_trigger(), pdl_wait();
   Shared& shared = *(Shared*)shared_memory();
   auto tiles = [&](int unit) {
     int visible = a.visible(unit);

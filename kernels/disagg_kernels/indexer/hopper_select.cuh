@@ -204,6 +204,7 @@ DEVICE int copy_candidates(const u32* ranks, int visible, u32 threshold, Shared&
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) select_rows(const __grid_constant__ Arguments a) {
+  pdl_trigger(), pdl_wait();
   Shared& shared = *(Shared*)shared_memory();
   i64 token = a.first + blockIdx.x;
   int seen = a.positions[token] + 1, visible = seen >> a.pool_shift, pool = 1 << a.pool_shift;

@@ -9,6 +9,7 @@ from disagg_kernels.indexer import Pooling, hadamard_gain
 from disagg_kernels.packing import ScaleFormat
 from disagg_kernels.triton_common import load_tile, store_tile
 from disagg_kernels.triton_packing import quantized, scale_rule
+from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 
 
 @triton.jit
@@ -28,6 +29,7 @@ def _hadamard(x, DIM: tl.constexpr, STAGES: tl.constexpr):
     return x
 
 
+@with_pdl
 @triton.jit(do_not_specialize=["table_stride"])
 def _write(
     keys_ptr, logits_ptr, bias_ptr, pending_ptr, cache_ptr, scales_ptr, table_ptr, owners_ptr,
@@ -35,6 +37,7 @@ def _write(
     DIM: tl.constexpr, POOL: tl.constexpr, PER_PAGE: tl.constexpr, BLOCK_D: tl.constexpr,
     LEAST_SCALE: tl.constexpr, POW2: tl.constexpr, STAGES: tl.constexpr, GAIN: tl.constexpr,
 ):  # fmt: skip
+    pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     sequence, position = tl.load(owners_ptr + token), tl.load(positions_ptr + token)
     if position < 0:

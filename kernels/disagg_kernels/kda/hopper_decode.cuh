@@ -5,6 +5,7 @@
 
 constexpr int DIM = 128, PASSES = DIM / (THREADS / 16);
 static_assert(THREADS == 2 * DIM);
+constexpr int FEW_BLOCKS = 256;  // all of these start before the last kernel ends
 constexpr float L2_EPS = 1e-6f;
 
 // Mirrors hopper_decode.Arguments.
@@ -73,9 +74,22 @@ DEVICE void advance(Shared& shared, bool more_follow, float4* stored) {
   }
 }
 
+// Brings what a block will read into the L2 cache. That is safe before `pdl_wait`, even from a stale slot.
+DEVICE void prefetch_inputs(const Arguments& a, int head, int sequence) {
+  i64 slot = max(*(const volatile int*)(a.slots + sequence), 0), width = a.heads * DIM;
+  for (int at = 32 * threadIdx.x; at < DIM * DIM; at += 32 * THREADS) prefetch(a.states + (slot * width + head * DIM) * DIM + at);
+  int row = threadIdx.x / 4, channel = head * DIM + threadIdx.x % 4 * 32;
+  if (row < 3 * TAPS) prefetch(a.conv + row * width + channel);
+  if (row < 3 * (TAPS - 1)) prefetch(a.history + (slot * 3 * (TAPS - 1) + row) * width + channel);
+  if (row == 0) prefetch(a.bias + channel), prefetch(a.norm + channel % DIM), prefetch(a.a_log + head);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 3) kda_decode(const __grid_constant__ Arguments a) {
   Shared& shared = *(Shared*)shared_memory();
   int head = blockIdx.x, sequence = blockIdx.y, lane = threadIdx.x % DIM, channel = head * DIM + lane;
+  pdl_trigger();
+  if (gridDim.x * gridDim.y <= FEW_BLOCKS) prefetch_inputs(a, head, sequence);
+  pdl_wait();
   i64 slot = a.slots[sequence], start = a.starts[sequence], width = a.heads * DIM;
   int length = a.starts[sequence + 1] - start, kept = a.kept[sequence];
   bool has_state = a.has_state[sequence];

@@ -21,6 +21,7 @@ DEVICE int sequence_of_block(const int* starts) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
 kda_prefill(const __grid_constant__ Arguments a) {
+  pdl_trigger(), pdl_wait();
   // A group that is summarised has two blocks for each head: one for B, and a second for M.
   int group = blockIdx.y + a.second_pass;
   bool summarising = group > 0 && !a.second_pass, second = blockIdx.x / CLUSTER >= a.heads;

@@ -186,6 +186,7 @@ DEVICE void attend(const Arguments& a, Shared& shared) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_latents(const __grid_constant__ Arguments a) {
+  pdl_trigger(), pdl_wait();
   Shared& shared = *(Shared*)shared_memory();
   if (threadIdx.x < STAGES) {
     barrier_init(&shared.filled[threadIdx.x], 128);

@@ -14,6 +14,7 @@ struct Arguments {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) unite_rows(const __grid_constant__ Arguments a) {
+  pdl_trigger(), pdl_wait();
   static_assert(THREADS == 1024 && GROUP <= 8);
   int* totals = (int*)shared_memory();
   u32* readers = (u32*)totals + 32;  // a byte for each position

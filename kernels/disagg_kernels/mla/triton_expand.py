@@ -6,17 +6,20 @@ from torch import Tensor
 
 from disagg_kernels.mla import reference
 from disagg_kernels.rounding import Activations, Rounded
+from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 from disagg_kernels.triton_rounding import store_rounded
 
 BLOCK_T, BLOCK_V, BLOCK_K = 128, 128, 64
 
 
+@with_pdl
 @triton.jit(do_not_specialize=["tokens", "scales_stride"])
 def _expand(
     latents_ptr, weights_ptr, values_ptr, scales_ptr, tokens, scales_stride, head_stride,
     HEADS: tl.constexpr, RANK: tl.constexpr, DIM: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
+    pdl_wait()
     PARTS: tl.constexpr = DIM // BLOCK_V
     block, head = tl.program_id(0), tl.program_id(0) // PARTS
     numbers = tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)

@@ -43,6 +43,7 @@ DEVICE int block_prefix_sum(int x, int (&totals)[THREADS / 32]) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) sort_pairs(const __grid_constant__ Arguments a) {
+  pdl_trigger(), pdl_wait();
   Shared& shared = *(Shared*)shared_memory();
   int share = (a.pairs + gridDim.x - 1) / gridDim.x;
   int first = min(share * (int)blockIdx.x, a.pairs), end = min(first + share, a.pairs);

@@ -16,6 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from disagg_kernels.moe import Clamps, Limit, SoftLimits
 from disagg_kernels.targets import target_of
 from disagg_kernels.triton_common import dot, load_tile, sigmoid
+from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 
 
 class Tiling(NamedTuple):
@@ -55,11 +56,13 @@ def limit_constants(limit: Limit) -> tuple[float | None, float | None, float | N
     return (None, *limit) if isinstance(limit, SoftLimits) else (limit, None, None)
 
 
+@with_pdl
 @triton.jit
 def _swiglu(
     gate_up_ptr, out_ptr, WIDTH: tl.constexpr,
     LIMIT: tl.constexpr, GATE_LIMIT: tl.constexpr, SOFT_UP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     lanes = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(gate_up_ptr + token * 2 * WIDTH + lanes, lanes < WIDTH).to(tl.float32)
@@ -68,9 +71,11 @@ def _swiglu(
     tl.store(out_ptr + token * WIDTH + lanes, activated, lanes < WIDTH)
 
 
+@with_pdl
 @triton.jit(do_not_specialize=["pairs"])
 def _group(experts_ptr, order_ptr, bounds_ptr, pairs, BLOCK: tl.constexpr):
     """A counting sort, one program an expert: its pairs go to order[bounds[e] : bounds[e + 1]]."""
+    pdl_wait()
     expert = tl.program_id(0)
     earlier = tl.zeros((BLOCK,), tl.int32)
     for base in range(0, pairs, BLOCK):
@@ -133,6 +138,7 @@ def _tile_product(
     tl.store(out_ptrs, result, live[:, None] & (columns < N))
 
 
+@with_pdl
 @triton.jit
 def _grouped_matmul(
     x_ptr, matrix, out_ptr, order_ptr, bounds_ptr, weights_ptr,
@@ -145,6 +151,7 @@ def _grouped_matmul(
     Without weights: tokens -> activations, in sorted order. With: activations -> each pair's
     weighted output, in the pairs' own order. `matrix` is a pointer, or with BULK a descriptor.
     """
+    pdl_wait()
     OUTPUTS: tl.constexpr = BLOCK_N // 2 if weights_ptr is None else BLOCK_N
     column_tiles = tl.cdiv(N, OUTPUTS)
     expert, first, end = find_tile(bounds_ptr, tl.program_id(0) // column_tiles, EXPERTS, BLOCK_M)
@@ -163,11 +170,13 @@ def _grouped_matmul(
         )  # fmt: skip
 
 
+@with_pdl
 @triton.jit
 def _combine(
     outputs_ptr, places_ptr, weights_ptr, addend_ptr, out_ptr,
     ACTIVE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     lanes = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)

@@ -6,8 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg_kernels.moe import Routing
+from disagg_kernels.triton_common import ordered
+from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 
 
+@with_pdl
 @triton.jit
 def _route(
     logits_ptr, bias_ptr, experts_ptr, weights_ptr, scale,
@@ -19,14 +22,16 @@ def _route(
     members = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
     ids = groups[:, None] * SIZE + members
     real = (groups[:, None] < GROUPS) & (members < SIZE)
-    logits = tl.load(logits_ptr + token * GROUPS * SIZE + ids, real, other=0.0)
+    bias = tl.load(bias_ptr + ids, real, other=0.0)
+    pdl_wait()
+    logits_ptr += token * GROUPS * SIZE
+    logits = tl.load(logits_ptr + ids, real, other=float("-inf"))
     if SOFTMAX:
-        logits = tl.where(real, logits, float("-inf"))
-        scores = tl.exp(logits - tl.max(logits))
-        scores /= tl.sum(scores)
+        peak = tl.max(logits)
+        mass = tl.sum(tl.exp(logits - peak))
+        standing = tl.exp(logits - peak) / mass + bias
     else:
-        scores = tl.sigmoid(logits)
-    standing = scores + tl.load(bias_ptr + ids, real, other=0.0)
+        standing = tl.sigmoid(logits) + bias
     # A NaN must still choose experts that exist; it lives on in the weights.
     standing = tl.where(real, tl.where(standing == standing, standing, 0.0), float("-inf"))
     if KEPT < GROUPS:
@@ -39,13 +44,14 @@ def _route(
 
     choices = tl.arange(0, triton.next_power_of_2(ACTIVE))
     experts = tl.zeros(choices.shape, tl.int32)
-    weights = tl.zeros(choices.shape, tl.float32)
+    # A warp finds the largest of its integers in one instruction.
+    ranks = ordered(standing.to(tl.int32, bitcast=True))
     for choice in range(ACTIVE):
-        expert = tl.min(tl.where(standing == tl.max(standing), ids, GROUPS * SIZE - 1))
-        taken = real & (ids == expert)
+        expert = tl.min(tl.where(ranks == tl.max(ranks), ids, GROUPS * SIZE - 1))
         experts = tl.where(choices == choice, expert, experts)
-        weights = tl.where(choices == choice, tl.sum(tl.where(taken, scores, 0.0)), weights)
-        standing = tl.where(taken, float("-inf"), standing)
+        ranks = tl.where(real & (ids == expert), -(1 << 31), ranks)
+    chosen = tl.load(logits_ptr + experts, choices < ACTIVE, other=float("-inf"))
+    weights = tl.exp(chosen - peak) / mass if SOFTMAX else tl.sigmoid(chosen)
     if NORMALISE:
         weights /= tl.sum(weights) + 1e-20
     tl.store(experts_ptr + token * ACTIVE + choices, experts, choices < ACTIVE)

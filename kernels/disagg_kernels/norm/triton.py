@@ -6,11 +6,13 @@ from torch import Tensor
 
 from disagg_kernels.rounding import Activations, Rounded
 from disagg_kernels.triton_common import load_tile, sigmoid, store_tile
+from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 from disagg_kernels.triton_rounding import store_rounded
 
 BLOCK_ROWS = 16
 
 
+@with_pdl
 @triton.jit(do_not_specialize=["scales_stride"])
 def _rms_norm(
     x_ptr, addend_ptr, weight_ptr, out_ptr, values_ptr, scales_ptr, scales_stride, x_stride, eps,
@@ -21,6 +23,7 @@ def _rms_norm(
     valid, offsets = heads < HEADS, (token * HEADS + heads) * DIM
     x_ptrs, channels = x_ptr + token * x_stride + heads * DIM, tl.arange(0, BLOCK_D)
     weight = tl.load(weight_ptr + channels, channels < DIM).to(tl.float32)
+    pdl_wait()
     x = load_tile(x_ptrs, valid, DIM, BLOCK_D).to(tl.float32)
     if addend_ptr is not None:
         x += load_tile(addend_ptr + offsets, valid, DIM, BLOCK_D)
@@ -45,11 +48,13 @@ def opened(gate, silu):
     return sigmoid(gate) * tl.where(silu != 0, gate, 1.0)
 
 
+@with_pdl
 @triton.jit(do_not_specialize=["scales_stride", "row_count", "silu"])
 def _gated_norm(
     x_ptr, gate_ptr, weight_ptr, values_ptr, scales_ptr, scales_stride, gate_stride, row_count, eps,
     silu, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
+    pdl_wait()
     rows = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)  # token * HEADS + head
     valid = rows < row_count
     x_ptrs = x_ptr + rows.to(tl.int64) * DIM

@@ -219,6 +219,7 @@ DEVICE void multiply_tile(const Arguments& a, Shared& shared, const Tile& tile, 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) multiply_four_bit(const __grid_constant__ Arguments a) {
+  pdl_trigger(), pdl_wait();
   Shared& shared = *(Shared*)held_shared_memory();
   if (threadIdx.x == 0) {
 #pragma unroll

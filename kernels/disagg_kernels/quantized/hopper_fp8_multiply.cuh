@@ -190,6 +190,7 @@ DEVICE void multiply_tile(const Arguments& a, Shared& shared, const Tile& tile, 
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
 multiply_fp8(const __grid_constant__ Arguments a) {
+  pdl_trigger(), pdl_wait();
   static_assert((HALVES * ROWS == 256 || !GATED) && (BLOCK_SCALES || ROW_SCALES) && (CLUSTER == 1 || (!GROUPED && PARTS == 2)));
   Shared& shared = *(Shared*)held_shared_memory();
   if (threadIdx.x == 0) {

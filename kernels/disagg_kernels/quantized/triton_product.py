@@ -9,6 +9,7 @@ import triton.language as tl
 
 from disagg_kernels.moe.triton_experts import find_tile
 from disagg_kernels.triton_common import dot, load_tile
+from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 
 BAND = tl.constexpr(8)  # tiles of tokens that run together, and so share weights in the L2 cache
 
@@ -147,6 +148,7 @@ def _scales(scale_ptrs, x_scales_ptr, x_offsets, live, at, WEIGHTS_LEFT: tl.cons
     return scales
 
 
+@with_pdl
 @triton.jit(do_not_specialize=["count"])
 def linear_product(
     x_ptr, x_scales_ptr, values_ptr, scales_ptr, row_scales_ptr, bias_ptr, out_ptr, x_stride, count,
@@ -158,6 +160,7 @@ def linear_product(
 
     out is [count, splits, N]: each split sums over SPAN columns, and the first has the bias.
     """
+    pdl_wait()
     ROW_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     SPLITS: tl.constexpr = (K + SPAN - 1) // SPAN
     band, place = tl.program_id(0) // (BAND * ROW_TILES), tl.program_id(0) % (BAND * ROW_TILES)
@@ -177,6 +180,7 @@ def linear_product(
     tl.store(out_ptrs, total, live[:, None] & (rows < N))
 
 
+@with_pdl
 @triton.jit
 def expert_product(
     x_ptr, x_scales_ptr, values_ptr, scales_ptr, row_scales_ptr, out_ptr, order_ptr, bounds_ptr,
@@ -189,6 +193,7 @@ def expert_product(
     Without weights: tokens -> gate and up, in sorted order. With: activations -> each pair's
     weighted output, in the pairs' own order.
     """
+    pdl_wait()
     ROW_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     expert, first, end = find_tile(bounds_ptr, tl.program_id(0) // ROW_TILES, EXPERTS, BLOCK_M)
     if expert >= EXPERTS:

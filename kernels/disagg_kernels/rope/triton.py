@@ -9,6 +9,7 @@ from disagg_kernels.attention.keys import GqaCache
 from disagg_kernels.rope import Rotation
 from disagg_kernels.triton_common import load_tile, store_tile
 from disagg_kernels.triton_packing import e4m3, quantized, scale_rule
+from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 
 TILE = tl.constexpr(packing.TILE)
 
@@ -65,16 +66,19 @@ def _pack(
     tl.store(scales_ptr + tiles, scales, (tiles < TILES) & write)
 
 
+@with_pdl
 @triton.jit
 def _rope(
     x_ptr, cos_ptr, sin_ptr, token_stride, head_stride,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
+    pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     x_ptr += token * token_stride
     _rotate(x_ptr, x_ptr, head_stride, cos_ptr, sin_ptr, token, True, HEADS, WIDTH, PAIRS)
 
 
+@with_pdl
 @triton.jit
 def _mla_write(
     q_ptr, latent_ptr, key_ptr, cos_ptr, sin_ptr, latents_ptr, scales_ptr, keys_ptr, rows_ptr,
@@ -86,6 +90,7 @@ def _mla_write(
 
     The plural pointers are the fields of the cache's first record, which is RECORD long.
     """
+    pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     row = tl.load(rows_ptr + token).to(tl.int64)
     key_ptr += token * key_stride
@@ -104,6 +109,7 @@ def _mla_write(
         _pack(latent_ptr, latents_ptr + row * RECORD, scales_ptr, row >= 0, RANK, LEAST_SCALE, POW2)
 
 
+@with_pdl
 @triton.jit
 def _gqa_write(
     q_ptr, k_ptr, v_ptr, cos_ptr, sin_ptr, key_cache_ptr, value_cache_ptr, rows_ptr,
@@ -111,6 +117,7 @@ def _gqa_write(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr,
     PAIRS: tl.constexpr,
 ):  # fmt: skip
+    pdl_wait()
     token = tl.program_id(0).to(tl.int64)
     row = tl.load(rows_ptr + token).to(tl.int64)
     q_ptr += token * q_stride

@@ -58,6 +58,11 @@ class Rules(NamedTuple):
         """[rows, 3] temperature, log of min-p, and top-p."""
         return self.records[:, 4:7].view(torch.float32)
 
+    def ahead(self, tokens: Tensor | int) -> "Rules":
+        """Moves each row on by so many output tokens, in place."""
+        self.records[:, 2].add_(tokens)
+        return self
+
     def masked(self, scores: Tensor) -> Tensor:
         """The scores, with -inf for each token that is barred."""
         places = self.records[:, 7:]

@@ -242,6 +242,10 @@ inline void copy_async(void* shared, const void* global, bool valid) {
 inline void copy_word_async(void* shared, const void* global, bool valid) { *(u32*)shared = valid ? *(const u32*)global : 0; }
 inline void arrive_after_copies(u64* barrier) { barrier_arrive(barrier); }
 inline void wait_for_copies() {}
+inline void commit_copies() {}
+template <int> void wait_for_commits() {}
+inline void pdl_wait() {}
+inline void pdl_trigger() {}
 inline void hold_barrier_for_copies(u64*) {}
 inline void store_whole(uint2* global, uint2 x) { *global = x; }
 inline uint4 load_once(const uint4* global) { return *global; }

@@ -1,0 +1,49 @@
+"""Captures kernels into one CUDA graph, or into several that follow each other."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Self
+
+import torch
+
+
+class Capture(ExitStack):
+    """Unlike `torch.cuda.graph`, it does not collect garbage and free memory before each graph,
+    which would take most of a start-up that captures hundreds."""
+
+    def __init__(self, pool: "torch.cuda._POOL_HANDLE") -> None:
+        super().__init__()
+        self._pool, self.graphs = pool, list[torch.cuda.CUDAGraph]()
+
+    def __enter__(self) -> Self:
+        torch.cuda.synchronize()
+        self.enter_context(torch.cuda.stream(_stream()))
+        self._begin()
+        self.callback(self._end)
+        return self
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Ends a graph, and afterwards begins the next."""
+        self._end()
+        try:
+            yield
+        finally:
+            self._begin()
+
+    def _begin(self) -> None:
+        self.graphs.append(torch.cuda.CUDAGraph())
+        self.graphs[-1].capture_begin(self._pool, capture_error_mode="thread_local")
+
+    def _end(self) -> None:
+        with warnings.catch_warnings():  # a model without recurrent state has nothing to commit
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            self.graphs[-1].capture_end()
+
+
+@cache
+def _stream() -> torch.cuda.Stream:
+    """One for all graphs, since memory is reused only within a stream."""
+    return torch.cuda.Stream()
