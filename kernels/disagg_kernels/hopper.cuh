@@ -307,7 +307,7 @@ DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read %0;"
 // Synchronisation.
 
 // Programmatic dependent launch (PDL). Every kernel may start while earlier ones still run. Until it has
-// waited for them, it may read only weights, and may neither write nor end.
+// waited for them, it may read only weights and uploads, and may neither write nor end.
 DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 // The next kernel may start, once every block has said so.
 DEVICE void pdl_trigger() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }

@@ -63,6 +63,7 @@ class Sampler:
         pick_tokens: Callable[[Tensor, Rules], Tensor],
     ) -> None:
         self._device, self._pick_tokens = device, pick_tokens
+        self._greedy = Rules.send([Rule()], vocab_size, device)  # kept, so no step sends them
         # For penalties: twice a token's count in the output, plus 1 if it is in the prompt.
         self._seen = torch.empty(slots, vocab_size, dtype=torch.int32, device=device)
 
@@ -118,7 +119,10 @@ class Sampler:
 
     def _pick(self, scores: Tensor, draws: Sequence[Draw]) -> Tensor:
         if all(d.mask is None and d.sampling.temperature < _GREEDY_BELOW for d in draws):
-            return scores.argmax(1)
+            if len(self._greedy.records) < len(draws):
+                self._greedy = Rules.send([Rule()] * 2 * len(draws), scores.shape[1], self._device)
+            records = self._greedy.records[: len(draws)]
+            return self._pick_tokens(scores, self._greedy._replace(records=records))
         rules = Rules.send(list(map(rule_of, draws)), scores.shape[1], self._device)
         return self._pick_tokens(scores, rules)
 

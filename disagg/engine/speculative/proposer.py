@@ -1,6 +1,8 @@
 """Speculative decoding's proposer: makes draft tokens with the checkpoint's MTP layer."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from disagg.models.layers.mtp import MtpLayer
 from disagg.models.layers.second_stream import concurrently
 from disagg.models.layers.token_split import WholeRows
 from disagg.models.model import Model
-from disagg_kernels.batch import Sequences
+from disagg.models.step import Step
 from disagg_kernels.indexer import Selection
 from disagg_kernels.sampling import Rules
 
@@ -27,16 +29,24 @@ class Proposer:
         """Commits the accepted tokens' recurrent state, and launches any MTP layer beside that."""
         # Each holds a layer's inputs, which a graph must not keep.
         commits, target.step.commits = target.step.commits or [], None
-        committed = commits and concurrently(lambda: [run() for run in commits], target.ids.device)
-        if self._model.draft:
-            self._draft(self._model.draft, target)
+        layer, beside = self._model.draft, partial(concurrently, device=target.ids.device)
+        later = (
+            beside(partial(self._later_steps, layer, target))
+            if layer and target.depth > 1
+            else list
+        )
+        committed = commits and beside(lambda: [run() for run in commits])
+        if layer:
+            self._draft(layer, target, later)
         if committed:
             committed()
         if target.depth and self._model.ranks.pipeline.size > 1:
             # The driver must not offer a freed slot to a KV transfer before every stage's commits.
             self._model.ranks.pipeline.sum(target.ids[:1].clone())
 
-    def _draft(self, layer: MtpLayer, target: TargetOutput) -> None:
+    def _draft(
+        self, layer: MtpLayer, target: TargetOutput, later: Callable[[], list[Step]]
+    ) -> None:
         step, depth, _, hidden, following, rules = target
         step = replace(step, rows=WholeRows(self._model.ranks))
         if not (decode := step.batch.decode) or not depth:
@@ -47,31 +57,25 @@ class Proposer:
         if layer.shares_selection and step.selection:
             shared = Selection(*(column.index_select(0, last) for column in step.selection))
         drafts = [self._choose(layer, states[-1], rules.ahead(decode.kept))]
-        for length in range(1, depth):
-            first = 0 if layer.keeps_state else length - 1
-            inputs = (torch.stack(x[first:], 1) for x in (drafts, states))
-            states.append(self._extend(layer, decode, first, shared, *inputs))
+        for step in later():
+            assert step.batch.decode
+            step.selection, step.selection_is_shared = shared, shared is not None
+            ids, own, rows = drafts[-1], states[-1], None
+            if layer.keeps_state and len(drafts) > 1:
+                ids, own = torch.stack(drafts, 1).flatten(), torch.stack(states, 1).flatten(0, 1)
+                rows = step.batch.decode.starts[1:] - 1
+            states.append(layer(ids, own, step, rows, own=True))
             drafts.append(self._choose(layer, states[-1], rules.ahead(1)))
         self._drafts[decode.slots, :depth] = torch.stack(drafts, 1)
 
-    def _extend(
-        self,
-        layer: MtpLayer,
-        decode: Sequences,
-        first: int,
-        shared: Selection | None,
-        drafts: Tensor,
-        states: Tensor,
-    ) -> Tensor:
-        """The MTP layer's next hidden state, from the draft tokens from the `first` on. None may
-        leave a trace in a slot, so a layer that keeps state there runs all of them again."""
-        length, reads = drafts.shape[1], self._model.kernels.uses("reference")
-        batch = decode.after_kept(length, reads, first)
-        assert batch.decode
-        step = self._model.begin(batch, self._cache)
-        step.selection, step.selection_is_shared = shared, shared is not None
-        last = batch.decode.starts[1:] - 1 if length > 1 else None
-        return layer(drafts.flatten(), states.flatten(0, 1), step, last, own=True)
+    def _later_steps(self, layer: MtpLayer, target: TargetOutput) -> list[Step]:
+        """The MTP layer's passes over its own draft tokens. None may leave a trace in a slot, so a
+        layer that keeps state there runs all the drafts so far again."""
+        decode, reads = target.step.batch.decode, self._model.kernels.uses("reference")
+        assert decode
+        spans = [(n + 1, 0) if layer.keeps_state else (1, n) for n in range(target.depth - 1)]
+        batches = (decode.after_kept(length, reads, skip) for length, skip in spans)
+        return [self._model.begin(batch, self._cache) for batch in batches]
 
     def _choose(self, layer: MtpLayer, state: Tensor, rules: Rules) -> Tensor:
         """A draft is drawn by the rules and with the noise that will verify it. So a layer that has

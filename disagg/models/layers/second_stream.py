@@ -22,9 +22,10 @@ def concurrently(launch: Callable[[], R], device: torch.device) -> Callable[[], 
     second.wait_stream(main)
     with torch.cuda.stream(second):
         result = launch()
+    done = second.record_event()
 
     def join(inputs: object = launch) -> R:  # held, or the allocator would reuse their memory
-        main.wait_stream(second)
+        main.wait_event(done)
         return result
 
     return join

@@ -13,12 +13,13 @@ from disagg_kernels.operation import require
 from disagg_kernels.quantized.matrix import Quantized
 
 PIECE_BYTES, STAGES, PIECES_A_WARP = 128, 4, 4
+BRIEF_BYTES = 4 << 20
 FEW_BLOCKS = 64  # so few cannot keep memory busy, unless they have more warps
 
 Arguments = struct(
     pointers="x addend values shared_values scales shared_scales experts weights out",
     int64s="x_stride x_head_stride matrix_stride scales_stride",
-    ints="tokens rows pieces block_rows blocks_across block_shift active choices fp32",
+    ints="tokens rows pieces block_rows blocks_across block_shift active choices fp32 brief",
     floats="gate_limit up_limit",
 )
 
@@ -91,7 +92,8 @@ def _product(
         *addresses(*(routing or (None, None)), out),
         x.stride(0), x.stride(1) * by_head, values.stride(0) * values.itemsize // 16,
         0 if scales is None else scales.stride(0),
-        tokens, rows, pieces, *blocks, active, choices, out.dtype == torch.float32, *limits,
+        tokens, rows, pieces, *blocks, active, choices, out.dtype == torch.float32,
+        not routing and values.nbytes <= BRIEF_BYTES, *limits,
     )  # fmt: skip
     if routing and not gated:
         warps, each = choices, pieces

@@ -22,14 +22,18 @@ struct Arguments {
   const float* weights;
   void* out;
   i64 x_stride, x_head_stride, matrix_stride, scales_stride;
-  int tokens, rows, pieces, block_rows, blocks_across, block_shift, active, choices, fp32;
+  int tokens, rows, pieces, block_rows, blocks_across, block_shift, active, choices, fp32, brief;
   float gate_limit, up_limit;
 };
 
+// Rows of 128 bytes. Lane 4g + t multiplies units t and t + 4 of row g, so odd rows are swizzled. A copy is
+// quick only if a row stays in one piece.
 struct alignas(128) Piece {
-  Panel<16> weights;
-  Panel<TOKENS> x[X_PANELS];  // lane 4g + t multiplies units 2t and 2t + 1 of each panel
+  uint4 weight_units[16][8], x_units[TOKENS][8 * X_PANELS];
   float scales[16];
+
+  DEVICE uint4& weights(int row, int unit) { return weight_units[row][unit ^ row % 2 * 4]; }
+  DEVICE uint4& x(int token, int unit) { return x_units[token][unit ^ token % 2 * (FP8 ? 1 : 4)]; }
 };
 union WarpMemory {
   Piece pieces[STAGES];
@@ -50,7 +54,7 @@ DEVICE void multiply(Piece& piece, float (&sums)[TILES][4]) {
     u32 stored[2][4], weights[2][4 * X_PANELS];
 #pragma unroll
     for (int r = 0; r < 2; r++) {
-      unpack_words(stored[r], piece.weights.unit(8 * r + g, 2 * t + half));
+      unpack_words(stored[r], piece.weights(8 * r + g, t + 4 * half));
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         if constexpr (FP8) weights[r][2 * i] = widened<0>(stored[r][i]), weights[r][2 * i + 1] = widened<2>(stored[r][i]);
@@ -61,7 +65,7 @@ DEVICE void multiply(Piece& piece, float (&sums)[TILES][4]) {
     for (int n = 0; n < TILES * X_PANELS; n++) {
       int tile = n / X_PANELS, k = n % X_PANELS * 4;
       u32 x[4];
-      unpack_words(x, piece.x[n % X_PANELS].unit((8 * tile + g) % TOKENS, 2 * t + half));
+      unpack_words(x, piece.x((8 * tile + g) % TOKENS, (t + 4 * half) * X_PANELS + n % X_PANELS));
       mma_bf16(products[half][tile], weights[0] + k, weights[1] + k, x);
       mma_bf16(products[half][tile], weights[0] + k + 2, weights[1] + k + 2, x + 2);
     }
@@ -74,15 +78,15 @@ DEVICE void multiply(Piece& piece, float (&sums)[TILES][4]) {
 }
 
 // Adds up the warps' sums, and stores them.
-DEVICE void finish(const Arguments& a, const WarpMemory* rings) {
+DEVICE void finish(const Arguments& a, const WarpMemory* warps) {
   for (int n = threadIdx.x; n < OUTPUTS * a.tokens; n += THREADS) {
     int token = n / OUTPUTS, row = blockIdx.y * OUTPUTS + n % OUTPUTS;
     if (row >= a.rows) continue;
     float sum = 0, up = 0;
 #pragma unroll
     for (int warp = 0; warp < WARPS; warp++) {
-      sum += rings[warp].sums[n % OUTPUTS][token];
-      if (GATED) up += rings[warp].sums[8 + n % 8][token];
+      sum += warps[warp].sums[n % OUTPUTS][token];
+      if (GATED) up += warps[warp].sums[8 + n % 8][token];
     }
     i64 place = ((i64)token * gridDim.x + blockIdx.x) * a.rows + row;
     if (GATED) sum = activate(sum, up, a.gate_limit, a.up_limit);
@@ -93,14 +97,14 @@ DEVICE void finish(const Arguments& a, const WarpMemory* rings) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) gemv(const __grid_constant__ Arguments a) {
-  WarpMemory* rings = (WarpMemory*)shared_memory();
+  WarpMemory* warps = (WarpMemory*)shared_memory();
   int warp = threadIdx.x / 32, lane = threadIdx.x % 32, matrix = blockIdx.x;
-  WarpMemory& ring = rings[warp];
+  WarpMemory& own = warps[warp];
   const u16* x = a.x + blockIdx.x * a.x_head_stride;
   const uint4* values = a.values;
   const float* scales = a.scales;
   float weight = 1;
-  /*EARLY*/
+  if (a.brief) pdl_trigger();  // after a long product, a kernel that started so early would only be in the way
   if (ROUTED) {
     int token = MIXES ? blockIdx.x : blockIdx.x / a.choices, choice = MIXES ? warp : blockIdx.x % a.choices;
     x = a.x + (MIXES ? token * a.choices + choice : token) * a.x_stride;
@@ -123,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemv(const __grid_constant
   if (FP8) scales += matrix * a.scales_stride + row(lane % 16) / a.block_rows * a.blocks_across;
   auto fetch_weights = [&](Piece& piece, int number) {
 #pragma unroll
-    for (int i = 0; i < 4; i++) copy_async(&piece.weights.unit(4 * i + lane / 8, lane % 8), sources[i] + 8 * number, true);
+    for (int i = 0; i < 4; i++) copy_async(&piece.weights(4 * i + lane / 8, lane % 8), sources[i] + 8 * number, true);
     if (FP8 && lane < 16) copy_word_async(&piece.scales[lane], scales + (number >> a.block_shift), true);
   };
   auto fetch_inputs = [&](Piece& piece, int number) {
@@ -132,26 +136,26 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemv(const __grid_constant
     for (int n = 0; n < TOKENS * UNITS; n += 32) {
       int token = (n + lane) / UNITS, unit = lane % UNITS;
       const u16* source = x + token * a.x_stride + (number * UNITS + unit) * 8;
-      if (token < a.tokens) copy_async(&piece.x[unit % X_PANELS].unit(token, unit / X_PANELS), source, true);
+      if (token < a.tokens) copy_async(&piece.x(token, unit), source, true);
     }
   };
 
 #pragma unroll
   for (int stage = 0; stage < STAGES; stage++) {
-    if (first + stage * STEP < end) fetch_weights(ring.pieces[stage], first + stage * STEP);
+    if (first + stage * STEP < end) fetch_weights(own.pieces[stage], first + stage * STEP);
   }
   pdl_wait();
-  pdl_trigger();/*MID*/
+  pdl_trigger();
 #pragma unroll
   for (int stage = 0; stage < STAGES; stage++) {
-    if (first + stage * STEP < end) fetch_inputs(ring.pieces[stage], first + stage * STEP);
+    if (first + stage * STEP < end) fetch_inputs(own.pieces[stage], first + stage * STEP);
     commit_copies();
   }
   float sums[TILES][4] = {};
   Ring<STAGES> at;
 #pragma unroll 1
   for (int number = first; number < end; number += STEP, at.advance()) {
-    Piece& piece = ring.pieces[at.stage];
+    Piece& piece = own.pieces[at.stage];
     wait_for_commits<STAGES - 1>();
     __syncwarp();
     multiply(piece, sums);
@@ -159,11 +163,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemv(const __grid_constant
     if (int next = number + STAGES * STEP; next < end) fetch_weights(piece, next), fetch_inputs(piece, next);
     commit_copies();
   }
-  /*LATE*/
 #pragma unroll
   for (int n = 0; n < 4 * TILES; n++) {
-    ring.sums[n % 4 / 2 * 8 + lane / 4][n / 4 * 8 + lane % 4 * 2 + n % 2] = matrix < 0 ? 0 : sums[n / 4][n % 4] * weight;
+    own.sums[n % 4 / 2 * 8 + lane / 4][n / 4 * 8 + lane % 4 * 2 + n % 2] = matrix < 0 ? 0 : sums[n / 4][n % 4] * weight;
   }
   __syncthreads();
-  finish(a, rings);
+  finish(a, warps);
 }

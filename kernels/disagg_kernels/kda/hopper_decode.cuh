@@ -1,11 +1,11 @@
 // The KDA step with its convolution and gated norm. A block takes one head of one request, whose
 // state crosses memory once in each direction. It lands in shared memory while the inputs are
 // prepared, and three blocks fit a multiprocessor, so memory is kept busy. Sixteen lanes share a row.
+// Each 256 threads prepare one token. A small batch is bound by latency, and its blocks have more threads.
 // The host defines TAPS and BOUNDED_GATE.
 
 constexpr int DIM = 128, PASSES = DIM / (THREADS / 16);
-static_assert(THREADS == 2 * DIM);
-constexpr int FEW_BLOCKS = 256;  // all of these start before the last kernel ends
+constexpr int GROUPS = THREADS / (2 * DIM);
 constexpr float L2_EPS = 1e-6f;
 
 // Mirrors hopper_decode.Arguments.
@@ -20,10 +20,13 @@ struct Arguments {
   float lower_bound, eps;
 };
 
-struct Shared {
-  float4 state[DIM * DIM / 4];
+struct alignas(16) Token {
   float qkv[3][DIM], decay[DIM], o[DIM];
   float beta;
+};
+struct Shared {
+  float4 state[DIM * DIM / 4];
+  Token tokens[GROUPS];
   u64 landed;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -41,18 +44,18 @@ DEVICE float sum_over(float x) {
 // Where a thread's keys lie in a head's state, in units of four.
 DEVICE int place(int pass, int half) { return (pass * THREADS + threadIdx.x) / 16 * 32 + 16 * half + threadIdx.x % 16; }
 
-// Advances the state by the token in `shared`, and leaves its output there.
-DEVICE void advance(Shared& shared, bool more_follow, float4* stored) {
+// Advances the state by the token, and leaves its output there.
+DEVICE void advance(Shared& shared, Token& token, bool more_follow, float4* stored) {
   float4 q[2], k[2], decay[2];
 #pragma unroll
   for (int half = 0; half < 2; half++) {
     auto quad = [half](const float* vector) { return ((const float4*)vector)[16 * half + threadIdx.x % 16]; };
-    q[half] = quad(shared.qkv[0]), k[half] = quad(shared.qkv[1]), decay[half] = quad(shared.decay);
+    q[half] = quad(token.qkv[0]), k[half] = quad(token.qkv[1]), decay[half] = quad(token.decay);
   }
   auto product = [](const float4* a, const float4* b) { return sum_over<16>(dot(a[0], b[0], dot(a[1], b[1], 0))); };
   float q_scale = rsqrt_fast((product(q, q) + L2_EPS) * DIM), k_scale = rsqrt_fast(product(k, k) + L2_EPS);
-  float beta = shared.beta * k_scale;
-#pragma unroll 2
+  float beta = token.beta * k_scale;
+#pragma unroll(2 * GROUPS)
   for (int pass = 0; pass < PASSES; pass++) {
     int row = (pass * THREADS + threadIdx.x) / 16;
     float4 s[2];
@@ -61,7 +64,7 @@ DEVICE void advance(Shared& shared, bool more_follow, float4* stored) {
       float4 old = shared.state[place(pass, half)], d = decay[half];
       s[half] = {old.x * d.x, old.y * d.y, old.z * d.z, old.w * d.w};
     }
-    float update = beta * (shared.qkv[2][row] - k_scale * product(s, k));
+    float update = beta * (token.qkv[2][row] - k_scale * product(s, k));
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       float4 &x = s[half], y = k[half];
@@ -70,13 +73,13 @@ DEVICE void advance(Shared& shared, bool more_follow, float4* stored) {
       if (more_follow) shared.state[place(pass, half)] = x;
     }
     float output = q_scale * product(s, q);
-    if (threadIdx.x % 16 == 0) shared.o[row] = output;
+    if (threadIdx.x % 16 == 0) token.o[row] = output;
   }
 }
 
-// Brings what a block will read into the L2 cache. That is safe before `pdl_wait`, even from a stale slot.
-DEVICE void prefetch_inputs(const Arguments& a, int head, int sequence) {
-  i64 slot = max(*(const volatile int*)(a.slots + sequence), 0), width = a.heads * DIM;
+// Brings what a block will read into the L2 cache.
+DEVICE void prefetch_inputs(const Arguments& a, int head, i64 slot) {
+  i64 width = a.heads * DIM;
   for (int at = 32 * threadIdx.x; at < DIM * DIM; at += 32 * THREADS) prefetch(a.states + (slot * width + head * DIM) * DIM + at);
   int row = threadIdx.x / 4, channel = head * DIM + threadIdx.x % 4 * 32;
   if (row < 3 * TAPS) prefetch(a.conv + row * width + channel);
@@ -84,15 +87,19 @@ DEVICE void prefetch_inputs(const Arguments& a, int head, int sequence) {
   if (row == 0) prefetch(a.bias + channel), prefetch(a.norm + channel % DIM), prefetch(a.a_log + head);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3) kda_decode(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, GROUPS > 1 ? 1 : 3) kda_decode(const __grid_constant__ Arguments a) {
   Shared& shared = *(Shared*)shared_memory();
   int head = blockIdx.x, sequence = blockIdx.y, lane = threadIdx.x % DIM, channel = head * DIM + lane;
   pdl_trigger();
-  if (gridDim.x * gridDim.y <= FEW_BLOCKS) prefetch_inputs(a, head, sequence);
+  // These come from the host, and no kernel writes them.
+  auto uploaded = [](const int* at) { return *(const volatile int*)at; };
+  i64 slot = uploaded(a.slots + sequence), start = uploaded(a.starts + sequence), width = a.heads * DIM;
+  int length = uploaded(a.starts + sequence + 1) - start;
+  bool has_state = uploaded(a.has_state + sequence);
+  int cached = uploaded(a.positions + start);
+  if (GROUPS > 1 && slot >= 0) prefetch_inputs(a, head, slot);
   pdl_wait();
-  i64 slot = a.slots[sequence], start = a.starts[sequence], width = a.heads * DIM;
-  int length = a.starts[sequence + 1] - start, kept = a.kept[sequence];
-  bool has_state = a.has_state[sequence];
+  int kept = a.kept[sequence];
   if (slot < 0) {
 #pragma unroll 1
     for (int index = 0; index < length; index++) a.out[(start + index) * width + channel] = 0;
@@ -105,17 +112,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) kda_decode(const __grid
     copy_bulk(shared.state, stored, sizeof shared.state, &shared.landed);
   }
 
-  // The first 128 threads convolve q and k, and the others v twice over, which saves a branch.
-  bool first = threadIdx.x < DIM;
-  int parts[] = {first ? 0 : 2, first ? 1 : 2};
-  int cached = a.positions[start];
+  // A group's first 128 threads convolve q and k, and the others v twice over, which saves a branch.
+  bool first = threadIdx.x % (2 * DIM) < DIM;
+  int group = threadIdx.x / (2 * DIM), parts[] = {first ? 0 : 2, first ? 1 : 2};
+  Token& own = shared.tokens[group];
   auto current = [&](int i, int index) { return a.qkv + (start + index) * a.qkv_stride + parts[i] * width + channel; };
   auto history = [&](int i, u32 row) {
     return a.history + ((slot * (TAPS - 1) + row) * 3 + parts[i]) * width + channel;
   };
 #pragma unroll 1
-  for (int index = 0; index < length; index++) {
-    // Every load comes before any use, so that they wait together.
+  for (int base = 0; base < length; base += GROUPS) {
+    // Every load comes before any use, so that they wait together. A spare group repeats the last token.
+    int index = min(base + group, length - 1);
     i64 token = start + index;
     u32 recent[2][TAPS], ring[2][TAPS - 1];
     float weights[2][TAPS];
@@ -142,22 +150,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) kda_decode(const __grid
         }
         sum += low_bf16(input) * weights[i][tap];
       }
-      shared.qkv[parts[i]][lane] = sum * sigmoid(sum);
-      // The row that this replaces is too old for any later token.
-      if (index < kept) *history(i, u32(cached + index) % (TAPS - 1)) = recent[i][TAPS - 1];
+      own.qkv[parts[i]][lane] = sum * sigmoid(sum);
     }
-    shared.beta = sigmoid(beta);
-    shared.decay[lane] = expf(BOUNDED_GATE ? a.lower_bound * sigmoid(expf(a_log) * z)
-                                           : -expf(a_log) * (fmaxf(z, 0) + log1pf(expf(-fabsf(z)))));
+    own.beta = sigmoid(beta);
+    own.decay[lane] = expf(BOUNDED_GATE ? a.lower_bound * sigmoid(expf(a_log) * z)
+                                        : -expf(a_log) * (fmaxf(z, 0) + log1pf(expf(-fabsf(z)))));
     float output_scale = weight * sigmoid(output_gate) * (a.silu ? output_gate : 1);
     __syncthreads();
+    if (index < kept && index + TAPS - 1 >= kept) {  // the row that this replaces is too old for any later token
+#pragma unroll
+      for (int i = 0; i < 2; i++) *history(i, u32(cached + index) % (TAPS - 1)) = recent[i][TAPS - 1];
+    }
     if (has_state) barrier_wait(&shared.landed, 0);
-    advance(shared, index < length - 1, index == kept - 1 ? stored : nullptr);
+#pragma unroll 1
+    for (int n = base; n < min(base + GROUPS, length); n++) {
+      advance(shared, shared.tokens[n - base], n < length - 1, n == kept - 1 ? stored : nullptr);
+    }
     __syncthreads();
-    if (first) {
-      float4 o = ((const float4*)shared.o)[lane % 32];
+    if (first && base + group < length) {
+      float4 o = ((const float4*)own.o)[lane % 32];
       float scale = rsqrt_fast(sum_over<32>(dot(o, o, 0)) / DIM + a.eps) * output_scale;
-      a.out[token * width + channel] = pack_bf16(shared.o[lane] * scale, 0);
+      a.out[token * width + channel] = pack_bf16(own.o[lane] * scale, 0);
     }
   }
 }

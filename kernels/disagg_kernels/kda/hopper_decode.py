@@ -11,6 +11,7 @@ from disagg_kernels.kda import Decay
 from disagg_kernels.operation import require
 
 DIM, THREADS = 128, 256
+FEW_BLOCKS = 128  # each of so few has a multiprocessor to itself
 
 Arguments = struct(
     pointers="qkv gate beta output_gate norm a_log bias conv starts slots has_state kept positions "
@@ -55,11 +56,17 @@ def kda_decode(
     arguments = Arguments(
         *addresses(*tensors), *strides, heads, silu, decay.lower_bound or 0, norm_eps
     )
-    program = _program(len(conv_weight), decay.lower_bound is not None)
-    program.launch(qkv.device, (heads, len(sequences), 1), arguments)
+    programs = _programs(qkv.device, len(conv_weight), decay.lower_bound is not None)
+    few = heads * len(sequences) <= FEW_BLOCKS
+    programs[few].launch(qkv.device, (heads, len(sequences), 1), arguments)
 
 
 @cache
-def _program(taps: int, bounded: bool) -> CudaProgram:
-    constants = ("TAPS", taps), ("BOUNDED_GATE", bounded)
-    return CudaProgram("kda_decode", ("kda/hopper_decode.cuh",), THREADS, 68 << 10, constants)
+def _programs(device: torch.device, taps: int, bounded: bool) -> list[CudaProgram]:
+    """For many blocks and for few. Both are compiled at once, since the batch chooses."""
+    constants, programs = (("TAPS", taps), ("BOUNDED_GATE", bounded)), []
+    for threads in (THREADS, 2 * THREADS):
+        sources = ("kda/hopper_decode.cuh",)
+        programs.append(CudaProgram("kda_decode", sources, threads, 70 << 10, constants))
+        programs[-1].load(device)
+    return programs
