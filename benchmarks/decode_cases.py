@@ -28,11 +28,12 @@ from disagg_kernels.rope import rope_cache_write
 
 CONTEXT, TOP_K, RANK, SHARED, DIM = 32768, 2048, 512, 64, 128
 SCALE, REFERENCE = (RANK + SHARED) ** -0.5, Kernels(CUDA, "reference")
+SPARSE_DECODES = (1, 64), (16, 64), (64, 64), (128, 64), (128, 128), (64, 16), (1, 8), (4, 8)
 RAGGED = [131072] + [1024] * 63
 
 
 def cases(ours: Kernels, peers: Peers | None) -> Iterator[tuple[str, Case]]:
-    for batch, heads in ((1, 64), (16, 64), (64, 64), (128, 64), (128, 128), (64, 16)):
+    for batch, heads in SPARSE_DECODES:
         # The peer reads the cache that we wrote, in one format or the other.
         scales: ScaleFormat = "pow2_fp32" if batch == 16 else "arbitrary_fp32"
         yield "sparse_mla_decode", partial(_sparse_decode, ours, peers, batch, heads, scales)

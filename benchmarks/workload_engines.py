@@ -1,9 +1,11 @@
 """Our engine and vLLM's behind one interface, for workloads.py."""
 
 import os
+from collections import Counter, defaultdict
 from typing import Any, Protocol
 
 import torch
+import triton
 
 Profile = list[tuple[float, int, str]]  # each kernel's microseconds, launches and name
 CHUNK_SIZE, MOST_REQUESTS, LONGEST = 8192, 128, 116_736
@@ -33,8 +35,16 @@ class Profiler:
     def stop_profile(self) -> Profile:
         torch.cuda.synchronize()
         self._profiler.stop()
-        rows = [(k.device_time_total, k.count, k.key[:100]) for k in self._profiler.key_averages()]
-        return sorted((row for row in rows if row[0]), reverse=True)
+        kernels = (e for e in self._profiler.events() if e.device_type.name == "CUDA")
+        times, launches, busy_until = defaultdict[str, float](float), Counter[str](), 0.0
+        for end, start, name in sorted(
+            (k.time_range.end, k.time_range.start, k.name) for k in kernels
+        ):
+            # Kernels overlap, so each counts only from when the one before it ended.
+            times[name[:100]] += end - max(start, busy_until)
+            launches[name[:100]] += 1
+            busy_until = end
+        return sorted(((times[name], launches[name], name) for name in times), reverse=True)
 
 
 class Ours(Profiler):
@@ -48,6 +58,15 @@ class Ours(Profiler):
         own = dict(chunk_size=CHUNK_SIZE, max_seqs=MOST_REQUESTS, no_prefix_cache=True)
         config = EngineConfig(folder, kv_cache_dtype=cache_dtype, **own | settings)  # type: ignore[arg-type]
         self._engine, _ = start_engine(config, hub.locate(folder))
+        self._compiled, self._programs = 0, cuda_programs()
+        triton.knobs.runtime.jit_post_compile_hook = self._count_compile
+
+    def _count_compile(self, **_: object) -> None:
+        self._compiled += 1
+
+    def compiled_since_ready(self) -> int:
+        """Kernels that were compiled, or read from the disk cache."""
+        return self._compiled + cuda_programs() - self._programs
 
     def add(self, prompts: list[list[int]], new_tokens: list[int], top_p: float | None) -> None:
         from disagg.engine.request import Request, SamplingParams
@@ -67,6 +86,12 @@ class Ours(Profiler):
             if request.output_length < request.max_tokens:
                 self._engine.scheduler.remove(request)
         list(self._engine.step())
+
+
+def cuda_programs() -> int:
+    from disagg_kernels.cuda_program import _loaded
+
+    return _loaded.cache_info().misses
 
 
 class Vllm:

@@ -36,6 +36,19 @@ def first_token(length: int, engine: Engine, profile: bool) -> float:
     return min(runs) if is_long else median(runs[2:])
 
 
+def kernel_time(length: int, engine: Engine, profile: bool) -> float:
+    """Milliseconds for which the GPU is busy before a prompt's first token."""
+    _run_all(engine, [length], [1])
+    engine.start_profile()
+    _run_all(engine, [length], [1])
+    return sum(row[0] for row in engine.stop_profile()) / 1e3
+
+
+def one_reply(engine: Engine, profile: bool) -> float:
+    """Output tokens a second of one request, with 256 tokens in and 1,024 out."""
+    return 1024 / _run_all(engine, [256], [1024])
+
+
 def step(batch: int, context: int, top_p: float | None, engine: Engine, profile: bool) -> float:
     """Milliseconds a decode step: the median of three windows."""
     engine.add(_prompts([context] * batch), [1000] * batch, top_p)
@@ -72,11 +85,14 @@ def chat(engine: Engine, profile: bool) -> float:
 WORKLOADS: dict[str, Callable[[Engine, bool], float]] = {
     **{f"ttft_{length}_ms": partial(first_token, length) for length in (256, 8192, 115_000)},
     "step_b1_ms": partial(step, 1, 4096, None),
+    "step_b4_ms": partial(step, 4, 4096, None),
     "step_b64_ms": partial(step, 64, 4096, None),
     "step_b64_top_p_ms": partial(step, 64, 4096, 0.95),
     "step_b4_115000_ms": partial(step, 4, 115_000, None),
+    "reply_tokens_per_s": one_reply,
     "chat_tokens_per_s": chat,
     "output_tokens_per_s": throughput,
+    "kernels_256_ms": partial(kernel_time, 256),  # last, as launches are slower after a profile
 }
 
 
@@ -119,6 +135,8 @@ def main() -> None:
     report("ready_s", time.perf_counter() - began)
     for name in args.only:
         report(name, WORKLOADS[name](engine, args.profile))
+    if isinstance(engine, Ours):
+        report("compiled_after_ready", engine.compiled_since_ready())
 
 
 if __name__ == "__main__":

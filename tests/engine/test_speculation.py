@@ -5,16 +5,17 @@ import itertools
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
-from disagg.common.errors import ConfigError, ModelError
-from disagg.engine.request import Sampled, SamplingParams
+from disagg.common.errors import ModelError
+from disagg.engine.request import LogitBias, Sampled, SamplingParams
 from disagg.engine.scheduler.forecast import OutputForecast
 from tests.oracle import draft_layer, kimi_k3, tiny_models
 from tests.oracle.tiny_models import assert_matches, prompt
-from tests.support.engines import ids, make_engine, request, run
+from tests.support.engines import assert_same, ids, make_engine, request, run, set_overlap
 
 FAMILIES = ["glm5_next", "glm_moe_dsa", "deepseek_v32", "deepseek_v3"]
 WARM = SamplingParams(temperature=0.8, top_p=0.9, seed=7)
@@ -29,12 +30,6 @@ def acceptance(engine):
     """The steps that verified drafts, and the tokens that they gave."""
     value = engine.metrics.registry.get_sample_value
     return value("disagg_acceptance_length_count"), value("disagg_acceptance_length_sum")
-
-
-def assert_same(replies, expected):
-    assert list(map(ids, replies)) == list(map(ids, expected))
-    for ours, theirs in zip(itertools.chain(*replies), itertools.chain(*expected), strict=True):
-        assert ours.top_logprobs == pytest.approx(theirs.top_logprobs, abs=1e-3)
 
 
 def steps_of(engine, asked):
@@ -172,10 +167,81 @@ def test_the_longest_request_has_room_for_its_drafts(drafting):
     assert len(run(engine, [request(prompt(20), 21)])[0]) == 21
 
 
-def test_a_model_without_a_draft_layer_is_refused(checkpoint, tmp_path):
-    for family in ("llama", "kimi_linear"):
-        with pytest.raises(ConfigError, match=r"--speculative-tokens: .* no draft"):
-            make_engine(checkpoint(family), speculative_tokens=1)
+@pytest.mark.parametrize(
+    ("family", "drafts", "cache_tokens"),
+    [("kimi_linear", 3, 160), ("llama", "auto", 2048), ("glm5_next", "auto", 160)],
+)
+def test_without_an_mtp_layer_drafts_are_n_grams(checkpoint, family, drafts, cache_tokens, device):
+    """A bias keeps the replies to a few tokens, so that they repeat themselves."""
+    few = LogitBias(np.array([5, 6]), np.full(2, 30, np.float32))
+
+    def load():
+        greedy, warm = SamplingParams(logit_bias=few), WARM._replace(logit_bias=few)
+        return [
+            request(prompt(n), 45, sampling=s) for n, s in ((30, greedy), (3, warm), (16, WARM))
+        ]
+
+    common = dict(chunk_size=20, device=device.type)
+    plain, first = make_engine(checkpoint(family), **common), load()
+    engine = make_engine(
+        checkpoint(family), speculative_tokens=drafts, cache_tokens=cache_tokens, **common
+    )
+    set_overlap(engine, True)
+    assert_same(run(engine, load(), stagger=2), run(plain, first, stagger=2))
+    steps, tokens = acceptance(engine)
+    assert tokens > 1.2 * steps > 0
+    turns = [request([*first[0].tokens, *prompt(5)]) for _ in range(2)]  # from the reply's snapshot
+    assert_same(run(engine, turns[:1]), run(plain, turns[1:]))
+    assert turns[0].cached == turns[1].cached or cache_tokens < 2048
+
+
+@pytest.mark.parametrize("family", ["glm5_next", "deepseek_v3"])
+def test_the_number_of_drafts_may_change_in_any_step(drafting, family, device):
+    """Steps with none overlap, and must still fill the MTP layer's KV cache."""
+    common, engines = dict(chunk_size=20, device=device.type), []
+    for drafts in (0, 3, "auto"):
+        engines.append(make_engine(drafting(family), speculative_tokens=drafts, **common))
+        set_overlap(engines[-1], True)
+    lengths = itertools.cycle([0, 0, 5, 5, 0, 1, 2, 3, 3, 3, 0])
+    engines[-1]._drafting.length.choose = lambda available: next(lengths)
+    expected, *replies = (
+        run(engine, [request(prompt(30), 60, sampling=WARM), request(prompt(7), 50)], stagger=3)
+        for engine in engines
+    )
+    for reply in replies:
+        assert_same(reply, expected)
+    steps, tokens = acceptance(engines[-1])
+    assert tokens > 1.2 * steps
+    turn = request([*prompt(30), *ids(expected[0])], 1)
+    rows = []
+    for engine in engines[1:]:
+        cache, prefixes = engine.runner.cache, engine.scheduler.prefixes
+        pages = [engine.scheduler.pages.find(key) for key in prefixes.start_of(turn).match.keys]
+        assert len(pages) == 5
+        pools = zip(cache.layout.parts, cache.tensors, strict=True)
+        rows.append([pool[-1, pages] for part, pool in pools if part.part.paged])
+    torch.testing.assert_close(*rows, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["glm5_next", "glm_moe_dsa"])
+def test_later_drafts_share_the_first_one_s_rows_if_the_model_says_so(drafting, family):
+    overrides = {"index_share_for_mtp_iteration": True}
+    overrides = {"text_config": overrides} if family == "glm5_next" else overrides
+    engine = make_engine(drafting(family), speculative_tokens=3, hf_overrides=overrides)
+    attention, seen = engine.runner.model.draft.block.attention, []
+    attend = attention._attend_selected
+    attention._attend_selected = lambda *given: seen.append(given[3]) or attend(*given)
+    asked = request(prompt(50), 12)
+    *_, reply = steps_of(engine, asked)
+    assert_same([reply], run(make_engine(drafting(family)), [request(prompt(50), 12)]))
+    assert len(seen) >= 9
+    for first, second, third in zip(*[iter(seen)] * 3, strict=True):
+        assert second is third and len(second.rows) == 1
+        count = int(second.counts)
+        assert second.rows[0, :count].tolist() in first.rows[:, :count].tolist()
+
+
+def test_a_missing_mtp_layer_is_named(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("deepseek_v3"), tmp_path / "stripped")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | dict(num_nextn_predict_layers=1)))

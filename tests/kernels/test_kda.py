@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from disagg_kernels.batch import PADDING
 from disagg_kernels.conv import conv
-from disagg_kernels.kda import Decay, kda_decode, triton_prefill
+from disagg_kernels.kda import Decay, hopper_decode, kda_decode, triton_prefill
 from disagg_kernels.norm import gated_norm, rms_norm
 from tests.support.hopper import hopper_kernels
 from tests.support.kda import Problem, recurrence
@@ -137,8 +137,10 @@ def test_decode_commits_only_the_kept_tokens(kernels, randn, dtype, device, boun
 
 @BOUNDS
 @pytest.mark.parametrize("dtype", [torch.bfloat16])
+@pytest.mark.parametrize("few_blocks", [0, 128])
 @pytest.mark.slow
-def test_decode_on_hopper(randn, dtype, device, bound, monkeypatch):
+def test_decode_on_hopper(randn, dtype, device, bound, few_blocks, monkeypatch):
+    monkeypatch.setattr(hopper_decode, "FEW_BLOCKS", few_blocks)
     check_decode(
         hopper_kernels(device, monkeypatch, "kda_decode"), randn, dtype, device, bound, 128
     )

@@ -1,6 +1,9 @@
 """Engines in the test's own process, with NaN wherever they have not written."""
 
+from itertools import chain
 from types import SimpleNamespace
+
+import pytest
 
 from disagg.common.settings import EngineConfig
 from disagg.engine.request import Failed, Request, Sampled
@@ -80,6 +83,12 @@ def run(engine, requests, stagger=0):
 
 def ids(tokens):
     return [token.id for token in tokens]
+
+
+def assert_same(replies, expected):
+    assert list(map(ids, replies)) == list(map(ids, expected))
+    for ours, theirs in zip(chain(*replies), chain(*expected), strict=True):
+        assert ours.top_logprobs == pytest.approx(theirs.top_logprobs, abs=1e-3)
 
 
 def count(engine, series, **labels):
