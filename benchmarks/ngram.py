@@ -6,6 +6,10 @@ python benchmarks/ngram.py [MODEL] [--drafts 3]
 import argparse
 import colorsys
 import inspect
+import sys
+from pathlib import Path
+
+sys.path[0] = str(Path(__file__).parents[1])  # or kernels.py here would hide a package of that name
 
 from transformers import AutoTokenizer
 

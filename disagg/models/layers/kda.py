@@ -60,12 +60,9 @@ class Kda:
         low_rank = [up for up in ups if up is not None]
         both = torch.stack(low_rank) if len(low_rank) == 2 else None
         self._both_gates = None if both is None else scope.gemv(both)
-        if both is not None and self._both_gates:
-            self._decay_gate, self._output_gate = map(Linear, both)
-        else:
-            self._decay_gate, self._output_gate = (
-                up if up is None else scope.dense(up) for up in ups
-            )
+        ups = list(both) if both is not None and self._both_gates else ups  # which share its memory
+        project = Linear if self._both_gates else scope.dense
+        self._decay_gate, self._output_gate = (up if up is None else project(up) for up in ups)
         convs = [
             scope.tensor(f"{x}_conv1d.weight", width, taps, dtype=torch.float32) for x in "qkv"
         ]
