@@ -1,5 +1,6 @@
 """Captures kernels into one CUDA graph, or into several that follow each other."""
 
+import gc
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,9 @@ class Capture(ExitStack):
 
     def __enter__(self) -> Self:
         torch.cuda.synchronize()
+        if gc.isenabled():  # destroying an earlier engine's graph would spoil the capture
+            gc.disable()
+            self.callback(gc.enable)
         self.enter_context(torch.cuda.stream(_stream()))
         self._begin()
         self.callback(self._end)
