@@ -67,7 +67,7 @@ IGNORED = [
          "these are vLLM's kernels; choose ours with --kernels or --kernel"),
     Rule("--compilation-config X --optimization-level X --performance-mode X "
          "--max-cudagraph-capture-size X --cudagraph-capture-sizes X... --max-seq-len-to-capture X",
-         "decode steps run as CUDA graphs, unless --enforce-eager is given"),
+         "short steps run as CUDA graphs, unless --enforce-eager is given"),
     Rule("--distributed-executor-backend X --data-parallel-backend X --data-parallel-size-local X "
          "--data-parallel-address X --data-parallel-rpc-port X --master-addr X --master-port X",
          "Ray places every rank; --ray-address joins a cluster"),
@@ -109,7 +109,7 @@ REFUSED = [
     Rule("--load-format X", "weights are read from safetensors files; --dry-run needs none",
          ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")),
     Rule("--spec-method X", "only mtp is implemented; leave the flag out", ("mtp",)),
-    Rule("--spec-model X", "draft tokens come from the checkpoint's MTP layer; leave the flag out"),
+    Rule("--spec-model X", "draft tokens come from the MTP layer or n-grams; leave the flag out"),
     Rule("--enable-lora --lora-modules X... --max-loras X --max-lora-rank X",
          "merge the adapter into the checkpoint"),
     Rule("--runner X --task X --convert X", "only text generation is served; leave the flag out",
