@@ -80,6 +80,9 @@ def _render(document: dict[str, Any]) -> Group:
         table.add_row(worker["id"], state, pid, *counts, restarts, requests)
         if worker["error"]:
             errors.append(Text(f"{worker['id']}: {worker['error']}"))
+    if (rollout := document["rollout"]) and rollout["state"] != "done":
+        cause = f": {rollout['error']}" if rollout["error"] else ""
+        errors.append(Text(f"change to {rollout['model']}: {rollout['state']}{cause}"))
     model = Text(document["model"], no_wrap=True, overflow="ignore")
     controller = document["controller"]["address"] or "not started; waiting for nodes"
     return Group(model, table, *errors, Text(f"controller: {controller}"))

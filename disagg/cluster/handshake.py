@@ -13,12 +13,12 @@ def check_gateway(fleet: Fleet, request: WatchRequest) -> None:
         raise CallError(grpc.StatusCode.FAILED_PRECONDITION, problem)
 
 
-def admit_worker(fleet: Fleet, name: str, endpoint: Endpoint) -> str:
-    """Returns why the worker may not join, or "". The first to join sets the fleet's fingerprint.
+def admit_worker(fleet: Fleet, name: str, endpoint: Endpoint, generation: int = 0) -> str:
+    """Returns why the worker may not join, or "". A model's first worker sets its fingerprint.
 
     Without this check, failover could move a request to a worker with other weights.
     """
-    own, shared = endpoint.fingerprint, fleet.fingerprint
+    own, shared = endpoint.fingerprint, fleet.models[generation].fingerprint
     if problem := other_release(name, own.get("release", ""), "the fleet", fleet.release):
         return problem
     if not shared:

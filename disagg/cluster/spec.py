@@ -1,13 +1,17 @@
 """Start-up arguments of a worker's Ray actors."""
 
+import contextlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from disagg.cluster.packing import Demand, Share
 from disagg.common import hub
 from disagg.common.credentials import ClusterCredentials
+from disagg.common.errors import ModelError
 from disagg.common.settings import Role, ServeConfig
+from disagg.v1.controller_pb2 import Model
 
 
 class WorkerSpec(NamedTuple):
@@ -32,9 +36,13 @@ class WorkerSpec(NamedTuple):
     def ranks(self) -> int:
         return self.config.ranks(self.role)
 
+    def of_model(self, model: Model) -> "WorkerSpec":
+        config = replace(self.config, model=model.source, revision=model.revision or None)
+        return self._replace(config=config, folder=Path(model.folder))
+
     def local_folder(self) -> Path:
-        """The checkpoint on this node, downloaded if need be. With --pools the head has none."""
-        from_the_hub = self.folder.parent.name == "snapshots"
-        if self.folder.is_dir() and not (self.config.pools and from_the_hub):
+        """The checkpoint on this node, downloaded if need be. The head may have no weights."""
+        with contextlib.suppress(ModelError):
+            hub.weight_files(self.folder)
             return self.folder
         return hub.locate(self.config.model, self.folder.name, self.config.download_dir)

@@ -4,7 +4,9 @@ import asyncio
 import random
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 
 import grpc
@@ -22,6 +24,7 @@ from disagg.gateway.request_size import OBJECT_BYTES, Counts
 from disagg.gateway.routing.admission import REQUEST_BYTES, Admission, Reservation
 from disagg.gateway.routing.failover import FailoverStream, Send
 from disagg.gateway.routing.registry import WorkerRegistry
+from disagg.gateway.routing.served_model import ServedModel
 from disagg.gateway.validation import MAX_ID_LENGTH, Limits, prepare, prompt_ids
 from disagg.v1.inference_pb2 import FINISH_REASON_STOP, Finish, GenerateRequest
 from disagg.v1.worker_pb2 import Job
@@ -39,11 +42,12 @@ class GatewayCore:
         self, model_info: ModelInfo | None, config: GatewayConfig, credentials: ClusterCredentials
     ) -> None:
         """A sidecar starts without model info, and gets it from the controller."""
-        self.is_sidecar, self._model_info = model_info is None, model_info
+        self.is_sidecar = model_info is None
+        self._pinned = ContextVar[ServedModel | None]("model", default=None)
         self.trust_remote_code = config.trust_remote_code
         self.metrics = GatewayMetrics()
         self.fleet = WorkerRegistry(
-            credentials, config.worker_wait_seconds, self.metrics.worker_restarts
+            model_info, credentials, config.worker_wait_seconds, self.metrics.worker_restarts
         )
         self.admission, self._last_try = Admission(config), asyncio.Lock()
         self._seeds = None if config.seed is None else random.Random(config.seed)
@@ -51,14 +55,24 @@ class GatewayCore:
 
     @property
     def model_info(self) -> ModelInfo:
-        if self._model_info is None:
+        """That of the current request's model."""
+        if (model_info := self._model().info) is None:
             message = f"the controller at {self.fleet.controller} has not answered yet"
             raise CallError(grpc.StatusCode.UNAVAILABLE, message)
-        return self._model_info
+        return model_info
 
-    @model_info.setter
-    def model_info(self, model_info: ModelInfo) -> None:
-        self._model_info = model_info
+    @contextmanager
+    def one_model(self) -> Iterator[ServedModel]:
+        """Keeps the block, and the tasks that it starts, on one model even if a rollout switches
+        meanwhile: its tokenizer, chat template, limits and workers."""
+        model = self._model()
+        token = self._pinned.set(model)
+        model.requests += 1
+        try:
+            yield model
+        finally:
+            model.requests -= 1
+            self._pinned.reset(token)
 
     async def generate(
         self,
@@ -102,28 +116,31 @@ class GatewayCore:
 
         def work() -> Sequence[int]:
             Counts().add_json_fields(request)
-            return prompt_ids(request, self.model_info, limits, add_special_tokens)
+            return prompt_ids(request, model_info, limits, add_special_tokens)
 
         with Reservation(self.admission.memory) as memory:
             memory.resize(REQUEST_BYTES + size)
-            limits = await self.limits()
+            limits, model_info = await self.limits(), self.model_info
             return await self.admission.tokenize(_weight(request, size), work)
 
     async def limits(self) -> Limits:
         """The workers' limits. Until one has been ready, it waits in the queue."""
-        if (limits := self.fleet.limits) is not None:
+        if (limits := self._model().limits) is not None:
             return limits
         with self.admission.waiting():
-            return await self.fleet.wait_until_ready()
+            return await self.fleet.wait_until_ready(model=self._pinned.get())
+
+    def _model(self) -> ServedModel:
+        return self._pinned.get() or self.fleet.served
 
     async def _generate(
         self, request: GenerateRequest, size: int, send: Send, on_accepted: Callable[[], None]
     ) -> Finish:
         arrived = time.perf_counter()
-        with Reservation(self.admission.memory) as memory:
+        with Reservation(self.admission.memory) as memory, ExitStack() as stack:
             memory.resize(REQUEST_BYTES + size)
-            limits = await self.limits()
-            began, model_info, epoch = time.perf_counter(), self.model_info, self.fleet.epoch
+            limits, model = await self.limits(), stack.enter_context(self.one_model())
+            began, model_info = time.perf_counter(), self.model_info
             tokenize = partial(_tokenize, request, model_info, limits)
             job, parser, held = await self.admission.tokenize(_weight(request, size), tokenize)
             memory.resize(memory.size + held)
@@ -132,7 +149,7 @@ class GatewayCore:
                 request, job, model_info.tokenizer, self.metrics, arrived, seconds, parser
             )
             return await FailoverStream(
-                self.fleet, epoch, self.admission, self._last_try, completion, send, on_accepted
+                self.fleet, model, self.admission, self._last_try, completion, send, on_accepted
             ).run()
 
 

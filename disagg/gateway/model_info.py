@@ -71,6 +71,7 @@ class ModelInfo:
     sampling_defaults: Sampling
     end_tokens: frozenset[int]
     max_new_tokens: int | None = None
+    digest: str = ""  # of its packed files
 
     @property
     def name(self) -> str:
@@ -105,7 +106,8 @@ class ModelInfo:
                 for name in set(_FILES) & set(packed.files):
                     Path(folder, name).parent.mkdir(exist_ok=True)
                     Path(folder, name).write_bytes(packed.files[name])
-                return cls.read(Path(folder), packed.name, None, options, trust_remote_code)
+                info = cls.read(Path(folder), packed.name, None, options, trust_remote_code)
+                return replace(info, digest=packed.digest)
         except OSError as error:
             raise ModelError(f"cannot unpack the model's tokenizer: {error}") from None
 
@@ -116,7 +118,8 @@ def load_model_info(folder: Path, config: ServeConfig) -> tuple[ModelInfo, Model
     settings = name, config.chat_template, ModelOptions.of(config)
     with overlay(folder, config.hf_overrides, hub.locate_tokenizer(config)) as files:
         model_info = ModelInfo.read(files, *settings, config.trust_remote_code)
-        return model_info, pack_model_files(files, *settings)
+        packed = pack_model_files(files, *settings)
+        return replace(model_info, digest=packed.digest), packed
 
 
 def _renderer(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
 
 from disagg.common import rpc
 from disagg.common.errors import ConfigError
@@ -22,7 +23,7 @@ from disagg.gateway.api.token_routes import TokenRoutes
 from disagg.gateway.core import GatewayCore
 from disagg.gateway.model_info import ModelInfo
 from disagg.gateway.process import watch_descriptors
-from disagg.gateway.routing.controller_watch import watch_controller
+from disagg.gateway.routing.controller_watch import hold_models, watch_controller
 
 _http_log = logging.getLogger(__name__)
 # aiohttp would quote a malformed request, and with it any key or prompt. Its sender gets a 400.
@@ -47,6 +48,7 @@ class Gateway:
         app.add_routes(OpenAiRoutes(self.core, self._batches).routes())
         app.add_routes(BlockRoutes(self.core, self._batches).routes())
         app.add_routes(TokenRoutes(self.core).routes())
+        app.middlewares.append(self._on_one_model)
         app.on_response_prepare.append(self._name_grpc_address)
         self.grpc_address = ""
         # A client that hangs up cancels its request; one that stops reading cannot delay a stop.
@@ -83,6 +85,7 @@ class Gateway:
 
     def follow(self, controller: str) -> asyncio.Task[None]:
         """Starts watching a controller. The task ends only on an error."""
+        self._tasks.append(asyncio.create_task(hold_models(self.core.fleet)))
         self._tasks.append(asyncio.create_task(watch_controller(self.core, controller)))
         return self._tasks[-1]
 
@@ -124,6 +127,12 @@ class Gateway:
             await self._grpc.listener.start_on_socket(path)
             return self._register_socket(path)
         return await self._grpc.listener.start(self._config.host, self._config.grpc_port)
+
+    @web.middleware
+    async def _on_one_model(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """A request's choices, and the text of their tokens, must all be one model's."""
+        with self.core.one_model():
+            return await handler(request)
 
     async def _name_grpc_address(self, request: web.Request, response: web.StreamResponse) -> None:
         """So that every command can be given the HTTP address."""

@@ -17,7 +17,8 @@ from disagg.common.rpc import GRPC_HEADER, join_address
 from disagg.launcher.local_secret import own_secret
 
 DEFAULT_ADDRESS = "127.0.0.1:8000"
-TIMEOUT, POLL_SECONDS = 30, 0.25
+POLL_SECONDS = 0.25
+GET_SECONDS, POST_SECONDS = 30, 150  # a restart may first download a new model's tokenizer
 
 
 class GatewayHttp:
@@ -40,7 +41,7 @@ class GatewayHttp:
         self._tls.check_hostname = False
         self._tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
 
-    def ask(self, route: str, key: str | None, body: dict[str, int] | None = None) -> Any:
+    def ask(self, route: str, key: str | None, body: dict[str, Any] | None = None) -> Any:
         """The JSON answer to a GET, or to a POST if there is a body."""
         try:
             return self._call(route, key, body).json()
@@ -70,23 +71,29 @@ class GatewayHttp:
             "or give the --cluster-secret-file that it was started with"
         )
 
-    def follow_change(self, status: dict[str, Any], secret: str) -> Iterator[str]:
+    def follow_change(
+        self, status: dict[str, Any], secret: str, is_rollout: bool = False
+    ) -> Iterator[str]:
         """Yields a line for each change of a worker's state, until the fleet has settled."""
         shown = {worker["id"]: "ready" for worker in status["workers"]}
+        own = status["rollout"] if is_rollout else None
         while True:
             workers = status["workers"]
             states = dict.fromkeys(shown, "removed") | {w["id"]: w["state"] for w in workers}
             yield from (f"{name}: {now}" for name, now in states.items() if now != shown.get(name))
-            for worker in workers:
-                if worker["state"] == "failed" and not worker["outdated"]:
-                    raise DisaggError(f"{worker['error']} (the controller keeps trying)")
-            if status["settled"]:
-                break
+            if own and own["state"] == "loading" and _has_switched(own, status["rollout"]):
+                yield f"new requests go to {(own := status['rollout'])['model']}"
+            if not (own and own["state"] == "loading"):
+                for worker in workers:
+                    if worker["state"] == "failed" and not worker["outdated"]:
+                        raise DisaggError(f"{worker['error']} (the controller keeps trying)")
+                if status["settled"]:
+                    break
             time.sleep(POLL_SECONDS)
             shown, status = states, self.ask("status", secret)
         yield "{prefill} prefill and {decode} decode workers are ready".format(**status["wanted"])
 
-    def _call(self, route: str, key: str | None, body: dict[str, int] | None) -> httpx.Response:
+    def _call(self, route: str, key: str | None, body: dict[str, Any] | None) -> httpx.Response:
         url, path = f"{self.url}/{route}", self.url.removeprefix("unix:")
         transport, target = None, url
         if path != self.url:
@@ -96,8 +103,8 @@ class GatewayHttp:
         tls, proxied = self._tls or ssl.create_default_context(), not local_host(url)
         try:
             with httpx.Client(verify=tls, transport=transport, trust_env=proxied) as client:
-                method = "GET" if body is None else "POST"
-                answer = client.request(method, target, json=body, headers=headers, timeout=TIMEOUT)
+                method, seconds = ("GET", GET_SECONDS) if body is None else ("POST", POST_SECONDS)
+                answer = client.request(method, target, json=body, headers=headers, timeout=seconds)
         except httpx.RemoteProtocolError:
             message = f"no gateway answers at {url}: give its HTTP address, not its gRPC one"
             raise DisaggError(message) from None
@@ -108,3 +115,14 @@ class GatewayHttp:
         with contextlib.suppress(ValueError, LookupError, TypeError):
             raise DisaggError(f"{url}: {answer.json()['error']['message']}")
         raise DisaggError(f"{url}: {answer.status_code} {answer.reason_phrase}")
+
+
+def _has_switched(own: dict[str, Any], latest: dict[str, Any] | None) -> bool:
+    """Whether a rollout's model is served. Raises if it never will be."""
+    if not latest or latest["generation"] < own["generation"]:  # from a replica that is behind
+        return False
+    if latest["generation"] > own["generation"]:
+        raise DisaggError(f"a change to {latest['model']} has taken this one's place")
+    if latest["error"]:
+        raise DisaggError(f"{latest['error']} (the old model is still served)")
+    return latest["state"] != "loading"

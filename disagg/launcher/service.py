@@ -29,6 +29,7 @@ from disagg.gateway.routing.registry import WorkerRegistry
 from disagg.gateway.server import Gateway
 from disagg.launcher.config_watch import resize_with_the_file
 from disagg.launcher.local_secret import ANY_HOST, shared_with_this_user
+from disagg.launcher.models import describe_model, find_next_model
 from disagg.launcher.signals import SIGNALS, cancel_on_signals, no_signal_lost
 from disagg.v1.controller_pb2 import WORKER_STATE_FAILED, WORKER_STATE_READY, ModelFiles
 
@@ -109,7 +110,8 @@ async def _run(
     gateway = Gateway(model_info, config, auth)
     try:
         await gateway.listen()  # first, so that /health answers while nodes are awaited
-        async with run_fleet(config, folder, files, auth.cluster) as controller:
+        model = describe_model(config, folder, files)
+        async with run_fleet(config, model, files, auth.cluster, find_next_model) as controller:
             as_text = config.log_format == "text"
             loading = asyncio.create_task(_wait_for_workers(gateway.core.fleet, as_text))
             try:

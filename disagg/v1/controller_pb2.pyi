@@ -27,8 +27,10 @@ class WatchRequest(_message.Message):
     def __init__(self, release: _Optional[str] = ...) -> None: ...
 
 class GetModelFilesRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("generation",)
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    generation: int
+    def __init__(self, generation: _Optional[int] = ...) -> None: ...
 
 class ModelFiles(_message.Message):
     __slots__ = ("name", "files", "digest", "options")
@@ -58,11 +60,27 @@ class ScaleRequest(_message.Message):
     def __init__(self, prefill: _Optional[int] = ..., decode: _Optional[int] = ...) -> None: ...
 
 class RestartRequest(_message.Message):
+    __slots__ = ("model", "revision", "grace_seconds")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    GRACE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    revision: str
+    grace_seconds: int
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., grace_seconds: _Optional[int] = ...) -> None: ...
+
+class HoldRequest(_message.Message):
+    __slots__ = ("generations",)
+    GENERATIONS_FIELD_NUMBER: _ClassVar[int]
+    generations: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, generations: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class HoldResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Fleet(_message.Message):
-    __slots__ = ("workers", "pools", "fingerprint", "controller", "version", "model_digest", "opened", "release")
+    __slots__ = ("workers", "pools", "controller", "version", "opened", "release", "models", "generation", "rollout")
     class PoolsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +88,35 @@ class Fleet(_message.Message):
         key: str
         value: PoolSize
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[PoolSize, _Mapping]] = ...) -> None: ...
+    class ModelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Model
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    POOLS_FIELD_NUMBER: _ClassVar[int]
+    CONTROLLER_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    OPENED_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    ROLLOUT_FIELD_NUMBER: _ClassVar[int]
+    workers: _containers.RepeatedCompositeFieldContainer[Member]
+    pools: _containers.MessageMap[str, PoolSize]
+    controller: ControllerInfo
+    version: int
+    opened: bool
+    release: str
+    models: _containers.MessageMap[int, Model]
+    generation: int
+    rollout: Rollout
+    def __init__(self, workers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., pools: _Optional[_Mapping[str, PoolSize]] = ..., controller: _Optional[_Union[ControllerInfo, _Mapping]] = ..., version: _Optional[int] = ..., opened: _Optional[bool] = ..., release: _Optional[str] = ..., models: _Optional[_Mapping[int, Model]] = ..., generation: _Optional[int] = ..., rollout: _Optional[_Union[Rollout, _Mapping]] = ...) -> None: ...
+
+class Model(_message.Message):
+    __slots__ = ("source", "revision", "folder", "names", "digest", "fingerprint", "deadline")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -77,23 +124,33 @@ class Fleet(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
-    WORKERS_FIELD_NUMBER: _ClassVar[int]
-    POOLS_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
-    CONTROLLER_FIELD_NUMBER: _ClassVar[int]
-    VERSION_FIELD_NUMBER: _ClassVar[int]
-    MODEL_DIGEST_FIELD_NUMBER: _ClassVar[int]
-    OPENED_FIELD_NUMBER: _ClassVar[int]
-    RELEASE_FIELD_NUMBER: _ClassVar[int]
-    workers: _containers.RepeatedCompositeFieldContainer[Member]
-    pools: _containers.MessageMap[str, PoolSize]
+    DEADLINE_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    revision: str
+    folder: str
+    names: _containers.RepeatedScalarFieldContainer[str]
+    digest: str
     fingerprint: _containers.ScalarMap[str, str]
-    controller: ControllerInfo
-    version: int
-    model_digest: str
-    opened: bool
-    release: str
-    def __init__(self, workers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., pools: _Optional[_Mapping[str, PoolSize]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., controller: _Optional[_Union[ControllerInfo, _Mapping]] = ..., version: _Optional[int] = ..., model_digest: _Optional[str] = ..., opened: _Optional[bool] = ..., release: _Optional[str] = ...) -> None: ...
+    deadline: float
+    def __init__(self, source: _Optional[str] = ..., revision: _Optional[str] = ..., folder: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., digest: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., deadline: _Optional[float] = ...) -> None: ...
+
+class Rollout(_message.Message):
+    __slots__ = ("generation", "source", "grace_seconds", "error")
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    GRACE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    generation: int
+    source: str
+    grace_seconds: int
+    error: str
+    def __init__(self, generation: _Optional[int] = ..., source: _Optional[str] = ..., grace_seconds: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class PoolSize(_message.Message):
     __slots__ = ("wanted", "least")
@@ -114,7 +171,7 @@ class ControllerInfo(_message.Message):
     def __init__(self, address: _Optional[str] = ..., pid: _Optional[int] = ..., restarts: _Optional[int] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("id", "role", "state", "restarts", "progress", "error", "endpoint", "outdated")
+    __slots__ = ("id", "role", "state", "restarts", "progress", "error", "endpoint", "outdated", "generation")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -123,6 +180,7 @@ class Member(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
     OUTDATED_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: WorkerState
@@ -131,7 +189,8 @@ class Member(_message.Message):
     error: str
     endpoint: Endpoint
     outdated: bool
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[_Union[WorkerState, str]] = ..., restarts: _Optional[int] = ..., progress: _Optional[float] = ..., error: _Optional[str] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., outdated: _Optional[bool] = ...) -> None: ...
+    generation: int
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[_Union[WorkerState, str]] = ..., restarts: _Optional[int] = ..., progress: _Optional[float] = ..., error: _Optional[str] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., outdated: _Optional[bool] = ..., generation: _Optional[int] = ...) -> None: ...
 
 class Endpoint(_message.Message):
     __slots__ = ("address", "pid", "max_model_len", "vocab_size", "chunk_size", "device", "dtype", "fingerprint", "page_size", "prefix_pages", "follower_pids", "group_addresses", "max_seqs", "has_state", "hash_ahead")

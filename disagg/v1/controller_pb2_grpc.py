@@ -54,6 +54,11 @@ class ControllerStub:
                 request_serializer=disagg_dot_v1_dot_controller__pb2.RestartRequest.SerializeToString,
                 response_deserializer=disagg_dot_v1_dot_controller__pb2.Fleet.FromString,
                 _registered_method=True)
+        self.Hold = channel.unary_unary(
+                '/disagg.v1.Controller/Hold',
+                request_serializer=disagg_dot_v1_dot_controller__pb2.HoldRequest.SerializeToString,
+                response_deserializer=disagg_dot_v1_dot_controller__pb2.HoldResponse.FromString,
+                _registered_method=True)
 
 
 class ControllerServicer:
@@ -86,6 +91,14 @@ class ControllerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Hold(self, request, context):
+        """Keeps a worker of each of these models for a few more seconds. During a rollout, every gateway
+        calls it once a second.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControllerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -108,6 +121,11 @@ def add_ControllerServicer_to_server(servicer, server):
                     servicer.Restart,
                     request_deserializer=disagg_dot_v1_dot_controller__pb2.RestartRequest.FromString,
                     response_serializer=disagg_dot_v1_dot_controller__pb2.Fleet.SerializeToString,
+            ),
+            'Hold': grpc.unary_unary_rpc_method_handler(
+                    servicer.Hold,
+                    request_deserializer=disagg_dot_v1_dot_controller__pb2.HoldRequest.FromString,
+                    response_serializer=disagg_dot_v1_dot_controller__pb2.HoldResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -218,6 +236,33 @@ class Controller:
             '/disagg.v1.Controller/Restart',
             disagg_dot_v1_dot_controller__pb2.RestartRequest.SerializeToString,
             disagg_dot_v1_dot_controller__pb2.Fleet.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Hold(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/disagg.v1.Controller/Hold',
+            disagg_dot_v1_dot_controller__pb2.HoldRequest.SerializeToString,
+            disagg_dot_v1_dot_controller__pb2.HoldResponse.FromString,
             options,
             channel_credentials,
             insecure,

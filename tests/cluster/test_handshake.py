@@ -23,6 +23,8 @@ def test_a_worker_must_have_the_fleets_release_and_weights():
     assert not admit_worker(fleet, "decode-0", worker(release="2.0", weights="a"))
     refusal = admit_worker(fleet, "decode-1", worker(release="2.0", weights="b"))
     assert refusal == "decode-1 differs from the fleet: weights is b, not a"
+    assert not admit_worker(fleet, "decode-1", worker(release="2.0", weights="b"), generation=1)
+    assert admit_worker(fleet, "decode-2", worker(release="2.0", weights="a"), generation=1)
 
 
 @pytest.mark.parametrize(

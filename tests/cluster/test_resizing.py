@@ -16,7 +16,7 @@ from disagg.v1.worker_pb2 import WorkerStatus
 
 def act(fleet, room):
     for _ in range(50):
-        move = next_move(fleet, len(fleet.workers) < room)
+        move = next_move(fleet, lambda *_: len(fleet.workers) < room)
         if move is None:
             return
         named = [member for member in fleet.workers if member.id == move.id]

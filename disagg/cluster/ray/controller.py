@@ -5,25 +5,28 @@ adopts the same workers.
 """
 
 import asyncio
+import contextlib
 import logging
 import os
+from collections.abc import Collection
 from typing import cast
 
 import grpc
 import ray
 
-from disagg import __version__
 from disagg.cluster.autoscaling import Autoscaler, decode_load, prefill_load
 from disagg.cluster.handshake import check_gateway
 from disagg.cluster.packing import Location, pack
 from disagg.cluster.placement import Placement, check_resize
 from disagg.cluster.ray.fleet_state import FleetState, saved_model_files
 from disagg.cluster.ray.nodes import leaving_nodes, node_resources, nodes_of
+from disagg.cluster.ray.rollouts import FindModel, Rollouts
 from disagg.cluster.ray.supervisor import WorkerSupervisor
-from disagg.cluster.resizing import Add, next_move
+from disagg.cluster.resizing import Add, Retire, next_move
+from disagg.cluster.rollout import Abandon, Switch, is_loading, next_loading_move
 from disagg.cluster.spec import WorkerSpec
 from disagg.common import rpc
-from disagg.common.errors import ConfigError
+from disagg.common.errors import ConfigError, DisaggError
 from disagg.common.settings import ROLES, Role
 from disagg.v1 import controller_pb2 as pb
 from disagg.v1.controller_pb2_grpc import add_ControllerServicer_to_server
@@ -32,12 +35,14 @@ log = logging.getLogger(__name__)
 
 
 class Controller:
-    """The Controller gRPC service. `template` is every worker's spec, but for its id and role."""
+    """The Controller gRPC service. `template` is every worker's spec, but for its id, role and
+    model."""
 
-    def __init__(self, template: WorkerSpec) -> None:
+    def __init__(self, template: WorkerSpec, find_model: FindModel) -> None:
         self._template, self._config = template, template.config
         self._state, self._channels = FleetState(), rpc.Channels(template.credentials)
         self._fleet = self._state.fleet
+        self._rollouts = Rollouts(self._state, self._config, find_model)
         self._supervisors: dict[str, WorkerSupervisor] = {}
 
     async def listen(self) -> str:
@@ -50,7 +55,6 @@ class Controller:
         else:
             for role in ROLES:
                 self._set_size(role, self._config.workers(role))
-            self._fleet.model_digest, self._fleet.release = saved_model_files().digest, __version__
         port = int(info.address.rpartition(":")[2] or self._config.controller_port)
         info.address = await self._listener.start(ray.util.get_node_ip_address(), port)
         info.pid = os.getpid()
@@ -70,7 +74,11 @@ class Controller:
                 self._tasks.create_task(self._vacate_leaving_nodes())
             while True:
                 self._resize()
-                await self._state.changed.wait()
+                # Nothing announces that an old model's last request has ended.
+                seconds = 0.5 if len(self._fleet.models) > 1 else None
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(seconds):
+                        await self._state.changed.wait()
 
     async def Watch(self, request: pb.WatchRequest, context: grpc.aio.ServicerContext) -> None:
         async with rpc.aborting(context):
@@ -83,7 +91,7 @@ class Controller:
     async def GetModelFiles(
         self, request: pb.GetModelFilesRequest, context: grpc.aio.ServicerContext
     ) -> pb.ModelFiles:
-        return await asyncio.to_thread(saved_model_files)
+        return await asyncio.to_thread(saved_model_files, request.generation)
 
     async def Scale(self, request: pb.ScaleRequest, context: grpc.aio.ServicerContext) -> pb.Fleet:
         asked = {role: getattr(request, role) for role in ROLES if request.HasField(role)}
@@ -98,53 +106,76 @@ class Controller:
     async def Restart(
         self, request: pb.RestartRequest, context: grpc.aio.ServicerContext
     ) -> pb.Fleet:
+        async with rpc.aborting(context):
+            try:
+                if request.model or request.revision:
+                    await self._rollouts.begin(request, self._fits)
+                else:
+                    self._replace_every_worker()
+            except DisaggError as error:
+                raise _refusal(str(error)) from None
+        return self._fleet
+
+    async def Hold(
+        self, request: pb.HoldRequest, context: grpc.aio.ServicerContext
+    ) -> pb.HoldResponse:
+        self._rollouts.hold(request.generations)
+        return pb.HoldResponse()
+
+    def _replace_every_worker(self) -> None:
+        if is_loading(self._fleet):
+            raise ConfigError(f"{self._fleet.rollout.source} is loading, to replace every worker")
         log.info("replacing every worker")
         for member in self._fleet.workers:
             member.outdated = True
         self._state.save()
-        return self._fleet
 
     def _set_size(self, role: Role, count: int) -> None:
         self._fleet.pools[role].CopyFrom(pb.PoolSize(wanted=count, least=count))
 
     def _check_sizes(self, asked: dict[Role, int]) -> None:
-        def refuse(message: str) -> rpc.CallError:
-            return rpc.CallError(grpc.StatusCode.INVALID_ARGUMENT, message)
-
         if asked.get("decode") == 0:
-            raise refuse("decode must be at least 1")
+            raise _refusal("decode must be at least 1")
         for role, count in asked.items():
             if (most := self._config.most_workers(role)) and count > most:
-                raise refuse(f"{role} is {count}, above --max-{role} {most}")
+                raise _refusal(f"{role} is {count}, above --max-{role} {most}")
         counts = {role: asked.get(role, self._fleet.pools[role].wanted) for role in ROLES}
         if all(counts[role] <= self._fleet.pools[role].wanted for role in ROLES):
             return
         try:
             check_resize(Placement(self._config, self._template.demands), node_resources(), counts)
         except ConfigError as error:
-            raise refuse(str(error)) from None
+            raise _refusal(str(error)) from None
 
-    def _locate(self, **more: Role) -> dict[str, list[Location]]:
+    def _locate(self, without: Collection[str] = (), **more: Role) -> dict[str, list[Location]]:
         """Where the workers run or are to run, and `more` of them if there is room."""
-        workers = {member.id: cast(Role, member.role) for member in self._fleet.workers}
+        workers = {m.id: cast(Role, m.role) for m in self._fleet.workers if m.id not in without}
         running = {name: nodes for name in self._supervisors if (nodes := nodes_of(name))}
         return pack(self._template.demands, node_resources(), workers | more, running)
 
-    def _has_room(self) -> bool:
-        """Whether one more worker of either role fits."""
-        roles = {cast(Role, member.role) for member in self._fleet.workers}
-        return all(len(self._locate(spare=role)) > len(self._fleet.workers) for role in roles)
+    def _fits(self, role: Role, without: Collection[str]) -> bool:
+        return len(self._locate(without, spare=role)) > len(self._fleet.workers) - len(without)
+
+    def _next_move(self) -> Add | Retire | Switch | Abandon | None:
+        busy = [name for name, each in self._supervisors.items() if each.status.requests_open]
+        plan = next_loading_move if is_loading(self._fleet) else next_move
+        return self._rollouts.next_to_leave(busy) or plan(self._fleet, self._fits)
 
     def _resize(self) -> None:
-        workers, added = self._fleet.workers, []
-        restarting = any(member.outdated for member in workers)
-        while move := next_move(self._fleet, restarting and self._has_room()):
-            if isinstance(move, Add):
-                added.append(workers.add(id=move.id, role=move.role))
-                self._state.set_state(added[-1], pb.WORKER_STATE_STARTING)
-            else:
-                log.info("draining %s", move.id)
-                self._supervisors[move.id].retire()
+        added = list[pb.Member]()
+        while move := self._next_move():
+            match move:
+                case Add():
+                    added.append(self._fleet.workers.add(**move._asdict()))
+                    self._state.set_state(added[-1], pb.WORKER_STATE_STARTING)
+                case Retire(name):
+                    log.info("draining %s", name)
+                    self._supervisors[name].retire()
+                case Switch(generation):
+                    self._rollouts.switch(generation)
+                case Abandon(reason):
+                    self._rollouts.abandon(reason)
+        self._rollouts.forget_unused_models()
         located = self._locate() if added else {}
         for member in sorted(added, key=self._start_order):
             self._adopt(member, located[member.id][0].node if member.id in located else None)
@@ -157,6 +188,7 @@ class Controller:
 
     def _adopt(self, member: pb.Member, node: str | None = None) -> None:
         spec = self._template._replace(id=member.id, role=cast(Role, member.role), node=node)
+        spec = spec.of_model(self._fleet.models[member.generation])
         supervisor = self._supervisors[member.id] = WorkerSupervisor(
             spec, member, self._state, self._channels
         )
@@ -187,7 +219,7 @@ class Controller:
             loaded_role = role if size.wanted else "decode"
             peers = [s for s in self._supervisors.values() if s.member.role == loaded_role]
             steady = all(s.member.state == pb.WORKER_STATE_READY and s.status.pages for s in peers)
-            if not peers or not steady:
+            if not peers or not steady or len(self._fleet.models) > 1:
                 scaler.forget()
                 continue
             statuses, chunk_size = [s.status for s in peers], peers[0].member.endpoint.chunk_size
@@ -197,3 +229,7 @@ class Controller:
                 size.wanted = advice
                 scaler.forget()
                 self._state.save()
+
+
+def _refusal(message: str) -> rpc.CallError:
+    return rpc.CallError(grpc.StatusCode.INVALID_ARGUMENT, message)

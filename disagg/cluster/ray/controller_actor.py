@@ -11,6 +11,7 @@ from ray.util.placement_group import PlacementGroup
 from disagg.cluster.ray.controller import Controller
 from disagg.cluster.ray.fleet_state import erase_fleet_state
 from disagg.cluster.ray.placement_groups import remove_group
+from disagg.cluster.ray.rollouts import FindModel
 from disagg.cluster.ray.worker_actor import find_actor
 from disagg.cluster.spec import WorkerSpec
 from disagg.common.logs import log_to_stderr
@@ -23,13 +24,13 @@ ON_THE_HEAD = {"node:__internal_head__": 0.001}
 OWNER_CHECK_SECONDS = 1.0
 
 
-def controller_actor(template: WorkerSpec, owner: PlacementGroup) -> Any:
+def controller_actor(template: WorkerSpec, find_model: FindModel, owner: PlacementGroup) -> Any:
     """Starts the controller's actor, detached, so that it can clean up after a killed command. Ray
     removes the placement group `owner` when the command ends, which is how the actor knows."""
     options = ray.remote(ControllerActor).options(
         name=NAME, lifetime="detached", max_restarts=-1, num_cpus=0, resources=ON_THE_HEAD
     )
-    return options.remote(template, owner)
+    return options.remote(template, find_model, owner)
 
 
 def worker_actors() -> dict[str, Any]:
@@ -48,18 +49,22 @@ def remove_workers() -> None:
 class ControllerActor:
     """Hosts a Controller, which is no actor itself since Ray pickles every method of one."""
 
-    async def __init__(self, template: WorkerSpec, owner: PlacementGroup) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, template: WorkerSpec, find_model: FindModel, owner: PlacementGroup
+    ) -> None:
         log_to_stderr(NAME, template.config)
         self._address: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._task = asyncio.create_task(self._run(template, owner))
+        self._task = asyncio.create_task(self._run(template, find_model, owner))
 
     async def address(self) -> str:
         return await asyncio.shield(self._address)
 
-    async def _run(self, template: WorkerSpec, owner: PlacementGroup) -> None:
+    async def _run(
+        self, template: WorkerSpec, find_model: FindModel, owner: PlacementGroup
+    ) -> None:
         try:
             if _exists(owner):
-                controller = Controller(template)
+                controller = Controller(template, find_model)
                 self._address.set_result(await controller.listen())
                 running = asyncio.create_task(controller.run())
                 while _exists(owner):

@@ -22,15 +22,16 @@ from disagg.cluster.ray.controller_actor import (
     remove_workers,
     worker_actors,
 )
-from disagg.cluster.ray.fleet_state import save_model_files
+from disagg.cluster.ray.fleet_state import save_new_fleet
 from disagg.cluster.ray.nodes import is_placed, node_resources
+from disagg.cluster.ray.rollouts import FindModel
 from disagg.cluster.ray.worker_actor import find_actor
 from disagg.cluster.spec import WorkerSpec
 from disagg.common.credentials import ClusterCredentials
 from disagg.common.errors import DisaggError
 from disagg.common.host_memory import available_memory
 from disagg.common.settings import ROLES, ServeConfig
-from disagg.v1.controller_pb2 import ModelFiles
+from disagg.v1.controller_pb2 import Model, ModelFiles
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,11 @@ REMINDER_SECONDS = 30
 
 @contextlib.asynccontextmanager
 async def run_fleet(
-    config: ServeConfig, folder: Path, files: ModelFiles, credentials: ClusterCredentials
+    config: ServeConfig,
+    model: Model,
+    files: ModelFiles,
+    credentials: ClusterCredentials,
+    find_model: FindModel,
 ) -> AsyncIterator[str]:
     """Starts the fleet, and yields the controller's address while the workers still load."""
     config, demands, warnings = await _place(config)
@@ -51,10 +56,10 @@ async def run_fleet(
         log.info("every rank gets this command's %s", ", ".join(sorted(variables)))
     # API keys never leave the gateway.
     config = replace(config, api_key=())
-    template = WorkerSpec("", "decode", config, folder, demands, credentials, variables)
+    template = WorkerSpec("", "decode", config, Path(model.folder), demands, credentials, variables)
     owner = ray.util.placement_group([ON_THE_HEAD])
-    save_model_files(files)
-    controller, watchdog = controller_actor(template, owner), None
+    save_new_fleet(model, files)
+    controller, watchdog = controller_actor(template, find_model, owner), None
     try:
         try:
             address = await controller.address.remote()

@@ -5,21 +5,23 @@ import asyncio
 import ray
 from ray.experimental import internal_kv
 
+from disagg import __version__
 from disagg.v1.controller_pb2 import (
     WORKER_STATE_DRAINING,
     WORKER_STATE_READY,
     Fleet,
     Member,
+    Model,
     ModelFiles,
     WorkerState,
 )
 
-_STORE, _MODEL = "disagg", "/model"
+_STORE = "disagg"
 
 
 class FleetState:
     def __init__(self) -> None:
-        self.fleet = Fleet.FromString(internal_kv._internal_kv_get(_key(), namespace=_STORE) or b"")
+        self.fleet = Fleet.FromString(_get("fleet"))
         self.changed = asyncio.Event()  # set once, and then replaced
 
     def set_state(self, member: Member, state: WorkerState, error: str = "") -> None:
@@ -33,7 +35,7 @@ class FleetState:
     def save(self) -> None:
         """Saves and announces a change. Call it first, so that no unlisted worker can exist."""
         self.fleet.version += 1
-        internal_kv._internal_kv_put(_key(), self.fleet.SerializeToString(), namespace=_STORE)
+        _put("fleet", self.fleet.SerializeToString())
         self.announce()
 
     def announce(self) -> None:
@@ -41,19 +43,36 @@ class FleetState:
         self.changed = asyncio.Event()
 
 
-def save_model_files(files: ModelFiles) -> None:
-    """Stores the files for the controller. Ray would lose so large an argument with its owner."""
-    internal_kv._internal_kv_put(_key() + _MODEL, files.SerializeToString(), namespace=_STORE)
+def save_new_fleet(model: Model, files: ModelFiles) -> None:
+    """Stores the model for the controller. Ray would lose so large an argument with its owner."""
+    save_model_files(0, files)
+    _put("fleet", Fleet(release=__version__, models={0: model}).SerializeToString())
 
 
-def saved_model_files() -> ModelFiles:
-    return ModelFiles.FromString(internal_kv._internal_kv_get(_key() + _MODEL, namespace=_STORE))
+def save_model_files(generation: int, files: ModelFiles) -> None:
+    _put(f"model-{generation}", files.SerializeToString())
+
+
+def saved_model_files(generation: int) -> ModelFiles:
+    """They are empty if the fleet has no such model."""
+    return ModelFiles.FromString(_get(f"model-{generation}"))
+
+
+def erase_model_files(generation: int) -> None:
+    internal_kv._internal_kv_del(_key(f"model-{generation}"), namespace=_STORE)
 
 
 def erase_fleet_state() -> None:
-    for key in (_key(), _key() + _MODEL):
-        internal_kv._internal_kv_del(key, namespace=_STORE)
+    internal_kv._internal_kv_del(_key(""), del_by_prefix=True, namespace=_STORE)
 
 
-def _key() -> str:
-    return ray.get_runtime_context().namespace
+def _get(name: str) -> bytes:
+    return internal_kv._internal_kv_get(_key(name), namespace=_STORE) or b""
+
+
+def _put(name: str, value: bytes) -> None:
+    internal_kv._internal_kv_put(_key(name), value, namespace=_STORE)
+
+
+def _key(name: str) -> str:
+    return f"{ray.get_runtime_context().namespace}/{name}"

@@ -85,15 +85,16 @@ class WorkerSupervisor:
                 await self._watch(actor)
                 if time.monotonic() - began > STEADY_SECONDS:
                     delay = FIRST_DELAY_SECONDS
-            if self._state.fleet.fingerprint:  # until a worker has loaded, the command reports
+            # Until a worker of its model has loaded, the command reports.
+            if self._state.fleet.models[member.generation].fingerprint:
                 log.info("%s", f"starting {member.id} again in {delay:g} s. {member.error}".strip())
             await asyncio.sleep(delay)
             delay = min(2 * delay, LONGEST_DELAY_SECONDS)
 
     async def _load(self, actor: Any) -> bool:
         try:
-            endpoint = await self._start(actor)
-            if refusal := admit_worker(self._state.fleet, self.member.id, endpoint):
+            endpoint, member = await self._start(actor), self.member
+            if refusal := admit_worker(self._state.fleet, member.id, endpoint, member.generation):
                 raise _CannotServe(refusal)
         except _CannotServe as error:
             reason = str(error)

@@ -1,6 +1,7 @@
-"""Watches the controller to keep the worker registry and a sidecar's model info current."""
+"""Watches the controller to keep the worker registry and the models' info current."""
 
 import asyncio
+import contextlib
 import logging
 import time
 
@@ -10,13 +11,14 @@ from disagg import __version__
 from disagg.common.errors import ConfigError, other_release
 from disagg.gateway.core import GatewayCore
 from disagg.gateway.model_info import ModelInfo
-from disagg.gateway.routing.registry import RETRY_SECONDS
-from disagg.v1.controller_pb2 import GetModelFilesRequest, WatchRequest
+from disagg.gateway.routing.registry import RETRY_SECONDS, WorkerRegistry
+from disagg.v1.controller_pb2 import GetModelFilesRequest, HoldRequest, WatchRequest
 from disagg.v1.controller_pb2_grpc import ControllerStub
 
 log = logging.getLogger(__name__)
 
 WARNING_INTERVAL_SECONDS = 10.0
+HOLD_INTERVAL_SECONDS = 1.0
 
 
 async def watch_controller(core: GatewayCore, address: str) -> None:
@@ -42,23 +44,38 @@ async def watch_controller(core: GatewayCore, address: str) -> None:
         await asyncio.sleep(RETRY_SECONDS)
 
 
+async def hold_models(registry: WorkerRegistry) -> None:
+    """During a rollout, tells the controller which models this gateway still needs workers of."""
+    while True:
+        while len(registry.models) < 2:
+            await registry.changed()
+        needed = [n for n, m in registry.models.items() if m.requests or m is registry.served]
+        controller = ControllerStub(registry.channels.to(registry.controller))
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            await controller.Hold(HoldRequest(generations=needed), timeout=HOLD_INTERVAL_SECONDS)
+        await asyncio.sleep(HOLD_INTERVAL_SECONDS)
+
+
 async def _watch(core: GatewayCore, controller: ControllerStub) -> None:
     registry, call = core.fleet, controller.Watch(WatchRequest(release=__version__))
     try:
         async for fleet in call:
             if error := other_release("the controller", fleet.release, "this gateway", __version__):
                 raise ConfigError(error)
-            if core.is_sidecar and fleet.model_digest != registry.latest.model_digest:
-                registry.forget_model()
-                registry.latest.model_digest = ""
-                packed = await controller.GetModelFiles(GetModelFilesRequest())
-                if packed.digest != fleet.model_digest:
-                    return  # another service has taken the address meanwhile
-                trusted = core.trust_remote_code
-                core.model_info = await asyncio.to_thread(ModelInfo.unpack, packed, trusted)
-                log.info("serving %s", packed.name)
-                del packed
-            registry.connected = True
-            registry.update(fleet)
+            infos = {m.info.digest: m.info for m in registry.models.values() if m.info}
+            for generation, model in fleet.models.items():
+                if model.digest not in infos:
+                    request = GetModelFilesRequest(generation=generation)
+                    packed = await controller.GetModelFiles(request)
+                    if packed.digest != model.digest:
+                        return  # the model is gone, or another service has taken the address
+                    trusted = core.trust_remote_code
+                    infos[model.digest] = await asyncio.to_thread(ModelInfo.unpack, packed, trusted)
+                    del packed
+            before, registry.connected = core.fleet.served.info, True
+            registry.update(fleet, infos)
+            if core.model_info is not before:
+                log.info("serving %s", core.model_info.name)
+            del infos, before  # or a model that has left would stay in memory
     finally:
         call.cancel()

@@ -14,6 +14,7 @@ from disagg.gateway.completion import Completion
 from disagg.gateway.routing.admission import Admission
 from disagg.gateway.routing.prefix_router import NOTHING_CACHED
 from disagg.gateway.routing.registry import WorkerRegistry
+from disagg.gateway.routing.served_model import ServedModel
 from disagg.v1.controller_pb2 import Member
 from disagg.v1.inference_pb2 import Finish, GenerateResponse
 from disagg.v1.worker_pb2 import DecodeEvent, DecodeRequest
@@ -32,7 +33,7 @@ Send = Callable[[GenerateResponse], Awaitable[None]]
 
 
 class FailoverStream:
-    """One request's stream, resumed on another decode worker when its worker fails.
+    """One request's stream, resumed on another decode worker of its model when its worker fails.
 
     A request that crashes workers fails its whole batch each time. The `last_try` lock makes those
     requests take their last tries one at a time, so that the harmless ones survive."""
@@ -40,7 +41,7 @@ class FailoverStream:
     def __init__(
         self,
         fleet: WorkerRegistry,
-        epoch: int,
+        model: ServedModel,
         admission: Admission,
         last_try: asyncio.Lock,
         completion: Completion,
@@ -48,7 +49,7 @@ class FailoverStream:
         on_accepted: Callable[[], None],
     ) -> None:
         self._fleet, self._admission, self._last_try = fleet, admission, last_try
-        self._epoch, self._completion, self._send = epoch, completion, send
+        self._model, self._completion, self._send = model, completion, send
         self._on_accepted = on_accepted
         self._failures, self._accepted, self._holds_lock = 0, False, False
         self._waiting_since = time.monotonic()
@@ -75,19 +76,18 @@ class FailoverStream:
     async def _pick_decoder(self) -> Member:
         """Waits for a decode worker. `last_try` is never held while waiting for it or a client."""
         while True:
-            if not self._fleet.ready:
+            if not self._fleet.can_serve(self._model):
                 with contextlib.nullcontext() if self._accepted else self._admission.waiting():
-                    await self._fleet.wait_until_ready(time.monotonic() - self._waiting_since)
+                    waited = time.monotonic() - self._waiting_since
+                    await self._fleet.wait_until_ready(waited, self._model)
             if self._failures == MAX_FAILURES - 1:
                 self._holds_lock = await self._last_try.acquire()
                 self._waiting_since = time.monotonic()
-            if self._fleet.epoch != self._epoch:
-                self._unlock()
-                raise rpc.CallError(grpc.StatusCode.UNAVAILABLE, "the fleet has changed its model")
             router, job = self._fleet.router, self._completion.job
             self._page_ids = router.page_ids(job, self._hashes)
-            self._cached = self._fleet.cached(self._page_ids[: router.reusable_pages(job)])
-            if decoders := self._fleet.pick("decode", self._cached, self._refusals):
+            reusable = self._page_ids[: router.reusable_pages(job)]
+            self._cached = self._fleet.cached(reusable, self._model)
+            if decoders := self._fleet.pick("decode", self._cached, self._refusals, self._model):
                 return decoders[0]
             self._unlock()
             if self._refusals:
@@ -102,7 +102,8 @@ class FailoverStream:
         """Runs the rest of the job on one worker. Returns None after a slow client's pause."""
         completion, router, ids = self._completion, self._fleet.router, self._page_ids
         # A request that may be crashing workers gets no spare prefill worker.
-        prefillers = self._fleet.pick("prefill", self._cached)[: 1 if self._failures else 2]
+        prefillers = self._fleet.pick("prefill", self._cached, model=self._model)
+        del prefillers[1 if self._failures else 2 :]
         first, spare, *_ = [member.endpoint.address for member in prefillers] + ["", ""]
         request = DecodeRequest(
             job=completion.job,
