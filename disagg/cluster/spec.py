@@ -37,7 +37,9 @@ class WorkerSpec(NamedTuple):
         return self.config.ranks(self.role)
 
     def of_model(self, model: Model) -> "WorkerSpec":
-        config = replace(self.config, model=model.source, revision=model.revision or None)
+        """With the settings that a worker of its role and this model has."""
+        config = self.config.for_role(self.role)
+        config = replace(config, model=model.source, revision=model.revision or None)
         return self._replace(config=config, folder=Path(model.folder))
 
     def local_folder(self) -> Path:

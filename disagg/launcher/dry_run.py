@@ -1,6 +1,7 @@
 """`disagg serve --dry-run`: placement, memory and predicted speed, from config.json alone."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -12,7 +13,7 @@ from disagg.common.errors import ConfigError
 from disagg.common.host_memory import available_memory
 from disagg.common.layout import Layout
 from disagg.common.overlay import with_overrides
-from disagg.common.settings import ROLES, ServeConfig
+from disagg.common.settings import ROLES, Role, ServeConfig
 from disagg.engine.startup.memory_plan import MemoryPlan
 from disagg.models.loader import read_family
 from disagg.planner import report
@@ -42,7 +43,11 @@ def dry_run(config: ServeConfig, options: PlanOptions) -> bool:
         best = _recommend(planner)
         if best and not _describes_a_fleet(config):
             config = best
-    fits = _plan_fleet(planner, config, nodes, options)
+    planners = dict.fromkeys(ROLES, planner)
+    for role in ROLES:
+        if (own := config.for_role(role)) != config:
+            planners[role] = Planner(document, own, cluster, workload)
+    fits = _plan_fleet(planners, config, nodes, options)
     if config.device != "cpu" and (fits or options.gpus):
         print("", *report.basis_lines(planner), sep="\n")
     return fits
@@ -99,15 +104,17 @@ def _recommend(planner: Planner) -> ServeConfig | None:
     return fleets[0].settings(planner)
 
 
-def _plan_fleet(planner: Planner, config: ServeConfig, nodes: Nodes, options: PlanOptions) -> bool:
+def _plan_fleet(
+    planners: Mapping[Role, Planner], config: ServeConfig, nodes: Nodes, options: PlanOptions
+) -> bool:
     """Places the fleet as `disagg serve` would, and describes a worker of each role."""
     config, demands, warnings = place(config, nodes)
     for warning in warnings:
         print(f"warning: {warning}")
     located = pack(demands, nodes, name_workers({role: config.workers(role) for role in ROLES}))
-    tokens, plans, workers = planner.workload.prompt, {}, {}
+    tokens, plans, workers = planners["decode"].workload.prompt, {}, {}
     for role in filter(config.workers, ROLES):
-        share, ranks = demands[role].share.gpus, located[f"{role}-0"]
+        planner, share, ranks = planners[role], demands[role].share.gpus, located[f"{role}-0"]
         memory = int(planner.cluster.gpu.memory_bytes * (share or 1))
         plan = plans[role] = planner.memory_plan(
             config.layout(role), role, memory if share or options.gpu_memory else None

@@ -6,16 +6,18 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import uvloop
 from rich.console import Console
 from rich.progress import Progress
 
 from disagg.cluster.ray.session import ray_session
+from disagg.cluster.takeover import settings_digest
 from disagg.common import hub
 from disagg.common.errors import DisaggError
 from disagg.common.logs import log_to_stderr, with_log_format
@@ -31,11 +33,22 @@ from disagg.launcher.config_watch import resize_with_the_file
 from disagg.launcher.local_secret import ANY_HOST, shared_with_this_user
 from disagg.launcher.models import describe_model, find_next_model
 from disagg.launcher.signals import SIGNALS, cancel_on_signals, no_signal_lost
-from disagg.v1.controller_pb2 import WORKER_STATE_FAILED, WORKER_STATE_READY, ModelFiles
+from disagg.v1.controller_pb2 import WORKER_STATE_FAILED, WORKER_STATE_READY, Model, ModelFiles
+
+if TYPE_CHECKING:
+    from disagg.cluster.ray.fleet import Controlled
 
 log = logging.getLogger(__name__)
 
 Work = Callable[[Gateway], Coroutine[Any, Any, Any]]
+Control = Callable[[], Awaitable["Controlled"]]
+
+
+class _Found(NamedTuple):
+    config: ServeConfig  # with the model's commit
+    info: ModelInfo
+    model: Model
+    files: ModelFiles
 
 
 def serve_until_signalled(
@@ -77,14 +90,16 @@ def run_service(config: ServeConfig, work: Work, *, brief: bool = True) -> Any:
     check_listeners(config)
     if not config.ray_address:
         check_port("127.0.0.1", config.controller_port, "--controller-port")
-    config, folder = hub.pin(config, weights=not config.pools)
-    model_info, files = load_model_info(folder, config)
+    digest = settings_digest(config, auth.cluster.secret)
+    # A named fleet may be running, and by now with another model.
+    first = None if config.fleet_name else _find_model(config)
     try:
         with contextlib.ExitStack() as session:
             with no_signal_lost():
-                session.enter_context(ray_session(config.ray_address))
+                session.enter_context(ray_session(config.ray_address, config.fleet_name))
+            model_info, control = _choose_fleet(config, first, auth, digest)
             try:
-                return uvloop.run(_run(config, folder, model_info, files, auth, work))
+                return uvloop.run(_run(config, model_info, control, auth, work))
             finally:
                 for number in SIGNALS:  # a second signal must not cut the clean-up short
                     signal.signal(number, signal.SIG_IGN)
@@ -95,23 +110,40 @@ def run_service(config: ServeConfig, work: Work, *, brief: bool = True) -> Any:
             signal.signal(number, signal.default_int_handler)
 
 
-async def _run(
-    config: ServeConfig,
-    folder: Path,
-    model_info: ModelInfo,
-    files: ModelFiles,
-    auth: Authentication,
-    work: Work,
-) -> Any:
-    from disagg.cluster.ray.fleet import drain_fleet, run_fleet  # imports Ray, after the session
+def _find_model(config: ServeConfig) -> _Found:
+    config, folder = hub.pin(config, weights=not config.pools)
+    info, files = load_model_info(folder, config)
+    return _Found(config, info, describe_model(config, folder, files), files)
 
-    cancel_on_signals()
+
+def _choose_fleet(
+    config: ServeConfig, found: _Found | None, auth: Authentication, digest: bytes
+) -> tuple[ModelInfo, Control]:
+    """The served model, and a function that starts its fleet or takes the running one over."""
+    from disagg.cluster.ray import fleet  # imports Ray, after the session
+
+    if not found and (files := fleet.files_to_take_over(digest)):
+        info = ModelInfo.unpack(files, config.trust_remote_code)
+        return info, partial(fleet.take_over_fleet, config)
+    config, info, model, files = found or _find_model(config)
+    arguments = config, model, files, auth.cluster, find_next_model, digest
+    return info, partial(fleet.start_fleet, *arguments)
+
+
+async def _run(
+    config: ServeConfig, model_info: ModelInfo, control: Control, auth: Authentication, work: Work
+) -> Any:
+    from disagg.cluster.ray.fleet import drain_fleet, run_fleet
+
+    def fleet_stays() -> bool:
+        return bool(config.fleet_name) and signal.SIGINT not in signals
+
+    signals = cancel_on_signals()
     tune_process()
     gateway = Gateway(model_info, config, auth)
     try:
         await gateway.listen()  # first, so that /health answers while nodes are awaited
-        model = describe_model(config, folder, files)
-        async with run_fleet(config, model, files, auth.cluster, find_next_model) as controller:
+        async with run_fleet(await control(), fleet_stays) as controller:
             as_text = config.log_format == "text"
             loading = asyncio.create_task(_wait_for_workers(gateway.core.fleet, as_text))
             try:
@@ -122,7 +154,7 @@ async def _run(
                 loading.cancel()
                 deadline = time.monotonic() + config.drain_seconds
                 await gateway.drain()
-                if await requests_are_open(gateway.core):
+                if not fleet_stays() and await requests_are_open(gateway.core):
                     await drain_fleet(max(0, deadline - time.monotonic()))
     finally:
         await gateway.stop()
@@ -136,7 +168,7 @@ async def _wait_for_workers(fleet: WorkerRegistry, may_draw: bool) -> None:
         while not fleet.ready:
             await fleet.changed()
             for member in fleet.members:
-                if member.state == WORKER_STATE_FAILED:
+                if member.state == WORKER_STATE_FAILED and not fleet.latest.opened:
                     raise DisaggError(member.error)
                 done = 1.0 if member.state == WORKER_STATE_READY else member.progress
                 if member.id not in bars:

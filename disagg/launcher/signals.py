@@ -9,12 +9,19 @@ from collections.abc import Iterator
 SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
-def cancel_on_signals() -> None:
-    """Makes each signal cancel the current task: the first starts its drain, a second ends it."""
-    task = asyncio.current_task()
-    assert task
+def cancel_on_signals() -> list[int]:
+    """Makes each signal cancel the current task: the first starts its drain, a second ends it.
+    Returns a list that gets their numbers."""
+    task, received = asyncio.current_task(), list[int]()
+
+    def cancel(number: int) -> None:
+        assert task
+        received.append(number)
+        task.cancel()
+
     for number in SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        asyncio.get_running_loop().add_signal_handler(number, cancel, number)
+    return received
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import yaml
 from disagg.cluster.packing import pack
 from disagg.cluster.placement import name_workers, place
 from disagg.common.layout import Layout
-from disagg.common.settings import ROLES, ServeConfig, SidecarConfig
+from disagg.common.settings import ROLE_SETTINGS, ROLES, ServeConfig, SidecarConfig
 from disagg.common.settings_base import choices
 from tests.planner.measured import glm_5, glm_flash, sliced
 from tests.support.dry_run import dry_run
@@ -60,11 +60,12 @@ def admit(cluster, namespace, pod):
 def test_it_installs_and_its_pods_meet_the_restricted_standard(cluster, accelerator):
     values = "model=org/name", f"accelerator={accelerator}", "secrets.hubToken.value=hf_x"
     values += "ingress.enabled=true", "ingress.host=llm.example", "ingress.tlsSecret=llm"
+    values += "tls.gatewaySecret=outer", "tls.clusterSecret=inner"
     sizes = "prefill.replicas=2", "decode.replicas=3", "decode.tensorParallel=4"
     assert "helm test" in install(cluster, accelerator, *values, *sizes)
     cluster("kubectl", "label", "ns", accelerator, "pod-security.kubernetes.io/enforce=restricted")
     kinds = "raycluster,service,networkpolicy,podmonitor,prometheusrule,secret,configmap"
-    kinds += ",deployment,poddisruptionbudget,ingress"
+    kinds += ",deployment,poddisruptionbudget,ingress,persistentvolumeclaim"
     found = cluster.get(kinds, "-n", accelerator, "-l", "app.kubernetes.io/name=disagg")["items"]
     assert {each["kind"].lower() for each in found} == set(kinds.split(","))
     stored = {(each["kind"], each["metadata"]["name"]): each for each in found}
@@ -123,6 +124,8 @@ def test_the_api_server_would_notice_a_misspelt_field(cluster):
         ("settings.pagesize=16", "pagesize"),
         ("settings.page_size=48", "page_size"),
         ("settings.http_port=1", "http_port"),
+        ("decode.settings.page_size=16", "page_size"),
+        ("prefill.settings.chunk_size=0", "/prefill/settings/chunk_size"),
         ("secrets.clusterSecret.value=short", "at least 16"),
         ("secrets.apiKey.value=a,secrets.apiKey.existingSecret=b", "not both"),
         ("modelCache.hostPath=/a,modelCache.existingClaim=b", "not both"),
@@ -141,6 +144,7 @@ def test_the_chart_agrees_with_the_code(tmp_path):
     for field in fields(ServeConfig):
         if field.name in settings and choices(field.type):
             assert settings[field.name]["enum"] == choices(field.type)
+    assert tuple(schema["definitions"]["roleSettings"]["propertyNames"]["enum"]) == ROLE_SETTINGS
     objects = rendered("model=m", "settings.cache_tokens=2000000", "settings.max_queue=0")
     assert objects["RayCluster", "disagg"]["spec"]["rayVersion"][:4] == metadata.version("ray")[:4]
     for name, text in objects["ConfigMap", "disagg"]["data"].items():
@@ -227,6 +231,22 @@ def test_volumes_variables_and_devices_reach_the_pods(cluster, tmp_path):
         has_devices = devices.items() <= ray["resources"].get("limits", {}).items()
         assert (variable in ray["env"]) == has_devices == (role == "decode")
         admit(cluster, "extras", pod)
+
+
+def test_rays_store_is_kept_exactly_as_long_as_the_pods_are():
+    def store(*values):
+        objects = rendered("model=m", *values)
+        (ray,) = pod_templates(objects["RayCluster", "disagg"])["head"]["spec"]["containers"]
+        path = {each["name"]: each.get("value") for each in ray["env"]}.get("RAY_gcs_storage_path")
+        claimed = ("PersistentVolumeClaim", "disagg-head") in objects
+        assert bool(path) == claimed == ("--fleet-name" in ray["args"][0])
+        return path
+
+    first = store()
+    assert store("decode.replicas=5", "gateway.replicas=3", "tls.gatewaySecret=a") == first
+    for value in ("image.tag=2", "prefill.settings.max_seqs=1", "head.resources.requests.cpu=2"):
+        assert store(value) != first
+    assert not store("head.storage.enabled=false")
 
 
 def test_gateways_go_where_the_head_does_unless_told_otherwise():

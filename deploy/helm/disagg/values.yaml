@@ -23,6 +23,8 @@ prefill:
   dataParallel: 1
   pipelineParallel: 1
   expertParallel: false
+  # Over the settings above, such as {chunk_size: 16384}. --prefill-settings lists the keys.
+  settings: {}
   # After the env at the end of this file.
   env: []
   # Of each pod, besides its GPUs. RDMA devices go in limits, under their device plugin's name.
@@ -37,6 +39,7 @@ decode:
   dataParallel: 1
   pipelineParallel: 1
   expertParallel: false
+  settings: {}
   env: []
   resources:
     requests: {cpu: 4, memory: 16Gi}
@@ -46,6 +49,10 @@ decode:
 
 # The head pod needs no GPU. It runs Ray's head and the controller, and no request passes it.
 head:
+  # A volume for Ray's control store. Without it, losing the head pod ends the workers too.
+  storage: {enabled: true, size: 1Gi, storageClassName: ""}
+  # With that volume, how long the workers go on serving without a head.
+  reconnectSeconds: 3600
   resources:
     requests: {cpu: 1, memory: 4Gi}
   nodeSelector: {}
@@ -93,6 +100,13 @@ secrets:
   apiKey: {value: "", existingSecret: "", key: api-key}
   clusterSecret: {value: "", existingSecret: "", key: cluster-secret}
   hubToken: {value: "", existingSecret: "", key: hub-token}
+
+# Secrets with tls.crt, tls.key and ca.crt, as cert-manager writes them.
+tls:
+  # For TLS on the gateways' ports. The Service's name must be one of the certificate's.
+  gatewaySecret: ""
+  # For mutual TLS inside the fleet. The certificate is for the DNS name disagg, as both server and client.
+  clusterSecret: ""
 
 networkPolicy:
   enabled: true

@@ -17,7 +17,7 @@ import ray
 from disagg.cluster.autoscaling import Autoscaler, decode_load, prefill_load
 from disagg.cluster.handshake import check_gateway
 from disagg.cluster.packing import Location, pack
-from disagg.cluster.placement import Placement, check_resize
+from disagg.cluster.placement import Counts, Placement, check_resize
 from disagg.cluster.ray.fleet_state import FleetState, saved_model_files
 from disagg.cluster.ray.nodes import leaving_nodes, node_resources, nodes_of
 from disagg.cluster.ray.rollouts import FindModel, Rollouts
@@ -121,6 +121,13 @@ class Controller:
     ) -> pb.HoldResponse:
         self._rollouts.hold(request.generations)
         return pb.HoldResponse()
+
+    def take_sizes(self, counts: Counts) -> None:
+        """Those of a command that has taken the fleet over. An autoscaled role keeps its own."""
+        for role, count in counts.items():
+            if not self._config.most_workers(role):
+                self._set_size(role, count)
+        self._state.save()
 
     def _replace_every_worker(self) -> None:
         if is_loading(self._fleet):

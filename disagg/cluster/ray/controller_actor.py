@@ -8,6 +8,7 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup
 
+from disagg.cluster.placement import Counts
 from disagg.cluster.ray.controller import Controller
 from disagg.cluster.ray.fleet_state import erase_fleet_state
 from disagg.cluster.ray.placement_groups import remove_group
@@ -24,9 +25,12 @@ ON_THE_HEAD = {"node:__internal_head__": 0.001}
 OWNER_CHECK_SECONDS = 1.0
 
 
-def controller_actor(template: WorkerSpec, find_model: FindModel, owner: PlacementGroup) -> Any:
+def controller_actor(
+    template: WorkerSpec, find_model: FindModel, owner: PlacementGroup | None
+) -> Any:
     """Starts the controller's actor, detached, so that it can clean up after a killed command. Ray
-    removes the placement group `owner` when the command ends, which is how the actor knows."""
+    removes the placement group `owner` when the command ends, which is how the actor knows. With
+    no owner, the fleet outlives the command."""
     options = ray.remote(ControllerActor).options(
         name=NAME, lifetime="detached", max_restarts=-1, num_cpus=0, resources=ON_THE_HEAD
     )
@@ -50,7 +54,7 @@ class ControllerActor:
     """Hosts a Controller, which is no actor itself since Ray pickles every method of one."""
 
     async def __init__(  # type: ignore[misc]
-        self, template: WorkerSpec, find_model: FindModel, owner: PlacementGroup
+        self, template: WorkerSpec, find_model: FindModel, owner: PlacementGroup | None
     ) -> None:
         log_to_stderr(NAME, template.config)
         self._address: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -59,12 +63,17 @@ class ControllerActor:
     async def address(self) -> str:
         return await asyncio.shield(self._address)
 
+    async def take_over(self, counts: Counts) -> str:
+        address = await self.address()
+        self._controller.take_sizes(counts)
+        return address
+
     async def _run(
-        self, template: WorkerSpec, find_model: FindModel, owner: PlacementGroup
+        self, template: WorkerSpec, find_model: FindModel, owner: PlacementGroup | None
     ) -> None:
         try:
             if _exists(owner):
-                controller = Controller(template, find_model)
+                self._controller = controller = Controller(template, find_model)
                 self._address.set_result(await controller.listen())
                 running = asyncio.create_task(controller.run())
                 while _exists(owner):
@@ -81,5 +90,7 @@ class ControllerActor:
         os._exit(1)
 
 
-def _exists(owner: PlacementGroup) -> bool:
+def _exists(owner: PlacementGroup | None) -> bool:
+    if owner is None:
+        return True
     return (ray.util.placement_group_table(owner) or {}).get("state", "REMOVED") != "REMOVED"

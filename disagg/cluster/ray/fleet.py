@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import ray
+from ray.util.placement_group import PlacementGroup
 
 from disagg.cluster.packing import Nodes
 from disagg.cluster.placement import Placement, place
@@ -22,8 +23,14 @@ from disagg.cluster.ray.controller_actor import (
     remove_workers,
     worker_actors,
 )
-from disagg.cluster.ray.fleet_state import save_new_fleet
-from disagg.cluster.ray.nodes import is_placed, node_resources
+from disagg.cluster.ray.fleet_state import (
+    FleetState,
+    erase_fleet_state,
+    save_new_fleet,
+    saved_model_files,
+    saved_settings_digest,
+)
+from disagg.cluster.ray.nodes import is_placed, node_resources, show_earlier_jobs_logs
 from disagg.cluster.ray.rollouts import FindModel
 from disagg.cluster.ray.worker_actor import find_actor
 from disagg.cluster.spec import WorkerSpec
@@ -39,15 +46,23 @@ FROZEN_SECONDS = 15
 REMINDER_SECONDS = 30
 
 
-@contextlib.asynccontextmanager
-async def run_fleet(
+class Controlled(NamedTuple):
+    """A fleet that this command has started, or has taken over."""
+
+    controller: Any
+    address: Awaitable[str]  # the controller's
+    owner: PlacementGroup | None = None
+
+
+async def start_fleet(
     config: ServeConfig,
     model: Model,
     files: ModelFiles,
     credentials: ClusterCredentials,
     find_model: FindModel,
-) -> AsyncIterator[str]:
-    """Starts the fleet, and yields the controller's address while the workers still load."""
+    settings_digest: bytes,
+) -> Controlled:
+    """Starts the controller, in place of any earlier fleet of this name."""
     config, demands, warnings = await _place(config)
     for warning in warnings:
         log.warning("%s", warning)
@@ -57,23 +72,60 @@ async def run_fleet(
     # API keys never leave the gateway.
     config = replace(config, api_key=())
     template = WorkerSpec("", "decode", config, Path(model.folder), demands, credentials, variables)
-    owner = ray.util.placement_group([ON_THE_HEAD])
-    save_new_fleet(model, files)
-    controller, watchdog = controller_actor(template, find_model, owner), None
+    if config.fleet_name:
+        await _remove_earlier_fleet(config.fleet_name)
+    owner = None if config.fleet_name else ray.util.placement_group([ON_THE_HEAD])
+    save_new_fleet(model, files, settings_digest)
+    controller = controller_actor(template, find_model, owner)
+    return Controlled(controller, controller.address.remote(), owner)
+
+
+def files_to_take_over(settings_digest: bytes) -> ModelFiles | None:
+    """Those of the served model, if a fleet of this name runs with these settings."""
+    if find_actor(NAME) is None or saved_settings_digest() != settings_digest:
+        return None
+    return saved_model_files(FleetState().fleet.generation)
+
+
+async def take_over_fleet(config: ServeConfig) -> Controlled:
+    log.info("taking over the running fleet %s", config.fleet_name)
+    show_earlier_jobs_logs()
+    controller = find_actor(NAME)
+    counts = {role: count for role in ROLES if (count := getattr(config, role)) is not None}
+
+    async def address() -> str:
+        while True:
+            with contextlib.suppress(ray.exceptions.ActorUnavailableError):  # Ray is restarting it
+                return await controller.take_over.remote(counts)
+            await asyncio.sleep(0.2)
+
+    return Controlled(controller, address())
+
+
+@contextlib.asynccontextmanager
+async def run_fleet(fleet: Controlled, stays: Callable[[], bool]) -> AsyncIterator[str]:
+    """Yields the controller's address, while the workers may still load. In the end it removes the
+    fleet, unless that `stays`. One that has failed before it ever served is removed anyway."""
+    watchdog, never_served = None, False
     try:
         try:
-            address = await controller.address.remote()
+            address = await fleet.address
         except ray.exceptions.RayError as error:
             reason = str(error).strip().split("\n")[-1]
             raise DisaggError(f"the controller failed to start: {reason}") from None
-        watchdog = asyncio.create_task(_kill_when_frozen(controller))
+        watchdog = asyncio.create_task(_kill_when_frozen(fleet.controller))
         yield address
+    except DisaggError:
+        never_served = stays() and not FleetState().fleet.opened
+        raise
     finally:
         if watchdog:
             watchdog.cancel()
-        ray.kill(controller)
-        remove_workers()
-        ray.util.remove_placement_group(owner)
+        if never_served or not stays():
+            ray.kill(fleet.controller)
+            remove_workers()
+        if fleet.owner:
+            ray.util.remove_placement_group(fleet.owner)
 
 
 async def drain_fleet(seconds: float) -> None:
@@ -84,6 +136,17 @@ async def drain_fleet(seconds: float) -> None:
     drains = [actor.drain.remote(seconds, []) for actor in placed]
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(asyncio.gather(*drains, return_exceptions=True), seconds)
+
+
+async def _remove_earlier_fleet(name: str) -> None:
+    """Returns once its actors' names are free."""
+    if (controller := find_actor(NAME)) is not None:
+        log.warning("the fleet %s runs with other settings; replacing it", name)
+        ray.kill(controller)
+    while ray.util.list_named_actors():
+        remove_workers()
+        await asyncio.sleep(0.1)
+    erase_fleet_state()
 
 
 async def _place(config: ServeConfig) -> Placement:

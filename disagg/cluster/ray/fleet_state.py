@@ -43,10 +43,15 @@ class FleetState:
         self.changed = asyncio.Event()
 
 
-def save_new_fleet(model: Model, files: ModelFiles) -> None:
+def save_new_fleet(model: Model, files: ModelFiles, settings_digest: bytes) -> None:
     """Stores the model for the controller. Ray would lose so large an argument with its owner."""
     save_model_files(0, files)
     _put("fleet", Fleet(release=__version__, models={0: model}).SerializeToString())
+    _put("settings", settings_digest)
+
+
+def saved_settings_digest() -> bytes:
+    return _get("settings")
 
 
 def save_model_files(generation: int, files: ModelFiles) -> None:

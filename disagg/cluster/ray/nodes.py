@@ -1,4 +1,4 @@
-"""Queries of Ray's nodes and of where a worker runs. Three calls here are private to Ray."""
+"""Queries of Ray's nodes and of where a worker runs. Some calls here are private to Ray."""
 
 import os
 from typing import Any
@@ -50,6 +50,11 @@ def full_folder() -> str:
         disk.f_files and not disk.f_favail
     )
     return folder if is_full else ""
+
+
+def show_earlier_jobs_logs() -> None:
+    """A fleet's actors belong to the job that started it, and Ray shows a driver only its own."""
+    global_worker._filter_logs_by_job = False
 
 
 def _record(actor: Any) -> dict[str, Any]:

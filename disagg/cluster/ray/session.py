@@ -31,19 +31,21 @@ _OBJECT_STORE_BYTES = 80 << 20  # Ray's least; nothing of ours passes through it
 _LONGEST_TEMP_ROOT = 22  # Ray's sockets lie below it, and their paths may have 107 bytes
 
 
-def ray_session(address: str | None) -> contextlib.AbstractContextManager[None]:
+def ray_session(
+    address: str | None, fleet_name: str | None = None
+) -> contextlib.AbstractContextManager[None]:
     """Connects to Ray. Enter it on the main thread: Ray's processes die with their starter."""
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")  # our lines name their process
-    return _joined(address) if address else _private()
+    return _joined(address, fleet_name) if address else _private()
 
 
 @contextlib.contextmanager
-def _joined(address: str) -> Iterator[None]:
+def _joined(address: str, fleet_name: str | None) -> Iterator[None]:
     import ray
 
     try:
-        _init(address)
+        _init(address, fleet_name)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         reason = str(error).split("\n")[0]
         raise ConfigError(f"--ray-address {address}: {reason}") from None
@@ -98,7 +100,7 @@ def _private() -> Iterator[None]:
             cleanup.end(processes)  # Ray's agents and workers outlive its shutdown by seconds
 
 
-def _init(address: str, **options: Any) -> None:
+def _init(address: str, fleet_name: str | None = None, **options: Any) -> None:
     import ray
     from ray.job_config import JobConfig
 
@@ -109,10 +111,10 @@ def _init(address: str, **options: Any) -> None:
             self._py_driver_sys_path[:] = filter(is_trusted, self._py_driver_sys_path)
             return super()._serialize()
 
+    # Its own, so that two services on one cluster do not take each other's workers.
+    namespace = f"disagg-{fleet_name or secrets.token_hex(4)}"
     job = WithoutWorkingFolder()
-    ray.init(
-        address, namespace=_namespace(), job_config=job, logging_level=logging.ERROR, **options
-    )
+    ray.init(address, namespace=namespace, job_config=job, logging_level=logging.ERROR, **options)
 
 
 @contextlib.contextmanager
@@ -123,8 +125,3 @@ def _temporary_files_in(folder: str) -> Iterator[None]:
         yield
     finally:
         os.environ["TMPDIR"] = before
-
-
-def _namespace() -> str:
-    """Its own, so that two services on one cluster do not take each other's workers."""
-    return f"disagg-{secrets.token_hex(4)}"

@@ -61,6 +61,7 @@ ulimit -Sn 65536 || true; {{ . }} --node-ip-address=$POD_IP --num-cpus=$POD_CPUS
 - {name: tmp, mountPath: /tmp}
 - {name: shared-memory, mountPath: /dev/shm}
 - {name: models, mountPath: /mnt/models}
+{{- include "disagg.tlsMount" (list . "cluster") }}
 {{- with .Values.extraVolumeMounts }}
 {{ toYaml . }}
 {{- end }}
@@ -80,6 +81,7 @@ ulimit -Sn 65536 || true; {{ . }} --node-ip-address=$POD_IP --num-cpus=$POD_CPUS
   {{- else }}
   emptyDir: {}
   {{- end }}
+{{- include "disagg.tlsVolume" (list . "cluster") }}
 {{- with .Values.extraVolumes }}
 {{ toYaml . }}
 {{- end }}
@@ -103,15 +105,38 @@ ulimit -Sn 65536 || true; {{ . }} --node-ip-address=$POD_IP --num-cpus=$POD_CPUS
 - {name: keys, mountPath: /run/disagg/keys, readOnly: true}
 {{- end }}
 
+{{/* These two take the root, and gateway or cluster. */}}
+{{- define "disagg.tlsVolume" -}}
+{{- with get (first .).Values.tls (printf "%sSecret" (last .)) }}
+- {name: {{ last $ }}-tls, secret: {secretName: {{ quote . }}, defaultMode: 288}}
+{{- end }}
+{{- end }}
+
+{{- define "disagg.tlsMount" -}}
+{{- if get (first .).Values.tls (printf "%sSecret" (last .)) }}
+- {name: {{ last . }}-tls, mountPath: /run/disagg/{{ last . }}-tls, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{- define "disagg.clusterTlsSettings" -}}
+{{- if .Values.tls.clusterSecret }}
+cluster_tls_cert: /run/disagg/cluster-tls/tls.crt
+cluster_tls_key: /run/disagg/cluster-tls/tls.key
+cluster_tls_ca: /run/disagg/cluster-tls/ca.crt
+{{- end }}
+{{- end }}
+
 {{- define "disagg.settings" -}}
 {{- $own := dict
   "model" (required "name a model: --set model=NAME" .Values.model)
   "device" (eq .Values.accelerator "cpu" | ternary "cpu" "cuda")
   "drain_seconds" .Values.drainSeconds -}}
 {{- range $role := list "prefill" "decode" -}}
+{{- with (get $.Values $role).settings }}{{ $_ := set $own (printf "%s_settings" $role) . }}{{ end -}}
 {{- range $kind := list "tensor" "data" "pipeline" "expert" -}}
 {{- $_ := set $own (printf "%s_%s_parallel" $role $kind) (get (get $.Values $role) (printf "%sParallel" $kind)) -}}
 {{- end -}}
 {{- end -}}
 {{ merge $own .Values.settings | toYaml }}
+{{- include "disagg.clusterTlsSettings" . }}
 {{- end }}

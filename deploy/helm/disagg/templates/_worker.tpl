@@ -46,6 +46,11 @@ spec:
         {{- include "disagg.rayEnv" $root | nindent 8 }}
         # On SIGTERM Ray waits this long for the controller to drain the worker.
         - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ add $root.Values.drainSeconds 10 | quote }}}
+        {{- if $root.Values.head.storage.enabled }}
+        - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: {{ int $root.Values.head.reconnectSeconds | quote }}}
+        # Or Ray holds a connection to a head whose node has vanished for two minutes.
+        - {name: RAY_grpc_client_keepalive_timeout_ms, value: "10000"}
+        {{- end }}
         {{- with $pool.env }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

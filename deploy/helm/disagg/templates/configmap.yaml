@@ -12,3 +12,4 @@ data:
   gateway.yaml: |
     {{- $settings := include "disagg.settings" . | fromYaml }}
     {{- pick $settings "seed" "trust_remote_code" "max_queue" "drain_seconds" "worker_wait_seconds" "log_format" "no_request_log" | toYaml | nindent 4 }}
+    {{- with include "disagg.clusterTlsSettings" . }}{{ indent 4 . }}{{ end }}

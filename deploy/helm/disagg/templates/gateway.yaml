@@ -1,3 +1,4 @@
+{{- $scheme := empty .Values.tls.gatewaySecret | ternary "HTTP" "HTTPS" -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -32,17 +33,21 @@ spec:
             - --config=/run/disagg/config/gateway.yaml
             - --api-key-file=/run/disagg/keys/api-key
             - --cluster-secret-file=/run/disagg/keys/cluster-secret
+            {{- if .Values.tls.gatewaySecret }}
+            - --tls-cert=/run/disagg/gateway-tls/tls.crt
+            - --tls-key=/run/disagg/gateway-tls/tls.key
+            {{- end }}
           ports:
             - {name: disagg-grpc, containerPort: 50051}
             - {name: disagg-http, containerPort: 8000}
           resources: {{ toJson .Values.gateway.resources }}
           livenessProbe:
-            httpGet: {path: /health, port: 8000}
+            httpGet: {path: /health, port: 8000, scheme: {{ $scheme }}}
             timeoutSeconds: 10
             failureThreshold: 6
           # Slow to fail: while a decode worker restarts, this is where requests should wait.
           readinessProbe:
-            httpGet: {path: /ready, port: 8000}
+            httpGet: {path: /ready, port: 8000, scheme: {{ $scheme }}}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 12
@@ -51,9 +56,15 @@ spec:
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             {{- include "disagg.commandMounts" . | nindent 12 }}
+            {{- range list "cluster" "gateway" }}
+            {{- with include "disagg.tlsMount" (list $ .) }}{{ indent 12 . }}{{ end }}
+            {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
         {{- include "disagg.commandVolumes" . | nindent 8 }}
+        {{- range list "cluster" "gateway" }}
+        {{- with include "disagg.tlsVolume" (list $ .) }}{{ indent 8 . }}{{ end }}
+        {{- end }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -18,6 +18,12 @@ spec:
     {{- range $port := empty $suffix | ternary (list "disagg-fleet" "disagg-http") (list "disagg-http") }}
     - port: {{ $port }}
       interval: {{ $.Values.monitoring.interval }}
+      {{- if and $.Values.tls.gatewaySecret (empty $suffix) (eq $port "disagg-http") }}
+      scheme: https
+      tlsConfig:
+        serverName: {{ include "disagg.name" $ }}
+        ca: {secret: {name: {{ quote $.Values.tls.gatewaySecret }}, key: ca.crt}}
+      {{- end }}
       # Alerts and dashboards tell fleets apart by job.
       relabelings: [{targetLabel: job, replacement: {{ $.Release.Namespace }}/{{ include "disagg.name" $ }}}]
     {{- end }}

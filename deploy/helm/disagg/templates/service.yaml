@@ -9,5 +9,6 @@ spec:
   type: {{ .Values.service.type }}
   selector: {{- include "disagg.gatewaySelector" . | nindent 4 }}
   ports:
-    - {name: grpc, port: {{ .Values.service.grpcPort }}, targetPort: disagg-grpc, appProtocol: kubernetes.io/h2c}
-    - {name: http, port: {{ .Values.service.httpPort }}, targetPort: disagg-http}
+    {{- $plain := empty .Values.tls.gatewaySecret }}
+    - {name: grpc, port: {{ .Values.service.grpcPort }}, targetPort: disagg-grpc, appProtocol: {{ ternary "kubernetes.io/h2c" "https" $plain }}}
+    - {name: http, port: {{ .Values.service.httpPort }}, targetPort: disagg-http, appProtocol: {{ ternary "http" "https" $plain }}}

@@ -1,3 +1,4 @@
+{{- $tls := empty .Values.tls.gatewaySecret | ternary "" " --tls-ca /run/disagg/gateway-tls/ca.crt" -}}
 apiVersion: v1
 kind: Pod
 metadata:
@@ -18,13 +19,18 @@ spec:
       command: [bash, -ec]
       args:
         - |
-          until disagg status --address {{ include "disagg.name" . }}:{{ .Values.service.httpPort }}; do
+          until disagg status --address {{ include "disagg.name" . }}:{{ .Values.service.httpPort }}{{ $tls }}; do
             ((SECONDS < 240)) && sleep 5 || exit 1
           done
-          disagg generate --address {{ include "disagg.name" . }}:{{ .Values.service.grpcPort }} --tokens "1 2 3 4" --max-tokens 8
+          disagg generate --address {{ include "disagg.name" . }}:{{ .Values.service.grpcPort }}{{ $tls }} --tokens "1 2 3 4" --max-tokens 8
       env:
         - name: DISAGG_API_KEY
           valueFrom:
             secretKeyRef: {{- include "disagg.secretKeyRef" (list . "apiKey") | nindent 14 }}
       resources:
         requests: {cpu: 100m, memory: 128Mi}
+  {{- with .Values.tls.gatewaySecret }}
+      volumeMounts: {{- include "disagg.tlsMount" (list $ "gateway") | indent 8 }}
+  volumes:
+    - {name: gateway-tls, secret: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}}
+  {{- end }}
