@@ -52,12 +52,13 @@ ENTRYPOINT ["disagg"]
 USER 1000
 
 FROM base AS cuda
-# NCCL finds RDMA adapters through these libraries.
+# NCCL and NIXL find RDMA adapters through these libraries.
 RUN apt-get update && apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers \
     && rm -r /var/lib/apt/lists/*
 # GKE mounts the driver there, and adds it to no path.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 RUN pip install torch
-RUN --mount=from=source,target=/source pip install /source
+ARG EXTRAS=nixl
+RUN --mount=from=source,target=/source pip install "/source[$EXTRAS]"
 USER 1000

@@ -76,14 +76,15 @@ class GatewayHttp:
     ) -> Iterator[str]:
         """Yields a line for each change of a worker's state, until the fleet has settled."""
         shown = {worker["id"]: "ready" for worker in status["workers"]}
-        own = status["rollout"] if is_rollout else None
+        loading = status["rollout"]["generation"] if is_rollout else 0
         while True:
             workers = status["workers"]
             states = dict.fromkeys(shown, "removed") | {w["id"]: w["state"] for w in workers}
             yield from (f"{name}: {now}" for name, now in states.items() if now != shown.get(name))
-            if own and own["state"] == "loading" and _has_switched(own, status["rollout"]):
-                yield f"new requests go to {(own := status['rollout'])['model']}"
-            if not (own and own["state"] == "loading"):
+            if loading and _has_switched(loading, status["rollout"]):
+                loading = 0
+                yield f"new requests go to {status['rollout']['model']}"
+            if not loading:
                 for worker in workers:
                     if worker["state"] == "failed" and not worker["outdated"]:
                         raise DisaggError(f"{worker['error']} (the controller keeps trying)")
@@ -117,11 +118,11 @@ class GatewayHttp:
         raise DisaggError(f"{url}: {answer.status_code} {answer.reason_phrase}")
 
 
-def _has_switched(own: dict[str, Any], latest: dict[str, Any] | None) -> bool:
+def _has_switched(generation: int, latest: dict[str, Any] | None) -> bool:
     """Whether a rollout's model is served. Raises if it never will be."""
-    if not latest or latest["generation"] < own["generation"]:  # from a replica that is behind
+    if not latest or latest["generation"] < generation:  # from a replica that is behind
         return False
-    if latest["generation"] > own["generation"]:
+    if latest["generation"] > generation:
         raise DisaggError(f"a change to {latest['model']} has taken this one's place")
     if latest["error"]:
         raise DisaggError(f"{latest['error']} (the old model is still served)")

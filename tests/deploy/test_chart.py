@@ -13,8 +13,9 @@ import yaml
 from disagg.cluster.packing import pack
 from disagg.cluster.placement import name_workers, place
 from disagg.common.layout import Layout
-from disagg.common.settings import ROLE_SETTINGS, ROLES, ServeConfig, SidecarConfig
+from disagg.common.settings import ROLE_SETTINGS, ROLES, EngineConfig, ServeConfig, SidecarConfig
 from disagg.common.settings_base import choices
+from tests.deploy.test_files import cluster_file, script
 from tests.planner.measured import glm_5, glm_flash, sliced
 from tests.support.dry_run import dry_run
 from tests.support.hosts import ROOT, needs, needs_isolation
@@ -154,7 +155,7 @@ def test_the_chart_agrees_with_the_code(tmp_path):
 
 
 def placed(objects, folder):
-    """The chart's settings, and each worker's ranks by pod. Placement must use every GPU."""
+    """The chart's settings, and each worker's ranks by pod."""
     nodes = {}
     for group in objects["RayCluster", "disagg"]["spec"]["workerGroupSpecs"]:
         (container,) = group["template"]["spec"]["containers"]
@@ -164,13 +165,16 @@ def placed(objects, folder):
             nodes[f"{group['groupName']}-{n}"] = {"GPU": int(gpus), **json.loads(others)}
     (folder / "serve.yaml").write_text(objects["ConfigMap", "disagg"]["data"]["serve.yaml"])
     config = ServeConfig.load(folder / "serve.yaml", dict(pools=True, ray_address="auto"))
+    return config, ranks_by_node(config, nodes)
+
+
+def ranks_by_node(config, nodes):
+    """Placement must use every GPU."""
     workers = name_workers({role: config.workers(role) for role in ROLES})
     located = pack(place(config, nodes).demands, nodes, workers)
     every = [(pod, n) for pod, node in nodes.items() for n in range(node["GPU"])]
     assert sorted(rank for ranks in located.values() for rank in ranks) == sorted(every)
-    return config, {
-        name: list(Counter(pod for pod, _ in r).values()) for name, r in located.items()
-    }
+    return {name: list(Counter(pod for pod, _ in r).values()) for name, r in located.items()}
 
 
 @pytest.mark.parametrize(
@@ -208,6 +212,19 @@ def test_an_example_holds_an_agents_conversation(tmp_path, example, document, po
     objects = rendered(file=CHART.parent / "examples" / f"{example}.yaml")
     config, workers = placed(objects, tmp_path)
     assert workers == {"prefill-0": pods, "decode-0": pods}
+
+    # The file of the same name for `ray up` starts the same fleet.
+    cluster = cluster_file(f"ray/examples/{example}.yaml")
+    own = ServeConfig(**script("ray/plan.py").Plan(cluster).settings)
+    nodes = {
+        f"{name}-{n}": kind["resources"]
+        for name, kind in cluster["available_node_types"].items()
+        for n in range(kind.get("min_workers", 0))
+    }
+    assert ranks_by_node(own, nodes) == workers
+    assert [own.layout(role) for role in ROLES] == [config.layout(role) for role in ROLES]
+    assert all(getattr(own, f.name) == getattr(config, f.name) for f in fields(EngineConfig))
+
     (tmp_path / "config.json").write_text(json.dumps(document()))
     config = replace(config, model=str(tmp_path))
     assert dry_run(config, gpu_type="H100", request_tokens=115_000)
@@ -244,7 +261,7 @@ def test_rays_store_is_kept_exactly_as_long_as_the_pods_are():
 
     first = store()
     assert store("decode.replicas=5", "gateway.replicas=3", "tls.gatewaySecret=a") == first
-    for value in ("image.tag=2", "prefill.settings.max_seqs=1", "head.resources.requests.cpu=2"):
+    for value in ("image.tag=v2", "prefill.settings.max_seqs=1", "head.resources.requests.cpu=2"):
         assert store(value) != first
     assert not store("head.storage.enabled=false")
 

@@ -21,7 +21,8 @@ from tests.support.hosts import ROOT
 VALIDATE = """
 import json, sys
 from ray.autoscaler._private.util import prepare_config, validate_config
-validate_config(prepare_config(json.loads(sys.argv[1])))
+for cluster in sys.argv[1:]:
+    validate_config(prepare_config(json.loads(cluster)))
 """
 
 
@@ -42,12 +43,15 @@ def plan_for(**ours):
     return script("ray/plan.py").Plan(cluster)
 
 
-@pytest.mark.parametrize("name", ["cluster.yaml", "cluster-aws.yaml"])
-def test_a_cluster_file_meets_rays_schema(name):
-    cluster = cluster_file(name)
-    subprocess.run([sys.executable, "-c", VALIDATE, json.dumps(cluster)], check=True)
-    assert all((ROOT / source).exists() for source in cluster["file_mounts"].values())
-    assert ServeConfig(**script("ray/plan.py").Plan(cluster).settings).pools
+def test_the_cluster_files_meet_rays_schema():
+    examples = [cluster_file(file) for file in (ROOT / "deploy/ray/examples").iterdir()]
+    clusters = [cluster_file(), aws := cluster_file("cluster-aws.yaml"), *examples]
+    subprocess.run([sys.executable, "-c", VALIDATE, *map(json.dumps, clusters)], check=True)
+    for cluster in clusters:
+        assert all((ROOT / source).exists() for source in cluster["file_mounts"].values())
+        assert ServeConfig(**script("ray/plan.py").Plan(cluster).settings).pools
+    shared = aws.keys() - {"max_workers", "provider", "available_node_types"}
+    assert len(examples) == 3 and all(e[key] == aws[key] for e in examples for key in shared)
 
 
 def test_hosts_take_a_rank_for_each_gpu_or_their_part_of_those_asked_for():

@@ -8,7 +8,7 @@ import time
 import grpc
 
 from disagg import __version__
-from disagg.common.errors import ConfigError, other_release
+from disagg.common.errors import ConfigError, ModelError, other_release
 from disagg.gateway.core import GatewayCore
 from disagg.gateway.model_info import ModelInfo
 from disagg.gateway.routing.registry import RETRY_SECONDS, WorkerRegistry
@@ -29,6 +29,11 @@ async def watch_controller(core: GatewayCore, address: str) -> None:
         registry.latest.version = 0  # the next controller may be another service's
         try:
             await _watch(core, ControllerStub(registry.channels.to(address)))
+        except ModelError as error:  # as when the temporary folder is full
+            if registry.served.info is None:
+                raise
+            log.error("cannot load the fleet's next model; trying again: %s", error)
+            await asyncio.sleep(WARNING_INTERVAL_SECONDS)
         except grpc.aio.AioRpcError as error:
             if (code := error.code()) == grpc.StatusCode.UNIMPLEMENTED and not registry.members:
                 raise ConfigError(f"{address} is not a controller: see `disagg status`") from None
