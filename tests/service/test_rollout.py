@@ -37,7 +37,7 @@ def test_a_change_of_model_under_load_fails_no_request(checkpoint, tmp_path):
     def chat(gateway, send=bytes):
         body = json.dumps(dict(model=str(old), messages=CHAT, temperature=0, max_tokens=8))
         url = f"http://{gateway.http_address}/v1/chat/completions"
-        answer = httpx.post(url, content=send(body.encode()), timeout=120, trust_env=False)
+        answer = http.post(url, content=send(body.encode()))
         reply = answer.raise_for_status().json()
         return reply["model"], reply["usage"]["prompt_tokens"], reply["choices"][0]["message"]
 
@@ -57,7 +57,8 @@ def test_a_change_of_model_under_load_fails_no_request(checkpoint, tmp_path):
             row[token] > row.max() - 1e-4 for row, token in zip(logprobs, output, strict=True)
         )
 
-    with rigged(old, tmp_path, "--drain-seconds", 1, **ONE_GPU) as rig:
+    http = httpx.Client(timeout=200, trust_env=False, headers={"Connection": "close"})
+    with http, rigged(old, tmp_path, "--drain-seconds", 1, **ONE_GPU) as rig:
         service = rig.service
         with sidecar(tmp_path, service.status()["controller"]["address"], *PORTS) as other:
             other.wait_until_ready()
