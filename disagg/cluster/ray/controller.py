@@ -35,8 +35,7 @@ log = logging.getLogger(__name__)
 
 
 class Controller:
-    """The Controller gRPC service. `template` is every worker's spec, but for its id, role and
-    model."""
+    """The Controller gRPC service. `template` is a worker's spec with no id, role or model."""
 
     def __init__(self, template: WorkerSpec, find_model: FindModel) -> None:
         self._template, self._config = template, template.config
@@ -164,7 +163,7 @@ class Controller:
         return len(self._locate(without, spare=role)) > len(self._fleet.workers) - len(without)
 
     def _next_move(self) -> Add | Retire | Switch | Abandon | None:
-        busy = [name for name, each in self._supervisors.items() if each.status.requests_open]
+        busy = [name for name, supervisor in self._supervisors.items() if supervisor.may_be_busy]
         plan = next_loading_move if is_loading(self._fleet) else next_move
         return self._rollouts.next_to_leave(busy) or plan(self._fleet, self._fits)
 

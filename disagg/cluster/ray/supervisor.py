@@ -53,6 +53,12 @@ class WorkerSupervisor:
         self._timeout = spec.config.step_timeout_seconds
         self._serving: asyncio.Task[None] | None = None
 
+    @property
+    def may_be_busy(self) -> bool:
+        """Whether it has requests, or is ready and has sent this controller no heartbeat yet."""
+        unheard = self.member.state == pb.WORKER_STATE_READY and not self.status.pages
+        return unheard or bool(self.status.requests_open)
+
     async def run(self) -> None:
         """Supervises the worker, and returns once it has been retired and is gone."""
         if self.member.state != pb.WORKER_STATE_DRAINING:
