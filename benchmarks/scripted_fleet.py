@@ -30,7 +30,7 @@ class ScriptedFleet(ControllerServicer, DecodeServicer):
 
     def __init__(self, folder: Path) -> None:
         self._files = pack_model_files(folder, "scripted", str(_TEMPLATE))
-        self.fleet = pb.Fleet(release=__version__, model_digest=self._files.digest)
+        self.fleet = pb.Fleet(release=__version__, models={0: pb.Model(digest=self._files.digest)})
         self._slots, self._open = asyncio.Semaphore(MAX_SEQS), 0
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:

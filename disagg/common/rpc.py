@@ -44,6 +44,7 @@ _CHANNEL = _SHARED | {
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
     "grpc.min_reconnect_backoff_ms": 5000,  # despite its name, how long a dial may take
+    "grpc.dns_min_time_between_resolutions_ms": 1000,  # a new head pod has a new address
     "grpc.client_idle_timeout_ms": 1000 * _IDLE_SECONDS,
     "grpc.enable_http_proxy": 0,
     "grpc.ssl_target_name_override": CLUSTER_TLS_NAME,

@@ -33,6 +33,12 @@ ToolCallParser = Literal[
 ReasoningParser = Literal[
     "auto", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "kimi_k3", "qwen3"
 ]
+# What may differ between the roles: none of it is in a worker's fingerprint.
+ROLE_SETTINGS = (
+    "cache_tokens", "chunk_size", "enforce_eager", "gpu_memory_utilization", "kernel", "kernels",
+    "max_queue", "max_seqs", "prefix_cache_dir", "prefix_cache_disk_gib", "prefix_cache_host_gib",
+    "state_checkpoints",
+)  # fmt: skip
 API_KEY_VARIABLE = "DISAGG_API_KEY"  # unlike a flag, the environment is hidden from other users
 
 
@@ -293,6 +299,9 @@ class ServeConfig(GatewayConfig, EngineConfig):
     decode: Count = setting(1, Group.FLEET, "Decode workers.")
     max_prefill: Count | None = setting(None, Group.FLEET, "Autoscale from --prefill up to this.")
     max_decode: Count | None = setting(None, Group.FLEET, "Autoscale from --decode up to this.")
+    prefill_settings: JsonObject = setting(
+        {}, Group.FLEET, "Overrides for prefill workers, of " + ", ".join(ROLE_SETTINGS) + ".")
+    decode_settings: JsonObject = setting({}, Group.FLEET, "The same for decode workers.")
     autoscale_seconds: Count = setting(
         10, Group.FLEET, "Load is averaged over this to scale up, and 6 times it to scale down.")
     watch_config: bool = setting(
@@ -305,6 +314,9 @@ class ServeConfig(GatewayConfig, EngineConfig):
     pool_nodes: Count | None = setting(
         None, Group.FLEET, "The pools have this many nodes in all: wait for them, and refuse "
         "workers that do not fit.", shown_default="any number, so workers wait for more")
+    fleet_name: str | None = setting(
+        None, Group.FLEET, "Leave the fleet running when this command ends, but for Ctrl-C. The "
+        "next with this name takes it over.", metavar="NAME")
     controller_port: Port = setting(
         0, Group.FLEET, "The controller's port, for sidecars; 0 picks a free one.")
     step_timeout_seconds: Count = setting(
@@ -346,12 +358,26 @@ class ServeConfig(GatewayConfig, EngineConfig):
             raise ConfigError("--prefix-cache-dir needs --prefix-cache-host-gib above 0")
         if self.pool_nodes and not self.pools:
             raise ConfigError("--pool-nodes needs --pools")
+        if self.fleet_name and not (self.ray_address and self.cluster_secret_file):
+            raise ConfigError("--fleet-name needs --ray-address and --cluster-secret-file")
         for role in ROLES:
+            self.for_role(role)
             if (most := self.most_workers(role)) and most < self.workers(role):
                 raise ConfigError(f"--max-{role} {most} is below --{role} {self.workers(role)}")
 
     def workers(self, role: Role) -> int:
         return 1 if (count := getattr(self, role)) is None else count
+
+    def for_role(self, role: Role) -> "ServeConfig":
+        """The settings of this role's workers."""
+        own = {k.replace("-", "_"): v for k, v in getattr(self, f"{role}_settings").items()}
+        if shared := sorted(own.keys() - ROLE_SETTINGS):
+            takes = ", ".join(ROLE_SETTINGS)
+            raise ConfigError(f"--{role}-settings takes {takes}, not {shared[0]!r}")
+        try:
+            return replace(self, prefill_settings={}, decode_settings={}, **own) if own else self
+        except ConfigError as error:
+            raise ConfigError(f"--{role}-settings: {error}") from None
 
     def layout(self, role: Role) -> Layout:
         """The parallel layout of each worker of this role."""

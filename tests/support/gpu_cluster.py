@@ -71,7 +71,7 @@ class _Host:
         config, demands, _ = place(config, node_resources())
         controller.WorkerSupervisor = self._supervisor
         template = WorkerSpec("", "decode", config, Path(), demands, ClusterCredentials())
-        self._controller = controller.Controller(template)
+        self._controller = controller.Controller(template, find_model=None)
         for role in ROLES:
             self._controller._set_size(role, config.workers(role))
         self._running = asyncio.create_task(self._controller.run())

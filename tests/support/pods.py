@@ -7,8 +7,10 @@ interpreter, and a pod's address is one of loopback's.
 import base64
 import contextlib
 import re
+import ssl
 import urllib.request
 
+from disagg.cluster.ray import cleanup
 from tests.support.hosts import QUIET_RAY, apart, running, write_program, write_quiet_ray
 from tests.support.service import alive, user_environment
 from tests.support.ssh_hosts import is_listening
@@ -22,10 +24,13 @@ class Node:
         self.stack = contextlib.ExitStack()
         write_quiet_ray(folder / "bin")
         write_program(folder / "bin/disagg", "from disagg.cli.main import main\nmain()\n")
+        self.resolve(**names)
+
+    def resolve(self, **names):
         lines = [
             f"{address} {name}\n" for name, address in {"localhost": "127.0.0.1", **names}.items()
         ]
-        (folder / "hosts").write_text("".join(lines))
+        (self.folder / "hosts").write_text("".join(lines))
 
     def start(self, name, spec, address, **added):
         return Pod(self, self.folder / name, spec, address, added)
@@ -41,6 +46,9 @@ class Node:
         files = {}
         if "configMap" in volume:
             files = self.objects["ConfigMap", volume["configMap"]["name"]]["data"]
+        if name := volume.get("secret", {}).get("secretName"):
+            keys = [item["key"] for item in volume["secret"].get("items", ())]
+            files = {k: self.secret(name, k) for k in keys or self.objects["Secret", name]["data"]}
         for source in volume.get("projected", {}).get("sources", ()):
             for item in source["secret"]["items"]:
                 files[item["path"]] = self.secret(source["secret"]["name"], item["key"])
@@ -91,8 +99,11 @@ class Pod:
             return self._execute(name, probe["exec"]["command"]) == 0
         if "tcpSocket" in probe:
             return is_listening(self.address, probe["tcpSocket"]["port"])
-        url = "http://{}:{port}{path}".format(self.address, **probe["httpGet"])
-        with contextlib.suppress(OSError), urllib.request.urlopen(url, timeout=10):
+        url = "{scheme}://{}:{port}{path}".format(
+            self.address, **{"scheme": "HTTP"} | probe["httpGet"]
+        )
+        tls = ssl._create_unverified_context()  # as the kubelet's is
+        with contextlib.suppress(OSError), urllib.request.urlopen(url, timeout=10, context=tls):
             return True
         return False
 
@@ -101,6 +112,10 @@ class Pod:
         for container in self.running.values():
             for first in alive(container.processes())[:1]:
                 first.terminate()
+
+    def kill(self):
+        for container in self.running.values():
+            cleanup.end(container.processes())
 
     def exits(self):
         seconds = self._spec["terminationGracePeriodSeconds"]

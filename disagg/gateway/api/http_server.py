@@ -13,10 +13,11 @@ from disagg.gateway.api.authentication import Authentication
 from disagg.gateway.api.body import parse_body
 from disagg.gateway.api.errors import ApiError
 from disagg.gateway.api.reading import read_request, refuse
+from disagg.gateway.api.restart import start_restart
 from disagg.gateway.api.status import Exposition, fleet_status
 from disagg.gateway.core import GatewayCore
 from disagg.gateway.routing.admission import release
-from disagg.v1.controller_pb2 import RestartRequest, ScaleRequest
+from disagg.v1.controller_pb2 import ScaleRequest
 
 MAX_WORKERS = 1024
 
@@ -59,7 +60,7 @@ def http_app(
         return web.json_response(await fleet_status(core), status=202)
 
     async def restart(request: web.Request) -> web.Response:
-        await core.fleet.command("Restart", RestartRequest())
+        await start_restart(core, request)
         return web.json_response(await fleet_status(core), status=202)
 
     @web.middleware

@@ -8,6 +8,7 @@ import grpc
 from prometheus_client import Metric, generate_latest
 
 from disagg.common.metrics import fleet_metrics
+from disagg.gateway.api.restart import rollout_status
 from disagg.gateway.api.worker_counters import WorkerCounters
 from disagg.gateway.core import GatewayCore
 from disagg.v1.controller_pb2 import WORKER_STATE_READY, Fleet, Member, WorkerState
@@ -29,6 +30,7 @@ async def fleet_status(core: GatewayCore) -> dict[str, Any]:
             "address": member.endpoint.address or None,
             "restarts": member.restarts,
             "outdated": member.outdated,
+            "generation": member.generation,
             "error": member.error or None,
         }
         counts = WorkerStatus.DESCRIPTOR.fields_by_name
@@ -40,7 +42,8 @@ async def fleet_status(core: GatewayCore) -> dict[str, Any]:
         "model": core.model_info.name,
         "workers": workers,
         "wanted": wanted,
-        "settled": current and present == Counter(wanted),
+        "settled": current and present == Counter(wanted) and len(fleet.models) < 2,
+        "rollout": rollout_status(fleet),
         "controller": {
             name: getattr(fleet.controller, name) for name in ("address", "pid", "restarts")
         },
