@@ -1,6 +1,7 @@
 """A controller and a decode worker that run no model, so that a gateway can be measured alone."""
 
 import asyncio
+import struct
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -14,9 +15,8 @@ from disagg.common.settings import GatewayConfig
 from disagg.gateway.model_info import pack_model_files
 from disagg.v1 import controller_pb2 as pb
 from disagg.v1.controller_pb2_grpc import ControllerServicer, add_ControllerServicer_to_server
-from disagg.v1.inference_pb2 import FINISH_REASON_LENGTH
+from disagg.v1.inference_pb2 import FINISH_REASON_LENGTH, PromptLogprobs
 from disagg.v1.worker_pb2 import DecodeEvent, DecodeRequest, Job
-from disagg.v1.worker_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 
 MAX_SEQS, MAX_QUEUE, STEP_SECONDS = 256, GatewayConfig().max_queue, 0.02
 TOKEN = 100  # every reply repeats it
@@ -25,7 +25,7 @@ _TEMPLATE = Path(__file__).with_name("chat_template.jinja")
 Context = grpc.aio.ServicerContext
 
 
-class ScriptedFleet(ControllerServicer, DecodeServicer):
+class ScriptedFleet(ControllerServicer):
     """The worker queues and refuses as a real one does, and gives each request a token a step."""
 
     def __init__(self, folder: Path) -> None:
@@ -59,27 +59,40 @@ async def _stream(job: Job, context: Context) -> None:
     step.token_ids.append(TOKEN)
     if job.HasField("logprobs"):
         step.logprobs.add(top_ids=range(job.logprobs), top_logprobs=[-1.1] * job.logprobs)
-    event, began, sent = _prompt_scores(job), time.monotonic(), 0
+    scores, began, sent = _prompt_scores(job), time.monotonic(), 0
     while sent < count:
         await asyncio.sleep(STEP_SECONDS)
         due = min(count, sent + 256, int((time.monotonic() - began) / STEP_SECONDS))
+        event = DecodeEvent()
         for _ in range(sent, due):
             event.MergeFrom(step)
         if (sent := due) == count:
             event.finish = FINISH_REASON_LENGTH
-        await context.write(event)
-        event = DecodeEvent()
+        await context.write(b"".join([*scores, event.SerializeToString()]))
+        scores = []
 
 
-def _prompt_scores(job: Job) -> DecodeEvent:
-    event, one = DecodeEvent(), DecodeEvent()
-    if job.HasField("prompt_logprobs") and len(job.tokens) == job.prompt_length:
-        scores, width = one.prompt_logprobs, job.prompt_logprobs
-        scores.logprobs.append(-1.1)
-        scores.top_ids.extend(range(width))
-        scores.top_logprobs.extend([-1.1] * width)
-        event.ParseFromString(one.SerializeToString() * (job.prompt_length - 1))
-    return event
+def _prompt_scores(job: Job) -> list[bytes]:
+    """The parts of a serialized DecodeEvent. With protobuf, making the largest would stall this
+    process for as long as reading it stalls the gateway, and the two pauses would add up."""
+    if not job.HasField("prompt_logprobs") or len(job.tokens) != job.prompt_length:
+        return []
+    rows, width, score = job.prompt_length - 1, job.prompt_logprobs, struct.pack("<f", -1.1)
+    ids = b"".join(map(_varint, range(width)))
+    arrays = (
+        _field(PromptLogprobs.LOGPROBS_FIELD_NUMBER, [score * rows])
+        + _field(PromptLogprobs.TOP_IDS_FIELD_NUMBER, [ids] * rows)
+        + _field(PromptLogprobs.TOP_LOGPROBS_FIELD_NUMBER, [score * width] * rows)
+    )
+    return _field(DecodeEvent.PROMPT_LOGPROBS_FIELD_NUMBER, arrays)
+
+
+def _field(number: int, parts: list[bytes]) -> list[bytes]:
+    return [_varint(number << 3 | 2), _varint(sum(map(len, parts))), *parts]
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
 
 
 def serve(folder: Path, endpoint: pb.Endpoint, secret: str, parent: Connection) -> None:
@@ -88,7 +101,9 @@ def serve(folder: Path, endpoint: pb.Endpoint, secret: str, parent: Connection) 
     async def run() -> None:
         scripted, listener = ScriptedFleet(folder), rpc.Listener.internal(credentials)
         add_ControllerServicer_to_server(scripted, listener.server)
-        add_DecodeServicer_to_server(scripted, listener.server)
+        generate = grpc.unary_stream_rpc_method_handler(scripted.Generate, DecodeRequest.FromString)
+        decode = grpc.method_handlers_generic_handler("disagg.v1.Decode", {"Generate": generate})
+        listener.server.add_generic_rpc_handlers([decode])
         endpoint.address = await listener.start("127.0.0.1")
         ready = pb.WORKER_STATE_READY
         scripted.fleet.workers.add(id="decode-0", role="decode", state=ready, endpoint=endpoint)

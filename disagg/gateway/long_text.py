@@ -7,16 +7,18 @@ import os
 import re
 import threading
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
 
 import grpc
 
 from disagg.common.rpc import CallError
 from disagg.gateway.errors import ContextLengthError
 from disagg.tokenizer.tokenizer import Piece, Tokenizer
+from disagg.tokenizer.words import WordCounter
 
 WINDOW, MAX_UNBROKEN_BYTES = 32 << 10, 1 << 20
 _OVERLAP = 256  # characters on each side of a cut, in which its tokens are checked
@@ -40,7 +42,8 @@ def encode_pieces(tokenizer: Tokenizer, pieces: Sequence[Piece], most: int) -> S
     def encode(control: bool, text: str) -> list[int]:
         return tokenizer.encode_pieces([Piece(text, control)]).ids
 
-    return _encode(tokenizer, [(text, partial(encode, control)) for text, control in pieces], most)
+    encoders = {control: partial(encode, control) for control in (False, True)}
+    return _encode(tokenizer, [(text, encoders[control]) for text, control in pieces], most)
 
 
 def encode_text(tokenizer: Tokenizer, text: str, add_special: bool, most: int) -> Sequence[int]:
@@ -76,18 +79,37 @@ def _turn_if_likely_refused(
         yield
     elif _one_likely_refusal.acquire(blocking=False):
         try:
-            least = 0
-            for text, _ in texts if estimate > _FAR_PAST * most else ():
-                for at in range(0, len(text), 8 * WINDOW):
-                    least += tokenizer.token_boundaries(text[at : at + 8 * WINDOW])
-                    if least > most:
-                        raise _past_context(least, most)
+            if estimate > _FAR_PAST * most:
+                slices = (part for text, _ in texts for part in _slices(text))
+                _check_total(map(tokenizer.token_boundaries, slices), most)
+            if tokenizer.words:
+                _check_total(_counts_by_word(texts, tokenizer.words), most)
             yield
         finally:
             _one_likely_refusal.release()
     else:
         detail = f"the prompt seems to have over {most} tokens, and another such is being counted"
         raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, detail)
+
+
+def _check_total(counts: Iterable[int], most: int) -> None:
+    for total in accumulate(counts):
+        if total > most:
+            raise _past_context(total, most)
+
+
+def _counts_by_word(texts: list[tuple[str, Encode]], words: WordCounter) -> Iterator[int]:
+    def count(encode: Encode, text: str) -> Iterator[int]:
+        return map(len, _windows(text, encode))
+
+    for encode in dict.fromkeys(encode for _, encode in texts):
+        slices = (part for text, own in texts if own is encode for part in _slices(text))
+        yield from words.counts(slices, partial(count, encode))
+
+
+def _slices(text: str) -> Iterator[str]:
+    """Parts that are short enough to scan with the GIL held."""
+    return (text[at : at + 4 * WINDOW] for at in range(0, len(text), 4 * WINDOW))
 
 
 def _estimate(texts: list[tuple[str, Encode]], length: int) -> float:

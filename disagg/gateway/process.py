@@ -8,11 +8,13 @@ import logging
 import os
 import resource
 import sys
+import time
 
 log = logging.getLogger(__name__)
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _MOST_DESCRIPTORS = 1 << 20
+_SLOW_TO_COPY, _TURN_SECONDS = 4 << 20, 0.005
 _CHECK_SECONDS, _REMINDER_SECONDS = 1, 60
 
 
@@ -28,6 +30,14 @@ def tune_process() -> None:
     sys.setswitchinterval(0.0005)
     gc.collect()
     gc.freeze()
+
+
+def yield_gil(size: int) -> None:
+    """Gives the event loop a turn, between two calls that each hold the GIL for `size` bytes.
+
+    Passing a token on takes the GIL several times, so a stream would wait for several calls."""
+    if size > _SLOW_TO_COPY:
+        time.sleep(_TURN_SECONDS)
 
 
 async def watch_descriptors() -> None:

@@ -15,6 +15,7 @@ from disagg.common import hub
 from disagg.common.errors import ModelError
 from disagg.tokenizer import tiktoken_model
 from disagg.tokenizer.control_tokens import ControlTokens, any_of, is_escaped, unescape
+from disagg.tokenizer.words import WordCounter, word_counter
 
 # A byte-level tokenizer spells a byte as itself if that prints, and else as one from U+0100 on.
 _PRINTING = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -68,6 +69,7 @@ class _EscapedEncoder:
 
 class Tokenizer:
     cuts_long_text = False  # at places of its own, which no other cuts would reproduce
+    words: WordCounter | None = None
 
     def __init__(self, file: Path) -> None:
         try:
@@ -76,6 +78,7 @@ class Tokenizer:
             raise ModelError(f"cannot read {file}: {error}") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        self.words = word_counter(self._tokenizer)
         decoder = self._tokenizer.decoder
         self._is_byte_level = decoder is not None and decoder.decode(["Ã©"]) == "é"
         added = self._tokenizer.get_added_tokens_decoder()

@@ -110,16 +110,22 @@ class WholeReply(Reservation):
         self.resize(tokens * min(request.logprobs, MAX_LOGPROBS) * _ALTERNATIVE_BYTES)
         # Serialized, a response takes tens of bytes; as an object, hundreds.
         self._serialized, self._text, self._reasoning = bytearray(), StringIO(), StringIO()
+        # Prompt logprobs come first, and can be too large to copy on the event loop.
+        self._first = GenerateResponse()
 
     async def keep(self, response: GenerateResponse) -> None:
-        self._serialized += response.SerializeToString()
+        if response.HasField("prompt_logprobs") and not self._serialized:
+            self._first = response
+        else:
+            self._serialized += response.SerializeToString()
         self._text.write(response.text)
         self._reasoning.write(response.reasoning)
-        self.resize(max(self.size, 2 * len(self._serialized)))
+        scores = 8 * len(self._first.prompt_logprobs.top_ids)  # an id and a float32 each
+        self.resize(max(self.size, scores + 2 * len(self._serialized)))
 
     def merged(self) -> GenerateResponse:
-        """The responses as one, in which calls are whole."""
-        merged = GenerateResponse.FromString(bytes(self._serialized))
+        """The responses as one, in which calls are whole. Call it once."""
+        (merged := self._first).MergeFromString(bytes(self._serialized))
         merged.text, merged.reasoning = self._text.getvalue(), self._reasoning.getvalue()
         for _, run in groupby(merged.tool_call_deltas, lambda delta: delta.index):
             deltas = list(run)

@@ -5,6 +5,8 @@ import math
 import re
 from typing import Any
 
+from disagg.gateway.process import yield_gil
+
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _LONG = 1 << 20
 
@@ -14,16 +16,19 @@ def loads(text: str) -> Any:
     NaN, numbers that overflow, lone surrogates, and nesting deeper than the stack."""
     # The parser holds the GIL except where it calls Python, which a long list of numbers must.
     integer = (lambda digits: int(digits)) if len(text) > _LONG else None
+    yield_gil(len(text))
     try:
         value = json.loads(
             text, parse_constant=_finite, parse_float=_finite, parse_int=integer, strict=False
         )
+        yield_gil(len(text))
         if _SURROGATE.search(text) and _SURROGATE.search(text.replace("\\\\", "")):
             dumps(value).encode()
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     except UnicodeError:
         raise ValueError("it has half of a surrogate pair") from None
+    yield_gil(len(text))
     return value
 
 

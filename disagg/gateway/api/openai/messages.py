@@ -8,6 +8,7 @@ from disagg.gateway.api.body import Items
 from disagg.gateway.api.content import STRING_OR_PARTS, Part, text_of
 from disagg.gateway.api.tolerance import Tolerant, Unsupported
 from disagg.gateway.chat import json_text
+from disagg.gateway.process import yield_gil
 from disagg.v1 import inference_pb2 as pb
 
 
@@ -83,11 +84,14 @@ class Message(Tolerant):
     def to_proto(self) -> pb.ChatMessage:
         parts = self.content or ()
         thoughts = (part.reasoning() for part in parts if part.is_reasoning())
-        return pb.ChatMessage(
+        content = text_of(part for part in parts if not part.is_reasoning())
+        message = pb.ChatMessage(
             role=self.role,
             name=self.name,
-            content=text_of(part for part in parts if not part.is_reasoning()),
+            content=content,
             reasoning=self.reasoning_content or self.reasoning or "".join(thoughts),
             tool_calls=map(Tool.call, self.tool_calls),
             tool_call_id=self.tool_call_id,
         )
+        yield_gil(len(content))
+        return message

@@ -21,6 +21,7 @@ from disagg.gateway.api.openai.messages import Message, Tool
 from disagg.gateway.api.openai.structured_outputs import StructuredOutputs
 from disagg.gateway.api.tolerance import Tolerant, Unsupported
 from disagg.gateway.chat import json_text
+from disagg.gateway.process import yield_gil
 from disagg.gateway.validation import MAX_BIASES
 from disagg.v1 import inference_pb2 as pb
 
@@ -179,6 +180,7 @@ class BaseRequest(ModelRequest, extra="allow"):
         max_tokens = self.max_completion_tokens or self.max_tokens
         shared, prompts = self._shared(1 if max_tokens == 0 else max_tokens), list(self._prompts())
         sizes = [prompt.ByteSize() + shared.ByteSize() for prompt in prompts]
+        yield_gil(sum(sizes))
         count = len(prompts) * self.n
         if count > MAX_CHOICES or (count > 1 and sum(sizes) * self.n > MAX_TOTAL_BYTES):
             limit = f"{MAX_CHOICES} choices and {MAX_TOTAL_BYTES >> 20} MiB"
@@ -191,6 +193,7 @@ class BaseRequest(ModelRequest, extra="allow"):
                 choice.MergeFrom(prompt)
                 if self.seed is not None:
                     choice.sampling.seed = (self.seed + index) % (1 << 64)
+        yield_gil(sum(sizes))
         params = self.PARAMS | (structured_outputs.PARAMS if self.structured_outputs else {})
         usage, echo = self.stream_options.include_usage, getattr(self, "echo", False)
         return Batch(choices, sizes, self.n, self.stream, usage, echo, max_tokens == 0, params)
