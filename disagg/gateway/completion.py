@@ -3,6 +3,7 @@
 import time
 
 from disagg.common.metrics import GatewayMetrics
+from disagg.gateway import tracing
 from disagg.gateway.chat.reply_parser import ReplyParser
 from disagg.gateway.chat.reply_text import ReplyText
 from disagg.tokenizer.tokenizer import Tokenizer
@@ -24,11 +25,13 @@ class Completion:
         parser: ReplyParser | None = None,
     ) -> None:
         self.job, self.usage = job, pb.Usage(prompt_tokens=job.prompt_length)
-        self._metrics, self._arrived = metrics, arrived
+        self._metrics, self.arrived = metrics, arrived
         stops, self._stop_tokens = request.stopping.stop, set(job.stop_tokens)
         self._text = tokenizer and ReplyText(tokenizer, job.tokens, stops, parser)
         self._seconds = {"tokenize": tokenize_seconds, "prefill": 0.0, "transfer": 0.0}
         self._first_token_at = self._last_token_at = 0.0
+        self.finish: pb.FinishReason | None = None
+        tracing.follow(self)
 
     def accept(self, event: DecodeEvent) -> pb.GenerateResponse:
         if not self.usage.completion_tokens:
@@ -70,6 +73,18 @@ class Completion:
     def count_migration(self) -> None:
         self.usage.migrations += 1
         self._metrics.migrations.inc()
+        tracing.add_event("worker lost")
+
+    def stage_seconds(self) -> dict[str, float]:
+        """The time so far. Workers time prefill and transfer; queue is the rest of the time to
+        first token, and decode the rest of the time after it, so the stages add up."""
+        now, seconds = time.perf_counter(), dict(self._seconds)
+        first_token_at = self._first_token_at or now
+        before, after = first_token_at - self.arrived - seconds["tokenize"], now - first_token_at
+        seconds["prefill"] = min(seconds["prefill"], before)
+        seconds["transfer"] = min(seconds["transfer"], after)
+        seconds |= {"queue": before - seconds["prefill"], "decode": after - seconds["transfer"]}
+        return seconds
 
     def due_finish(self) -> pb.FinishReason | None:
         """The finish reason if the last token has arrived: a worker may die before it sends one."""
@@ -85,7 +100,7 @@ class Completion:
             return
         gaps = count
         if not self.usage.completion_tokens:
-            self._metrics.first_token.observe(now - self._arrived)
+            self._metrics.first_token.observe(now - self.arrived)
             self._first_token_at = self._last_token_at = now
             gaps -= 1
         for _ in range(gaps):
@@ -96,17 +111,10 @@ class Completion:
         self._metrics.generated_tokens.inc(count)
 
     def _finish(self, reason: pb.FinishReason) -> pb.Finish:
-        """Records the stage times. Workers time prefill and transfer; queue is the rest of the
-        time to first token, and decode the rest of the time after it, so the stages add up."""
-        now, seconds, metrics = time.perf_counter(), self._seconds, self._metrics
-        before = self._first_token_at - self._arrived - seconds["tokenize"]
-        after = now - self._first_token_at
-        seconds["prefill"] = min(seconds["prefill"], before)
-        seconds["transfer"] = min(seconds["transfer"], after)
-        seconds |= {"queue": before - seconds["prefill"], "decode": after - seconds["transfer"]}
+        self.finish, seconds, metrics = reason, self.stage_seconds(), self._metrics
         for stage, value in seconds.items():
             metrics.stages.labels(stage).observe(value)
-        metrics.request.observe(now - self._arrived)
+        metrics.request.observe(sum(seconds.values()))
         cached = self.usage.cached_tokens
         source = "transferred" if self.usage.transferred_tokens else "local"
         metrics.prompt_tokens.labels(source).inc(self.usage.prompt_tokens - cached)

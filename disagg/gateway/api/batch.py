@@ -7,6 +7,7 @@ from io import StringIO
 from itertools import groupby
 
 from disagg.common.rpc import CallError
+from disagg.gateway import tracing
 from disagg.gateway.api.errors import ApiError
 from disagg.gateway.core import GatewayCore
 from disagg.gateway.routing.admission import REQUEST_BYTES, Reservation
@@ -56,7 +57,10 @@ class BatchRunner:
 
             own_send = send_when_accepted if accepted else send
             try:
-                return await self._core.generate(request, size, own_send, partial(accept, index))
+                with tracing.generate_span(request):
+                    return await self._core.generate(
+                        request, size, own_send, partial(accept, index)
+                    )
             except BaseException:
                 failed.append(index)
                 raise

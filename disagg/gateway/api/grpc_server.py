@@ -9,6 +9,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from disagg.common import rpc
+from disagg.gateway import tracing
 from disagg.gateway.api.authentication import Authentication
 from disagg.gateway.core import GatewayCore
 from disagg.gateway.request_size import Counts
@@ -53,10 +54,19 @@ class GrpcServer:
     async def Generate(self, _: object, context: grpc.aio.ServicerContext) -> None:
         async with rpc.aborting(context):
             try:
-                await self._core.generate(*await self._request(context), context.write)
+                await self._generate(context)
             except rpc.CallError as error:
                 release(error)
                 raise
+
+    async def _generate(self, context: grpc.aio.ServicerContext) -> None:
+        method, headers = f"{SERVICE}/Generate", dict(context.invocation_metadata() or ())
+        with tracing.server_span(
+            method, headers, {"rpc.system.name": "grpc", "rpc.method": method}
+        ):
+            request, size = await self._request(context)
+            with tracing.generate_span(request):
+                await self._core.generate(request, size, context.write)
 
     async def _request(self, context: grpc.aio.ServicerContext) -> tuple[pb.GenerateRequest, int]:
         message = await self._read(context)

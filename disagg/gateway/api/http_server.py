@@ -1,5 +1,6 @@
 """The HTTP application: health, status, metrics and admin routes, authentication and errors."""
 
+import asyncio
 from collections.abc import Callable
 
 import grpc
@@ -9,9 +10,11 @@ from pydantic import BaseModel, Field
 
 from disagg import __version__
 from disagg.common.rpc import CallError
+from disagg.gateway import tracing
 from disagg.gateway.api.authentication import Authentication
 from disagg.gateway.api.body import parse_body
 from disagg.gateway.api.errors import ApiError
+from disagg.gateway.api.load_gauges import LoadGauges
 from disagg.gateway.api.reading import read_request, refuse
 from disagg.gateway.api.restart import start_restart
 from disagg.gateway.api.status import Exposition, fleet_status
@@ -36,7 +39,7 @@ class ScaleBody(BaseModel, strict=True, extra="forbid"):
 def http_app(
     core: GatewayCore, auth: Authentication, is_ready: Callable[[], bool]
 ) -> web.Application:
-    exposition = Exposition(core)
+    exposition, load = Exposition(core), LoadGauges(core)
 
     async def health(request: web.Request) -> web.Response:
         return web.Response(text="alive\n")
@@ -53,7 +56,8 @@ def http_app(
         return web.json_response({"version": __version__})
 
     async def metrics(request: web.Request) -> web.Response:
-        return web.Response(body=await exposition.text(), headers=_PROMETHEUS_HEADERS)
+        texts = await asyncio.gather(exposition.text(), load.text())
+        return web.Response(body=b"".join(texts), headers=_PROMETHEUS_HEADERS)
 
     async def scale(request: web.Request) -> web.Response:
         await core.fleet.command("Scale", await read_request(core, request, _scale_request))
@@ -91,12 +95,29 @@ def http_app(
     app = web.Application(
         middlewares=[authenticate_and_report], client_max_size=core.admission.max_request_bytes
     )
+    if tracing.provider():
+        app.middlewares.insert(0, _trace)
     app.on_response_prepare.append(auth.browsers.add_headers)
     app.add_routes(
         web.get(f"/{route.__name__}", route) for route in (health, ready, status, version, metrics)
     )
     app.add_routes(web.post(f"/{route.__name__}", route) for route in (scale, restart))
     return app
+
+
+@web.middleware
+async def _trace(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Gives each POST a span. Probes and scrapes get none."""
+    if request.method != "POST" or not (resource := request.match_info.route.resource):
+        return await handler(request)
+    attributes = {"http.request.method": "POST", "http.route": resource.canonical}
+    with tracing.server_span(f"POST {resource.canonical}", request.headers, attributes) as span:
+        assert span
+        response = await handler(request)
+        span.set_attribute("http.response.status_code", response.status)
+        if response.status >= 500:
+            tracing.set_error(span, str(response.status))
+        return response
 
 
 def _check_key(request: web.Request, auth: Authentication) -> None:

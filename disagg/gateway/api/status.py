@@ -20,7 +20,7 @@ TIMEOUT_SECONDS = 2.0
 
 async def fleet_status(core: GatewayCore) -> dict[str, Any]:
     fleet, workers = core.fleet.latest, []
-    for member, status in await _ask_workers(core, fleet, "GetStatus", GetStatusRequest()):
+    for member, status in await ask_workers(core, fleet, "GetStatus", GetStatusRequest()):
         entry = {
             "id": member.id,
             "role": member.role,
@@ -76,7 +76,7 @@ class Exposition:
 
     async def _scrape_fleet(self) -> list[Metric]:
         fleet = self._core.fleet.latest
-        answers = await _ask_workers(self._core, fleet, "GetMetrics", GetMetricsRequest())
+        answers = await ask_workers(self._core, fleet, "GetMetrics", GetMetricsRequest())
         states = [(member.role, _state(member, answer)) for member, answer in answers]
         families = fleet_metrics(states, {role: size.wanted for role, size in fleet.pools.items()})
         self._totals = {m.id: self._totals.get(m.id) or WorkerCounters() for m in fleet.workers}
@@ -89,7 +89,7 @@ class Exposition:
 
 async def requests_are_open(core: GatewayCore) -> bool:
     """Whether any worker has an unfinished request, from any gateway."""
-    answers = await _ask_workers(core, core.fleet.latest, "GetStatus", GetStatusRequest())
+    answers = await ask_workers(core, core.fleet.latest, "GetStatus", GetStatusRequest())
     return any(status and status.requests_open for _, status in answers)
 
 
@@ -98,7 +98,7 @@ def _state(member: Member, answer: Any) -> str:
     return "unreachable" if state == "ready" and answer is None else state
 
 
-async def _ask_workers(
+async def ask_workers(
     core: GatewayCore, fleet: Fleet, method: str, request: Any
 ) -> list[tuple[Member, Any]]:
     """Calls `method` on every worker. A worker that does not respond is paired with None."""
