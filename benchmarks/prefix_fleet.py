@@ -1,33 +1,56 @@
-"""Counts what small fleets compute under agent traces and bursts. It runs on a CPU, in one process.
+"""Counts what small fleets compute under agent traces and bursts. It runs in one process.
 
 python benchmarks/prefix_fleet.py MODEL TRACE WORKLOAD ...
 
-tiers     replays TRACE with a cache a quarter of its conversations, with and without the host tier
+tiers     replays TRACE with the host tier, without it, and with an unlimited cache. Conversations
+          start together, and the cache is a quarter of the size that they would reach together.
+steady    the same, but as many stay open throughout, and the cache is a quarter of their mean size
 gateways  replays it on four decode workers, through one gateway and then through two
 burst     sends ten times what the cache holds at once
 equal     sends sixteen equal prompts at once
+
+Fleets run on the CPU. With --colocated, the first two use one engine, on a GPU if there is one.
 """
 
 import argparse
 import asyncio
+import contextlib
 import math
 import random
 import sys
-from collections.abc import Sequence
-from itertools import islice
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from functools import cache
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any
+from statistics import mean
+from typing import Any, NamedTuple
+
+import numpy as np
 
 sys.path[0] = str(Path(__file__).parents[1])  # as a script, it would not find its own package
 
-from disagg.bench.backends import GrpcBackend, Reply
+from benchmarks.engine_backend import EngineBackend, with_less_cache
+from disagg.bench.backends import Backend, GrpcBackend, Reply
+from disagg.bench.load import Timing
 from disagg.bench.replay import Replay, TraceLoad
 from disagg.bench.summary import Targets, summarise
-from disagg.bench.trace import read_trace
+from disagg.bench.trace import Conversation, Turn, read_trace
 from disagg.client import AsyncClient
+from disagg.common.settings import EngineConfig
+from disagg.engine.engine import Engine
+from disagg.engine.startup.builder import start_engine
 from tests.oracle.tiny_models import prompt
-from tests.support.engines import before_forward
+from tests.support.engines import before_forward, count
 from tests.support.fleet import local_fleet
+
+Trace = list[Conversation]
+
+
+class Cache(NamedTuple):
+    tokens: int
+    snapshots: int
+    host_tier: bool
 
 
 class AnyGateway(GrpcBackend):
@@ -45,51 +68,169 @@ class AnyGateway(GrpcBackend):
         )
 
 
-def live_tokens(args: argparse.Namespace) -> int:
+def turns_of(args: argparse.Namespace) -> list[list[Turn]]:
+    return [list(islice(c.turns(), args.turns)) for c in read_trace(args.trace)]
+
+
+def scaled(args: argparse.Namespace, tokens: float) -> int:
+    return math.ceil(tokens * args.block_tokens / read_trace(args.trace, 1)[0].block_size)
+
+
+def peak_tokens(args: argparse.Namespace) -> int:
     """The sum of each conversation's longest prompt."""
-    return sum(
-        max(turn.input_tokens for turn in islice(c.turns(), args.turns))
-        * args.block_tokens
-        // c.block_size
-        for c in read_trace(args.trace)
-    )
+    return scaled(args, sum(max(turn.input_tokens for turn in turns) for turns in turns_of(args)))
 
 
-async def replay(args: argparse.Namespace, clients: Sequence[AsyncClient]) -> dict[str, Any]:
+def equal_shares(args: argparse.Namespace) -> tuple[Trace, Trace]:
+    """The trace's requests in order, cut into an equal share for each of as many clients as it has
+    conversations. Returns the request before each share that starts mid-way, and the shares."""
+    conversations, size = turns_of(args), read_trace(args.trace, 1)[0].block_size
+    pairs = [pair for turns in conversations for pair in pairwise([None, *turns])]
+    cuts = [n * len(pairs) // len(conversations) for n in range(len(conversations) + 1)]
+    warm_up, shares = [], []
+    for n, (start, end) in enumerate(pairwise(cuts)):
+        # Its own block ids, or one share of a conversation would warm the cache for another.
+        earlier, *turns = (
+            turn and turn._replace(blocks=turn.blocks + np.uint64(n))
+            for turn in (pairs[start][0], *(turn for _, turn in pairs[start:end]))
+        )
+        if earlier:
+            warm_up.append(Conversation(None, size, [earlier._replace(output_tokens=1)]))
+        shares.append(Conversation(None, size, [turn for turn in turns if turn]))
+    return warm_up, shares
+
+
+async def replay(
+    args: argparse.Namespace, backend: Backend, trace: Trace, turns: int | None = None
+) -> dict[str, Any]:
     """Every conversation is open at once, with no pauses."""
-    backend = AnyGateway(clients)
-    how = Replay(turns=args.turns, block_tokens=args.block_tokens, speedup=math.inf)
-    load = TraceLoad(backend, await backend.model(), read_trace(args.trace), how)
-    figures = summarise(*await load.run(lambda count: None), Targets(math.inf, math.inf))
+    how = Replay(
+        turns=turns, block_tokens=args.block_tokens, speedup=math.inf, page_size=args.page_size
+    )
+    load = TraceLoad(backend, await backend.model(), trace, how)
+    timings, seconds = await load.run(lambda count: None)
+    figures = summarise(timings, seconds, Targets(math.inf, math.inf)) | load.figures()
     assert not figures["errors"], figures["errors"]
-    return figures | load.figures()
+    assert not figures["too_long"], f"{figures['too_long']} requests do not fit the model"
+    return figures | {"seconds": seconds, "live_tokens": live_tokens(timings)}
 
 
-def show(name: str, figures: dict[str, Any]) -> None:
-    ratio = figures["computed_tokens"] / figures["unlimited_cache_computed_tokens"]
-    print(
+def live_tokens(timings: Sequence[Timing]) -> float:
+    """The prompts of all open requests together, as a mean over the requests' last tokens."""
+    ends = [timing.arrivals[-1] for timing in timings]
+    spans = list(zip(timings, ends, strict=True))
+    return mean(sum(t.prompt_tokens for t, end in spans if t.sent <= now <= end) for now in ends)
+
+
+def show(name: str, figures: dict[str, Any], unlimited_computed: int | None = None) -> None:
+    line = (
         f"{name}: {figures['completed']} requests, {figures['requests_per_s']:.2f} a second; hit "
         f"rate {figures['cached_tokens'] / figures['prompt_tokens']:.1%}; computed "
-        f"{figures['computed_tokens']} tokens, {ratio:.3f} times an unlimited cache's",
-        flush=True,
+        f"{figures['computed_tokens']} tokens"
     )
+    if unlimited_computed:
+        line += (
+            f", {figures['computed_tokens'] / unlimited_computed:.3f} times an unlimited cache's"
+        )
+    print(line, flush=True)
+
+
+@cache
+def whole_engine(model: Path, **settings: Any) -> Engine:
+    config = EngineConfig(str(model), **settings)
+    began, (engine, _) = time.perf_counter(), start_engine(config, model)
+    print(f"started on {engine.runner.model.device} in {time.perf_counter() - began:.1f} s")
+    return engine
+
+
+def unlimited(args: argparse.Namespace) -> Cache:
+    """Large enough that nothing is evicted which a conversation would use again."""
+    return Cache(2 * peak_tokens(args), 8 * len(turns_of(args)), False)
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    args: argparse.Namespace, sizes: Cache
+) -> AsyncIterator[tuple[Backend, Mapping[str, Engine]]]:
+    """A backend with an empty cache, and its engines by name."""
+    conversations = turns_of(args)
+    first = unlimited(args) if args.colocated else sizes
+    settings = dict(
+        cache_tokens=first.tokens, state_checkpoints=first.snapshots, page_size=args.page_size,
+        max_seqs=2 * len(conversations),  # with sub-agents
+        prefix_cache_host_gib=args.host_gib * (args.colocated or sizes.host_tier),
+    )  # fmt: skip
+    if args.colocated:
+        longest = max(t.input_tokens + t.output_tokens for turns in conversations for t in turns)
+        whole = whole_engine(args.model, max_model_len=scaled(args, longest) + 2, **settings)
+        engine = with_less_cache(whole, *sizes)
+        yield EngineBackend(engine), {"the engine": engine}
+        engine.settle()
+        return
+    async with local_fleet(args.model, **settings) as fleet:
+        yield GrpcBackend(fleet.client), {f"{w} worker": fleet.engine(w) for w in fleet.workers}
+
+
+def steps_of(engines: Mapping[str, Engine]) -> dict[str, tuple[float, float]]:
+    """The number and the seconds of each kind of step so far."""
+    return {
+        f"{phase} steps of {name}": (
+            count(engine, "step_seconds_count", phase=phase),
+            count(engine, "step_seconds_sum", phase=phase),
+        )
+        for name, engine in engines.items()
+        for phase in ("prefill", "decode")
+    }
+
+
+async def compare(
+    args: argparse.Namespace, tokens: int, warm_up: Trace, trace: Trace, turns: int | None
+) -> None:
+    snapshots, rates = len(trace) // 2, []  # a conversation needs two
+    print(f"a cache of {tokens} tokens")
+    for name, sizes in {
+        "without tiers": Cache(tokens, snapshots, False),
+        "with the host tier": Cache(tokens, snapshots, True),
+        "unlimited": unlimited(args),
+    }.items():
+        async with serving(args, sizes) as (backend, engines):
+            if warm_up:
+                await replay(args, backend, warm_up)
+            before, cpu = steps_of(engines), time.process_time()
+            figures = await replay(args, backend, trace, turns)
+            cpu = time.process_time() - cpu
+        show(name, figures, None if warm_up else figures["unlimited_cache_computed_tokens"])
+        rates.append(figures["requests_per_s"])
+        live = figures["live_tokens"] / sizes.tokens
+        print(
+            f"  {rates[-1] / rates[0]:.2f} times the rate without; {figures['seconds']:.1f} s, and "
+            f"{cpu:.1f} s of CPU time; live prompts are {live:.1f} times the cache"
+        )
+        for kind, (steps, seconds) in steps_of(engines).items():
+            if steps := steps - before[kind][0]:
+                print(f"  {steps:.0f} {kind}: {seconds - before[kind][1]:.1f} s", flush=True)
 
 
 async def tiers(args: argparse.Namespace) -> None:
-    sizes = dict(cache_tokens=live_tokens(args) // 4, state_checkpoints=12)
-    print(f"a cache of {sizes['cache_tokens']} tokens")
-    for name, gib in (("with the host tier", None), ("without", 0)):
-        async with local_fleet(args.model, prefix_cache_host_gib=gib, **sizes) as fleet:
-            show(name, await replay(args, [fleet.client]))
+    await compare(args, peak_tokens(args) // 4, [], read_trace(args.trace), args.turns)
+
+
+async def steady(args: argparse.Namespace) -> None:
+    warm_up, shares = equal_shares(args)
+    live = sum(mean(turn.input_tokens for turn in share.turns()) for share in shares)
+    await compare(args, scaled(args, live) // 4, warm_up, shares, None)
 
 
 async def gateways(args: argparse.Namespace) -> None:
-    for count in (1, 2):
-        async with local_fleet(args.model, False, cache_tokens=live_tokens(args) // 4) as fleet:
+    for gateways in (1, 2):
+        sizes = dict(cache_tokens=peak_tokens(args) // 4, page_size=args.page_size)
+        async with local_fleet(args.model, False, **sizes) as fleet:
             for number in range(3):
                 await fleet.start(f"decode-{number}")
-            others = [(await fleet.add_gateway())[1] for _ in range(count - 1)]
-            show(f"{count} of them", await replay(args, [fleet.client, *others]))
+            others = [(await fleet.add_gateway())[1] for _ in range(gateways - 1)]
+            backend = AnyGateway([fleet.client, *others])
+            figures = await replay(args, backend, read_trace(args.trace), args.turns)
+            show(f"{gateways} of them", figures, figures["unlimited_cache_computed_tokens"])
 
 
 async def burst(args: argparse.Namespace) -> None:
@@ -116,15 +257,18 @@ async def equal(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    workloads = {each.__name__: each for each in (tiers, gateways, burst, equal)}
+    workloads = {each.__name__: each for each in (tiers, steady, gateways, burst, equal)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("model", type=Path, help="the folder of a tiny model")
+    parser.add_argument("model", type=Path, help="the folder of a model: a tiny one, on a CPU")
     parser.add_argument("trace", type=Path, help="a folder of conversations")
     parser.add_argument("workloads", nargs="+", choices=workloads)
     parser.add_argument("--block-tokens", type=int, default=1, help="for each block of the trace")
     parser.add_argument("--turns", type=int, help="the most requests of a conversation")
+    parser.add_argument("--colocated", action="store_true", help="one engine, with no gateway")
+    parser.add_argument("--page-size", type=int, default=16)
+    parser.add_argument("--host-gib", type=float, default=1, help="of the host tier")
     args = parser.parse_args()
     for name in args.workloads:
         print(f"# {name}")
