@@ -40,7 +40,6 @@ from disagg.client import AsyncClient
 from disagg.common.settings import EngineConfig
 from disagg.engine.engine import Engine
 from disagg.engine.startup.builder import start_engine
-from tests.oracle.tiny_models import prompt
 from tests.support.engines import before_forward, count
 from tests.support.fleet import local_fleet
 
@@ -231,6 +230,10 @@ async def gateways(args: argparse.Namespace) -> None:
             backend = AnyGateway([fleet.client, *others])
             figures = await replay(args, backend, read_trace(args.trace), args.turns)
             show(f"{gateways} of them", figures, figures["unlimited_cache_computed_tokens"])
+
+
+def prompt(length: int, seed: int = 0) -> list[int]:
+    return random.Random(seed).choices(range(256), k=length)
 
 
 async def burst(args: argparse.Namespace) -> None:

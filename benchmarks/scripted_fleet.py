@@ -101,6 +101,7 @@ def serve(folder: Path, endpoint: pb.Endpoint, secret: str, parent: Connection) 
     async def run() -> None:
         scripted, listener = ScriptedFleet(folder), rpc.Listener.internal(credentials)
         add_ControllerServicer_to_server(scripted, listener.server)
+        generate: grpc.RpcMethodHandler[DecodeRequest, bytes]
         generate = grpc.unary_stream_rpc_method_handler(scripted.Generate, DecodeRequest.FromString)
         decode = grpc.method_handlers_generic_handler("disagg.v1.Decode", {"Generate": generate})
         listener.server.add_generic_rpc_handlers([decode])
