@@ -176,7 +176,11 @@ async def test_a_grpc_call_is_traced_through_a_failover_and_a_cancellation(folde
         while await call.read() is not grpc.aio.EOF:
             pass
         events = (await collector.trace(3))["generate"].events
-        assert [event.name for event in events].count("worker lost") == 1
+        assert [event.name for event in events] == ["routed", "worker lost", "routed"]
+        assert [attributes(e)["disagg.decode_worker"] for e in events[::2]] == [
+            "decode",
+            "decode-2",
+        ]
     assert attributes(collector.received.resource_spans[0].resource)["service.name"] == "ours"
 
 

@@ -10,6 +10,7 @@ import grpc
 
 from disagg.common import rpc
 from disagg.common.logs import fields
+from disagg.gateway import tracing
 from disagg.gateway.completion import Completion
 from disagg.gateway.routing.admission import Admission
 from disagg.gateway.routing.prefix_router import NOTHING_CACHED
@@ -120,6 +121,8 @@ class FailoverStream:
         relayed = first and completion.usage.completion_tokens + 1 == completion.job.max_tokens
         keeper = prefillers[0] if relayed else decoder
         del request  # a copy of the prompt
+        offered = {"disagg.prefill_worker": prefillers[0].id} if prefillers else {}
+        tracing.add_event("routed", {"disagg.decode_worker": decoder.id, **offered})
         router.load.update({decoder.id: 1, **prompt_load})
         try:
             if rpc.ACCEPTED in await call.initial_metadata():
