@@ -54,8 +54,8 @@ async def pull(
                 receiver.fetch(None)
             await on_first_token(event.first_token, manifest.cached_tokens)
             for receiver in receivers:
-                while not await receiver.settled(errors.STALL_SECONDS / 6):
-                    await call.write(PrefillRequest())
+                while not await receiver.settled(errors.STALL_SECONDS / 30):
+                    await call.keep_open()
         if time.monotonic() - began > _SLOWEST_CLOCK * event.first_token.held_seconds:
             await call.finish()
     finally:
@@ -106,13 +106,12 @@ async def _receivers(
 ) -> AsyncIterator[list[Receiver | RankReceiver]]:
     """One for each rank of this group. On exit none of them writes any more."""
     async with AsyncExitStack() as stack:
-        own = receiving(senders, address, manifest, location, on_moved)
-        receivers: list[Receiver | RankReceiver] = [await stack.enter_async_context(own)]
         start = ReceiveStart(address=address, manifest=manifest, **location._asdict())
-        for other in rank_receivers(start, on_moved):
+        others = rank_receivers(start, on_moved)  # first, so that all ranks connect at once
+        for other in others:
             stack.push_async_callback(other.close)
-            receivers.append(other)
-        yield receivers
+        own = receiving(senders, address, manifest, location, on_moved)
+        yield [await stack.enter_async_context(own), *others]
 
 
 class _Call:
@@ -125,6 +124,13 @@ class _Call:
         async with _translating():
             with suppress(asyncio.InvalidStateError):  # it has ended, and the next read says how
                 await self._call.write(request)
+
+    async def keep_open(self) -> None:
+        """Tells the sender that the copies go on. If it is lost, there is no point in them."""
+        if self._call.done():
+            await self._read()
+            raise TransferError("refused", "the sender let go of the KV cache")
+        await self.write(PrefillRequest())
 
     async def is_taken(self) -> bool:
         """Whether the sender has queued the request. If not, the next read says why."""

@@ -11,9 +11,12 @@ import grpc
 from disagg.common import rpc
 from disagg.common.credentials import ClusterCredentials
 from disagg.kv_transfer.copier import Copier
+from disagg.kv_transfer.errors import TransferError
 from disagg.kv_transfer.transports.base import Source
 from disagg.kv_transfer.transports.grpc_transport import GrpcSource
 from disagg.kv_transfer.transports.ipc_transport import IpcSource, boot_id
+from disagg.kv_transfer.transports.nixl_devices import Devices
+from disagg.kv_transfer.transports.nixl_transport import NixlSource
 from disagg.v1.worker_pb2 import GetStatusRequest, Pool
 from disagg.v1.worker_pb2_grpc import WorkerStub
 
@@ -23,8 +26,13 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Sender:
     source: asyncio.Task[Source]
+    watch: asyncio.Task[None] = field(init=False)
     users: int = 0
     unused: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def broken(self) -> bool:
+        return self.source.done() and self.source.result().broken
 
 
 class Senders:
@@ -34,16 +42,19 @@ class Senders:
         self.shard, self.copier, self._credentials = shard, copier, credentials
         self.channels = rpc.Channels(credentials)
         self._may_map, self._closed = may_map, asyncio.Event()
+        self.nixl_devices: Devices | None = None  # set once the rank listens, if it uses NIXL
         self._known: dict[bytes, _Sender] = {}
         self._watches: set[asyncio.Task[None]] = set()
 
     @contextlib.asynccontextmanager
     async def source(self, address: str, pool: Pool, nbytes: int) -> AsyncIterator[Source]:
         """The transport to a cache pool of `nbytes` on the worker at `address`, or on this one."""
+        if pool.id in self._known and self._known[pool.id].broken:
+            self._known.pop(pool.id).watch.cancel()
         if pool.id not in self._known:
             opening = asyncio.create_task(asyncio.to_thread(self._open, pool, nbytes, not address))
-            self._known[pool.id] = _Sender(opening)
-            watch = asyncio.create_task(self._keep(address, pool.id))
+            new = self._known[pool.id] = _Sender(opening)
+            new.watch = watch = asyncio.create_task(self._keep(address, pool.id, new))
             self._watches.add(watch)
             watch.add_done_callback(self._watches.discard)
         sender = self._known[pool.id]
@@ -67,10 +78,17 @@ class Senders:
             try:
                 return IpcSource(pool, nbytes, self.copier)
             except (ImportError, OSError) as error:
-                log.warning("cannot map the pool at %s, so it takes gRPC: %s", pool.address, error)
+                log.warning("cannot map the pool at %s: %s", pool.address, error)
+        if self.nixl_devices and pool.HasField("nixl"):
+            try:
+                return NixlSource(pool, self.nixl_devices, self.copier)
+            except (ImportError, OSError, TransferError) as error:
+                log.warning("the pool at %s takes gRPC, since NIXL failed: %s", pool.address, error)
+        elif self.nixl_devices:
+            log.info("the pool at %s takes gRPC, since it does not offer NIXL", pool.address)
         return GrpcSource(pool, self._credentials)
 
-    async def _keep(self, address: str, pool_id: bytes) -> None:
+    async def _keep(self, address: str, pool_id: bytes, sender: _Sender) -> None:
         """Closes the transport when its worker dies, since the replacement needs the memory."""
         try:
             if not address:
@@ -83,6 +101,7 @@ class Senders:
                         heartbeat.cancel()
                         break
         finally:
-            sender = self._known.pop(pool_id)
+            if self._known.get(pool_id) is sender:
+                del self._known[pool_id]
             await sender.unused.wait()
             await asyncio.to_thread((await sender.source).close)

@@ -203,7 +203,7 @@ class ManifestPart(_message.Message):
     def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., row_bytes: _Optional[int] = ...) -> None: ...
 
 class Pool(_message.Message):
-    __slots__ = ("id", "pages", "states", "address", "boot_id", "file", "cuda", "shard", "shards", "first_layer", "end_layer", "host_offset", "host_part")
+    __slots__ = ("id", "pages", "states", "address", "boot_id", "file", "cuda", "shard", "shards", "first_layer", "end_layer", "host_offset", "host_part", "nixl")
     ID_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     STATES_FIELD_NUMBER: _ClassVar[int]
@@ -217,6 +217,7 @@ class Pool(_message.Message):
     END_LAYER_FIELD_NUMBER: _ClassVar[int]
     HOST_OFFSET_FIELD_NUMBER: _ClassVar[int]
     HOST_PART_FIELD_NUMBER: _ClassVar[int]
+    NIXL_FIELD_NUMBER: _ClassVar[int]
     id: bytes
     pages: int
     states: int
@@ -230,7 +231,18 @@ class Pool(_message.Message):
     end_layer: int
     host_offset: int
     host_part: int
-    def __init__(self, id: _Optional[bytes] = ..., pages: _Optional[int] = ..., states: _Optional[int] = ..., address: _Optional[str] = ..., boot_id: _Optional[str] = ..., file: _Optional[_Union[MemoryFile, _Mapping]] = ..., cuda: _Optional[_Union[CudaIpc, _Mapping]] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., host_offset: _Optional[int] = ..., host_part: _Optional[int] = ...) -> None: ...
+    nixl: NixlMemory
+    def __init__(self, id: _Optional[bytes] = ..., pages: _Optional[int] = ..., states: _Optional[int] = ..., address: _Optional[str] = ..., boot_id: _Optional[str] = ..., file: _Optional[_Union[MemoryFile, _Mapping]] = ..., cuda: _Optional[_Union[CudaIpc, _Mapping]] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., first_layer: _Optional[int] = ..., end_layer: _Optional[int] = ..., host_offset: _Optional[int] = ..., host_part: _Optional[int] = ..., nixl: _Optional[_Union[NixlMemory, _Mapping]] = ...) -> None: ...
+
+class NixlMemory(_message.Message):
+    __slots__ = ("metadata", "address", "on_gpu")
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    ON_GPU_FIELD_NUMBER: _ClassVar[int]
+    metadata: bytes
+    address: int
+    on_gpu: bool
+    def __init__(self, metadata: _Optional[bytes] = ..., address: _Optional[int] = ..., on_gpu: _Optional[bool] = ...) -> None: ...
 
 class MemoryFile(_message.Message):
     __slots__ = ("pid", "descriptor")

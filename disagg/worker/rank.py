@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from disagg.common import rpc
 from disagg.common.credentials import ClusterCredentials
-from disagg.common.errors import ModelError
+from disagg.common.errors import ConfigError, ModelError
 from disagg.common.settings import EngineConfig, Role
 from disagg.distributed.process_group import Rendezvous
 from disagg.engine.engine import Engine
@@ -19,6 +19,8 @@ from disagg.kv_transfer.fingerprint import fingerprint
 from disagg.kv_transfer.senders import Senders
 from disagg.kv_transfer.transports.grpc_transport import READ, SERVER_THREADS, MemoryService
 from disagg.kv_transfer.transports.ipc_transport import Export
+from disagg.kv_transfer.transports.nixl_devices import INSTALL, is_installed
+from disagg.kv_transfer.transports.nixl_transport import NixlEnd
 from disagg.v1.worker_pb2 import Pool
 
 
@@ -29,6 +31,7 @@ class Rank(NamedTuple):
     senders: Senders
     pool: Pool | None  # if other ranks read from it, and the server that they read from
     memory: rpc.ThreadedListener | None
+    nixl: NixlEnd
 
     async def introduce(self, address: str) -> list[tuple[str, int]]:
         """Every rank's address and process id. It is a collective of the whole worker."""
@@ -39,13 +42,15 @@ class Rank(NamedTuple):
             raise ModelError("the ranks of one worker have loaded different checkpoints")
         return [(address, pid) for address, pid, _ in ranks]
 
-    def listen(self, host: str) -> None:
+    async def listen(self, host: str) -> None:
+        self.senders.nixl_devices = await asyncio.to_thread(self.nixl.start, host, self.pool)
         if self.pool and self.memory:
             self.pool.address = self.memory.start(host)
 
     async def stop(self) -> None:
         if self.memory:
             await self.memory.stop()
+        await asyncio.to_thread(self.nixl.stop)
         await self.senders.close()
 
 
@@ -58,13 +63,15 @@ def load_rank(
     **options: Any,
 ) -> Rank:
     """Loads a rank, blocking. With a rendezvous, it waits for the worker's other ranks."""
-    maps, export = config.kv_transport == "auto", None
+    maps, nixl, export = config.kv_transport == "auto", config.kv_transport == "nixl", None
+    if nixl and not is_installed():
+        raise ConfigError(f"--kv-transport nixl needs NIXL on every node: {INSTALL}")
     if role == "prefill":
-        export = Export(mappable=maps)
+        export = Export(maps, nixl)
     elif rendezvous and rendezvous.layout.tensor > 1:  # its siblings read replicated pages from it
-        export = Export(mappable=not config.host_cache_gib)
+        export = Export(not config.host_cache_gib)
     elif not config.no_prefix_cache:  # its peers read cached prefixes
-        export = Export(mappable=maps and not config.host_cache_gib)
+        export = Export(maps and not config.host_cache_gib, nixl)
     options |= dict(
         decodes=role == "decode", allocate=export.allocate if export else private_memory
     )
@@ -72,9 +79,10 @@ def load_rank(
     cache, shard = engine.runner.cache, loaded.model.ranks.rank
     copier, identity = Copier(cache), fingerprint(loaded, cache.layout.whole)
     senders = Senders(copier, credentials, maps, shard)
+    nixl_end = NixlEnd(config.kv_transport, credentials.tls is not None, cache.memory)
     if not export:
-        return Rank(role, engine, identity, senders, None, None)
+        return Rank(role, engine, identity, senders, None, None, nixl_end)
     export.describe(cache, shard)
     read = MemoryService(copier, export.pool.id).read
     memory = rpc.ThreadedListener(credentials, READ, read, SERVER_THREADS)
-    return Rank(role, engine, identity, senders, export.pool, memory)
+    return Rank(role, engine, identity, senders, export.pool, memory, nixl_end)

@@ -82,7 +82,7 @@ class Worker:
 
     async def listen(self, host: str, port: int = 0) -> Endpoint:
         """Starts serving. Every rank of the worker must be listening before a request is sent."""
-        self.rank.listen(host)
+        await self.rank.listen(host)
         self._rank_clients.pools += filter(None, [self.rank.pool])
         address, group_addresses = await self._listener.start(host, port), list[str]()
         self._address = address

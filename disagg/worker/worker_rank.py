@@ -26,7 +26,7 @@ class WorkerRank(StepThread):
         super().__init__(steps, cpu_threads)
 
     async def listen(self, host: str) -> None:
-        self.rank.listen(host)
+        await self.rank.listen(host)
         await self.rank.introduce(await self._listener.start(host))
 
     async def stop(self) -> None:

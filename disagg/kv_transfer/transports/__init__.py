@@ -1,1 +1,1 @@
-"""KV transfer transports: gRPC between hosts, shared memory and CUDA IPC within one."""
+"""KV transfer transports: gRPC and NIXL between hosts, shared memory and CUDA IPC within one."""

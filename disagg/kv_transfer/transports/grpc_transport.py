@@ -72,7 +72,7 @@ class MemoryService:
 class GrpcSource:
     transport: Transport = "grpc"
     # Two reads a connection, so that it carries one while the other is scattered.
-    lanes, by_layer = 2 * CONNECTIONS, True
+    lanes, by_layer, broken = 2 * CONNECTIONS, True, False
 
     def __init__(self, pool: Pool, credentials: ClusterCredentials) -> None:
         self.threads, self._pool_id = ThreadPoolExecutor(self.lanes, "lane"), pool.id

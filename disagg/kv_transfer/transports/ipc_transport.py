@@ -42,11 +42,12 @@ def boot_id() -> str:
 class Export:
     """Makes the sender's KV cache readable by peers: over gRPC, and by IPC if `mappable`."""
 
-    def __init__(self, mappable: bool) -> None:
+    def __init__(self, mappable: bool, for_nixl: bool = False) -> None:
         self.pool, self._mappable = Pool(id=secrets.token_bytes(16)), mappable
+        self._for_nixl = for_nixl  # RDMA too needs GPU memory that is one plain allocation
 
     def allocate(self, nbytes: int, device: torch.device) -> Tensor:
-        if device.type == "cuda" and self._mappable and not torch.version.hip:
+        if device.type == "cuda" and (self._mappable or self._for_nixl) and not torch.version.hip:
             with contextlib.suppress(ImportError):  # `describe` warns
                 from disagg.kv_transfer.transports import cuda_ipc
 
@@ -82,7 +83,7 @@ class Export:
 class IpcSource:
     """A peer's KV cache, mapped into this process. Raises OSError if it cannot be."""
 
-    lanes, by_layer = 1, False
+    lanes, by_layer, broken = 1, False, False
 
     def __init__(self, pool: Pool, nbytes: int, copier: Copier) -> None:
         kind = pool.WhichOneof("handle")
