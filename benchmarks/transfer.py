@@ -45,8 +45,9 @@ from disagg.kv_transfer.receiver import Receiver
 from disagg.kv_transfer.transports import grpc_transport
 from disagg.kv_transfer.transports.base import Source
 from disagg.kv_transfer.transports.ipc_transport import Export, IpcSource, boot_id
-from disagg.kv_transfer.transports.nixl_devices import devices_for, is_installed
-from disagg.kv_transfer.transports.nixl_transport import NixlEnd, NixlSource
+from disagg.kv_transfer.transports.nixl_devices import is_installed
+from disagg.kv_transfer.transports.nixl_reads import ReadSource
+from disagg.kv_transfer.transports.nixl_transport import Nixl
 from disagg.v1.worker_pb2 import Pool
 
 REPEATS, SECRET_VARIABLE = 9, "TRANSFER_SECRET"
@@ -91,12 +92,13 @@ def send(plan: Plan, rank: int, host: str, secret: str, parent: Connection) -> N
     export = Export(mappable=True)
     cache = filled(plan, rank, export.allocate)
     export.describe(cache)
-    service = grpc_transport.MemoryService(Copier(cache), export.pool.id)
+    copier, keys = Copier(cache), ClusterCredentials(secret)
+    nixl = Nixl("nixl" if is_installed() else "grpc", copier, keys)
+    service = grpc_transport.MemoryService(copier, export.pool.id, nixl.write)
     listener = rpc.ThreadedListener(
-        ClusterCredentials(secret), grpc_transport.READ, service.read, grpc_transport.SERVER_THREADS
+        keys, grpc_transport.READ, service.read, grpc_transport.SERVER_THREADS
     )
     export.pool.address = listener.start(host)
-    nixl = NixlEnd("nixl" if is_installed() else "grpc", False, cache.memory)
     nixl.start(host, export.pool)
     tune_process()
     parent.send_bytes(export.pool.SerializeToString())
@@ -138,8 +140,12 @@ async def seconds(source: Source, copier: Copier, pool: Pool, ends: list[CacheLo
 def sources(pool: Pool, copier: Copier, host: str, secret: str) -> Iterator[tuple[str, Source]]:
     yield "grpc", grpc_transport.GrpcSource(pool, ClusterCredentials(secret))
     if pool.HasField("nixl") and is_installed():
-        devices = devices_for(host)
-        yield f"nixl on {','.join(devices.names)}", NixlSource(pool, devices, copier)
+        nixl = Nixl("nixl", copier, ClusterCredentials(secret))
+        nixl.start(host, None)
+        assert nixl.devices
+        source = nixl.open(pool)
+        way = "shared memory" if isinstance(source, ReadSource) else "TCP"
+        yield f"nixl by {'RDMA' if nixl.devices.rdma else way}", source
     if pool.boot_id == boot_id():
         mapped = IpcSource(pool, copier.cache.map.nbytes, copier)
         yield mapped.transport, mapped

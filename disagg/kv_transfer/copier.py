@@ -22,6 +22,11 @@ class Copier:
         self._stream = torch.cuda.Stream(priority=-1) if cache.device.type == "cuda" else None
         self.gather(np.array([0]), np.array([16]))  # compiles the kernel
 
+    @property
+    def reaches_any_memory(self) -> bool:
+        """A CPU does. Of the host's memory, a GPU reaches only what is pinned."""
+        return self._stream is None
+
     def staging(self) -> Tensor:
         """A pinned staging buffer, from PyTorch's caching allocator."""
         return torch.empty(STAGING_BYTES, dtype=torch.uint8, pin_memory=self._stream is not None)
@@ -32,6 +37,9 @@ class Copier:
         runs = Runs.packed(offsets, sizes)
         self._copy(runs, self._base if base is None else base, staged.data_ptr())
         return staged.numpy()[: sizes.sum()]
+
+    def gather_into(self, runs: Runs, target: int) -> None:
+        self._copy(runs, self._base, target)
 
     def scatter(self, runs: Runs, source: int) -> None:
         self._copy(runs, source, self._base)

@@ -15,8 +15,7 @@ from disagg.kv_transfer.errors import TransferError
 from disagg.kv_transfer.transports.base import Source
 from disagg.kv_transfer.transports.grpc_transport import GrpcSource
 from disagg.kv_transfer.transports.ipc_transport import IpcSource, boot_id
-from disagg.kv_transfer.transports.nixl_devices import Devices
-from disagg.kv_transfer.transports.nixl_transport import NixlSource
+from disagg.kv_transfer.transports.nixl_transport import Nixl
 from disagg.v1.worker_pb2 import GetStatusRequest, Pool
 from disagg.v1.worker_pb2_grpc import WorkerStub
 
@@ -37,12 +36,11 @@ class _Sender:
 
 class Senders:
     def __init__(
-        self, copier: Copier, credentials: ClusterCredentials, may_map: bool, shard: int
+        self, copier: Copier, credentials: ClusterCredentials, may_map: bool, shard: int, nixl: Nixl
     ) -> None:
         self.shard, self.copier, self._credentials = shard, copier, credentials
         self.channels = rpc.Channels(credentials)
-        self._may_map, self._closed = may_map, asyncio.Event()
-        self.nixl_devices: Devices | None = None  # set once the rank listens, if it uses NIXL
+        self._may_map, self._nixl, self._closed = may_map, nixl, asyncio.Event()
         self._known: dict[bytes, _Sender] = {}
         self._watches: set[asyncio.Task[None]] = set()
 
@@ -79,12 +77,12 @@ class Senders:
                 return IpcSource(pool, nbytes, self.copier)
             except (ImportError, OSError) as error:
                 log.warning("cannot map the pool at %s: %s", pool.address, error)
-        if self.nixl_devices and pool.HasField("nixl"):
+        if self._nixl.devices and pool.HasField("nixl"):
             try:
-                return NixlSource(pool, self.nixl_devices, self.copier)
-            except (ImportError, OSError, TransferError) as error:
+                return self._nixl.open(pool)
+            except TransferError as error:
                 log.warning("the pool at %s takes gRPC, since NIXL failed: %s", pool.address, error)
-        elif self.nixl_devices:
+        elif self._nixl.devices:
             log.info("the pool at %s takes gRPC, since it does not offer NIXL", pool.address)
         return GrpcSource(pool, self._credentials)
 

@@ -283,14 +283,16 @@ class FirstToken(_message.Message):
     def __init__(self, id: _Optional[int] = ..., logprobs: _Optional[_Union[_inference_pb2.TokenLogprobs, _Mapping]] = ..., prefill_seconds: _Optional[float] = ..., held_seconds: _Optional[float] = ..., prompt_logprobs: _Optional[_Union[_inference_pb2.PromptLogprobs, _Mapping]] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
-    __slots__ = ("pool_id", "offsets", "sizes")
+    __slots__ = ("pool_id", "offsets", "sizes", "into")
     POOL_ID_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
+    INTO_FIELD_NUMBER: _ClassVar[int]
     pool_id: bytes
     offsets: bytes
     sizes: bytes
-    def __init__(self, pool_id: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., sizes: _Optional[bytes] = ...) -> None: ...
+    into: NixlMemory
+    def __init__(self, pool_id: _Optional[bytes] = ..., offsets: _Optional[bytes] = ..., sizes: _Optional[bytes] = ..., into: _Optional[_Union[NixlMemory, _Mapping]] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("payload", "checksum")

@@ -20,7 +20,7 @@ from disagg.kv_transfer.senders import Senders
 from disagg.kv_transfer.transports.grpc_transport import READ, SERVER_THREADS, MemoryService
 from disagg.kv_transfer.transports.ipc_transport import Export
 from disagg.kv_transfer.transports.nixl_devices import INSTALL, is_installed
-from disagg.kv_transfer.transports.nixl_transport import NixlEnd
+from disagg.kv_transfer.transports.nixl_transport import Nixl
 from disagg.v1.worker_pb2 import Pool
 
 
@@ -31,7 +31,7 @@ class Rank(NamedTuple):
     senders: Senders
     pool: Pool | None  # if other ranks read from it, and the server that they read from
     memory: rpc.ThreadedListener | None
-    nixl: NixlEnd
+    nixl: Nixl
 
     async def introduce(self, address: str) -> list[tuple[str, int]]:
         """Every rank's address and process id. It is a collective of the whole worker."""
@@ -43,7 +43,7 @@ class Rank(NamedTuple):
         return [(address, pid) for address, pid, _ in ranks]
 
     async def listen(self, host: str) -> None:
-        self.senders.nixl_devices = await asyncio.to_thread(self.nixl.start, host, self.pool)
+        await asyncio.to_thread(self.nixl.start, host, self.pool)
         if self.pool and self.memory:
             self.pool.address = self.memory.start(host)
 
@@ -63,26 +63,26 @@ def load_rank(
     **options: Any,
 ) -> Rank:
     """Loads a rank, blocking. With a rendezvous, it waits for the worker's other ranks."""
-    maps, nixl, export = config.kv_transport == "auto", config.kv_transport == "nixl", None
-    if nixl and not is_installed():
+    maps, for_nixl, export = config.kv_transport == "auto", config.kv_transport == "nixl", None
+    if for_nixl and not is_installed():
         raise ConfigError(f"--kv-transport nixl needs NIXL on every node: {INSTALL}")
     if role == "prefill":
-        export = Export(maps, nixl)
+        export = Export(maps, for_nixl)
     elif rendezvous and rendezvous.layout.tensor > 1:  # its siblings read replicated pages from it
         export = Export(not config.host_cache_gib)
     elif not config.no_prefix_cache:  # its peers read cached prefixes
-        export = Export(maps and not config.host_cache_gib, nixl)
+        export = Export(maps and not config.host_cache_gib, for_nixl)
     options |= dict(
         decodes=role == "decode", allocate=export.allocate if export else private_memory
     )
     engine, loaded = start_engine(config, folder, rendezvous=rendezvous, **options)
     cache, shard = engine.runner.cache, loaded.model.ranks.rank
     copier, identity = Copier(cache), fingerprint(loaded, cache.layout.whole)
-    senders = Senders(copier, credentials, maps, shard)
-    nixl_end = NixlEnd(config.kv_transport, credentials.tls is not None, cache.memory)
+    nixl = Nixl(config.kv_transport, copier, credentials)
+    senders = Senders(copier, credentials, maps, shard, nixl)
     if not export:
-        return Rank(role, engine, identity, senders, None, None, nixl_end)
+        return Rank(role, engine, identity, senders, None, None, nixl)
     export.describe(cache, shard)
-    read = MemoryService(copier, export.pool.id).read
+    read = MemoryService(copier, export.pool.id, nixl.write).read
     memory = rpc.ThreadedListener(credentials, READ, read, SERVER_THREADS)
-    return Rank(role, engine, identity, senders, export.pool, memory, nixl_end)
+    return Rank(role, engine, identity, senders, export.pool, memory, nixl)

@@ -11,7 +11,7 @@ import torch
 from disagg.kv_cache.parts import CacheLayout, CachePart
 from disagg.kv_cache.pools import CachePools
 from disagg.kv_transfer import copier, errors, receiver
-from disagg.kv_transfer.transports import grpc_transport, ipc_transport
+from disagg.kv_transfer.transports import grpc_transport, ipc_transport, nixl_reads
 from disagg.worker import prefill
 from disagg_kernels.copy import Runs
 from tests.oracle.tiny_models import prompt
@@ -62,7 +62,7 @@ async def test_a_copy_made_after_the_sender_let_go_is_not_used(
         return copy
 
     monkeypatch.setattr(receiver.Receiver, "settled", silent)
-    for source in (grpc_transport.GrpcSource, ipc_transport.IpcSource):
+    for source in (grpc_transport.GrpcSource, ipc_transport.IpcSource, nixl_reads.ReadSource):
         monkeypatch.setattr(source, "copy", late(source.copy))
     async with local_fleet(folder, kv_transport=transport) as fleet:
         monkeypatch.setattr(errors, "STALL_SECONDS", 1.0)
@@ -90,10 +90,11 @@ async def test_a_quick_copy_needs_no_word_from_a_sender_that_keeps_its_promise(
         thread.remove(held)
 
 
+@pytest.mark.parametrize("transport", ["auto", "nixl"])
 @on_a_loop
-async def test_cancelling_a_stalled_transfer_frees_both_sides(folder):
+async def test_cancelling_a_stalled_transfer_frees_both_sides(folder, transport):
     reached, resume = asyncio.Event(), threading.Event()
-    async with local_fleet(folder, chunk_size=20) as fleet:
+    async with local_fleet(folder, chunk_size=20, kv_transport=transport) as fleet:
         # The prefill worker stays busy with it, as it would with a long prompt.
         runner = fleet.engine("prefill").runner
         before_forward(runner, lambda plan: not plan[0].cached or resume.wait(20) or 1 / 0)
@@ -162,9 +163,12 @@ async def test_pages_are_not_freed_under_a_running_copy(folder, check, transport
         await assert_next_request_waits(fleet, check, copying, finish)
 
 
+@pytest.mark.parametrize("transport", ["auto", "nixl"])
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 @on_a_loop
-async def test_a_restart_on_the_same_address_mid_transfer(folder, check, role, monkeypatch):
+async def test_a_restart_on_the_same_address_mid_transfer(
+    folder, check, role, transport, monkeypatch
+):
     reached, release = asyncio.Event(), asyncio.Event()
 
     async def tamper(events):
@@ -175,7 +179,7 @@ async def test_a_restart_on_the_same_address_mid_transfer(folder, check, role, m
 
     monkeypatch.setattr(prefill, "HELD_SECONDS", 0)
     restarted = False
-    async with local_fleet(folder) as fleet:
+    async with local_fleet(folder, kv_transport=transport) as fleet:
         await fleet.intercept(tamper)
         call = asyncio.create_task(check(fleet, transferred=role == "decode"))
         await reached.wait()

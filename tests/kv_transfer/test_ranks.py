@@ -28,7 +28,8 @@ async def check(fleet, tokens=PROMPT, **options):
 
 @pytest.mark.parametrize(("prefill", "decode"), [(2, 2), (1, 2), (2, 1)])
 @pytest.mark.parametrize(
-    ("family", "transport"), [("glm5_next", "grpc"), ("llama", "auto"), ("deepseek_v32", "auto")]
+    ("family", "transport"),
+    [("glm5_next", "grpc"), ("llama", "auto"), ("deepseek_v32", "auto"), ("llama", "nixl")],
 )
 @on_a_loop
 async def test_each_byte_crosses_once_and_the_output_is_transformers(
@@ -40,8 +41,28 @@ async def test_each_byte_crosses_once_and_the_output_is_transformers(
         done = await asyncio.gather(*(check(fleet, tokens) for tokens in prompts))
         assert [completion.usage.transferred_tokens for completion in done] == [71, 1, 32]
         whole = fleet.engine("decode").runner.model.cache_layout(16, whole=True)
-        moved = fleet.moved("grpc") + fleet.moved("shm")
+        moved = fleet.moved(transport.replace("auto", "shm"))
         assert moved == (5 + 1 + 2) * whole.page_bytes + 3 * whole.slot_bytes
+
+
+@on_a_loop
+async def test_every_rank_moves_its_share_at_once(checkpoint):
+    """Each of the sender's ranks answers its first read only when the other has one too."""
+    together = threading.Barrier(2)
+
+    def waiting(first):
+        def tamper(frames):
+            if first.acquire(False):
+                together.wait(20)
+            return frames
+
+        return tamper
+
+    async with local_fleet(checkpoint("llama"), tensor_parallel=2, kv_transport="grpc") as fleet:
+        for rank in range(2):
+            fleet.intercept_frames(waiting(threading.Lock()), rank)
+        assert (await check(fleet)).usage.transferred_tokens == 71
+        assert not together.broken
 
 
 @on_a_loop

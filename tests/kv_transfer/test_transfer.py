@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from disagg.kv_transfer.copier import Copier
 from disagg.kv_transfer.transports import grpc_transport
 from disagg.worker import prefill
 from tests.oracle.tiny_models import prompt
@@ -13,19 +14,25 @@ from tests.support.fleet import GREEDY, on_a_loop, until
 from tests.support.kv_transfer import PROMPT, TRANSPORTS, holding_frames, local_fleet
 
 
-@pytest.mark.parametrize("transport", ["grpc", "auto", "cut"])
+@pytest.mark.parametrize("transport", ["grpc", "auto", "nixl", "cut", "cut and staged"])
 @on_a_loop
 async def test_no_part_is_left_behind(folder, check, device, transport, monkeypatch):
-    if transport == "cut":
+    staged = transport.endswith("staged")  # as on a GPU
+    if transport.startswith("cut"):
         monkeypatch.setattr(grpc_transport, "FRAME_BYTES", 700)
         monkeypatch.setattr(grpc_transport, "STAGING_BYTES", 2100)
+        transport = "grpc"
+    if transport == "nixl":
+        pytest.importorskip("nixl")
+    if staged:
+        monkeypatch.setattr(Copier, "reaches_any_memory", False)
     settings = dict(chunk_size=19, device=device.type, decode=dict(cache_tokens=999, max_seqs=5))
-    settings["kv_transport"] = transport.replace("cut", "grpc")
+    settings["kv_transport"] = transport
     async with local_fleet(folder, **settings) as fleet:
         await asyncio.gather(*(check(fleet, tokens=prompt(n)) for n in (71, 1, 32, 18)))
         layout = fleet.engine("decode").runner.cache.layout
         # CUDA does not let a process map its own memory.
-        used = "shm" if (transport, device.type) == ("auto", "cpu") else "grpc"
+        used = transport.replace("auto", "shm" if device.type == "cpu" else "grpc")
         assert fleet.moved(used) == (5 + 1 + 2 + 2) * layout.page_bytes + 4 * layout.slot_bytes
 
 
@@ -37,15 +44,17 @@ async def test_pages_leave_while_later_chunks_are_computed(folder, check, transp
         before_forward(runner, lambda plan: not plan[0].cached or moving.wait(20) or 1 / 0)
         call = asyncio.create_task(check(fleet))
         two_pages = 2 * runner.cache.layout.page_bytes
-        await until(lambda: fleet.moved("grpc") + fleet.moved("shm") == two_pages)
+        await until(lambda: fleet.moved(transport.replace("auto", "shm")) == two_pages)
         moving.set()
         await call
 
 
+@pytest.mark.parametrize("transport", ["grpc", "nixl"])
 @on_a_loop
-async def test_the_last_chunk_leaves_layer_by_layer(folder, check, device, monkeypatch):
+async def test_the_last_chunk_leaves_layer_by_layer(folder, check, device, transport, monkeypatch):
+    pytest.importorskip(transport)
     monkeypatch.setattr(prefill, "ANNOUNCED_BYTES", 1)
-    async with local_fleet(folder, kv_transport="grpc", device=device.type) as fleet:
+    async with local_fleet(folder, kv_transport=transport, device=device.type) as fleet:
         runner, moving = fleet.engine("prefill").runner, threading.Event()
         others = runner.model.blocks[:-1]
         after_read(runner, lambda plan, tokens: tokens if moving.wait(20) else 1 / 0)
@@ -56,7 +65,7 @@ async def test_the_last_chunk_leaves_layer_by_layer(folder, check, device, monke
             for layer in part.layers
             if layer < len(others)
         )
-        await until(lambda: fleet.moved("grpc") == earlier)
+        await until(lambda: fleet.moved(transport) == earlier)
         moving.set()
         await call
 

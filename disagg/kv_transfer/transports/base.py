@@ -4,6 +4,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
+import numpy as np
+
 from disagg.common.metrics import Transport
 from disagg.kv_transfer.copier import WriteGuard
 from disagg_kernels.copy import Runs
@@ -24,3 +26,9 @@ class Source(Protocol):
 
     def close(self) -> None:
         """Closes the transport, blocking. Every WriteGuard of its copies is already closed."""
+
+
+def divide(runs: Runs, costs: np.ndarray, step: int) -> list[Runs]:
+    """Begins another copy each time the runs' `costs` have added up to a multiple of `step`."""
+    cuts = np.flatnonzero(np.diff((costs.cumsum() - costs) // step)) + 1
+    return [Runs(*share) for share in zip(*(np.split(x, cuts) for x in runs), strict=True)]

@@ -2,6 +2,7 @@
 protobuf would copy the payload twice at each end while holding the GIL."""
 
 import ctypes
+from collections.abc import Callable
 
 import numpy as np
 import xxhash
@@ -24,13 +25,14 @@ def read_seed(request: bytes) -> int:
     return xxhash.xxh3_64_intdigest(request) >> 1
 
 
-def encode_frame(payload: np.ndarray, seed: int) -> bytes:
-    frame = _blank_bytes(None, _HEAD_BYTES + len(payload) + _TAIL_BYTES)
+def encode_frame(size: int, fill: Callable[[int], object], seed: int) -> bytes:
+    """`fill` writes the payload's `size` bytes at the address that it is given."""
+    frame = _blank_bytes(None, _HEAD_BYTES + size + _TAIL_BYTES)
     start = np.frombuffer(frame, np.uint8).ctypes.data + _HEAD_BYTES
-    ctypes.memmove(start - _HEAD_BYTES, _head(len(payload)), _HEAD_BYTES)
-    ctypes.memmove(start, payload.ctypes.data, len(payload))
+    ctypes.memmove(start - _HEAD_BYTES, _head(size), _HEAD_BYTES)
+    fill(start)
     tail = _tail(memoryview(frame)[_HEAD_BYTES:-_TAIL_BYTES], seed)
-    ctypes.memmove(start + len(payload), tail, _TAIL_BYTES)
+    ctypes.memmove(start + size, tail, _TAIL_BYTES)
     return frame
 
 
