@@ -120,7 +120,9 @@ def _start_node(host: int, folder: Path) -> subprocess.Popen[bytes]:
         mount += " && mount -t tmpfs none /run/ray"
         command = ["ip", "netns", "exec", f"host{host}", "bash", "-c", f"{mount} && {script}"]
     with (folder / f"node{host}.log").open("w") as log:
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        return subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
 
 
 def _is_listening(address: str) -> bool:
