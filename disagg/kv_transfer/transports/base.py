@@ -16,7 +16,10 @@ class Source(Protocol):
     threads: ThreadPoolExecutor  # for what `begin` leaves
     lanes: int  # copies that one KV transfer may run at once
     by_layer: bool  # whether it is slow enough to be worth starting during the last chunk
-    broken: bool  # it can copy nothing more, so the next KV transfer must open another
+
+    @property
+    def broken(self) -> bool:
+        """Whether it can copy nothing more, so that the next KV transfer must open another."""
 
     def split(self, runs: Runs) -> list[Runs]:
         """Divides byte ranges into copies."""

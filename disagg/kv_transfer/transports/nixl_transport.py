@@ -67,5 +67,7 @@ class Nixl:
         self._writers.write(offsets, sizes, into)
 
     def stop(self) -> None:
-        for opened in filter(None, (self._agent, self._writers)):
-            opened.close()
+        if self._agent:
+            self._agent.close()
+        if self._writers:
+            self._writers.close()
