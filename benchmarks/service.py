@@ -21,6 +21,7 @@ PATIENCE_SECONDS = 300
 class Service:
     def __init__(self, pid: int, grpc_address: str, http: aiohttp.ClientSession) -> None:
         self.process, self.grpc_address, self._http = psutil.Process(pid), grpc_address, http
+        self.root = self.process  # the workers and Ray descend from it
 
     async def status(self) -> Status:
         async with self._http.get("/status") as response:
@@ -56,7 +57,7 @@ class Service:
 
     def own(self, pid: int) -> psutil.Process | None:
         """Only a process that this service started is ever signalled."""
-        return next((p for p in self.process.children(recursive=True) if p.pid == pid), None)
+        return next((p for p in self.root.children(recursive=True) if p.pid == pid), None)
 
     async def memory_mib(self) -> dict[str, float]:
         """Resident memory of each kind of process, with every worker up."""
@@ -66,7 +67,7 @@ class Service:
         }
         kinds |= {status["controller"]["pid"]: "controller", self.process.pid: "gateway"}
         memory = dict.fromkeys(("gateway", "controller", "workers", "ray"), 0.0)
-        for process in (self.process, *self.process.children(recursive=True)):
+        for process in {self.process, *self.root.children(recursive=True)}:
             with contextlib.suppress(psutil.NoSuchProcess):
                 # Ray keeps a varying number of spare processes for new actors.
                 if process.pid in kinds or not process.name().startswith("ray::IDLE"):

@@ -59,6 +59,6 @@ RUN apt-get update && apt-get install -y --no-install-recommends libibverbs1 ibv
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 RUN pip install torch
-ARG EXTRAS=nixl
+ARG EXTRAS=nixl,otel
 RUN --mount=from=source,target=/source pip install "/source[$EXTRAS]"
 USER 1000

@@ -14,7 +14,7 @@ WORKER_STATES = ("starting", "ready", "draining", "failed", "unreachable")
 ROW_SOURCES = ("device", "host")
 TIERS = ("device", "host", "disk")
 MISS_REASONS = ("new", "evicted", "no_snapshot", "slower", "damaged", "logprobs")
-Transport = Literal["grpc", "shm", "cuda_ipc"]
+Transport = Literal["grpc", "shm", "cuda_ipc", "nixl"]
 TransferFailure = Literal["corrupt", "mismatch", "refused", "stalled", "unreachable"]
 
 M = TypeVar("M", bound=Counter | Gauge | Histogram)

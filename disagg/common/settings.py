@@ -164,9 +164,9 @@ class EngineConfig(_SharedConfig):
     prefix_cache_disk_gib: Annotated[float, Field(gt=0, le=1 << 20)] = setting(
         64.0, Group.KV_CACHE, "The most that each rank keeps in --prefix-cache-dir.",
         metavar="GIB", expected="a number above 0")
-    kv_transport: Literal["auto", "grpc"] = setting(
+    kv_transport: Literal["auto", "grpc", "nixl"] = setting(
         "auto", Group.KV_CACHE, "The KV transfer's transport; auto uses shared memory or CUDA IPC "
-        "on one host, and gRPC otherwise.")
+        "on one host, NIXL between hosts that have RDMA and no mutual TLS, and gRPC otherwise.")
 
     chunk_size: Tokens = setting(
         None, Group.SCHEDULING, "Chunked prefill: the most prompt tokens in one step.",

@@ -77,7 +77,8 @@ def test_the_table_needs_no_model(device):
     result = verify("--kernels", "--device", device.type)
     assert result.exit_code == 0, result.output
     listed = {line.split()[1] for line in result.stdout.splitlines() if line[:2] in ("ok", "- ")}
-    assert listed - {"copy"} == OPERATIONS
+    unused = {name for name in OPERATIONS if name.startswith("gemv") and obstacle("hopper", device)}
+    assert listed - {"copy"} == set(OPERATIONS) - unused
 
 
 def test_kernels_still_takes_a_backend(monkeypatch, tmp_path):

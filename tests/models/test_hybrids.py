@@ -24,7 +24,7 @@ from tests.support.verifying import verify
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5", "bailing_hybrid"])
 def test_the_draft_layer_matches_an_uncached_forward(drafting, family, device):
     engine = make_engine(drafting(family), speculative_tokens=3, chunk_size=15, device=device.type)
-    engine.runner.forward_pass._graphs = None  # which would hide the logits
+    engine.runner.forward_pass._graphs.clear()  # which would hide the logits
     assert_drafts_match(engine, oracle_of(drafting(family)))
 
 

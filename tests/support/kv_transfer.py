@@ -11,7 +11,7 @@ from tests.support.fleet import GREEDY, until
 
 # Past top-k and a chunk, and no multiple of the page or of the indexer's pool.
 PROMPT = prompt(71)
-TRANSPORTS = pytest.mark.parametrize("transport", ["grpc", "auto"])
+TRANSPORTS = pytest.mark.parametrize("transport", ["grpc", "auto", "nixl"])
 
 # So that every request moves its whole prompt.
 local_fleet = partial(fleets.local_fleet, no_prefix_cache=True)

@@ -214,8 +214,9 @@ async def _progress_of(actor: Any, name: str) -> float:
     restarts = None
     while True:
         # Ray fails a call that finds the actor restarting. Its own retries would each be logged.
-        with contextlib.suppress(ray.exceptions.ActorUnavailableError):
-            return await actor.progress.remote()
+        # An answer that a partition swallowed never comes, and only another call shows that.
+        with contextlib.suppress(ray.exceptions.ActorUnavailableError, TimeoutError):
+            return await asyncio.wait_for(actor.progress.remote(), RECONNECT_SECONDS)
         restarts = restarts_of(actor) if restarts is None else restarts
         if restarts_of(actor) - restarts >= CRASH_LOOP_RESTARTS:
             raise _CannotServe(
