@@ -12,7 +12,7 @@ from disagg.common import hub
 from disagg.common.errors import ConfigError
 from disagg.models.footprint import outline_model
 from disagg_kernels import backends
-from disagg_kernels.backends import Kernels
+from disagg_kernels.backends import Kernels, obstacle
 from disagg_kernels.checks import check_binding, check_kernels, difference, probe
 from disagg_kernels.norm import triton as triton_norm
 from tests.oracle import kimi_k3, quantized_models
