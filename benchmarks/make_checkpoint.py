@@ -77,7 +77,7 @@ _LING: dict[str, Any] = dict(
     first_k_dense_replace=1, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=512,
     max_position_embeddings=131072, num_nextn_predict_layers=0,
 )  # fmt: skip
-_QWEN: dict[str, Any] = dict(
+QWEN_27B: dict[str, Any] = dict(
     _BF16, model_type="qwen3_5_text", vocab_size=248320, hidden_size=5120, intermediate_size=17408,
     num_hidden_layers=64, full_attention_interval=4, num_attention_heads=24, num_key_value_heads=4,
     head_dim=256, linear_num_key_heads=16, linear_num_value_heads=48, linear_key_head_dim=128,
@@ -92,9 +92,9 @@ def write(name: str, folder: Path, **changes: Any) -> None:
         with mock.patch.object(make_slice, "tensor_shapes", lambda *_: _llama_shapes(config)):
             make_slice.make("glm-slice", folder, fp8="channel")
     elif name in ("ling-tiny", "qwen-27b"):
-        base, shapes_of = (_LING, _ling_shapes) if name == "ling-tiny" else (_QWEN, _qwen_shapes)
+        base, shapes_of = (_LING, _ling_shapes) if name == "ling-tiny" else (QWEN_27B, _qwen_shapes)
         config = base | changes
-        draw = partial(_draw, make_slice.draw, centred=base is _QWEN)
+        draw = partial(_draw, make_slice.draw, centred=base is QWEN_27B)
         with mock.patch.multiple(make_slice, tensor_shapes=lambda *_: shapes_of(config), draw=draw):
             make_slice.make("glm-slice", folder)
     else:

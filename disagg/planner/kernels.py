@@ -21,6 +21,7 @@ INDEX_KEY_SECONDS = 15e-12, 10e-12  # 32 heads
 KDA_TOKEN_SECONDS, KDA_HEAD_SECONDS = 15e-9, 0.6e-9
 # Fitted to the whole steps of docs/planning.md.
 LAUNCH_SECONDS = 3e-6  # what a kernel takes besides its bytes and operations
+SMALL_BATCH, SMALL_LAUNCH_SECONDS = 16, 1.3e-6  # GEMVs are fewer launches, and overlap
 HOST_SECONDS = 70e-6  # to launch one from Python, outside a CUDA graph
 EXPERT_TILE = 128  # rows; an expert's last tile is half empty
 PAIR_VECTORS = 5  # that each (token, expert) pair moves through memory
@@ -34,10 +35,16 @@ class Kernel(NamedTuple):
     nbytes: float = 0
     arithmetic: float = 0  # seconds on an H100
 
-    def seconds(self, gpu: Gpu) -> float:
+    @property
+    def piecewise(self) -> bool:
+        """Whether a piecewise graph holds it."""
+        return self.name in ("residual", "products", "experts")
+
+    def seconds(self, gpu: Gpu, tokens: int) -> float:
+        launch = SMALL_LAUNCH_SECONDS if tokens <= SMALL_BATCH else LAUNCH_SECONDS
         moving = self.nbytes / BANDWIDTH * H100.bandwidth / gpu.bandwidth
         computing = self.arithmetic * H100.flops / gpu.flops
-        return self.launches * LAUNCH_SECONDS + max(moving, computing)
+        return self.launches * launch + max(moving, computing)
 
 
 def attention_kernels(step: Step, layer: Layer) -> Iterator[Kernel]:
@@ -132,7 +139,11 @@ def _sparse(step: Step, layer: Layer) -> Iterator[Kernel]:
     first, top_k = step.context + step.tokens - tokens, count("index_topk")
     seen = step.context if step.decoding else first + tokens / 2
     short = 0 if step.decoding else min(max(top_k - first, 0), tokens)  # these see under top-k
-    rows = short * (first + short / 2) + (tokens - short) * min(top_k, seen + short / 2)
+    # With few heads, neighbours in a chunk fill a tile together and gather the union of their rows.
+    together = max(64 // max(heads, 8), 1) if tokens >= 512 and not step.decoding else 1
+    among = seen + short / 2
+    union = among * (1 - (1 - top_k / max(among, top_k)) ** together)
+    rows = (short * (first + short / 2) + (tokens - short) * union) / together
     # The absorbed queries and their outputs are written and read, and more so if they travel.
     vectors = tokens * heads * count("kv_lora_rank") * step.itemsize * (10 if step.splits else 2)
     yield Kernel("other", 4 + 4 * step.splits, vectors)

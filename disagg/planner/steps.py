@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from disagg.common.layout import Layout
+from disagg.engine.runner import piecewise_graphs
 from disagg.models.fields import Fields
 from disagg.models.layers import token_split
 from disagg.planner.hardware import Collective
@@ -30,6 +31,12 @@ class Step(NamedTuple):
         """Whether the tensor-parallel ranks divide the tokens."""
         least = max(token_split.LEAST_TOKENS, self.layout.tensor)
         return self.layout.tensor > 1 and not self.decoding and self.tokens >= least
+
+    @property
+    def piecewise(self) -> bool:
+        """Whether piecewise graphs can run it."""
+        alone = self.layout.data == self.layout.pipeline == 1
+        return alone and not self.splits and self.tokens <= piecewise_graphs.SIZES[-1]
 
     @property
     def own_tokens(self) -> int:

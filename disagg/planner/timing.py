@@ -84,15 +84,16 @@ class Timing:
 
     def _stage_seconds(self, step: Step) -> list[float]:
         """A stage takes as long as its GPU or, outside a CUDA graph, its host."""
-        seconds = []
+        seconds, piecewise = [], step.piecewise and not self._eager
         for stage in range(len(self._layers)):
             device, launches = 0.0, 0
             for times, each in self.work(step, stage):
                 if isinstance(each, Kernel):
-                    device += times * each.seconds(self._cluster.gpu)
+                    device += times * each.seconds(self._cluster.gpu, step.tokens)
+                    launches += 0 if piecewise and each.piecewise else times * each.launches
                 else:
                     device += times * self._cluster.seconds(each, self._peers(each, stage))
-                launches += times * (each.launches if isinstance(each, Kernel) else 1)
+                    launches += 0 if piecewise else times
             in_a_graph = step.decoding and not self._eager
             seconds.append(device if in_a_graph else max(device, launches * HOST_SECONDS))
         return seconds

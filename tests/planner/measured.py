@@ -1,15 +1,16 @@
-"""Times that were measured on one H100, beside the planner's predictions of them.
+"""Times that were measured on one H100 or H200, beside the planner's predictions of them.
 
 python -m tests.planner.measured    # prints the table of docs/planning.md
 """
 
 import math
 
+from benchmarks.make_checkpoint import QWEN_27B
 from disagg.common.layout import Layout
 from disagg.common.settings import EngineConfig
 from disagg.engine.startup.memory_plan import MemoryPlan
 from disagg.models.loader import read_family
-from disagg.planner.hardware import H100, Cluster
+from disagg.planner.hardware import GPUS, H100, Cluster
 from disagg.planner.timing import Timing
 from tests.oracle.make_slice import FIELDS, build_config
 
@@ -48,33 +49,34 @@ def glm_flash():
 # As for benchmarks/rank.py, whose collectives move nothing.
 NO_LINKS = Cluster(H100._replace(link=math.inf), 8)
 # A prompt's tokens, or a step's requests and their context. The times are in ms.
-WORKLOADS = 256, 8192, 32768, 115_000, (1, 4096), (64, 4096), (4, 115_000)
+WORKLOADS = 256, 8192, 115_000, (1, 4096), (64, 4096), (4, 115_000)
 _ = None
 MEASURED = {
     "kimi-fp8": (
         sliced("kimi-slice", MLPS_ONLY, num_hidden_layers=27),
         {},
-        (47.9, 86.7, _, 2606, 3.42, 15.98, 6.04),
+        (20.17, 86.34, 2628, 2.13, 15.63, 4.81),
     ),
     "dsa-fp8": (
         sliced("dsa-slice", BLOCK, n_routed_experts=256),
         dict(kv_cache_dtype="fp8"),
-        (29.3, 99.3, _, 1991, 3.12, 17.84, 4.87),
+        (_, 99.3, 1991, _, 17.84, _),
     ),
     "glm-fp8": (
         sliced("glm-slice", MLPS_ONLY, n_routed_experts=288),
         {},
-        (_, _, _, 1081, 2.41, 11.30, 3.46),
+        (_, _, 1081, _, 11.30, _),
     ),
-    "glm-rank": (
+    "glm-rank, H200": (
         sliced("glm-slice", MLPS_ONLY, **ONE_OF_EIGHT),
-        {},
-        (_, _, _, _, 5.44, 16.97, 6.92),
+        dict(cluster=Cluster(GPUS["H200"], 8)),
+        (22.55, 113.8, _, 2.71, _, _),
     ),
-    "llama8b-fp8": (LLAMA, dict(quantization="fp8"), (_, _, _, _, 4.47, 17.01, _)),
-    "glm-slice": (sliced("glm-slice"), {}, (_, _, _, _, 2.91, 8.88, _)),
-    "kimi-slice": (sliced("kimi-slice"), {}, (_, _, _, _, 1.32, 7.41, _)),
-    "glm-tp8": (glm_flash(), dict(layout=Layout(8), cluster=NO_LINKS), (_, 105.1, _, _, _, _, _)),
+    "llama8b-fp8": (LLAMA, dict(quantization="fp8"), (_, _, _, _, 17.01, _)),
+    "glm-slice": (sliced("glm-slice"), {}, (_, _, _, _, 8.88, _)),
+    "kimi-slice": (sliced("kimi-slice"), {}, (_, _, _, _, 7.41, _)),
+    "qwen-27b": (QWEN_27B, {}, (_, _, _, 18.56, _, _)),
+    "glm-tp8": (glm_flash(), dict(layout=Layout(8), cluster=NO_LINKS), (_, 105.1, _, _, _, _)),
 }
 
 

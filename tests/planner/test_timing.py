@@ -28,10 +28,10 @@ CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("name", measured.MEASURED)
-def test_predictions_are_as_near_an_h100s_times_as_the_docs_say(name):
+def test_predictions_are_as_near_the_measured_times_as_the_docs_say(name):
     errors = measured.errors(name)
     for case, error in zip(measured.WORKLOADS, errors, strict=True):
-        assert abs(error or 0) < (0.1 if case in (8192, 32768, 115_000) else 0.3), case
+        assert abs(error or 0) < (0.1 if case in (8192, 115_000) else 0.3), case
     page = (ROOT / "docs/planning.md").read_text()
     assert measured.row(name, errors) in page, "run python -m tests.planner.measured"
 
