@@ -31,7 +31,7 @@ def test_a_killed_command_leaves_nothing_on_a_cluster(checkpoint, cluster, with_
         controller, *workers = (
             psutil.Process(actor["pid"]) for actor in (status["controller"], *status["workers"])
         )
-        assert cluster.leftovers() == 5
+        assert cluster.leftovers() == 6  # three actors; the fleet, its settings and its model
         if with_controller:
             controller.kill()
         service.process.kill()

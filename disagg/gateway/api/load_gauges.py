@@ -53,7 +53,7 @@ def _gauges(answers: Sequence[tuple[Member, WorkerStatus]]) -> list[Metric]:
     info = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's pages.", labels=list(sizes))
     info.add_metric(list(sizes.values()), 1)
     return [
-        GaugeMetricFamily("vllm:num_requests_waiting", "Requests in any worker's queue.", waiting),
+        GaugeMetricFamily("vllm:num_requests_waiting", "Requests that are queued.", waiting),
         GaugeMetricFamily("vllm:num_requests_running", "Requests being computed.", running),
         GaugeMetricFamily("vllm:kv_cache_usage_perc", "Share of pages held, from 0 to 1.", usage),
         info,
