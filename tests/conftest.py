@@ -16,12 +16,23 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     gc.set_threshold(50_000)  # imports and Triton's interpreter make small objects by the million
     os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side by side
+    switch_threads_less()
     # Triton reads this as it is imported, so one process either interprets or compiles.
     if not config.getoption("--gpu"):
         os.environ["TRITON_INTERPRET"] = "1"
         from tests.support.interpreter import mend_interpreter
 
         mend_interpreter()
+
+
+def switch_threads_less():
+    """Where every core has a test process, each keeps to its own, and no thread that wakes takes
+    it from another. Ranks are threads here, and passing the GIL was a third of their CPU time."""
+    cores = sorted(os.sched_getaffinity(0))
+    if int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)) == len(cores):
+        number = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+        os.sched_setaffinity(0, [cores[number % len(cores)]])
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_unconfigure():

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import importlib
 import os
 import sys
 from collections.abc import Mapping
@@ -30,6 +31,16 @@ def prepare_process(variables: Mapping[str, str]) -> None:
     os.environ.update(variables)
     # Idle OpenMP threads spin for milliseconds by default, on cores that the other role needs.
     os.environ.setdefault("GOMP_SPINCOUNT", "500")
+
+
+def import_worker() -> None:
+    """Imports the worker, and so torch. The garbage collector would add a quarter to that time."""
+    gc.disable()
+    try:
+        importlib.import_module("disagg.worker.server")
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def tune_process() -> None:

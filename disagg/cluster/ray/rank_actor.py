@@ -5,7 +5,6 @@ it loses one. Either way the whole group starts again, in the same placement gro
 """
 
 import asyncio
-import importlib
 import logging
 import os
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import ray
 
-from disagg.cluster.process import prepare_process, tune_process
+from disagg.cluster.process import import_worker, prepare_process, tune_process
 from disagg.cluster.ray.placement_groups import placement_of
 from disagg.cluster.ray.visible_gpus import visible_gpus
 from disagg.cluster.spec import WorkerSpec
@@ -53,7 +52,7 @@ async def prepare_rank(spec: WorkerSpec) -> Path:
     """Imports torch and fetches the checkpoint, which may take long, before the ranks meet."""
     prepare_process({**spec.environment, **visible_gpus()})
     # Imported here, so that the command and the controller never load torch.
-    await asyncio.to_thread(importlib.import_module, "disagg.worker.server")
+    await asyncio.to_thread(import_worker)
     return await asyncio.to_thread(spec.local_folder)
 
 
