@@ -110,8 +110,8 @@ def _accept(entry: Entry, request: Request, event: Event) -> bool:
         if logprobs := logprobs_of(event.token):
             message.logprobs.append(logprobs)
         try:
-            if not entry.merged.token_ids and (scores := prompt_logprobs_of(request)):
-                message.prompt_logprobs.CopyFrom(scores)
+            if not entry.merged.token_ids and (scores := request.prompt_logprobs):
+                message.prompt_logprobs.CopyFrom(prompt_logprobs_of(scores))
         except CallError as error:
             _fail(entry, str(error))
         else:

@@ -235,7 +235,8 @@ async def _stream(
             if prefilling:
                 message.prefill_seconds = time.perf_counter() - began
                 message.cached_tokens, prefilling = prefilling.cached_tokens, None
-                if scores := prompt_logprobs_of(request):
+                if request.prompt_logprobs:
+                    scores = await asyncio.to_thread(prompt_logprobs_of, request.prompt_logprobs)
                     message.prompt_logprobs.CopyFrom(scores)
         last = message.finish or isinstance(event, Failed)
         full = len(message.token_ids) == MOST_TOKENS_A_MESSAGE

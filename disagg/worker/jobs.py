@@ -29,6 +29,7 @@ from disagg.worker.grammars import Grammars
 
 # A stop token's bias under min_tokens. It is finite, so a grammar that allows no other can end.
 BARRED = -1e30
+_SCORES_AT_ONCE = 4096
 
 
 @dataclass
@@ -132,13 +133,15 @@ def _bias(by_token: Mapping[int, float]) -> LogitBias | None:
     return LogitBias(*arrays) if bias else None
 
 
-def prompt_logprobs_of(request: Request) -> PromptLogprobs | None:
-    """A request's prompt log-probabilities, once its first token has been sampled here."""
-    if (scores := request.prompt_logprobs) is None:
-        return None
+def prompt_logprobs_of(scores: PromptLogprobArrays) -> PromptLogprobs:
+    """Millions of them take long, so this goes by slices, between which other threads can run."""
     if not np.isfinite(scores.logprobs).all():
         raise CallError(grpc.StatusCode.INTERNAL, "the model produced non-finite logits")
-    return PromptLogprobs(**{name: x.ravel().tolist() for name, x in scores._asdict().items()})
+    message = PromptLogprobs()
+    for name, column in scores._asdict().items():
+        for part in np.array_split(column.ravel(), 1 + column.size // _SCORES_AT_ONCE):
+            getattr(message, name).extend(part.tolist())
+    return message
 
 
 def logprobs_of(token: Token) -> TokenLogprobs | None:

@@ -93,10 +93,11 @@ class PrefillService:
         if isinstance(event, Failed):
             raise CallError(grpc.StatusCode.INTERNAL, event.reason)
         held_until = self._jobs.held_until[request] = time.monotonic() + HELD_SECONDS
+        scores = request.prompt_logprobs
         first_token = FirstToken(
             id=event.token.id,
             logprobs=logprobs_of(event.token),
-            prompt_logprobs=prompt_logprobs_of(request),
+            prompt_logprobs=await asyncio.to_thread(prompt_logprobs_of, scores) if scores else None,
             prefill_seconds=time.perf_counter() - began,
             held_seconds=held_until - arrived,
         )

@@ -4,6 +4,7 @@ import torch
 
 from disagg.engine.request import PromptLogprobArrays
 from disagg.engine.sampling import prompt_logprobs
+from disagg.worker.jobs import prompt_logprobs_of
 from tests.oracle import tiny_models
 from tests.oracle.tiny_models import prompt
 from tests.support.engines import ids, keep_device_busy, make_engine, request, run
@@ -47,3 +48,13 @@ def test_a_prompt_that_is_preempted_halfway_is_scored_whole(checkpoint, device):
     run(engine, [request(prompt(13), 20), victim := scored(prompt(60, seed=1))])
     assert engine.scheduler.preemptions
     assert_scores_match(folder, victim)
+
+
+@pytest.mark.parametrize(("rows", "alternatives"), [(0, 2), (5, 0), (4097, 3)])
+def test_a_message_has_every_score_in_order(rows, alternatives):
+    scores = PromptLogprobArrays.blank(rows, alternatives)
+    for column in scores:
+        column.flat = range(column.size)
+    message = prompt_logprobs_of(scores)
+    assert message.logprobs == list(range(rows))
+    assert message.top_ids == list(message.top_logprobs) == list(range(rows * alternatives))

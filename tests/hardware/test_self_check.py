@@ -21,14 +21,7 @@ from tests.support.targets import pretending
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 OPERATIONS = set(backends.OPERATIONS)
-
-
-def operations_on(device, dtype):
-    """The GEMVs have only a Hopper form, in bf16."""
-    has_gemvs = dtype == BF16 and not obstacle("hopper", device)
-    return {name for name in OPERATIONS if has_gemvs or not name.startswith("gemv")}
-
-
+GEMVS = {"gemv", "gemv_mlp", "gemv_experts"}  # which have only a Hopper form
 ONE_KERNEL = dict(kernel={"rms_norm": "triton"})
 
 
@@ -85,7 +78,7 @@ def test_the_table_needs_no_model(device):
     result = verify("--kernels", "--device", device.type)
     assert result.exit_code == 0, result.output
     listed = {line.split()[1] for line in result.stdout.splitlines() if line[:2] in ("ok", "- ")}
-    assert listed - {"copy"} == operations_on(device, BF16)
+    assert listed - {"copy"} == OPERATIONS - (GEMVS if obstacle("hopper", device) else set())
 
 
 def test_kernels_still_takes_a_backend(monkeypatch, tmp_path):
@@ -118,7 +111,7 @@ def tiny_bindings(checkpoint, device, dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, BF16])
 def test_every_probe_passes_with_room_to_spare(checkpoint, device, dtype):
     findings = list(check_kernels(tiny_bindings(checkpoint, device, dtype), device, 16))
-    assert {finding.operation for finding in findings} == {*operations_on(device, dtype), "copy"}
+    assert {finding.operation for finding in findings} == {*OPERATIONS, "copy"} - GEMVS
     assert [str(f) for f in findings if not f.error <= 0.75 * f.limit] == []
 
 
