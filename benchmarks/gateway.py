@@ -12,6 +12,7 @@ Only the model's tokenizer is used. Exits 1 if a figure misses its target.
 import argparse
 import asyncio
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import re
@@ -43,6 +44,7 @@ CAP_BYTES, AT_ONCE, BURST = 1 << 30, 10, 5000
 # The first is the gateway's memory request in the Helm chart.
 MOST_MIB, MOST_REFUSAL_SECONDS, MOST_PAUSE_SECONDS, MOST_GROWTH = 512, 2.0, 0.25, 12
 _GRPC_STATUSES = {grpc.StatusCode.INVALID_ARGUMENT: 400, grpc.StatusCode.RESOURCE_EXHAUSTED: 429}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _PROCESSES = multiprocessing.get_context("spawn")
 
 
@@ -153,7 +155,17 @@ def together(to: Gateway, case: Case, count: int) -> list[tuple[int | str, float
     return asyncio.run(run(case.encoded()))
 
 
+def reserve_memory() -> None:
+    """gRPC's client copies each message. Into fresh pages, ten of 60 MB take it seconds, which
+    would count as the gateway's."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
+    bytearray(1 << 30)
+
+
 def limits(folder: Path, context: int, cases: list[Case]) -> bool:
+    reserve_memory()
     pause, rows = _PROCESSES.Value("d", 0), []
     with gateway(folder, context) as to, process(watch_a_stream, to.url, pause):
         while not pause.value:
@@ -185,20 +197,23 @@ def limits(folder: Path, context: int, cases: list[Case]) -> bool:
 
 
 def growth(folder: Path, context: int, prose: Prose, repeats: int = 5) -> bool:
-    """Each size has a new gateway, whose growth is counted from after one short chat."""
-    figures = []
-    for tenths in (1, 10):
-        chat = large_requests.conversation(prose, 200 * tenths, 100_000 * tenths, 20 * tenths)
-        case, short = Case("", CHAT, 200, chat.copy), large_requests.conversation(prose, 4, 40, 1)
-        with gateway(folder, 2 * context) as to:
-            together(to, case._replace(body=short.copy), 1)
+    """Each size has a new gateway, whose growth is counted from after one short chat. The two take
+    turns, as a shared host's speed drifts."""
+    chats = [large_requests.conversation(prose, 200 * n, 100_000 * n, 20 * n) for n in (1, 10)]
+    cases = [Case("", CHAT, 200, chat.copy) for chat in chats]
+    short, figures = Case("", CHAT, 200, large_requests.conversation(prose, 4, 40, 1).copy), []
+    with gateway(folder, 2 * context) as first, gateway(folder, 2 * context) as second:
+        for to in (gateways := (first, second)):
+            together(to, short, 1)
             to.forget_peak()
-            before = to.mib()
-            statuses, times = zip(*(together(to, case, 1)[0] for _ in range(repeats)), strict=True)
+        before, pairs = [to.mib() for to in gateways], list(zip(gateways, cases, strict=True))
+        turns = [[together(to, case, 1)[0] for to, case in pairs] for _ in range(repeats)]
+        for n, to in enumerate(gateways):
+            statuses, times = zip(*(turn[n] for turn in turns), strict=True)
             assert set(statuses) == {200}, statuses
-            seconds, mib = median(times) - scripted_fleet.STEP_SECONDS, to.mib() - before
-        print(f"{len(chat['messages'])} messages: {seconds:.3f} s and {mib:.1f} MiB")
-        figures.append((seconds, mib))
+            seconds, mib = median(times) - scripted_fleet.STEP_SECONDS, to.mib() - before[n]
+            print(f"{len(chats[n]['messages'])} messages: {seconds:.3f} s and {mib:.1f} MiB")
+            figures.append((seconds, mib))
     ratios = [large / small for small, large in zip(*figures, strict=True)]
     print(f"growth: {ratios[0]:.1f} times the time, and {ratios[1]:.1f} times the memory")
     return max(ratios) <= MOST_GROWTH
