@@ -6,6 +6,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_v
 
 from disagg.gateway.api.errors import ApiError
 from disagg.gateway.chat import json_text
+from disagg.gateway.process import before_long_text
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
@@ -49,6 +50,7 @@ class Body(BaseModel, strict=True):
 
 def parse_body(model: type[Model], source: bytes, context: Any = None) -> Model:
     """Validates a body, or raises ApiError for its first fault. Safe to call in any thread."""
+    before_long_text(len(source))
     try:
         return model.model_validate(json_text.loads(source.decode("utf-8-sig")), context=context)
     except ValidationError as errors:

@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from disagg.gateway.process import yield_gil
+from disagg.gateway.process import before_long_text, yield_gil
 
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _LONG = 1 << 20
@@ -16,7 +16,7 @@ def loads(text: str) -> Any:
     NaN, numbers that overflow, lone surrogates, and nesting deeper than the stack."""
     # The parser holds the GIL except where it calls Python, which a long list of numbers must.
     integer = (lambda digits: int(digits)) if len(text) > _LONG else None
-    yield_gil(len(text))
+    before_long_text(len(text))
     try:
         value = json.loads(
             text, parse_constant=_finite, parse_float=_finite, parse_int=integer, strict=False

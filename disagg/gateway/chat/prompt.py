@@ -24,7 +24,7 @@ from disagg.gateway.chat.renderer import RESERVED_VARIABLES, ChatRenderer
 from disagg.gateway.chat.reply_parser import ParserOptions, ReplyParser
 from disagg.gateway.errors import FieldError
 from disagg.gateway.model_info import ModelInfo
-from disagg.gateway.process import yield_gil
+from disagg.gateway.process import before_long_text, yield_gil
 from disagg.tokenizer.control_tokens import ControlTokens, unescape
 from disagg.tokenizer.tokenizer import Piece, Tokenizer
 from disagg.v1 import inference_pb2 as pb
@@ -53,8 +53,9 @@ def chat_prompt(request: pb.GenerateRequest, model_info: ModelInfo, tokenizer: T
     most = MAX_SPELLED_CONTROL_TOKENS
     if tokenizer.control.spelled_in(serialized := chat.SerializeToString(), most + 1) > most:
         raise FieldError("chat", f"spells more than {most} of the model's control tokens")
-    yield_gil(len(serialized))
+    size = len(serialized)
     del serialized
+    before_long_text(size)
     shapes_content = bool(request.json_schema) or has_constraint(request)
     is_parsed = bool(chat.parse_reply or tools or shapes_content)
     schema = _content_schema(request)
@@ -101,7 +102,7 @@ def _render(
     """The prompt, in which only the template has made control tokens, and how it leaves off."""
     fmt, given, thought = renderer.fmt, _messages(chat), None
     messages = [escaped_message(message, control, fmt, is_parsed) for message in given]
-    yield_gil(size := sum(len(message["content"]) for message in messages))
+    before_long_text(size := sum(len(message["content"]) for message in messages))
     variables = escaped(variables, control)
     if chat.continue_final_message:
         if given[-1]["role"] != "assistant" or "tool_calls" in given[-1] or len(given) < 2:
