@@ -12,6 +12,7 @@ from disagg.common import rpc
 from disagg.gateway import tracing
 from disagg.gateway.api.authentication import Authentication
 from disagg.gateway.core import GatewayCore
+from disagg.gateway.process import before_long_text
 from disagg.gateway.request_size import Counts
 from disagg.gateway.routing.admission import LARGE_BYTES, release
 from disagg.v1 import inference_pb2 as pb
@@ -102,6 +103,7 @@ class GrpcServer:
 def _parse(message: bytes) -> pb.GenerateRequest:
     if len(message) > LARGE_BYTES:
         Counts().add_protobuf(memoryview(message))
+    before_long_text(len(message))
     try:
         return pb.GenerateRequest.FromString(message)
     except DecodeError:
