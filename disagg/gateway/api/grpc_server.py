@@ -19,7 +19,8 @@ from disagg.v1 import inference_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 # gRPC tells a message's size only once it has all of it, so the bound is on how many it is reading.
-MAX_READS, READ_SECONDS = 4, 1.0
+# The event loop copies those that end together, one after another.
+MAX_READS, READ_SECONDS = 2, 1.0
 # Until a message is read, its sender can send only this much of it.
 _WINDOW = {"grpc.http2.bdp_probe": 0, "grpc.http2.lookahead_bytes": 64 << 10}
 
