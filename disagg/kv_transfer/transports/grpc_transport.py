@@ -118,12 +118,9 @@ class GrpcSource:
         return partial(self.copy, runs, guard)
 
     def copy(self, runs: Runs, guard: WriteGuard) -> None:
-        message, total = (
-            read_request(self._pool_id, runs.sources, runs.sizes),
-            int(runs.sizes.sum()),
-        )
+        message = read_request(self._pool_id, runs.sources, runs.sizes)
         with closing(self._frames(message)) as frames:
-            payloads = checked_payloads(frames, read_seed(message), total)
+            payloads = checked_payloads(frames, read_seed(message), int(runs.sizes.sum()))
             if guard.copier.reaches_any_memory:
                 for payload, places in zip(
                     payloads, by_frame(runs.targets, runs.sizes), strict=True

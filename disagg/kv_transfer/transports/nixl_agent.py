@@ -21,6 +21,7 @@ from disagg.kv_transfer.transports.nixl_devices import Devices
 from disagg.v1.worker_pb2 import NixlMemory
 
 LANES = 3  # staging buffers for each peer, so that one is on the wire while others are copied
+RUN_BYTES = 1 << 20  # longer runs are cut, so that they pack into staging buffers
 CONNECT_SECONDS = 10.0
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 0.00005, 0.002  # between polls
 _IDLE_MICROSECONDS = 20_000  # the progress thread's longest sleep; a peer wakes it

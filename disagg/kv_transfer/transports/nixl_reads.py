@@ -10,14 +10,13 @@ from disagg.common.metrics import Transport
 from disagg.kv_transfer import errors
 from disagg.kv_transfer.copier import STAGING_BYTES, Copier, WriteGuard
 from disagg.kv_transfer.transports.base import divide
-from disagg.kv_transfer.transports.nixl_agent import CONNECT_SECONDS, LANES, Agent
+from disagg.kv_transfer.transports.nixl_agent import CONNECT_SECONDS, LANES, RUN_BYTES, Agent
 from disagg.kv_transfer.transports.nixl_devices import Devices
 from disagg.v1.worker_pb2 import Pool
 from disagg_kernels.copy import Runs
 
 # Runs this close are read as one, with what lies between: another rank's heads, most often.
 GAP_BYTES = 4096
-RUN_BYTES = 1 << 20
 
 
 class ReadSource:

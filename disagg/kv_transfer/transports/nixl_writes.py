@@ -21,12 +21,11 @@ from disagg.kv_transfer.copier import STAGING_BYTES, Copier, WriteGuard
 from disagg.kv_transfer.errors import TransferError
 from disagg.kv_transfer.transports.base import divide
 from disagg.kv_transfer.transports.grpc_transport import READ, call_read, read_request
-from disagg.kv_transfer.transports.nixl_agent import CONNECT_SECONDS, LANES, Agent
+from disagg.kv_transfer.transports.nixl_agent import CONNECT_SECONDS, LANES, RUN_BYTES, Agent
 from disagg.kv_transfer.transports.nixl_devices import Devices
 from disagg.v1.worker_pb2 import NixlMemory, Pool
 from disagg_kernels.copy import Runs
 
-RUN_BYTES = 1 << 20
 IDLE_SECONDS = 30.0  # a receiver that asks for nothing this long may be gone
 
 
