@@ -226,3 +226,15 @@ async def test_spelled_control_tokens_have_a_limit(checkpoint, tmp_path, monkeyp
             status, text = await post(fleet, body(messages=messages))
             assert status == expected
         assert "more than 2 of the model's control tokens" in text
+
+
+@on_a_loop
+async def test_grpc_messages_that_never_arrive_make_way_for_others(checkpoint):
+    async with (
+        local_fleet(checkpoint("llama"), False) as fleet,
+        grpc.aio.insecure_channel(fleet.gateway.grpc_address) as channel,
+    ):
+        calls = [channel.stream_stream("/disagg.v1.Inference/Generate")() for _ in range(2)]
+        ended = asyncio.as_completed([call.details() for call in calls], timeout=60)
+        assert "arriving slowly" in await next(ended)
+        assert len((await fleet.client.generate([1, 2], max_tokens=2)).token_ids) == 2
