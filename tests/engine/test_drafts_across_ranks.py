@@ -29,5 +29,4 @@ async def test_n_gram_drafts(checkpoint, layout):
         vocabulary = oracle.config.get_text_config().vocab_size
         every = [token for third in range(vocabulary) for token in (1, 2, third)]
         await asyncio.gather(*map(check, ([*every, 1, 2], prompt(9), prompt(30))))
-        value = fleet.engine("decode").metrics.registry.get_sample_value
-        assert value("disagg_acceptance_length_count") > 0
+        assert fleet.count("decode", "acceptance_length_count") > 0  # in whichever group

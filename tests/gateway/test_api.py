@@ -3,6 +3,8 @@
 import asyncio
 import json
 import math
+import threading
+import time
 
 import grpc
 import pytest
@@ -14,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from disagg.client import RequestError
 from disagg.common.metrics import STAGES
 from tests.oracle.tiny_models import prompt
-from tests.support.engines import after_read
+from tests.support.engines import after_read, before_forward
 from tests.support.fleet import get, local_fleet, on_a_loop, until
 from tests.support.tokenizer import with_tokenizer
 
@@ -205,7 +207,17 @@ async def test_non_finite_logits_are_an_internal_error(folder, role):
 @on_a_loop
 async def test_metrics_cover_every_stage(folder):
     async with local_fleet(folder) as fleet:
-        done = await fleet.client.generate(prompt(40), max_tokens=5)
+        # A gateway that reads the first token late could get the others at once, and then has no
+        # time left to give to decode. So they wait, for longer than the transfer can have taken.
+        released, began = threading.Event(), time.perf_counter()
+        before_forward(fleet.engine("decode").runner, lambda plan: released.wait(20))
+        call = asyncio.create_task(fleet.client.generate(prompt(40), max_tokens=5))
+        value = fleet.gateway.core.metrics.registry.get_sample_value
+        await until(lambda: value("disagg_generated_tokens_total"))
+        await until(lambda: any(r.pending for r in fleet.engine("decode").scheduler.admitted))
+        await asyncio.sleep(time.perf_counter() - began)
+        released.set()
+        done = await call
         await until(fleet.idle)
         families = list(text_string_to_metric_families((await get(fleet, "metrics"))[1]))
     assert len({family.name for family in families}) == len(families)
