@@ -157,6 +157,8 @@ def _describe(span: "Span", completion: "Completion") -> None:
         span.set_attribute("gen_ai.response.finish_reasons", [reason])
     start = time.time_ns() - int(1e9 * (time.perf_counter() - completion.arrived))
     for stage in STAGES:
-        if (end := start + int(1e9 * seconds[stage])) > start:
+        end = start + int(1e9 * seconds[stage])
+        # A gateway that reads the first token late may get the others with it.
+        if end > start or (stage == "decode" and usage.completion_tokens):
             _tracer(provider()).start_span(stage, start_time=start).end(end)
             start = end

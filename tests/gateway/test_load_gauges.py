@@ -31,7 +31,9 @@ async def test_a_sidecar_reports_the_fleets_queues_and_cache(checkpoint, monkeyp
         fleet.hold_after("prefill", 0)
         requests = (fleet.client.generate(prompt(30, n), max_tokens=2) for n in range(5))
         calls = list(map(asyncio.create_task, requests))
-        await until(lambda: all(len(fleet.engine(n).scheduler.waiting) == 2 for n in fleet.workers))
+        schedulers = [fleet.engine(name).scheduler for name in ("prefill", "decode")]
+        queues = [(1, 2), (3, 2)]
+        await until(lambda: [(len(s.admitted), len(s.waiting)) for s in schedulers] == queues)
         assert await load() == [4, 1, 6 / 128]
 
         for call in calls:

@@ -19,6 +19,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2_grpc import (
 from disagg.common.errors import ConfigError
 from disagg.common.metrics import STAGES
 from disagg.gateway import tracing
+from disagg.gateway.completion import Completion
 from disagg.v1.inference_pb2 import GenerateRequest
 from disagg.v1.inference_pb2_grpc import InferenceStub
 from tests.support.fleet import get, local_fleet, on_a_loop, until
@@ -182,6 +183,24 @@ async def test_a_grpc_call_is_traced_through_a_failover_and_a_cancellation(folde
             "decode-2",
         ]
     assert attributes(collector.received.resource_spans[0].resource)["service.name"] == "ours"
+
+
+@on_a_loop
+async def test_decode_has_a_span_even_if_the_transfer_leaves_it_no_time(folder, monkeypatch):
+    def accept(completion, event, own=Completion.accept):
+        event.transfer_seconds += 100
+        return own(completion, event)
+
+    monkeypatch.setattr(Completion, "accept", accept)
+    async with (
+        collecting(monkeypatch) as collector,
+        local_fleet(folder) as fleet,
+        grpc.aio.insecure_channel(fleet.gateway.grpc_address) as channel,
+    ):
+        request = GenerateRequest(text=SECRET, stopping=dict(max_tokens=3, ignore_eos=True))
+        call = InferenceStub(channel).Generate(request, metadata=[*traceparent(1).items()])
+        assert [response async for response in call][-1].finish.stage_seconds["decode"] == 0
+        assert_has_every_stage(await collector.trace(1), "disagg.v1.Inference/Generate")
 
 
 @pytest.mark.parametrize(

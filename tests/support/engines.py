@@ -23,6 +23,9 @@ def poison(cache):
 def make_engine(folder, **settings):
     engine, _ = start_engine(EngineConfig(str(folder), **SMALL | settings), folder)
     poison(engine.runner.cache)
+    if length := engine._drafting.length:  # `auto` must not go by this machine's load
+        record = length.record_step
+        length.record_step = lambda batch, drafts, seconds: record(batch, drafts, 1 + drafts / 5)
     return engine
 
 
