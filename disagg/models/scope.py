@@ -12,10 +12,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from disagg.common.errors import ModelError
 from disagg.distributed.tensor_parallel import ONE_RANK, Ranks, Share
 from disagg.kv_cache.format import CacheFormat
 from disagg.models.layers.linear import Bound, Gemv, Linear, Projection, SideBySide
-from disagg.models.quantization.matrices import can_merge, in_fp8, merged, share_of
+from disagg.models.quantization.matrices import can_merge, holds_nan, in_fp8, merged, share_of
 from disagg_kernels.backends import Kernels
 from disagg_kernels.gemv import Matrix, gemv, most_tokens
 from disagg_kernels.operation import Operation, P, R
@@ -116,7 +117,9 @@ class Scope:
         """A module's weight, quantized if the checkpoint or --quantization says so."""
         rows, columns = Share.of(rows), Share.of(columns)
         if stored := self.read_quantized(self.prefix + module, rows.whole, columns.whole):
-            return share_of(stored, rows, columns, self.device)
+            if holds_nan(shard := share_of(stored, rows, columns, self.device)):
+                raise ModelError(f"the weights of {self.prefix}{module} are corrupt: one is NaN")
+            return shard
         if not self.to_fp8:
             return self.tensor(f"{module}.weight", rows, columns)
         # Whole rows, so that the scales, and with them the model, are those of any group's size.

@@ -190,6 +190,8 @@ def widen(tensors, name):
         (lambda t: t.update({UP: t[UP].float()}), "experts.3.up_proj is not quantized as"),
         (lambda t: widen(t, UP.replace("up_", "down_")), "experts.3.down_proj is not quantized as"),
         (lambda t: t.update({UP + "_zero_point": torch.ones(1)}), "does not use: .*zero_point"),
+        (lambda t: t[UP].view(torch.uint8)[-1, -1].fill_(0x7F), "experts.3.up_proj .* is NaN"),
+        (lambda t: t[UP].view(torch.uint8)[3, 5].fill_(0xFF), "experts.3.up_proj .* is NaN"),
     ],
 )
 def test_a_bad_quantized_tensor_is_named(checkpoint, tmp_path, edit, named):

@@ -1,7 +1,7 @@
 """Shards, merges and creates quantized matrices.
 
-Cuts, merges and makes quantized matrices. A cut or a seam inside a block makes the blocks
-smaller and repeats their scales, so no weight ever changes.
+A cut or a seam inside a block makes the blocks smaller and repeats their scales, so no weight ever
+changes.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from disagg.common.errors import ConfigError
 from disagg.distributed.tensor_parallel import Share
-from disagg_kernels.packing import quantized
+from disagg_kernels.packing import E4M3, SHRINK, quantized
 from disagg_kernels.quantized.matrix import Quantized
 from disagg_kernels.targets import e4m3_of
 
@@ -34,6 +34,16 @@ def share_of(matrix: Quantized, rows: Share, columns: Share, device: torch.devic
         for x in (values, scales, *row_scales)
     )
     return Quantized(values, scales, (block[0], block[1]), *row_scales).held_in(e4m3_of(device))
+
+
+def holds_nan(matrix: Quantized) -> bool:
+    """Whether an e4m3 value or scale is NaN, which a kernel that shifts bits takes for a number."""
+    for tensor in matrix.tensors:
+        if tensor.dtype in SHRINK and tensor.numel() and not tensor.is_meta:
+            codes = tensor.view(torch.uint8)
+            if (codes | 0x80).max() == 0xFF if tensor.dtype == E4M3 else (codes == 0x80).any():
+                return True
+    return False
 
 
 def can_merge(a: Tensor | Quantized, b: Tensor | Quantized) -> bool:
