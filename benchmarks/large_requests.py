@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from disagg.common.limits import MAX_BIASES, MAX_LOGPROBS
 from disagg.common.settings import GatewayConfig
 from disagg.gateway import long_text, request_size, validation
 from disagg.gateway.api.openai import requests
@@ -191,7 +192,7 @@ def _options(prose: Prose) -> Iterator[Case]:
     def scored(tokens: int) -> Callable[[], Json]:
         return lambda: dict(prompt=[999] * tokens, echo=True, logprobs=alternatives)
 
-    alternatives, n = validation.MAX_LOGPROBS, requests.MAX_N
+    alternatives, n = MAX_LOGPROBS, requests.MAX_N
     huge_reply = dict(n=8, max_tokens=200, logprobs=True, top_logprobs=alternatives)
     yield Case("8 choices of 200 tokens, with 1,024 alternatives", CHAT, 200, chat(**huge_reply))
     yield Case(
@@ -212,7 +213,7 @@ def _options(prose: Prose) -> Iterator[Case]:
     )
     stops = [f"{n:01024}" for n in range(validation.MAX_STOPS)]
     full = dict(stop=stops, stop_token_ids=[999] * validation.MAX_STOP_TOKENS)
-    bias = dict.fromkeys(map(str, range(validation.MAX_BIASES)), 1)
+    bias = dict.fromkeys(map(str, range(MAX_BIASES)), 1)
     yield Case("stops and biases, at their limits", CHAT, 200, chat(**full, logit_bias=bias))
     yield Case("stops, past the limit", CHAT, 400, chat(stop=[*stops, "a"]))
     size, properties = schemas.MAX_SCHEMA_BYTES, schemas.MAX_PROPERTIES

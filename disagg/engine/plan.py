@@ -36,6 +36,8 @@ class Draw(NamedTuple):
     mask: bytes | None = None
 
 
+# The mask of a draw with a grammar, in a plan. The real one follows from the last step's token.
+MASK_TO_COME = b""
 # In place of a draw whose token nobody reads.
 UNREAD = Draw(SamplingParams(), number=0)
 # In place of a draw whose grammar bitmask is late. Its token is dropped, and its logits are kept.

@@ -26,11 +26,16 @@ class SamplingParams(NamedTuple):
     frequency_penalty: float = 0.0
     logit_bias: LogitBias | None = None
     min_tokens: int = 0
-    stop_bias: LogitBias | None = None  # bars the stop tokens, until there are `min_tokens`
+    barred_stops: np.ndarray | None = None  # the stop tokens, if there are `min_tokens`
 
     @property
     def penalised(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+    @property
+    def adjusted(self) -> bool:
+        """Whether a draw may be from other scores than the logits."""
+        return bool(self.logit_bias or self.min_tokens) or self.penalised
 
 
 class PromptLogprobArrays(NamedTuple):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import grpc
 import numpy as np
 
+from disagg.common.limits import MAX_BIASES, MAX_LOGPROBS
 from disagg.common.rpc import CallError
 from disagg.gateway import long_text
 from disagg.gateway.chat.prompt import Prompt, chat_prompt, text_prompt
@@ -17,7 +18,6 @@ from disagg.gateway.sampling_defaults import check_ranges
 from disagg.v1.inference_pb2 import GenerateRequest, Sampling
 from disagg.v1.worker_pb2 import Job
 
-MAX_LOGPROBS = MAX_BIASES = 1024
 MAX_PROMPT_LOGPROBS = 4 << 20  # in total, so that they fit one message
 MAX_BIAS = 100
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024

@@ -17,11 +17,11 @@ from disagg.models.layers.norm import RmsNorm
 from disagg.models.layers.residual import Residual, Streams, Sum
 from disagg.models.layers.rope import Rope
 from disagg.models.layers.token_split import PrefillSplit, SplitRows, WholeRows
+from disagg.models.sampling import SamplingKernels
 from disagg.models.scope import Scope
 from disagg.models.stages import stage_layers
 from disagg.models.step import Snapshots, Step
 from disagg_kernels.batch import Batch
-from disagg_kernels.sampling import pick_tokens
 
 
 class Model:
@@ -35,7 +35,7 @@ class Model:
         make_block: Callable[[Scope], Block],
         rope: Rope | None = None,
         streams: int | None = None,
-        make_residual: Callable[[Scope], Callable[[Tensor], Residual]] | None = None,
+        make_residual: Callable[[Scope, list[Block]], Callable[[Tensor], Residual]] | None = None,
         draft: MtpSpec | None = None,
     ) -> None:
         if not (root.drafts and draft and config.count("num_nextn_predict_layers", 0, least=0)):
@@ -71,9 +71,9 @@ class Model:
         self._vocabulary = EmbeddingAndHead(
             root, body, self.vocab_size, hidden, tied=tied, embeds=embeds, has_head=self.has_head
         )
-        self.pick_tokens = root.bind(pick_tokens, vocabulary=self.vocab_size)
+        self.sampling = SamplingKernels(root.bind, self.vocab_size)
         self.blocks = [make_block(body.at_layer(layer)) for layer in self.layers]
-        self._own_residual = make_residual(body) if make_residual else None
+        self._own_residual = make_residual(body, self.blocks) if make_residual else None
         self.draft, every = None, every or list(self.blocks)
         if self.has_head:
             self.norm = RmsNorm(body.at("norm"), hidden, config.number("rms_norm_eps"))
@@ -121,17 +121,8 @@ class Model:
         stage it has no columns. `after_layers` hears of each layer launched but the last. Given
         what is `carried` from `before_last_layer`, which may be padded, only that layer runs."""
         pipeline, rows = self.ranks.pipeline, step.rows
-        first = self.layer_count - 1 if carried else self.layers.start
-        if first:
-            x = torch.empty(len(token_ids), self.hidden_size, dtype=self.dtype, device=self.device)
-        else:
-            x = self._vocabulary.embed(token_ids)
-        residual = self.start_residual(rows.take(x))
-        for n, tensor in enumerate(residual.carried(first) if first else ()):
-            if carried:
-                tensor.copy_(carried[n][tuple(map(slice, tensor.shape))])
-            else:
-                pipeline.receive(tensor, pipeline.rank - 1)
+        first = self.layers.stop - 1 if carried else self.layers.start
+        residual = self._residual_before(first, token_ids, rows, carried)
         # The last MLP can skip the other rows, unless ranks or groups would have to agree on them.
         prunes = wanted is not None and self.has_head and self.ranks.data.size == 1
         prunes = prunes and wanted is not None and not (isinstance(rows, SplitRows) and len(wanted))
@@ -142,18 +133,43 @@ class Model:
         if not self.has_head:
             for tensor in residual.carried(self.layers.stop):
                 pipeline.send(tensor, pipeline.rank + 1)
-            return x.new_empty(len(token_ids if wanted is None else wanted), 0)
+            count = len(token_ids if wanted is None else wanted)
+            return token_ids.new_empty(count, 0, dtype=self.dtype)
         if prunes:
             return residual.result()
         hidden = rows.gather(residual.result())
         return hidden if wanted is None else hidden.index_select(0, wanted)
 
-    def before_last_layer(self, token_ids: Tensor, step: Step) -> list[Tensor]:
-        """Runs the other layers of a model that has one stage, and returns their residual."""
-        residual = self.start_residual(self._vocabulary.embed(token_ids))
+    def before_last_layer(
+        self, token_ids: Tensor, step: Step, received: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Runs this stage's other layers on what it has `received`, and returns their residual."""
+        residual = self._residual_before(self.layers.start, token_ids, step.rows, received)
         for block in self.blocks[:-1]:
             block(residual, step)
-        return residual.carried(self.layer_count - 1)
+        return residual.carried(self.layers.stop - 1)
+
+    def incoming(self, tokens: int) -> list[Tensor]:
+        """New tensors for what the pipeline stage before this one sends of so many tokens."""
+        first = self.layers.start
+        return self.start_residual(self._blank(tokens)).carried(first) if first else []
+
+    def _residual_before(
+        self, layer: int, token_ids: Tensor, rows: WholeRows, given: Sequence[Tensor]
+    ) -> Residual:
+        """From the embedding, from what is `given` (which may be padded), or from a stage."""
+        if not layer:
+            return self.start_residual(rows.take(self._vocabulary.embed(token_ids)))
+        residual = self.start_residual(rows.take(self._blank(len(token_ids))))
+        for n, tensor in enumerate(residual.carried(layer)):
+            if given:
+                tensor.copy_(given[n][tuple(map(slice, tensor.shape))])
+            else:
+                self.ranks.pipeline.receive(tensor, self.ranks.pipeline.rank - 1)
+        return residual
+
+    def _blank(self, tokens: int) -> Tensor:
+        return torch.empty(tokens, self.hidden_size, dtype=self.dtype, device=self.device)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """fp32 logits of the whole vocabulary on the driver rank. Other ranks get no columns."""

@@ -35,8 +35,7 @@ class Step(NamedTuple):
     @property
     def piecewise(self) -> bool:
         """Whether piecewise graphs can run it."""
-        alone = self.layout.data == self.layout.pipeline == 1
-        return alone and not self.splits and self.tokens <= piecewise_graphs.SIZES[-1]
+        return self.tokens <= piecewise_graphs.most_tokens(self.layout.tensor)
 
     @property
     def own_tokens(self) -> int:
@@ -89,6 +88,8 @@ def end_collectives(step: Step, layers: range) -> Iterator[Collective]:
         if banked := config.get("attn_res_block_size"):
             yield Collective("send", "pipeline", nbytes * -(-layers.stop // banked))
         return
+    if tensor > 1 and step.decoding:  # the driver's tokens
+        yield Collective("broadcast", "tensor", step.tokens * 8)
     if step.for_the_last_mlp().splits:
         yield Collective("all_gather", "tensor", step.own_tokens * tensor * step.row_bytes)
     if tensor > 1 and step.sampled:

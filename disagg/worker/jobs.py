@@ -27,8 +27,6 @@ from disagg.v1.inference_pb2 import PromptLogprobs, Sampling, TokenLogprobs
 from disagg.v1.worker_pb2 import Job
 from disagg.worker.grammars import Grammars
 
-# A stop token's bias under min_tokens. It is finite, so a grammar that allows no other can end.
-BARRED = -1e30
 _SCORES_AT_ONCE = 4096
 
 
@@ -123,8 +121,9 @@ def request_of(job: Job, grammar_state: GrammarState | None, vocab_size: int) ->
 def _sampling(job: Job, vocab_size: int) -> SamplingParams:
     values = {name: getattr(job.sampling, name) for name in Sampling.DESCRIPTOR.fields_by_name}
     values["logit_bias"] = _bias(job.sampling.logit_bias)
-    barred = {token: BARRED for token in job.stop_tokens if job.min_tokens and token < vocab_size}
-    return SamplingParams(**values, min_tokens=job.min_tokens, stop_bias=_bias(barred))
+    stops = [token for token in job.stop_tokens if token < vocab_size] if job.min_tokens else ()
+    barred = np.array(stops, np.int64) if stops else None
+    return SamplingParams(**values, min_tokens=job.min_tokens, barred_stops=barred)
 
 
 def _bias(by_token: Mapping[int, float]) -> LogitBias | None:

@@ -26,6 +26,26 @@ def store_rounded(x, values_ptrs, scales_ptrs, inside, live):
     tl.store(values_ptrs, (x * (1.0 / scales)[:, None]).to(DTYPE), inside)
 
 
+@triton.jit
+def store_rounded_token(
+    x, token, values_ptr, scales_ptr, scales_stride, DIM: tl.constexpr, SPAN: tl.constexpr
+):
+    """Rounds one token's x, in any shape that pads its DIM columns, as `targets` of a Rounded.
+    Give it the 16-bit values, so that the result is that of rounding them apart."""
+    blocks, ACROSS = tl.arange(0, x.numel // SPAN), (DIM + SPAN - 1) // SPAN
+    columns = blocks[:, None] * SPAN + tl.arange(0, SPAN)[None, :]
+    store_rounded(
+        tl.where(columns < DIM, x.to(tl.float32).reshape(columns.shape), 0.0),
+        values_ptr + token * DIM + columns, scales_ptr + blocks * scales_stride + token,
+        columns < DIM, blocks < ACROSS,
+    )  # fmt: skip
+
+
+def targets(out: Rounded | None) -> tuple[Tensor | None, Tensor | None, int]:
+    """A kernel's arguments for an output that it may round."""
+    return (out.values, out.scales, out.scales.stride(1)) if out else (None, None, 0)
+
+
 @with_pdl
 @triton.jit(do_not_specialize=["token_stride", "block_stride"])
 def _round(

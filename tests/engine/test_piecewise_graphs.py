@@ -14,13 +14,11 @@ def engines(device, monkeypatch):
     """An eager engine, one with graphs, and the sizes of the steps that replayed them."""
 
     def make(folder, **settings):
-        settings |= dict(device=device.type, chunk_size=40)
+        settings |= dict(device=device.type, chunk_size=40, max_seqs=5)
         eager, sizes = make_engine(folder, enforce_eager=True, **settings), []
         if device.type == "cpu":
             emulate_graphs(monkeypatch)
         engine = make_engine(folder, **settings)
-        if device.type == "cpu":
-            engine.runner.forward_pass.capture_piecewise(64)
         graphs = engine.runner.forward_pass._piecewise
         graphs.run = lambda ids, *rest, own=graphs.run: sizes.append(len(ids)) or own(ids, *rest)
         return eager, engine, sizes

@@ -6,8 +6,8 @@ from transformers.generation import logits_process as hf
 from disagg.engine.plan import Draw
 from disagg.engine.request import LogitBias, SamplingParams
 from disagg.engine.sampling.sampler import Sampler
+from disagg.models.sampling import SamplingKernels
 from disagg_kernels.backends import Kernels
-from disagg_kernels.sampling import pick_tokens
 
 VOCAB = 24
 
@@ -18,12 +18,13 @@ def logits(device):
 
 
 def make_sampler(slots, device):
-    return Sampler(slots, VOCAB, device, Kernels(device).bind(pick_tokens))
+    return Sampler(slots, VOCAB, device, SamplingKernels(Kernels(device).bind, VOCAB))
 
 
 def sample(logits, draws, sampler=None):
     sampler = sampler or make_sampler(len(draws), logits.device)
-    return sampler.sample(logits.expand(len(draws), -1), draws, range(len(draws))).read(draws)
+    samples = sampler.sample(logits.expand(len(draws), -1), draws, range(len(draws)))
+    return samples._replace(table=samples.table.cpu()).to_host(draws).read()
 
 
 @pytest.mark.parametrize(

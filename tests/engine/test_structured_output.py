@@ -6,20 +6,24 @@ import re
 import threading
 
 import pytest
+import torch
 from llguidance import LLMatcher
 
 from disagg.engine.request import Failed, SamplingParams
+from disagg.engine.runner import piecewise_graphs
 from disagg.engine.sampling import bitmasks
 from disagg.engine.sampling.grammar import GrammarState
 from disagg.worker.grammars import Grammars
 from tests.oracle.tiny_models import prompt
 from tests.support.engines import (
+    SMALL,
     ids,
     make_engine,
     request,
     run,
     set_overlap,
 )
+from tests.support.graphs import emulate_graphs
 from tests.support.tokenizer import END, with_end_token
 
 PATTERN = r"([a-f]{2}-[0-9]{3};){3,5}"
@@ -28,6 +32,22 @@ PATTERN = r"([a-f]{2}-[0-9]{3};){3,5}"
 @pytest.fixture(scope="module")
 def folder(checkpoint, tmp_path_factory):
     return with_end_token(checkpoint, tmp_path_factory.mktemp("ending"), "kimi_linear")
+
+
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("emulated graphs", marks=pytest.mark.slow),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
+def device(request, monkeypatch):
+    """A graph has sampled before the bitmasks are known."""
+    if request.param == "emulated graphs":
+        emulate_graphs(monkeypatch)
+        monkeypatch.setattr(piecewise_graphs, "SIZES", (16,))
+        monkeypatch.setitem(SMALL, "max_seqs", 4)
+    return torch.device("cuda" if request.param == "cuda" else "cpu")
 
 
 def constrained(folder, length, grammar=None):

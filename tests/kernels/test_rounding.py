@@ -5,6 +5,7 @@ import torch
 
 from disagg_kernels import rounding
 from disagg_kernels.attention import gqa_prefill, triton_flash
+from disagg_kernels.attention_residuals import depth_read
 from disagg_kernels.backends import Kernels
 from disagg_kernels.checks import attention, difference, residuals
 from disagg_kernels.checks.draw import Draw, Paged
@@ -49,10 +50,20 @@ def test_rms_norm(kernels, randn, width, block):
     assert torch.is_tensor(norm(x[1:], weight, 1e-5, None, block))  # too few tokens
 
 
-def test_gated_norm(kernels, randn):
+@pytest.mark.parametrize(("width", "block"), [(384, 128), (200, 200)])
+def test_depth_read(kernels, randn, width, block):
+    x, addend, *bank = randn(4, TOKENS, width)
+    rest = addend, torch.stack(bank), 2, randn(width).float() / 16, randn(width), 1e-5
+    plain, fused = (kernels.bind(depth_read)(x.clone(), *rest, hint) for hint in (None, block))
+    assert torch.equal(fused.plain, plain)
+    assert_rounds(fused, plain, block)
+
+
+@pytest.mark.parametrize("block", [128, 384])
+def test_gated_norm(kernels, randn, block):
     (x, gate), weight, norm = randn(2, TOKENS, 3, 128), randn(128), kernels.bind(gated_norm)
-    assert_rounds(norm(x, gate, weight, 1e-5, 128), norm(x.clone(), gate, weight, 1e-5), 128)
-    assert norm(x, gate, weight, 1e-5, 384) is x  # a scale would span heads
+    assert_rounds(norm(x, gate, weight, 1e-5, block), norm(x.clone(), gate, weight, 1e-5), block)
+    assert norm(x, gate, weight, 1e-5, 256) is x  # a scale would span some of the heads
 
 
 def test_expanded_latents(kernels, randn):
@@ -62,9 +73,10 @@ def test_expanded_latents(kernels, randn):
     assert_rounds(expand(latents, weights, 128), exact.to(BF16), 128, last_bit=2**-7)
 
 
-def test_decodes_join_a_rounded_chunk(randn):
-    x = randn(TOKENS, 2, 128)
-    assert_rounds(join_heads([x[:2], rounded(x[2:].flatten(1), 128, E4M3)]), x, 128)
+@pytest.mark.parametrize("block", [128, 384])
+def test_decodes_join_a_rounded_chunk(randn, block):
+    x = randn(TOKENS, 3, 128)
+    assert_rounds(join_heads([x[:2], rounded(x[2:].flatten(1), block, E4M3)]), x, block)
 
 
 def test_the_self_check_sees_past_the_rounding(randn):

@@ -16,7 +16,7 @@ from disagg.distributed.tensor_parallel import Ranks
 from disagg.engine.plan import Draw, Work
 from disagg.engine.request import SamplingParams
 from disagg.engine.runner.model_runner import ModelRunner
-from disagg.engine.sampling.sampler import Sampler, Samples
+from disagg.engine.sampling.sampler import Samples
 from disagg.engine.startup import warmup
 from disagg.kv_cache.pools import CachePools
 from disagg.models.footprint import outline_model
@@ -50,10 +50,7 @@ class Unjoined(Ranks):
 
 class Launcher(ModelRunner):
     def run(self, plan):
-        with (  # a meta tensor cannot be pinned or read
-            mock.patch.object(Sampler, "_upload", lambda _, x: torch.as_tensor(x, device=META)),
-            mock.patch.object(Samples, "to_host", lambda samples: samples),
-        ):
+        with mock.patch.object(Samples, "to_host"):  # a meta tensor cannot be read
             self.launch([work._replace(scoring=None) for work in plan])
 
 

@@ -4,13 +4,14 @@ the same tokens in every run, so that runs can be compared logit by logit."""
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
 import torch
 
 from disagg.common.layout import Layout
 from disagg.common.settings import EngineConfig
 from disagg.distributed import process_group
 from disagg.distributed.process_group import Rendezvous
-from disagg.engine.request import SamplingParams
+from disagg.engine.request import LogitBias, SamplingParams
 from disagg.engine.runner.driver import run_worker_rank
 from disagg.engine.startup import profiling
 from disagg.engine.startup.builder import start_engine
@@ -49,7 +50,7 @@ def _run_rank(folder, prompts, place, finished, settings, turns=1):
     if place and not engine.group.is_driver:
         return run_worker_rank(engine.runner, engine.group)
 
-    rows, groups = _record(engine.runner._sampler), engine.runner.model.ranks.data
+    rows, groups = _record(engine), engine.runner.model.ranks.data
     for turn in range(turns):
         for n in range(groups.rank + turn, len(prompts), groups.size * turns):
             engine.scheduler.add(request(prompts[n], NEW_TOKENS, sampling=SamplingParams(seed=n)))
@@ -67,15 +68,25 @@ def _run_rank(folder, prompts, place, finished, settings, turns=1):
     return {key: row.tolist() for key, row in rows.items()}, facts
 
 
-def _record(sampler):
-    rows, sample = {}, sampler.sample
+def _record(engine):
+    """Forces each draw's token, and keeps its logits."""
+    rows, schedule, sample = {}, engine.scheduler.schedule, engine.runner.sample
 
-    def forced(logits, draws, slots):
-        logits = logits.clone()
-        for row, draw in zip(logits, draws, strict=True):
-            rows[draw.sampling.seed, draw.number] = row.clone()
-            row[7 + 11 * draw.number + draw.sampling.seed] += 1000
-        return sample(logits, draws, slots)
+    def forced(work):
+        if not (draw := work.draw):
+            return work
+        token = 7 + 11 * draw.number + draw.sampling.seed
+        bias = LogitBias(np.array([token]), np.array([1000], np.float32))
+        return work._replace(draw=draw._replace(sampling=draw.sampling._replace(logit_bias=bias)))
 
-    sampler.sample = forced
+    def forcing():
+        admitted, plan = schedule()
+        return admitted, {request: forced(work) for request, work in plan.items()}
+
+    def keeping(forward, draws):
+        for row, draw in enumerate(draws):
+            rows[draw.sampling.seed, draw.number] = forward.output.logits[row].clone()
+        return sample(forward, draws)
+
+    engine.scheduler.schedule, engine.runner.sample = forcing, keeping
     return rows

@@ -5,9 +5,11 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from types import SimpleNamespace
 from typing import Self
 
 import torch
+from torch import Tensor
 
 
 class Capture(ExitStack):
@@ -45,6 +47,17 @@ class Capture(ExitStack):
         with warnings.catch_warnings():  # a model without recurrent state has nothing to commit
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             self.graphs[-1].capture_end()
+
+
+def borrowed(x: Tensor) -> Tensor:
+    """A view that does not own its memory, so that later layers and other sizes can reuse it. The
+    graphs' pool keeps that memory for as long as they live."""
+    if not x.numel():
+        return x.new_empty(x.shape)
+    storage = x.untyped_storage()
+    described = dict(data=(storage.data_ptr(), False), shape=(storage.nbytes(),), typestr="|u1")
+    memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=described | {"version": 2}))
+    return memory.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
 
 
 @cache

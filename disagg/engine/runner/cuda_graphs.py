@@ -2,28 +2,22 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from disagg.engine.runner.capture import Capture
+from disagg.engine.runner.capture import Capture, borrowed
 from disagg.engine.runner.inputs import Inputs
+from disagg.engine.runner.outputs import ForwardOutput
 from disagg_kernels.batch import Batch
 from disagg_kernels.fixed_batch import FixedBatch, FixedPageTable
 
-Result = TypeVar("Result")
 
-
-class _Captured(NamedTuple, Generic[Result]):
+class Captured(NamedTuple):
     inputs: FixedBatch
     graph: torch.cuda.CUDAGraph
-    result: Result
-    sequel: Callable[[], None]
-
-
-def _nothing() -> None:
-    pass
+    output: ForwardOutput  # padded, and valid until the pool's next replay
 
 
 def batch_sizes(most: int) -> list[int]:
@@ -35,48 +29,58 @@ def batch_sizes(most: int) -> list[int]:
     return sizes
 
 
-class DecodeGraphs(Generic[Result]):
-    """Captures `forward`, which takes token numbers and their batch, for up to `most` requests of
-    `length` tokens that fit `page_table`. A `sequel` is captured apart, to be replayed later."""
+class DecodeGraphs:
+    """Captures `step`, which takes token numbers and their batch, for up to `most` requests of
+    `length` tokens that fit `page_table`.
+
+    Its proposer is a graph of its own. That is launched with no wait, but behind the copy of the
+    tokens, so the host schedules the next step while it runs.
+    """
 
     @torch.inference_mode()
     def __init__(
         self,
-        forward: Callable[[Tensor, Batch], Result],
+        step: Callable[[Tensor, Batch], ForwardOutput],
         page_table: FixedPageTable,
         page_size: int,
         pool: "torch.cuda._POOL_HANDLE",
         most: int,
         length: int = 1,
-        sequel: Callable[[Result], None] | None = None,
     ) -> None:
-        self._captured: dict[int, _Captured[Result]] = {}
-        self._sizes = batch_sizes(min(most, page_table.slots))
-        for size in reversed(self._sizes):  # the smaller ones reuse the largest's memory
-            inputs = FixedBatch(page_table, size, page_size, length, kept=int(length == 1))
-            inputs.gather_pages()
-            result = forward(inputs.tokens, inputs.batch)  # compiles; every row is padding
-            if sequel:
-                sequel(result)
-            with Capture(pool) as capture:
-                inputs.gather_pages()
-                result = forward(inputs.tokens, inputs.batch)
-            if sequel:
-                with capture:
-                    sequel(result)
-            first, last = capture.graphs[0], capture.graphs[-1]
-            self._captured[size] = _Captured(
-                inputs, first, result, last.replay if sequel else _nothing
-            )
+        self._sizes, kept = batch_sizes(min(most, page_table.slots)), int(length == 1)
+        self._captured = {
+            size: _capture(step, FixedBatch(page_table, size, page_size, length, kept), pool)
+            for size in reversed(self._sizes)  # the smaller ones reuse the largest's memory
+        }
 
     def fits(self, step: Inputs) -> bool:
         return len(step.decodes.slots) + step.padding <= self._sizes[-1]
 
-    def replay(self, step: Inputs) -> tuple[Result, Callable[[], None]]:
-        """Runs the graph. Returns its padded result and its sequel, valid until the next replay."""
+    def fill(self, step: Inputs) -> Captured:
+        """Gives the step to the smallest graph that fits it."""
         decodes = step.decodes
         size = self._sizes[bisect_left(self._sizes, len(decodes.slots) + step.padding)]
-        inputs, graph, result, sequel = self._captured[size]
-        inputs.fill(step.numbers, decodes.slots, decodes.cached, decodes.pages)
-        graph.replay()
-        return result, sequel
+        captured = self._captured[size]
+        captured.inputs.fill(step.numbers, decodes.slots, decodes.cached, decodes.pages)
+        return captured
+
+
+def _capture(
+    step: Callable[[Tensor, Batch], ForwardOutput],
+    inputs: FixedBatch,
+    pool: "torch.cuda._POOL_HANDLE",
+) -> Captured:
+    inputs.gather_pages()
+    if speculation := step(inputs.tokens, inputs.batch).speculation:  # compiles; all is padding
+        speculation.propose()
+    with Capture(pool) as capture:
+        inputs.gather_pages()
+        logits, _, speculation, samples, _ = step(inputs.tokens, inputs.batch)
+    if speculation:
+        with capture:
+            speculation.propose()
+        speculation = speculation._replace(propose=capture.graphs[1].replay)
+    # Or each size would keep the large ones to itself.
+    logits = None if logits is None else borrowed(logits)
+    samples = samples and samples._replace(table=borrowed(samples.table))
+    return Captured(inputs, capture.graphs[0], ForwardOutput(logits, (), speculation, samples))

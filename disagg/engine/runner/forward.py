@@ -1,21 +1,22 @@
-"""The model's forward pass: a CUDA graph for a decode-only step, piecewise graphs for another short
-one, and eager otherwise."""
+"""The model's forward pass: a CUDA graph for a decode-only step, which samples too; piecewise
+graphs for another short one; and eager otherwise."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from disagg.engine.plan import AUTO_MOST_TOKENS, StepPlan, draft_room
+from disagg.engine.plan import AUTO_MOST_TOKENS, UNREAD, StepPlan, draft_room
 from disagg.engine.runner.cuda_graphs import DecodeGraphs
 from disagg.engine.runner.inputs import Inputs, TokenTable
+from disagg.engine.runner.outputs import ForwardOutput, Speculation
 from disagg.engine.runner.piecewise_graphs import PiecewiseGraphs, sizes_for
-from disagg.engine.sampling.prompt_logprobs import Scores, score, scored_rows
+from disagg.engine.sampling.prompt_logprobs import score, scored_rows
+from disagg.engine.sampling.sampler import Sampler, Samples
 from disagg.engine.speculative.proposer import Proposer
-from disagg.engine.speculative.verifier import TargetOutput, Verifier
+from disagg.engine.speculative.verifier import Verifier, with_drafts
 from disagg.kv_cache.pools import CachePools
 from disagg.models.model import Model
 from disagg.models.step import Snapshots, Step
@@ -26,28 +27,13 @@ from disagg_kernels.fixed_batch import FixedPageTable
 AfterLayers = Callable[[int], None]
 
 
-class Speculation(NamedTuple):
-    """What speculative decoding has left to do once a step is sampled."""
-
-    target: TargetOutput
-    rows: Tensor | slice  # of its tokens, those that are sampled after
-    propose: Callable[[], None]  # launches the proposer
-
-
-class ForwardOutput(NamedTuple):
-    logits: Tensor | None  # of the rows that are sampled after; only the driver's have columns
-    slots: Tensor  # of those
-    scores: Sequence[Scores] = ()
-    speculation: Speculation | None = None
-
-
 class ForwardPass:
     def __init__(
-        self, model: Model, cache: CachePools, table: TokenTable, verifier: Verifier
+        self, model: Model, cache: CachePools, table: TokenTable, sampler: Sampler
     ) -> None:
-        self._model, self._cache, self._table, self._verifier = model, cache, table, verifier
-        self._proposer = Proposer(model, cache, table.drafts)
-        self._graphs: dict[int, DecodeGraphs[Any]] = {}  # by the draft tokens of each request
+        self._model, self._cache, self._table, self._sampler = model, cache, table, sampler
+        self._verifier, self._proposer = Verifier(model), Proposer(model, cache, table.drafts)
+        self._graphs: dict[int, DecodeGraphs] = {}  # by the draft tokens of each request
         self._piecewise: PiecewiseGraphs | None = None
 
     def capture_piecewise(self, most_tokens: int) -> None:
@@ -61,49 +47,41 @@ class ForwardPass:
         model, cache = self._model, self._cache
         pages = cache.layout.pages_for(max_model_len + draft_room(max(depths)))
         table = FixedPageTable(cache.slots, pages, model.device)
-        pool = torch.cuda.graph_pool_handle()
-        # Or each graph would keep logits of its own.
-        rows = 0 if model.has_draft else cache.slots
-        shared = torch.empty(rows, model.vocab_size * model.ranks.is_driver, device=model.device)
-
-        def decode(numbers: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-            assert batch.decode
-            hidden = model.forward(self._ids(numbers, batch, 0), model.begin(batch, cache))
-            logits = model.logits(hidden)
-            return shared[: len(logits)].copy_(logits), batch.decode.slots.long()
-
-        def verify(depth: int, numbers: Tensor, batch: Batch) -> tuple[TargetOutput, Tensor]:
-            assert batch.decode
-            ids, step = self._ids(numbers, batch, depth), model.begin(batch, cache)
-            target = self._verifier.verify(ids, step, depth, model.forward)
-            return target, batch.decode.slots[:, None].expand(-1, 1 + depth).long().flatten()
-
-        def propose(result: tuple[TargetOutput, Tensor]) -> None:
-            self._proposer.propose(result[0])
-
+        pool, page_size = torch.cuda.graph_pool_handle(), cache.layout.page_size
         for depth in sorted(depths, reverse=True):
             most = AUTO_MOST_TOKENS // (1 + depth) if depth and len(depths) > 2 else cache.slots
-            common: dict[str, Any] = dict(
-                page_table=table, page_size=cache.layout.page_size, pool=pool, most=most
-            )
-            self._graphs[depth] = (
-                DecodeGraphs(partial(verify, depth), **common, length=1 + depth, sequel=propose)
-                if depth or model.has_draft
-                else DecodeGraphs(decode, **common)
-            )
+            step = partial(self._decode_and_sample, depth)
+            self._graphs[depth] = DecodeGraphs(step, table, page_size, pool, most, 1 + depth)
 
     def launch(
         self, plan: StepPlan, inputs: Inputs, spare_rows: int, after_layers: AfterLayers | None
     ) -> ForwardOutput:
-        """Launches the model and its head. The logits are valid until the next launch."""
+        """Launches the model and its head. The output is valid until the next launch. A graph also
+        samples, for every draw that has no mask."""
         graphs = self._graphs.get(inputs.depth)
         if not (graphs and inputs.only_decodes and graphs.fits(inputs)) or spare_rows:
             return self._launch_kernels(plan, inputs, spare_rows, after_layers)
-        ((result, slots), sequel), count = graphs.replay(inputs), len(inputs.rows)
-        if isinstance(result, Tensor):
-            return ForwardOutput(result[:count], slots[:count])
-        logits = self._model.logits(result.hidden[:count]) if count else None
-        return ForwardOutput(logits, slots[:count], (), Speculation(result, slice(count), sequel))
+        _, graph, output = graphs.fill(inputs)
+        if output.samples:
+            draws = [d if d and d.mask is None else UNREAD for d in inputs.decodes.draws]
+            draws = with_drafts(draws, plan, inputs.depth)
+            self._sampler.fill(len(output.samples.ids), draws, inputs.slots.tolist())
+        graph.replay()
+        return output
+
+    def _decode_and_sample(self, depth: int, numbers: Tensor, batch: Batch) -> ForwardOutput:
+        """A graph's step. It samples after every token, padding too."""
+        model, decode, samples = self._model, batch.decode, None
+        assert decode
+        ids, step = self._ids(numbers, batch), model.begin(batch, self._cache)
+        speculation = self._verify(ids, step, depth, model.forward)
+        logits = model.logits(
+            speculation.target.hidden if speculation else model.forward(ids, step)
+        )
+        if model.ranks.is_driver:
+            samples = self._sampler.launch(logits, self._sampler.fixed(len(ids)))
+        self._complete(speculation, slice(len(ids)), decode.slots, len(decode), samples)
+        return ForwardOutput(logits, (), speculation, samples)
 
     def _launch_kernels(
         self, plan: StepPlan, inputs: Inputs, spare_rows: int, after: AfterLayers | None
@@ -115,24 +93,42 @@ class ForwardPass:
         arrays = inputs.numbers, np.concatenate([inputs.rows, *scored]), inputs.slots
         numbers, wanted, slots = upload(arrays, model.device)
         step = model.begin(batch, self._cache, self._snapshots(plan, batch), spare_rows)
-        ids = self._ids(numbers, batch, depth)
-        speculation = None
-        if depth or model.has_draft:
-            target = self._verifier.verify(ids, step, depth, partial(self._forward, after))
+        ids = self._ids(numbers, batch)
+        if speculation := self._verify(ids, step, depth, partial(self._forward, after)):
             after_chunks = np.array([work.following for work in plan])
             lasts, following = upload([inputs.ends - 1, after_chunks], model.device)
-            target.following[lasts] = following.long()
-            propose = partial(self._proposer.propose, target)
-            speculation, hidden = (
-                Speculation(target, wanted[:count], propose),
-                target.hidden[wanted],
-            )
+            speculation.target.following[lasts] = following.long()
+            hidden = speculation.target.hidden[wanted]
         else:
             hidden = self._forward(after, ids, step, wanted)
         scores = score(model, hidden[count:], plan) if scored else ()
-        return ForwardOutput(
-            model.logits(hidden[:count]) if count else None, slots, scores, speculation
-        )
+        logits = model.logits(hidden[:count]) if count else None
+        complete = partial(self._complete, speculation, wanted[:count], slots, inputs.verified)
+        return ForwardOutput(logits, scores, speculation, None, complete)
+
+    def _verify(
+        self, ids: Tensor, step: Step, depth: int, forward: Callable[[Tensor, Step], Tensor]
+    ) -> Speculation | None:
+        """Launches the model, if the step has draft tokens or an MTP layer must see it."""
+        if not (depth or self._model.has_draft):
+            return None
+        target = self._verifier.verify(ids, step, depth, forward)
+        return Speculation(target, partial(self._proposer.propose, target))
+
+    def _complete(
+        self,
+        speculation: Speculation | None,
+        rows: Tensor | slice,
+        slots: Tensor,
+        decodes: int,
+        samples: Samples | None,
+    ) -> None:
+        """Passes on the tokens that were sampled after these rows. A step with draft tokens is read
+        by the host before the next is planned, so that one needs none of them from the device."""
+        if samples and not (speculation and speculation.target.depth):
+            self._table.latest[slots] = samples.ids
+        if speculation:
+            self._verifier.accept(speculation.target, rows, decodes, samples)
 
     def _forward(
         self, after: AfterLayers | None, ids: Tensor, step: Step, wanted: Tensor | None = None
@@ -141,13 +137,14 @@ class ForwardPass:
         carried = graphs.run(ids, step, after) if graphs and graphs.fits(step) else ()
         return self._model.forward(ids, step, wanted, after, carried)
 
-    def _ids(self, numbers: Tensor, batch: Batch, depth: int) -> Tensor:
-        """Only the driver has n-gram drafts, and a decode's token may be known only to the last
-        pipeline stage, which sampled it."""
+    def _ids(self, numbers: Tensor, batch: Batch) -> Tensor:
+        """A decode's tokens may be known only to the driver rank, which sampled or drafted them."""
         ids, ranks = self._table[numbers], self._model.ranks
-        if depth and not self._model.has_draft:
-            ranks.broadcast(ids, 0)
-        return ranks.pipeline.broadcast(ids, ranks.pipeline.size - 1) if batch.decode else ids
+        if batch.decode:
+            if self._model.has_head:
+                ranks.broadcast(ids, 0)
+            ranks.pipeline.broadcast(ids, ranks.pipeline.size - 1)
+        return ids
 
     def _snapshots(self, plan: StepPlan, batch: Batch) -> Snapshots | None:
         chunks = [work for work in plan if not work.decoding]

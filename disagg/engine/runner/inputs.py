@@ -24,18 +24,23 @@ class Inputs(NamedTuple):
     slots: np.ndarray  # of those
     only_decodes: bool  # and each of them samples
 
+    @property
+    def verified(self) -> int:
+        """The decodes whose draft tokens are verified."""
+        return sum(map(bool, self.decodes.draws)) if self.depth else 0
+
 
 class TokenTable:
     """Token ids on the device, indexed by a step's inputs, so that a step can use tokens that the
     host has not read. It has every token id, each slot's latest token, and each slot's draft
-    tokens."""
+    tokens. Slot -1 is padding's."""
 
     def __init__(self, vocab_size: int, slots: int, drafts: int, device: torch.device) -> None:
-        self._first_latest, self._first_draft = vocab_size, vocab_size + slots
+        self._first_latest, self._first_draft = vocab_size, vocab_size + slots + 1
         self._ids = torch.arange(self._first_draft + (slots + 1) * drafts, device=device)
         self._ids[vocab_size:] = 0
         self.latest = self._ids[vocab_size : self._first_draft]
-        self.drafts = self._ids[self._first_draft :].view(slots + 1, drafts)  # the last: padding's
+        self.drafts = self._ids[self._first_draft :].view(slots + 1, drafts)
         self._pages: dict[int, tuple[Sequence[int], array[int]]] = {}
 
     def __getitem__(self, numbers: Tensor) -> Tensor:

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from disagg.engine.plan import DEFERRED, NO_PADDING, Draw, Padding, StepPlan, Work
 from disagg.engine.request import Token
-from disagg.engine.runner.forward import ForwardOutput, ForwardPass
+from disagg.engine.runner.forward import ForwardPass
 from disagg.engine.runner.inputs import Inputs, TokenTable
+from disagg.engine.runner.outputs import ForwardOutput
 from disagg.engine.sampling.prompt_logprobs import Scores
-from disagg.engine.sampling.sampler import Sampler, Samples
-from disagg.engine.speculative.verifier import Accepted, Verifier, with_drafts
+from disagg.engine.sampling.sampler import HostSamples, Sampler, Samples
+from disagg.engine.speculative.verifier import Accepted, with_drafts
 from disagg.kv_cache.mover import Mover
 from disagg.kv_cache.moves import Move, Outcome
 from disagg.kv_cache.pools import CachePools
@@ -37,8 +38,7 @@ class Forward(NamedTuple):
 class StepOutput(NamedTuple):
     """The results of a launched step, on their way to the host."""
 
-    samples: Samples | None
-    draws: list[Draw]
+    samples: HostSamples | None
     end: Marker
     scores: Sequence[Scores] = ()
     accepted: Accepted | None = None
@@ -53,7 +53,7 @@ class StepOutput(NamedTuple):
         self.end.synchronize()
         for slab in self.scores:
             slab.deliver()
-        tokens = self.samples.read(self.draws) if self.samples else []
+        tokens = self.samples.read() if self.samples else []
         return self.accepted.gather(tokens) if self.accepted and tokens else tokens
 
 
@@ -65,11 +65,10 @@ class ModelRunner:
         self.model, self.cache, self.drafts = model, cache, drafts
         self.mover: Mover | None = None  # with a prefix cache
         self._sampler = Sampler(
-            cache.slots * model.ranks.is_driver, model.vocab_size, model.device, model.pick_tokens
+            cache.slots * model.ranks.is_driver, model.vocab_size, model.device, model.sampling
         )
         self._table = TokenTable(model.vocab_size, cache.slots, drafts, model.device)
-        self._verifier = Verifier(model)
-        self.forward_pass = ForwardPass(model, cache, self._table, self._verifier)
+        self.forward_pass = ForwardPass(model, cache, self._table, self._sampler)
         self._stream = torch.cuda.current_stream() if cache.memory.is_cuda else None
         # The host cache's hits and misses, as of a recent step.
         self.rows_selected = torch.zeros(2, dtype=torch.int64, pin_memory=cache.memory.is_cuda)
@@ -90,30 +89,44 @@ class ModelRunner:
 
     @torch.inference_mode()
     def sample(self, forward: Forward, draws: list[Draw]) -> StepOutput:
-        """Launches the sampler, with a draw for each work that has one, and then the proposer."""
-        plan, inputs, (logits, slots, scores, speculation), _ = forward
-        ranks, samples, accepted, deferred = self.model.ranks, None, None, dict[int, Tensor]()
-        if logits is not None and len(logits) and self.model.has_head:
-            if ranks.is_driver:  # alone, since two ranks could round a draw differently
-                draws = with_drafts(draws, plan, inputs.depth) if inputs.depth else draws
+        """Launches what is left of the sampling, with a draw for each work that has one, and then
+        the proposer."""
+        plan, inputs, (logits, scores, speculation, samples, complete), _ = forward
+        on_host, deferred = None, dict[int, Tensor]()
+        if self.model.ranks.is_driver and draws:  # alone: two ranks could round a draw differently
+            assert logits is not None
+            draws = with_drafts(draws, plan, inputs.depth)
+            if samples:
+                self._sample_with_masks(samples, logits, draws, inputs)
+            else:
                 samples = self._sampler.sample(logits, draws, inputs.slots.tolist())
-                if rows := [row for row, draw in enumerate(draws) if draw is DEFERRED]:
-                    kept = logits[upload([np.array(rows)], logits.device)[0]]
-                    deferred = dict(zip(inputs.slots[rows].tolist(), kept, strict=True))
-            ids = samples.ids if samples else slots.new_empty(len(slots), dtype=torch.int64)
-            self._table.latest[slots] = ranks.broadcast(ids, 0)
-            if speculation:
-                speculation.target.following[speculation.rows] = ids
-        if speculation:
-            accepted = self._verifier.accept(speculation.target, plan, samples)
+            if rows := [row for row, draw in enumerate(draws) if draw is DEFERRED]:
+                kept = logits[upload([np.array(rows)], logits.device)[0]]
+                deferred = dict(zip(inputs.slots[rows].tolist(), kept, strict=True))
+            on_host = samples.to_host(draws)
+        if complete:
+            complete(samples)
+        accepted = on_host and speculation and Accepted.of(speculation.target, inputs.verified)
         if self.cache.device_buffer:
             self.rows_selected.copy_(self.cache.device_buffer.totals, non_blocking=True)
-        samples, end = samples and samples.to_host(), self.mark()
+        end = self.mark()
         if speculation:
             speculation.propose()
             if not inputs.only_decodes:  # the MTP layer's KV cache of a prompt is transferred too
                 end = self.mark()
-        return StepOutput(samples, draws, end, scores, accepted, deferred)
+        return StepOutput(on_host, end, scores, accepted or None, deferred)
+
+    def _sample_with_masks(
+        self, samples: Samples, logits: Tensor, draws: list[Draw], inputs: Inputs
+    ) -> None:
+        """Replaces a graph's tokens for the draws whose masks came after its launch."""
+        width = 1 + inputs.depth
+        rows = [n * width for n, d in enumerate(inputs.decodes.draws) if d and d.mask is not None]
+        if rows:
+            places, slots = upload([np.array(rows), own := inputs.slots[rows]], logits.device)
+            again = self._sampler.sample(logits[places], [draws[r] for r in rows], own.tolist())
+            samples.table[: len(again.table), places] = again.table
+            self._table.latest[slots] = again.ids
 
     @torch.inference_mode()
     def sample_deferred(self, works: Sequence[Work], logits: Sequence[Tensor]) -> StepOutput:
@@ -121,7 +134,7 @@ class ModelRunner:
         tokens before any step uses them."""
         draws, slots = [work.draw for work in works if work.draw], [work.slot for work in works]
         samples = self._sampler.sample(torch.stack(list(logits)), draws, slots)
-        return StepOutput(samples.to_host(), draws, self.mark())
+        return StepOutput(samples.to_host(draws), self.mark())
 
     def launch(self, plan: StepPlan, padding: Padding = NO_PADDING) -> StepOutput:
         """Launches a whole step, with the plan's own draws."""

@@ -2,19 +2,19 @@
 as the GPU runs them.
 
 Attention depends on each request's length, and runs eagerly. What lies between two layers'
-attention depends only on the number of tokens, and is a graph for each of a few numbers. The last
-layer is left to the model, which runs its MLP only for the rows that are sampled.
+attention depends only on the number of tokens, and is a graph for each of a few numbers. A
+pipeline stage's last layer is left to the model, which sends its output on, or runs its MLP only
+for the rows that are sampled.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from disagg.engine.runner.capture import Capture
+from disagg.engine.runner.capture import Capture, borrowed
 from disagg.kv_cache.pools import CachePools
 from disagg.models.layers import token_split
 from disagg.models.model import Model
@@ -46,18 +46,19 @@ class _Captured(NamedTuple):
     carried: list[Tensor]
 
 
-def sizes_for(model: Model, most_tokens: int) -> list[int]:
-    """The numbers of tokens to capture. A pipeline's stages and data-parallel groups exchange rows
-    that they do not pad alike, and tensor-parallel ranks divide a long prefill's rows."""
-    ranks = model.ranks
-    if ranks.pipeline.size > 1 or ranks.data.size > 1 or model.layer_count < 2:
-        return []
-    most = min(most_tokens, token_split.LEAST_TOKENS - 1) if ranks.size > 1 else most_tokens
-    return list(SIZES[: bisect_left(SIZES, most) + 1])
+def most_tokens(tensor_parallel: int) -> int:
+    """Of a step that these graphs run. Tensor-parallel ranks divide a longer prefill's rows."""
+    return token_split.LEAST_TOKENS - 1 if tensor_parallel > 1 else SIZES[-1]
+
+
+def sizes_for(model: Model, largest_step: int) -> list[int]:
+    """The numbers of tokens to capture."""
+    most = min(largest_step, most_tokens(model.ranks.size))
+    return list(SIZES[: bisect_left(SIZES, most) + 1]) if len(model.blocks) > 1 else []
 
 
 class PiecewiseGraphs:
-    """Runs all but the model's last layer."""
+    """Runs all but the last layer of a rank's model."""
 
     @torch.inference_mode()
     def __init__(self, model: Model, cache: CachePools, sizes: Sequence[int]) -> None:
@@ -65,12 +66,13 @@ class PiecewiseGraphs:
         # Token ids, positions and cache rows. Rows of padding are all alike, so they share experts.
         self._padding = torch.tensor([[0], [0], [-1]], dtype=torch.int32, device=model.device)
         self._inputs = self._padding.repeat(1, sizes[-1])
+        self._received = [tensor.zero_() for tensor in model.incoming(sizes[-1])]
+        self._most = min(sizes[-1], most_tokens(model.ranks.size))
         pool = torch.cuda.graph_pool_handle()  # the smaller sizes reuse the largest's memory
         self._captured = [self._capture(size, pool) for size in reversed(sizes)][::-1]
 
     def fits(self, step: Step) -> bool:
-        whole = not isinstance(step.rows, token_split.SplitRows)
-        return whole and len(step.batch.positions) <= self._sizes[-1]
+        return _rows(step) <= self._most
 
     def run(
         self, ids: Tensor, step: Step, after_layers: Callable[[int], None] | None
@@ -82,10 +84,14 @@ class PiecewiseGraphs:
             inputs, (ids, step.batch.positions, step.batch.cache_rows), strict=True
         ):
             row[:tokens] = given
-        graphs, between, carried = self._captured[bisect_left(self._sizes, tokens)]
+        pipeline = self._model.ranks.pipeline
+        for padded, tensor in zip(self._received, self._model.incoming(tokens), strict=True):
+            pipeline.receive(tensor, pipeline.rank - 1)
+            padded.zero_()[tuple(map(slice, tensor.shape))] = tensor
+        graphs, between, carried = self._captured[bisect_left(self._sizes, _rows(step))]
         step.between_graphs = True
-        for layer, attention in enumerate(between):
-            graphs[layer].replay()
+        for layer, graph, attention in zip(self._model.layers, graphs, between, strict=False):
+            graph.replay()
             attention.run(step, tokens)
             if after_layers:
                 after_layers(layer + 1)
@@ -99,27 +105,21 @@ class PiecewiseGraphs:
         ids, positions, cache_rows = self._inputs[:, :size]  # each starts on 16 bytes
         step = self._model.begin(Batch(positions, cache_rows, None, None), self._cache)
         step.cut = cut
-        return self._model.before_last_layer(ids, step)
+        return self._model.before_last_layer(ids, step, self._received)
 
     def _capture(self, size: int, pool: "torch.cuda._POOL_HANDLE") -> _Captured:
         between: list[_Attention] = []
 
         def cut(attend: Attend, inputs: Sequence[Tensor], out: Tensor) -> None:
             with capture.paused():
-                between.append(_Attention(attend, list(map(_borrowed, inputs)), _borrowed(out)))
+                between.append(_Attention(attend, list(map(borrowed, inputs)), borrowed(out)))
 
         self._forward(size, lambda *_: None)  # compiles
         with Capture(pool) as capture:
             carried = self._forward(size, cut)
-        return _Captured(capture.graphs, between, list(map(_borrowed, carried)))
+        return _Captured(capture.graphs, between, list(map(borrowed, carried)))
 
 
-def _borrowed(x: Tensor) -> Tensor:
-    """A view that does not own its memory, so that later layers and other sizes can reuse it. The
-    graphs' pool keeps that memory for as long as they live."""
-    if not x.numel():
-        return x.new_empty(x.shape)
-    storage = x.untyped_storage()
-    described = dict(data=(storage.data_ptr(), False), shape=(storage.nbytes(),), typestr="|u1")
-    memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=described | {"version": 2}))
-    return memory.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
+def _rows(step: Step) -> int:
+    """The busiest data-parallel group's tokens. All replay that size, to share the experts."""
+    return len(step.batch.positions) + step.rows.spare

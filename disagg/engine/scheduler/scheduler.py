@@ -13,7 +13,7 @@ from functools import partial
 from operator import attrgetter
 
 from disagg.common.metrics import WorkerMetrics
-from disagg.engine.plan import PENDING, Draw, Scoring, Work, draft_room
+from disagg.engine.plan import MASK_TO_COME, PENDING, Draw, Scoring, Work, draft_room
 from disagg.engine.request import Request, Route
 from disagg.engine.scheduler.forecast import OutputForecast
 from disagg.engine.scheduler.loans import Loan
@@ -299,7 +299,8 @@ class Scheduler:
 
 def _draw(request: Request, number: int) -> Draw:
     prime = not request.sampler_primed and request.sampling.penalised
-    return Draw(request.sampling, number, request.logprobs, request.tokens if prime else None)
+    mask = MASK_TO_COME if request.grammar_state else None
+    return Draw(request.sampling, number, request.logprobs, request.tokens if prime else None, mask)
 
 
 def _scoring(request: Request, end: int) -> Scoring | None:

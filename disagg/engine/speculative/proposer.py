@@ -83,4 +83,4 @@ class Proposer:
         logits, ranks = layer.logits(state), self._model.ranks
         if not ranks.is_driver:
             return ranks.broadcast(state.new_empty(len(state), dtype=torch.int64), 0)
-        return ranks.broadcast(self._model.pick_tokens(logits, rules), 0)
+        return ranks.broadcast(self._model.sampling.pick_tokens(logits, rules), 0)

@@ -5,25 +5,22 @@ alone. A draft token is accepted only if it is the token that was sampled before
 is that of plain decoding, at any temperature, and a bad or stale draft costs only time.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from disagg.engine.plan import UNREAD, Draw, StepPlan
 from disagg.engine.request import Token
-from disagg.engine.sampling.sampler import Samples, rule_of
+from disagg.engine.sampling.sampler import Samples
 from disagg.models.model import Model
 from disagg.models.step import Step
-from disagg_kernels.batch import upload
 from disagg_kernels.sampling import Rule, Rules
 
 
 class TargetOutput(NamedTuple):
     """The target model's pass over a step, before any decoding request's state has changed.
-    `following` must get the sampled tokens, and `accept` must run, before the proposer does."""
+    `accept` must run before the proposer does."""
 
     step: Step
     depth: int  # each decoding request's draft tokens
@@ -38,6 +35,13 @@ class Accepted(NamedTuple):
 
     counts: Tensor  # [decoding requests] the tokens that each gets, on their way to the host
     width: int  # of the rows that each had
+
+    @classmethod
+    def of(cls, target: TargetOutput, count: int) -> "Accepted | None":
+        """Of the first `count` requests, once `accept` has been launched."""
+        if not (target.depth and count and (decode := target.step.batch.decode)):
+            return None
+        return cls(decode.kept[:count].to("cpu", non_blocking=True, copy=True), 1 + target.depth)
 
     def gather(self, rows: list[Token | None]) -> list[Token | None]:
         """Turns a token for each row into one for each request, with its others in `more`."""
@@ -65,33 +69,32 @@ class Verifier:
         return TargetOutput(step, depth, ids, hidden, ids.roll(-1), rules)
 
     def accept(
-        self, target: TargetOutput, plan: StepPlan, samples: Samples | None
-    ) -> Accepted | None:
-        """Counts each request's accepted draft tokens, up to any row that is not finite. Only the
-        driver rank has samples."""
-        works = [work for work in plan if work.decoding and work.draw]
-        if not (target.depth and works and (decode := target.step.batch.decode)):
-            return None
-        model, count, width = self._model, len(works), 1 + target.depth
-        kept = decode.kept[:count]
+        self, target: TargetOutput, rows: Tensor | slice, count: int, samples: Samples | None
+    ) -> None:
+        """Takes the tokens that were sampled after these `rows`, of which `count` decoding requests
+        have the first. Counts what each keeps. Only the driver rank has samples."""
+        model, decode, width = self._model, target.step.batch.decode, 1 + target.depth
+        if model.draft and (sampled := len(rows) if isinstance(rows, Tensor) else rows.stop):
+            ids = samples.ids if samples else target.ids.new_empty(sampled)
+            target.following[rows] = model.ranks.broadcast(ids, 0)
+        if not (target.depth and count and decode):
+            return
+        kept, verified = decode.kept[:count], count * width
         if samples:
-            if model.has_draft:
-                rules = [rule_of(work.draw._replace(mask=None)) for work in works if work.draw]
-                sent = Rules.send(rules, model.vocab_size, model.device)
-                target.rules.records[:count] = sent.records
-            (most,) = upload([np.array([work.drafts for work in works])], model.device)
-            columns = target.ids, samples.ids, samples.sums
-            given, drawn, sums = (x[: count * width].view(count, width) for x in columns)
-            right = (drawn[:, :-1] == given[:, 1:]) & (sums[:, 1:].abs() < torch.inf)
-            torch.add(right.cumprod(1).sum(1).minimum(most), 1, out=kept)
+            given, (rules, options, *_) = target.ids[:verified].view(count, width), samples.settings
+            drawn = samples.table[0, :verified]
+            model.sampling.accept_drafts(given, drawn, options[:verified], kept)
+            if model.draft:
+                target.rules.copy_unmasked(rules.records[:verified:width])
         if model.has_head:
             model.ranks.broadcast(kept, 0)
         model.ranks.pipeline.broadcast(kept, model.ranks.pipeline.size - 1)
-        return Accepted(kept.to("cpu", non_blocking=True), width)
 
 
-def with_drafts(draws: Sequence[Draw], plan: StepPlan, depth: int) -> list[Draw]:
+def with_drafts(draws: list[Draw], plan: StepPlan, depth: int) -> list[Draw]:
     """Expands a step's draws to one for each sampled row, draft tokens included."""
+    if not depth:
+        return draws
     rows: list[Draw] = []
     for draw, work in zip(draws, (work for work in plan if work.draw), strict=True):
         rows.append(draw)

@@ -26,6 +26,7 @@ from disagg.engine.startup.sizing import MOST_SEQS, Sizes, size_cache
 from disagg.engine.startup.tiers import build_tiers
 from disagg.kv_cache.pools import Allocate, CachePools, private_memory
 from disagg.models.loader import LoadedModel, load_model
+from disagg.models.model import Model
 from disagg.models.weights_digest import one_rank
 from disagg_kernels.backends import BackendError, Kernels
 from disagg_kernels.checks import check_kernels
@@ -129,9 +130,8 @@ def _build_engine(
     if not config.no_prefix_cache:
         role: Role = "decode" if decodes else "prefill"
         runner.mover, tiers = build_tiers(config, loaded, document, cache, role, gpu_share, group)
-    # The reference backend reads lengths on the host, so its steps cannot be replayed.
-    graphs = not (config.enforce_eager or model.kernels.uses("reference"))
-    if model.device.type == "cuda" and (group.minimum([graphs])[0] if group else graphs):
+    graphs = _can_capture(model) and not config.enforce_eager
+    if group.minimum([graphs])[0] if group else graphs:
         runner.forward_pass.capture_piecewise(chunk_size + slots * (1 + drafts) * decodes)
         if decodes:
             runner.forward_pass.capture_graphs(max_model_len, AUTO_DRAFTS if auto else {0, drafts})
@@ -143,6 +143,11 @@ def _build_engine(
     torch.empty(step_bytes, dtype=torch.uint8, device=model.device)
     prefix_cache = not config.no_prefix_cache
     return Engine(runner, chunk_size, max_model_len, prefix_cache, group, tiers, auto)
+
+
+def _can_capture(model: Model) -> bool:
+    """The reference backend reads lengths on the host, so its steps cannot be replayed."""
+    return model.device.type == "cuda" and not model.kernels.uses("reference")
 
 
 def model_settings(config: EngineConfig) -> dict[str, Any]:

@@ -6,13 +6,13 @@ from functools import partial
 from io import StringIO
 from itertools import groupby
 
+from disagg.common.limits import MAX_LOGPROBS
 from disagg.common.rpc import CallError
 from disagg.gateway import tracing
 from disagg.gateway.api.errors import ApiError
 from disagg.gateway.core import GatewayCore
 from disagg.gateway.routing.admission import REQUEST_BYTES, Reservation
 from disagg.gateway.routing.failover import Send
-from disagg.gateway.validation import MAX_LOGPROBS
 from disagg.v1.inference_pb2 import Finish, GenerateRequest, GenerateResponse, Usage
 
 _STOPPING = "the gateway is shutting down"

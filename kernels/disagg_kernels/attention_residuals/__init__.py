@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from disagg_kernels.operation import Form, operation, require, require_dense
+from disagg_kernels.rounding import Activations, hinted
 
 
 @operation(triton="triton")
@@ -16,7 +17,8 @@ def depth_read(
     query: Tensor,
     norm_weight: Tensor | None,
     eps: float,
-) -> Tensor:
+    rounding: int | None = None,
+) -> Activations:
     """A softmax mixture of x [T, hidden] and bank[:banked], then its RMSNorm if there is a weight.
 
     A candidate's logit is the fp32 `query` dotted with its norm; the mixture is of the candidates
@@ -32,4 +34,4 @@ def depth_read(
         require_dense("addend", addend, tokens, hidden)
     if norm_weight is not None:
         require_dense("norm_weight", norm_weight, hidden)
-    return form(x, addend, bank, banked, query, norm_weight, eps)
+    return hinted(form, rounding, tokens)(x, addend, bank, banked, query, norm_weight, eps)

@@ -8,7 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from disagg_kernels.rounding import Activations, Rounded
 from disagg_kernels.triton_pdl import pdl_wait, with_pdl
+from disagg_kernels.triton_rounding import store_rounded_token, targets
 
 
 @triton.jit
@@ -17,10 +19,11 @@ def _shrink(x, eps, HIDDEN: tl.constexpr):
 
 
 @with_pdl
-@triton.jit(do_not_specialize=["banked"])
+@triton.jit(do_not_specialize=["scales_stride", "banked"])
 def _depth_read(
-    x_ptr, addend_ptr, bank_ptr, query_ptr, norm_ptr, out_ptr, banked, eps, HIDDEN: tl.constexpr
-):
+    x_ptr, addend_ptr, bank_ptr, query_ptr, norm_ptr, out_ptr, values_ptr, scales_ptr,
+    scales_stride, banked, eps, HIDDEN: tl.constexpr, SPAN: tl.constexpr,
+):  # fmt: skip
     pdl_wait()
     token, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(HIDDEN))
     at, inside = token * HIDDEN + lanes, lanes < HIDDEN
@@ -44,6 +47,9 @@ def _depth_read(
         mixture *= _shrink(mixture, eps, HIDDEN)
         mixture *= tl.load(norm_ptr + lanes, inside, other=0.0)
     tl.store(out_ptr + at, mixture, inside)
+    if values_ptr is not None:
+        stored = mixture.to(out_ptr.dtype.element_ty)
+        store_rounded_token(stored, token, values_ptr, scales_ptr, scales_stride, HIDDEN, SPAN)
 
 
 def depth_read(
@@ -54,10 +60,13 @@ def depth_read(
     query: Tensor,
     norm_weight: Tensor | None,
     eps: float,
-) -> Tensor:
+    rounding: int | None = None,
+) -> Activations:
     out, hidden = torch.empty_like(x), x.shape[1]
+    span = triton.next_power_of_2(min(rounding or hidden, hidden))
+    both = Rounded.empty(out, hidden, span, keep=True) if rounding else None
     _depth_read[(len(x),)](
-        x, addend, bank, query, norm_weight, out, banked, eps, hidden,
+        x, addend, bank, query, norm_weight, out, *targets(both), banked, eps, hidden, span,
         num_warps=8 if hidden > 2048 else 4,
     )  # fmt: skip
-    return out
+    return both or out

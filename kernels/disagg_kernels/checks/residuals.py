@@ -42,10 +42,12 @@ def hyper_write(run: Form, draw: Draw, streams: int, hidden: int) -> list[Tensor
     return [run(draw.normal(draw.tokens, streams, hidden), *_written(draw, streams, hidden))]
 
 
-def depth_read(run: Form, draw: Draw, hidden: int) -> list[Tensor]:
+def depth_read(
+    run: Form, draw: Draw, hidden: int, rounding: int | None = None
+) -> list[Activations]:
     x, addend = draw.normal(draw.tokens, hidden), draw.normal(draw.tokens, hidden)
     bank, query = draw.normal(3, draw.tokens, hidden), draw.fp32(hidden) * hidden**-0.5
-    return [run(x, addend, bank, 2, query, draw.normal(hidden), EPS), x]
+    return [run(x, addend, bank, 2, query, draw.normal(hidden), EPS, rounding), x]
 
 
 def _written(draw: Draw, streams: int, hidden: int) -> Written:

@@ -59,11 +59,12 @@ def _without_pages() -> Iterator[Use]:
     yield conv.conv, dict(channels=3 * 16 * 128, taps=4)
     yield rope.rope, dict(heads=64, head_dim=128, rotated=64, pairs=False)
     yield hyper_connections.hyper_write, dict(streams=4, hidden=4096)
-    yield attention_residuals.depth_read, dict(hidden=7168)
     yield moe.swiglu, dict(width=2048, limit=10.0)
     yield moe.moe_route, dict(experts=256, routing=moe.Routing(8, 8, 4, True, 2.5))
     yield moe.moe_route, dict(experts=128, routing=moe.Routing(8, 1, 1, True, 1.0, softmax=True))
-    yield sampling.pick_tokens, dict(vocabulary=129_280)
+    for op in (sampling.adjust_logits, sampling.pick_tokens, sampling.record_tokens):
+        yield op, dict(vocabulary=129_280)
+    yield sampling.accept_drafts, {}
 
 
 def _before_products(rounding: int | None) -> Iterator[Use]:
@@ -72,9 +73,12 @@ def _before_products(rounding: int | None) -> Iterator[Use]:
         (norm.gated_norm, dict(heads=16, head_dim=128)),
         (norm.rms_norm, dict(heads=1, width=7168)),
         (hyper_connections.hyper_read, dict(streams=4, hidden=4096, rounds=20)),
+        (attention_residuals.depth_read, dict(hidden=7168)),
         (mla.expand_latents, dict(heads=16, rank=512, value_dim=256)),
     ):
         yield op, dict(traits, rounding=rounding)
+    if rounding:  # before a product with a scale for each channel
+        yield norm.gated_norm, dict(heads=32, head_dim=128, rounding=4096)
 
 
 def _paged(stored: torch.dtype, scales: ScaleFormat | None) -> Iterator[Use]:

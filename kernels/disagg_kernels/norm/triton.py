@@ -7,7 +7,7 @@ from torch import Tensor
 from disagg_kernels.rounding import Activations, Rounded
 from disagg_kernels.triton_common import load_tile, sigmoid, store_tile
 from disagg_kernels.triton_pdl import pdl_wait, with_pdl
-from disagg_kernels.triton_rounding import store_rounded
+from disagg_kernels.triton_rounding import store_rounded, store_rounded_token, targets
 
 BLOCK_ROWS = 16
 
@@ -32,14 +32,9 @@ def _rms_norm(
         tl.debug_barrier()  # a small row is loaded by several warps: none may see the sum
         store_tile(x_ptrs, x, valid, DIM)
     store_tile(out_ptr + offsets, normed, valid, DIM)
-    if values_ptr is not None:  # from the stored values, as when they are rounded apart
-        blocks, ACROSS = tl.arange(0, BLOCK_D // SPAN), (DIM + SPAN - 1) // SPAN
-        columns = blocks[:, None] * SPAN + tl.arange(0, SPAN)[None, :]
-        stored = normed.to(out_ptr.dtype.element_ty).to(tl.float32).reshape(columns.shape)
-        store_rounded(
-            tl.where(columns < DIM, stored, 0.0), values_ptr + token * DIM + columns,
-            scales_ptr + blocks * scales_stride + token, columns < DIM, blocks < ACROSS,
-        )  # fmt: skip
+    if values_ptr is not None:
+        stored = normed.to(out_ptr.dtype.element_ty)
+        store_rounded_token(stored, token, values_ptr, scales_ptr, scales_stride, DIM, SPAN)
 
 
 @triton.jit
@@ -53,10 +48,13 @@ def opened(gate, silu):
 def _gated_norm(
     x_ptr, gate_ptr, weight_ptr, values_ptr, scales_ptr, scales_stride, gate_stride, row_count, eps,
     silu, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
+    BY_TOKEN: tl.constexpr,
 ):  # fmt: skip
+    """BY_TOKEN, a program takes all heads of one token, which share a scale."""
     pdl_wait()
-    rows = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)  # token * HEADS + head
-    valid = rows < row_count
+    first = tl.program_id(0) * (HEADS if BY_TOKEN else BLOCK_R)
+    rows = first + tl.arange(0, BLOCK_R)  # token * HEADS + head
+    valid = rows < (first + HEADS if BY_TOKEN else row_count)
     x_ptrs = x_ptr + rows.to(tl.int64) * DIM
     gate_ptrs = gate_ptr + (rows // HEADS).to(tl.int64) * gate_stride + rows % HEADS * DIM
     x = load_tile(x_ptrs, valid, DIM, BLOCK_D).to(tl.float32)
@@ -67,6 +65,9 @@ def _gated_norm(
     out = (normed * opened(gate, silu)).to(x_ptr.dtype.element_ty)
     if values_ptr is None:
         store_tile(x_ptrs, out, valid, DIM)
+    elif BY_TOKEN:
+        token = tl.program_id(0).to(tl.int64)
+        store_rounded_token(out, token, values_ptr, scales_ptr, 0, HEADS * DIM, BLOCK_R * DIM)
     else:
         values_ptrs = values_ptr + rows.to(tl.int64)[:, None] * DIM + channels[None, :]
         scales_ptrs = scales_ptr + rows % HEADS * scales_stride + rows // HEADS
@@ -81,7 +82,7 @@ def rms_norm(
     span = triton.next_power_of_2(min(rounding or dim, dim))
     both = Rounded.empty(out, dim, span, keep=True) if rounding else None
     _rms_norm[(len(x),)](
-        x, addend, weight, out, *_targets(both), x.stride(0), eps, heads, dim, block_h, block_d,
+        x, addend, weight, out, *targets(both), x.stride(0), eps, heads, dim, block_h, block_d,
         span, num_warps=8 if block_h * block_d > 2048 else 4,
     )  # fmt: skip
     return both or out
@@ -91,13 +92,13 @@ def gated_norm(
     x: Tensor, gate: Tensor, weight: Tensor, eps: float, silu: bool, rounding: int | None = None
 ) -> Activations:
     tokens, heads, dim = x.shape
-    out = Rounded.empty(x, heads * dim, dim) if rounding == dim and dim.bit_count() == 1 else None
-    _gated_norm[(triton.cdiv(tokens * heads, BLOCK_ROWS),)](
-        x, gate, weight, *_targets(out), gate.stride(0), tokens * heads, eps, int(silu),
-        heads, dim, BLOCK_ROWS, triton.next_power_of_2(dim),
+    span = min(rounding, heads * dim) if rounding and dim.bit_count() == 1 else 0
+    out = Rounded.empty(x, heads * dim, span) if span in (dim, heads * dim) else None
+    by_token = span == heads * dim
+    rows = triton.next_power_of_2(heads) if by_token else BLOCK_ROWS
+    programs = tokens if by_token else triton.cdiv(tokens * heads, rows)
+    _gated_norm[(programs,)](
+        x, gate, weight, *targets(out), gate.stride(0), tokens * heads, eps, int(silu),
+        heads, dim, rows, triton.next_power_of_2(dim), by_token, num_warps=8 if rows > 16 else 4,
     )  # fmt: skip
     return out or x
-
-
-def _targets(out: Rounded | None) -> tuple[Tensor | None, Tensor | None, int]:
-    return (out.values, out.scales, out.scales.stride(1)) if out else (None, None, 0)

@@ -1,4 +1,8 @@
-"""Token sampling: grammar bitmask, temperature, top-k, top-p, min-p and a Gumbel-max draw."""
+"""Token sampling: logit bias and penalties; a grammar bitmask, temperature, top-k, top-p, min-p and
+a Gumbel-max draw; log-probabilities; and the acceptance of draft tokens.
+
+All that differs between requests is in tensors, so a CUDA graph can hold every operation.
+"""
 
 from collections.abc import Sequence
 from math import inf, log
@@ -15,6 +19,13 @@ from disagg_kernels.operation import Form, operation, require, require_dense, re
 _RECORD = np.dtype(
     [("seed", "u8"), ("number", "i4"), ("top_k", "i4"), ("settings", "f4", 3), ("mask", "i4")]
 )
+
+_OPTION = np.dtype("i4, i4, i4, f4, f4, f4, i4, i4")
+
+# A token's mark says whether the prompt has it, whether it is a stop, and its count in the output.
+IN_PROMPT, STOPS, IN_OUTPUT = 1, 2, 4
+# The score of a stop token too early in a reply. It is finite, as a grammar may allow nothing else.
+BARRED = -1e30
 
 
 class Rule(NamedTuple):
@@ -41,6 +52,11 @@ class Rules(NamedTuple):
 
     @classmethod
     def send(cls, rules: Sequence[Rule], vocabulary: int, device: torch.device) -> "Rules":
+        return cls(*upload(cls.pack(rules, vocabulary), device))
+
+    @staticmethod
+    def pack(rules: Sequence[Rule], vocabulary: int) -> tuple[np.ndarray, np.ndarray]:
+        """The records and the masks, on the host."""
         words, masks, records = -(-vocabulary // 32), list[bytes](), []
         for temperature, min_p, seed, number, mask, top_k, top_p in rules:
             place = -1 if mask is None else len(masks)
@@ -49,9 +65,7 @@ class Rules(NamedTuple):
             if mask is not None:
                 masks.append(mask[: 4 * words].ljust(4 * words, b"\0"))
         bits = np.frombuffer(b"".join(masks), np.int32).reshape(-1, words)
-        return cls(
-            *upload([np.array(records, _RECORD).view(np.int32).reshape(-1, 8), bits], device)
-        )
+        return np.array(records, _RECORD).view(np.int32).reshape(-1, 8), bits
 
     @property
     def settings(self) -> Tensor:
@@ -62,6 +76,10 @@ class Rules(NamedTuple):
         """Moves each row on by so many output tokens, in place."""
         self.records[:, 2].add_(tokens)
         return self
+
+    def copy_unmasked(self, records: Tensor) -> None:
+        """Gives the first rows these records, all but their masks."""
+        self.records[: len(records), :7] = records[:, :7]
 
     def masked(self, scores: Tensor) -> Tensor:
         """The scores, with -inf for each token that is barred."""
@@ -74,6 +92,38 @@ class Rules(NamedTuple):
         return scores.masked_fill(barred[:, : scores.shape[1]], -torch.inf)
 
 
+class Option(NamedTuple):
+    """What one row needs before and after its draw. On the device it is 8 of int32, in order."""
+
+    slot: int = 0  # its row of the SlotTables
+    biases: int = 0  # how many of that slot's apply
+    bars_stops: bool = False
+    repetition: float = 1.0
+    presence: float = 0.0
+    frequency: float = 0.0
+    alternatives: int = 0  # top log-probabilities
+    unread: bool = False  # nobody reads its token, so no draft token is accepted into it
+
+    @staticmethod
+    def pack(options: Sequence["Option"]) -> np.ndarray:
+        return np.array(options, _OPTION).view(np.int32).reshape(-1, 8)
+
+
+class SlotTables(NamedTuple):
+    """What the sampler keeps of each slot's request. A row reads only what its Option needs."""
+
+    marks: Tensor  # [slots, vocabulary] int32
+    biases: Tensor  # [slots, most, 2] int32: a token, none twice, and its bias as fp32
+
+
+@operation(triton="triton_penalties")
+def adjust_logits(form: Form, logits: Tensor, options: Tensor, tables: SlotTables) -> Tensor:
+    """fp32 scores [rows, vocabulary]: the logits with their biases, and then their penalties."""
+    _require_rows(logits, options, tables.marks)
+    require_dense("biases", tables.biases, *tables.biases.shape[:2], 2)
+    return form(logits, options, tables)
+
+
 @operation(triton="triton")
 def pick_tokens(form: Form, scores: Tensor, rules: Rules) -> Tensor:
     """int64 [rows] from fp32 scores [rows, vocabulary]. Whatever they hold, each is a token id."""
@@ -83,3 +133,37 @@ def pick_tokens(form: Form, scores: Tensor, rules: Rules) -> Tensor:
     require_dense("records", rules.records, rows, 8)
     require_dense("masks", rules.masks, len(rules.masks), -(-vocabulary // 32))
     return form(scores, rules)
+
+
+@operation(triton="triton_logprobs")
+def record_tokens(
+    form: Form, logits: Tensor, ids: Tensor, options: Tensor, marks: Tensor, most: int
+) -> Tensor:
+    """int32 [1 + most, rows, 2], of a token and its log-probability as fp32: each row's drawn one,
+    and then its alternatives, the best first. The rest is undefined. A row with a logit that is not
+    finite gets NaN. In a row with penalties, the drawn token is counted in `marks`."""
+    _require_rows(logits, options, marks)
+    require_dense("ids", ids, len(logits))
+    require(most <= logits.shape[1], "there are more alternatives than tokens")
+    return form(logits, ids, options, marks, most)
+
+
+@operation(triton="triton_drafts")
+def accept_drafts(form: Form, given: Tensor, drawn: Tensor, options: Tensor, kept: Tensor) -> None:
+    """Sets `kept` [requests] to one more than each request's accepted draft tokens.
+
+    `given` [requests, 1 + drafts] are the tokens that were verified, and `drawn` [rows, 2] is what
+    `record_tokens` gave for them. A draft token is accepted if all before it were, if the row
+    before drew it, and if its own row is finite and will be read.
+    """
+    require_dense("given", given, len(kept), given.shape[1])
+    require_dense("drawn", drawn, given.numel(), 2)
+    require_dense("options", options, given.numel(), 8)
+    form(given, drawn, options, kept)
+
+
+def _require_rows(logits: Tensor, options: Tensor, marks: Tensor) -> None:
+    require(logits.dtype == torch.float32, "logits must be float32")
+    require_dense("logits", logits, len(options), marks.shape[1])
+    require_dense("options", options, len(logits), 8)
+    require_dense("marks", marks, len(marks), logits.shape[1])

@@ -3,8 +3,26 @@
 import torch
 from torch import Tensor
 
-from disagg_kernels.sampling import Rules
+from disagg_kernels.sampling import BARRED, IN_OUTPUT, STOPS, Rules, SlotTables
 from disagg_kernels.sampling.noise import gumbel_noise
+
+
+def adjust_logits(logits: Tensor, options: Tensor, tables: SlotTables) -> Tensor:
+    scores, penalised = logits.clone(), _penalised(options).tolist()
+    for row, (slot, count, bars_stops) in enumerate(options[:, :3].tolist()):
+        ids, biases = tables.biases[slot, :count].unbind(1)
+        own, marks = scores[row], tables.marks[slot]
+        own[ids] += biases.view(torch.float32)
+        if bars_stops:
+            own.masked_fill_(marks & STOPS > 0, BARRED)
+        if penalised[row]:
+            repetition, presence, frequency = options[row, 3:6].view(torch.float32)
+            discouraged = torch.where(own > 0, own / repetition, own * repetition)
+            own, counts = torch.where(marks & ~STOPS > 0, discouraged, own), marks // IN_OUTPUT
+            # An extreme repetition penalty must not overflow into a tie with masked tokens.
+            own = own - presence * (counts > 0) - frequency * counts
+            scores[row] = own.clamp(BARRED, -BARRED)
+    return scores
 
 
 def pick_tokens(scores: Tensor, rules: Rules) -> Tensor:
@@ -33,3 +51,24 @@ def _least_kept(scores: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tenso
     shares = scaled.masked_fill_(~within, -torch.inf).softmax(1)
     within &= (shares.cumsum(1) - shares < top_p) | (top_p >= 1)
     return ranked.gather(1, (within.sum(1, keepdim=True) - 1).clamp_min(0))
+
+
+def record_tokens(logits: Tensor, ids: Tensor, options: Tensor, marks: Tensor, most: int) -> Tensor:
+    penalised = _penalised(options)
+    marks[options[penalised, 0], ids[penalised]] += IN_OUTPUT
+    logprobs = logits.log_softmax(1)
+    logprobs[~logits.sum(1).isfinite()] = torch.nan
+    listed = torch.cat([ids[:, None], logits.topk(most).indices], 1)
+    return torch.stack([listed.T.int(), logprobs.gather(1, listed).T.view(torch.int32)], 2)
+
+
+def _penalised(options: Tensor) -> Tensor:
+    repetition, presence, frequency = options[:, 3:6].view(torch.float32).unbind(1)
+    return (repetition != 1) | (presence != 0) | (frequency != 0)
+
+
+def accept_drafts(given: Tensor, drawn: Tensor, options: Tensor, kept: Tensor) -> None:
+    ids, logprobs = drawn.view(*given.shape, 2).unbind(2)
+    usable = logprobs.view(torch.float32).isfinite() & (options[:, 7] == 0).view(given.shape)
+    right = (ids[:, :-1] == given[:, 1:]) & usable[:, 1:]
+    kept.copy_(1 + right.cumprod(1).sum(1))

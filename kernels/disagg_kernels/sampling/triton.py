@@ -43,7 +43,7 @@ def _allowed(row, mask_ptr, masked, ids, VOCABULARY: tl.constexpr):
 
 
 @triton.jit
-def _first_of_best(values, ids):
+def first_of_best(values, ids):
     """The largest value, which a NaN never is, and its lowest id."""
     values = tl.where(values == values, values, _LOWEST)
     best = tl.max(values)
@@ -143,10 +143,10 @@ def _draw_slices(
     _, mask_ptr, masked, temperature, key = _rules(records_ptr, masks_ptr, VOCABULARY)
     row, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     scores = _allowed(scores_ptr + row * stride, mask_ptr, masked, ids, VOCABULARY)
-    top, winner = _first_of_best(scores, ids)
+    top, winner = first_of_best(scores, ids)
     drawn = top
     if temperature > 0:
-        drawn, winner = _first_of_best((scores - top) / temperature + _gumbel(key, ids), ids)
+        drawn, winner = first_of_best((scores - top) / temperature + _gumbel(key, ids), ids)
     at = row * tl.num_programs(1) + tl.program_id(1)
     tl.store(tops_ptr + at, top)
     tl.store(draws_ptr + at, drawn)
@@ -166,7 +166,7 @@ def _pick(
     row, at, real = scores_ptr + number * stride, number * SLICES + slices, slices < SLICES
     tops = tl.load(tops_ptr + at, real, other=_LOWEST)
     winners = tl.load(winners_ptr + at, real, other=0)
-    top, picked = _first_of_best(tops, winners)
+    top, picked = first_of_best(tops, winners)
 
     top_k, drawing = tl.load(record + 3), temperature > 0
     floor = tl.load(record + 5).to(tl.float32, bitcast=True)
@@ -178,7 +178,7 @@ def _pick(
     draws += (tops - top) / tl.where(drawing, temperature, 1.0)
     while drawing:
         draws = tl.where(_within(tops, top, temperature, floor, least, refused), draws, _LOWEST)
-        drawn, winner = _first_of_best(draws, winners)
+        drawn, winner = first_of_best(draws, winners)
         score = tl.load(row + winner)
         if drawn == _LOWEST:  # the row has no finite best score
             drawing = drawn > _LOWEST
@@ -194,7 +194,7 @@ def _pick(
             scores = _allowed(row, mask_ptr, masked, ids, VOCABULARY)
             noisy = (scores - top) / temperature + _gumbel(key, ids)
             within = _within(scores, top, temperature, floor, least, refused)
-            drawn, winner = _first_of_best(tl.where(within, noisy, _LOWEST), ids)
+            drawn, winner = first_of_best(tl.where(within, noisy, _LOWEST), ids)
             draws, winners = tl.where(own, drawn, draws), tl.where(own, winner, winners)
     tl.store(out_ptr + number, picked)
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
+from disagg.common.limits import MAX_BIASES
 from disagg.gateway.api.body import (
     UINT32,
     UNSUPPORTED,
@@ -22,7 +23,6 @@ from disagg.gateway.api.openai.structured_outputs import StructuredOutputs
 from disagg.gateway.api.tolerance import Tolerant, Unsupported
 from disagg.gateway.chat import json_text
 from disagg.gateway.process import yield_gil
-from disagg.gateway.validation import MAX_BIASES
 from disagg.v1 import inference_pb2 as pb
 
 MAX_N, MAX_CHOICES, MAX_TOTAL_BYTES = 128, 1024, 32 << 20
