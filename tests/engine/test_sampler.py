@@ -112,6 +112,14 @@ def test_a_bias_moves_its_own_draw_and_no_log_probability(logits):
     assert forced.logprob == pytest.approx(float(logits.flatten().log_softmax(0)[7]), abs=1e-5)
 
 
+def test_each_request_in_a_slot_bars_its_own_stop_tokens(logits):
+    sampler, (best, second) = make_sampler(1, logits.device), logits[0].topk(2).indices.tolist()
+    for stop, expected in ((best, second), (second, best), (best, second)):
+        params = SamplingParams(min_tokens=2, barred_stops=np.array([stop]))
+        drawn = [sample(logits, [Draw(params, number)], sampler)[0].id for number in range(3)]
+        assert drawn == [expected, expected, best]
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_non_finite_logits_fail_their_own_row(logits, bad):
     both = logits.repeat(2, 1)

@@ -156,3 +156,13 @@ def test_a_grammar_that_fails_midway_fails_its_request_alone(folder, device, ove
     (*tokens, failure), other = run(engine, [doomed, request(prompt(12), 10)])
     assert isinstance(failure, Failed) and "cannot be held" in failure.reason
     assert b"abc".startswith(bytes(ids(tokens)).lower()) and tokens and len(other) == 10
+
+
+def test_penalties_count_only_the_token_that_the_grammar_allowed(checkpoint, device):
+    (gate := threading.Event()).set()
+    sampling, replies = SamplingParams(presence_penalty=9), []
+    for eager in (True, False):
+        engine = make_engine(checkpoint("llama"), device=device.type, enforce_eager=eager)
+        state = GrammarState(OddThenEven(gate))
+        replies += run(engine, [request(prompt(9), 40, sampling=sampling, grammar_state=state)])
+    assert ids(replies[0]) == ids(replies[1])
