@@ -43,9 +43,6 @@ class Follower(Ranks):
 
     is_driver = False
 
-    def broadcast(self, x: torch.Tensor, source: int) -> torch.Tensor:
-        return x.zero_()
-
 
 def start_readers(ranks: int) -> list[Connection]:
     """The driver's links to processes that stand for its other ranks."""

@@ -62,7 +62,8 @@ class ForwardPass:
         if not (graphs and inputs.only_decodes and graphs.fits(inputs)) or spare_rows:
             return self._launch_kernels(plan, inputs, spare_rows, after_layers)
         _, graph, output = graphs.fill(inputs)
-        if output.samples:
+        if self._model.ranks.is_driver:
+            assert output.samples
             draws = [d if d and d.mask is None else UNREAD for d in inputs.decodes.draws]
             draws = with_drafts(draws, plan, inputs.depth)
             self._sampler.fill(len(output.samples.ids), draws, inputs.slots.tolist())
