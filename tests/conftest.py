@@ -1,7 +1,9 @@
 import functools
 import gc
 import os
+import random
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -58,6 +60,17 @@ def quick_collections():
     """Or each full collection would walk all of torch and transformers, for a second."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def same_draws_every_run(monkeypatch):
+    """Whichever tests ran before, and also for requests that give no seed."""
+    random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+    if validation := sys.modules.get("disagg.gateway.validation"):
+        seeds = SimpleNamespace(randbits=random.Random(0).getrandbits)
+        monkeypatch.setattr(validation, "secrets", seeds)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.deploy
 
 GREEDY = dict(temperature=0, max_tokens=12)
 CHAT = [{"role": "user", "content": "a private remark"}]
+LONG_DRAIN = "--drain-seconds", 200  # a loaded machine may take long over a reply
 PORTS = "--grpc-port", 0, "--http-port", 0
 
 
@@ -92,7 +93,7 @@ def test_two_sidecars_share_one_fleet(fleet, tmp_path):
 
         second.process.kill()
         second.process.wait()
-        with sidecar(tmp_path, fleet.controller, *sockets) as third:
+        with sidecar(tmp_path, fleet.controller, *sockets, *LONG_DRAIN) as third:
             wait_for(lambda: "ready: " in third.output())
             with Client(f"unix:{tmp_path}/grpc") as local:
                 stream = local.stream([1, 2], max_tokens=200)
@@ -175,7 +176,7 @@ def test_a_sidecar_outlives_its_fleet_and_follows_the_next(model, checkpoint, tm
         wait_for(lambda: any(c.laddr.port == http for c in psutil.net_connections()))
         assert [gateway.get(route)[0] for route in ("health", "ready", "status")] == [200, 503, 503]
 
-        with serving(model, *flags) as first:
+        with serving(model, *flags, *LONG_DRAIN) as first:
             gateway.wait_until_ready()
             short, endless = (gateway.client.stream("hi", max_tokens=n) for n in (200, 1000))
             next(short), next(endless)

@@ -14,7 +14,7 @@ from tests.support.wire import Wire
 
 pytestmark = pytest.mark.faults
 
-DRAIN_SECONDS = 15
+DRAIN_SECONDS = 40  # one test waits it out, and in others a loaded machine must end its replies
 
 
 @pytest.fixture(scope="module")

@@ -13,8 +13,9 @@ pytestmark = pytest.mark.faults
 @pytest.fixture(scope="module")
 def rig(checkpoint, tmp_path_factory):
     flags = "--prefill-pipeline-parallel", 2, "--decode-data-parallel", 2, "--expert-parallel"
-    folder = tmp_path_factory.mktemp("faults")
-    with rigged(checkpoint("glm5_next"), folder, *flags, "--step-timeout-seconds", 20) as rig:
+    # On a loaded machine, ranks that wait for each other have taken a second a step.
+    flags += "--step-timeout-seconds", 20, "--drain-seconds", 200
+    with rigged(checkpoint("glm5_next"), tmp_path_factory.mktemp("faults"), *flags) as rig:
         yield rig
 
 

@@ -204,6 +204,7 @@ async def test_a_reply_is_the_same_whole_and_streamed(folder, monkeypatch):
         class Answer(pydantic.BaseModel):
             sure: bool
 
+        model.says("Hm.</think>Not JSON")
         parsed = await client.messages.parse(**REQUEST, output_format=Answer)
         assert isinstance(parsed.parsed_output, Answer)
 
