@@ -71,7 +71,7 @@ class Model:
         self._vocabulary = EmbeddingAndHead(
             root, body, self.vocab_size, hidden, tied=tied, embeds=embeds, has_head=self.has_head
         )
-        self.sampling = SamplingKernels(root.bind, self.vocab_size)
+        self.sampling = SamplingKernels(root.bind, self.vocab_size, root.drafts)
         self.blocks = [make_block(body.at_layer(layer)) for layer in self.layers]
         self._own_residual = make_residual(body, self.blocks) if make_residual else None
         self.draft, every = None, every or list(self.blocks)

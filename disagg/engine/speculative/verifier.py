@@ -83,6 +83,7 @@ class Verifier:
         if samples:
             given, (rules, options, *_) = target.ids[:verified].view(count, width), samples.settings
             drawn = samples.table[0, :verified]
+            assert model.sampling.accept_drafts
             model.sampling.accept_drafts(given, drawn, options[:verified], kept)
             if model.draft:
                 target.rules.copy_unmasked(rules.records[:verified:width])
