@@ -2,8 +2,9 @@
 
 A bitmask follows from the token before it, and may take microseconds or milliseconds. So threads
 build them, and the sampler waits only a share of a step. If one is late, that request's sampling is
-deferred: its logits are kept, and it sits out steps until its bitmask is ready. An MTP layer has by
-then been fed a guess at that token, which can cost a later draft token but never changes output.
+deferred: its logits are kept, and it sits out steps until its bitmask is ready. There, and in any
+CUDA graph, an MTP layer is fed a guess at that token, which can cost a later draft token but never
+changes output.
 """
 
 from collections.abc import Callable, Mapping
