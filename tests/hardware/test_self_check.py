@@ -99,7 +99,7 @@ def tiny_bindings(checkpoint, device, dtype):
     for family, extra, settings in (
         ("glm5_next", {}, dict(kv_cache_dtype="fp8", quantization="fp8")),
         ("deepseek_v32", {}, dict(on_host=True)),
-        ("qwen3", block, dict(kv_cache_dtype="fp8")),
+        ("qwen3", block, dict(kv_cache_dtype="fp8", drafts=True)),
     ):
         document = hub.read_config(str(checkpoint(family))) | extra
         outline_model(document, dtype, kernels=kernels, **settings)
