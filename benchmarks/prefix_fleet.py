@@ -2,9 +2,9 @@
 
 python benchmarks/prefix_fleet.py MODEL TRACE WORKLOAD ...
 
-tiers     replays TRACE with the host tier, without it, and with an unlimited cache. Conversations
-          start together, and the cache is a quarter of the size that they would reach together.
-steady    the same, but as many stay open throughout, and the cache is a quarter of their mean size
+tiers     replays TRACE with the host tier and without it. Conversations start together, and would
+          grow to --overload times the cache.
+steady    the same, but --clients of them stay open throughout, and that is their mean size
 gateways  replays it on four decode workers, through one gateway and then through two
 burst     sends ten times what the cache holds at once
 equal     sends sixteen equal prompts at once
@@ -31,12 +31,13 @@ import numpy as np
 sys.path[0] = str(Path(__file__).parents[1])  # as a script, it would not find its own package
 
 from benchmarks.engine_backend import EngineBackend, with_less_cache
-from disagg.bench.backends import Backend, GrpcBackend, Reply
+from disagg.bench.backends import Backend, GrpcBackend, Model, Reply
 from disagg.bench.load import Timing
 from disagg.bench.replay import Replay, TraceLoad
 from disagg.bench.summary import Targets, summarise
 from disagg.bench.trace import Conversation, Turn, read_trace
 from disagg.client import AsyncClient
+from disagg.cluster.process import tune_process
 from disagg.common.settings import EngineConfig
 from disagg.engine.engine import Engine
 from disagg.engine.startup.builder import start_engine
@@ -67,6 +68,18 @@ class AnyGateway(GrpcBackend):
         )
 
 
+class Instant:
+    """Answers at once, for counts that depend only on the prompts."""
+
+    async def model(self) -> Model:
+        return Model("instant", 256, None)
+
+    async def complete(
+        self, prompt: list[int], max_tokens: int, temperature: float, seed: int
+    ) -> Reply:
+        return Reply(arrivals=[time.perf_counter()], cached_tokens=0)
+
+
 def turns_of(args: argparse.Namespace) -> list[list[Turn]]:
     return [list(islice(c.turns(), args.turns)) for c in read_trace(args.trace)]
 
@@ -81,11 +94,12 @@ def peak_tokens(args: argparse.Namespace) -> int:
 
 
 def equal_shares(args: argparse.Namespace) -> tuple[Trace, Trace]:
-    """The trace's requests in order, cut into an equal share for each of as many clients as it has
-    conversations. Returns the request before each share that starts mid-way, and the shares."""
+    """The trace's requests in order, cut into an equal share for each client. Returns the request
+    before each share that starts mid-way, and the shares."""
     conversations, size = turns_of(args), read_trace(args.trace, 1)[0].block_size
-    pairs = [pair for turns in conversations for pair in pairwise([None, *turns])]
-    cuts = [n * len(pairs) // len(conversations) for n in range(len(conversations) + 1)]
+    pairs = [pair for turns in conversations for pair in pairwise([None, *turns])] * args.copies
+    clients = args.clients or len(conversations) * args.copies
+    cuts = [n * len(pairs) // clients for n in range(clients + 1)]
     warm_up, shares = [], []
     for n, (start, end) in enumerate(pairwise(cuts)):
         # Its own block ids, or one share of a conversation would warm the cache for another.
@@ -121,17 +135,14 @@ def live_tokens(timings: Sequence[Timing]) -> float:
     return mean(sum(t.prompt_tokens for t, end in spans if t.sent <= now <= end) for now in ends)
 
 
-def show(name: str, figures: dict[str, Any], unlimited_computed: int | None = None) -> None:
-    line = (
+def show(name: str, figures: dict[str, Any], unlimited_computed: int) -> None:
+    computed = figures["computed_tokens"]
+    print(
         f"{name}: {figures['completed']} requests, {figures['requests_per_s']:.2f} a second; hit "
-        f"rate {figures['cached_tokens'] / figures['prompt_tokens']:.1%}; computed "
-        f"{figures['computed_tokens']} tokens"
+        f"rate {figures['cached_tokens'] / figures['prompt_tokens']:.1%}; computed {computed} "
+        f"tokens, {computed / unlimited_computed:.3f} times an unlimited cache's",
+        flush=True,
     )
-    if unlimited_computed:
-        line += (
-            f", {figures['computed_tokens'] / unlimited_computed:.3f} times an unlimited cache's"
-        )
-    print(line, flush=True)
 
 
 @cache
@@ -139,24 +150,19 @@ def whole_engine(model: Path, **settings: Any) -> Engine:
     config = EngineConfig(str(model), **settings)
     began, (engine, _) = time.perf_counter(), start_engine(config, model)
     print(f"started on {engine.runner.model.device} in {time.perf_counter() - began:.1f} s")
+    tune_process()
     return engine
-
-
-def unlimited(args: argparse.Namespace) -> Cache:
-    """Large enough that nothing is evicted which a conversation would use again."""
-    return Cache(2 * peak_tokens(args), 8 * len(turns_of(args)), False)
 
 
 @contextlib.asynccontextmanager
 async def serving(
-    args: argparse.Namespace, sizes: Cache
+    args: argparse.Namespace, sizes: Cache, largest: Cache, clients: int
 ) -> AsyncIterator[tuple[Backend, Mapping[str, Engine]]]:
     """A backend with an empty cache, and its engines by name."""
-    conversations = turns_of(args)
-    first = unlimited(args) if args.colocated else sizes
+    conversations, first = turns_of(args), largest if args.colocated else sizes
     settings = dict(
         cache_tokens=first.tokens, state_checkpoints=first.snapshots, page_size=args.page_size,
-        max_seqs=2 * len(conversations),  # with sub-agents
+        max_seqs=min(2 * clients, 128),  # with sub-agents
         prefix_cache_host_gib=args.host_gib * (args.colocated or sizes.host_tier),
     )  # fmt: skip
     if args.colocated:
@@ -182,23 +188,38 @@ def steps_of(engines: Mapping[str, Engine]) -> dict[str, tuple[float, float]]:
     }
 
 
+async def least_computed(
+    args: argparse.Namespace, warm_up: Trace, trace: Trace, turns: int | None
+) -> int:
+    """The trace's prompt tokens that an unlimited cache computes, once it has seen `warm_up`."""
+
+    async def computed(conversations: Trace) -> int:
+        figures = await replay(args, Instant(), conversations, turns) if conversations else {}
+        return figures.get("unlimited_cache_computed_tokens", 0)
+
+    return await computed([*warm_up, *trace]) - await computed(warm_up)
+
+
 async def compare(
     args: argparse.Namespace, tokens: int, warm_up: Trace, trace: Trace, turns: int | None
 ) -> None:
     snapshots, rates = len(trace) // 2, []  # a conversation needs two
     print(f"a cache of {tokens} tokens")
-    for name, sizes in {
+    caches = {
         "without tiers": Cache(tokens, snapshots, False),
         "with the host tier": Cache(tokens, snapshots, True),
-        "unlimited": unlimited(args),
-    }.items():
-        async with serving(args, sizes) as (backend, engines):
+    }
+    if args.unlimited:  # nothing is evicted which a conversation would use again
+        caches["unlimited"] = Cache(16 * tokens, 16 * snapshots, False)
+    ideal = await least_computed(args, warm_up, trace, turns)
+    for name, sizes in caches.items():
+        async with serving(args, sizes, max(caches.values()), len(trace)) as (backend, engines):
             if warm_up:
                 await replay(args, backend, warm_up)
             before, cpu = steps_of(engines), time.process_time()
             figures = await replay(args, backend, trace, turns)
             cpu = time.process_time() - cpu
-        show(name, figures, None if warm_up else figures["unlimited_cache_computed_tokens"])
+        show(name, figures, ideal)
         rates.append(figures["requests_per_s"])
         live = figures["live_tokens"] / sizes.tokens
         print(
@@ -211,13 +232,13 @@ async def compare(
 
 
 async def tiers(args: argparse.Namespace) -> None:
-    await compare(args, peak_tokens(args) // 4, [], read_trace(args.trace), args.turns)
+    await compare(args, int(peak_tokens(args) / args.overload), [], read_trace(args.trace), args.turns)
 
 
 async def steady(args: argparse.Namespace) -> None:
     warm_up, shares = equal_shares(args)
     live = sum(mean(turn.input_tokens for turn in share.turns()) for share in shares)
-    await compare(args, scaled(args, live) // 4, warm_up, shares, None)
+    await compare(args, scaled(args, live / args.overload), warm_up, shares, None)
 
 
 async def gateways(args: argparse.Namespace) -> None:
@@ -269,6 +290,10 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+", choices=workloads)
     parser.add_argument("--block-tokens", type=int, default=1, help="for each block of the trace")
     parser.add_argument("--turns", type=int, help="the most requests of a conversation")
+    parser.add_argument("--overload", type=float, default=4, help="conversations over the cache")
+    parser.add_argument("--copies", type=int, default=1, help="of the trace, for `steady`")
+    parser.add_argument("--clients", type=int, help="of `steady`; by default one a conversation")
+    parser.add_argument("--unlimited", action="store_true", help="also time an unlimited cache")
     parser.add_argument("--colocated", action="store_true", help="one engine, with no gateway")
     parser.add_argument("--page-size", type=int, default=16)
     parser.add_argument("--host-gib", type=float, default=1, help="of the host tier")

@@ -32,19 +32,20 @@ class Move(NamedTuple):
 
     number: int
     copies: Sequence[Copy]
+    commits: Sequence[Sequence[int]] = ()  # decoding slots that it copies, and their lengths
 
     def encode(self) -> bytes:
         copies = [(*copy[:-1], [key.hex() for key in copy.keys]) for copy in self.copies]
-        return json.dumps([self.number, copies]).encode()
+        return json.dumps([self.number, copies, self.commits]).encode()
 
     @classmethod
     def decode(cls, message: bytes) -> "Move":
-        number, rows = json.loads(message)
+        number, rows, commits = json.loads(message)
         copies = [
             Copy(action, Kind(kind), device, host, list(map(bytes.fromhex, keys)))
             for action, kind, device, host, keys in rows
         ]
-        return cls(number, copies)
+        return cls(number, copies, commits)
 
 
 class Outcome(NamedTuple):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from disagg.kv_cache.host import DeviceBuffer, reachable_memory
 from disagg.kv_cache.parts import CacheLayout, CachePart, PartLayout
+from disagg.kv_cache.uncommitted import UncommittedTokens
 from disagg_kernels.copy import Runs, copy_runs
 
 ALIGNMENT = 1024  # of each pool; as many bytes before the first are left for the block's name
@@ -87,6 +88,9 @@ class CachePools:
         self.device_buffer = (
             DeviceBuffer(layout.on_host, slots, queries, device) if layout.on_host else None
         )
+        self.uncommitted = None
+        if queries > 1 and layout.whole.slot_bytes:
+            self.uncommitted = UncommittedTokens(layout, slots, queries, device)
         self.tensors = []
         for number, p in enumerate(layout.parts):
             if p is layout.on_host:
@@ -106,6 +110,11 @@ class CachePools:
 
     def of(self, part: CachePart, layer: int) -> Tensor:
         return self._views[part, layer]
+
+    def commit(self, slot: int, computed: int) -> None:
+        """Makes a decoding slot's recurrent state that of all its `computed` tokens."""
+        if self.uncommitted:
+            self.uncommitted.commit(self._views, slot, computed)
 
     def copy_states(self, pairs: Sequence[tuple[int, int]]) -> None:
         """Copies the recurrent state of each pair's first slot or snapshot to its second."""

@@ -56,7 +56,7 @@ class Step:
     selection_is_shared: bool = False  # by every layer, as between an MTP layer's draft tokens
     placement: Placement | None = None  # of its decoding rows, when latents live on the host
     # A list while drafts are verified. The decoding spans then keep nothing at first, and these
-    # calls advance their state once `kept` is known.
+    # calls advance the indexers' pools once `kept` is known.
     commits: list[Callable[[], object]] | None = None
     # While piecewise graphs are captured, it is told of each attention, its inputs and its output.
     cut: Callable[[Attend, Sequence[Tensor], Tensor], None] | None = None

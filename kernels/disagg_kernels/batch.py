@@ -39,7 +39,7 @@ class Sequences:
     starts: Tensor  # [N + 1] first token of each sequence
     slots: Tensor  # [N] row in the per-request pools, -1 for padding
     has_state: Tensor  # [N] 0: start from zero, whatever the slot holds
-    kept: Tensor  # [N] tokens whose effect on the slot is stored
+    kept: Tensor  # [N] tokens that stay: all but rejected draft tokens
     page_table: Tensor  # [N, pages]
     owners: Tensor  # [T] sequence of each token
     positions: Tensor  # [T] -1 for padding

@@ -9,6 +9,10 @@ DEVICE void unpack_words(u32* words, uint4 packed) {
   words[0] = packed.x, words[1] = packed.y, words[2] = packed.z, words[3] = packed.w;
 }
 
+// Bytes FIRST and FIRST + 1 as bf16. In its places their bits read 2^120 times too small.
+template <int FIRST>
+DEVICE u32 widened(u32 e4m3) { return mul_bf16(sign_extended<FIRST>(e4m3) << 4 & 0x87f087f0, 0x7b807b80); }
+
 DEVICE int warp_sum(int x) { return __reduce_add_sync(ALL_LANES, x); }
 
 DEVICE float largest_of_four_lanes(float x) {

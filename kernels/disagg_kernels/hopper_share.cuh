@@ -18,6 +18,7 @@ struct Share {
   DEVICE Share(Tiles tiles, int units, bool splitting) : tiles(tiles), units(units), unit(blockIdx.y) {
     if (!splitting) return;
     int lane = threadIdx.x % 32, total = 0;
+#pragma unroll 1
     for (int other = lane; other < units; other += 32) total += tiles(other);
     size = max(1, (warp_sum(total) + (int)gridDim.y - 1) / (int)gridDim.y);
     unit = 0, start = -size * (int)blockIdx.y;

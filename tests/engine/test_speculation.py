@@ -15,7 +15,7 @@ from disagg.engine.request import LogitBias, Sampled, SamplingParams
 from disagg.engine.scheduler.forecast import OutputForecast
 from tests.oracle import draft_layer, kimi_k3, tiny_models
 from tests.oracle.tiny_models import assert_matches, prompt
-from tests.support.engines import assert_same, ids, make_engine, request, run, set_overlap
+from tests.support.engines import assert_same, count, ids, make_engine, request, run, set_overlap
 
 FAMILIES = ["glm5_next", "glm_moe_dsa", "deepseek_v32", "deepseek_v3"]
 WARM = SamplingParams(temperature=0.8, top_p=0.9, seed=7)
@@ -136,6 +136,21 @@ def test_a_mixed_load_gets_the_tokens_of_plain_decoding(drafting, family, settin
     steps, tokens = acceptance(engine)
     assert tokens > 1.2 * steps
     assert bool(engine.scheduler.preemptions) == ("cache_tokens" in settings)
+
+
+def test_a_swap_takes_its_own_uncommitted_tokens_and_no_others(drafting, device):
+    """The second request is swapped after every step: first in its prefill, in a slot that has the
+    first one's last tokens."""
+    folder, settings = drafting("glm5_next"), dict(chunk_size=20, max_seqs=1, device=device.type)
+    engine, asked = make_engine(folder, speculative_tokens=3, **settings), request(prompt(50), 20)
+    run(engine, [request(prompt(9, seed=1), 8)])
+    swapped_at = [0]
+    for reply in steps_of(engine, asked):  # noqa: B007
+        if asked.runnable and asked.computed > swapped_at[-1] + 1:
+            swapped_at.append(asked.computed)
+            engine.scheduler._preempt(asked)
+    assert swapped_at[1] < 50 < swapped_at[-3] and not count(engine, "recomputed_tokens_total")
+    assert_same([reply], run(make_engine(folder, **settings), [request(prompt(50), 20)]))
 
 
 def test_a_follow_up_turn_goes_on_from_the_reply(drafting, device):

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 from disagg_kernels.batch import PADDING
 from disagg_kernels.conv import conv
-from disagg_kernels.kda import Decay, hopper_decode, kda_decode, triton_prefill
+from disagg_kernels.kda import Decay, Uncommitted, hopper_decode, kda_decode, triton_prefill
+from disagg_kernels.kda.commit import commit
 from disagg_kernels.norm import gated_norm, rms_norm
 from tests.support.hopper import hopper_kernels
 from tests.support.kda import Problem, recurrence
@@ -129,56 +130,79 @@ def test_gated_norm(kernels, randn, dtype, silu):
     assert_near(kernels.bind(gated_norm)(x, gate, weight, 1e-5, silu=silu), expected, dtype)
 
 
+DEFERRED = pytest.mark.parametrize("deferred", [False, True], ids=["at once", "deferred"])
+
+
 @BOUNDS
+@DEFERRED
 @pytest.mark.parametrize("dim", [24, 128])
-def test_decode_commits_only_the_kept_tokens(kernels, randn, dtype, device, bound, dim):
-    check_decode(kernels, randn, dtype, device, bound, dim)
+def test_decode(kernels, randn, dtype, device, bound, dim, deferred):
+    check_decode(kernels, randn, dtype, device, bound, dim, deferred)
 
 
 @BOUNDS
+@DEFERRED
 @pytest.mark.parametrize("dtype", [torch.bfloat16])
 @pytest.mark.parametrize("few_blocks", [0, 128])
 @pytest.mark.slow
-def test_decode_on_hopper(randn, dtype, device, bound, few_blocks, monkeypatch):
+def test_decode_on_hopper(randn, dtype, device, bound, few_blocks, deferred, monkeypatch):
     monkeypatch.setattr(hopper_decode, "FEW_BLOCKS", few_blocks)
-    check_decode(
-        hopper_kernels(device, monkeypatch, "kda_decode"), randn, dtype, device, bound, 128
+    kernels = hopper_kernels(device, monkeypatch, "kda_decode")
+    check_decode(kernels, randn, dtype, device, bound, 128, deferred)
+
+
+def check_decode(kernels, randn, dtype, device, bound, dim, deferred):
+    """Two steps. Deferred, each keeps only some of its tokens, and the second's are committed
+    without a third."""
+    spans, _ = make_spans([(7, 3), (0, 4), (9, 11), (1, 7)], decoding=True)
+    steps, heads = [[(1, 1), (3, 1), (6, 5), (3, 2)], [(2, 1), (1, 1), (5, 2), (4, 4)]], 2
+    weight, norm_weight = randn(4, 3 * heads * dim).float(), randn(dim)
+    decay = Decay(randn(heads).float(), randn(heads, dim).float() - 3, bound)
+    silu = bound is None  # as in Gated DeltaNet
+    history, states = randn(6, 3, 3 * heads * dim), randn(6, heads, dim, dim).float()
+    old_history, old_states = history.clone(), states.clone()
+    pasts = [unrolled(old_history[span.slot], span.cached) for span in spans]
+    exact = [old_states[span.slot] * bool(span.cached) for span in spans]
+    history[spans[1].slot] = states[spans[1].slot] = torch.nan
+    left = Uncommitted(
+        torch.zeros(6, dtype=torch.int32, device=device),
+        states.new_full((6, 6, heads, 3, dim), torch.nan),
+        history.new_full((6, 6, 3 * heads * dim), torch.nan),
     )
 
+    for step in steps:
+        spans = [span._replace(length=n) for span, (n, _) in zip(spans, step, strict=True)]
+        sequences = sequences_of([*spans, PADDING], device)
+        count = len(sequences.owners)
+        qkv, raw_beta = randn(count, 3 * heads * dim), randn(count, heads)
+        raw_gate, output_gate = randn(2, count, heads, dim)
+        out = kernels.bind(kda_decode, dtype=dtype, head_dim=dim)(
+            qkv, raw_gate, raw_beta, decay, sequences, silu,
+            conv_weight=weight, conv_history=history, state_cache=states, output_gate=output_gate,
+            norm_weight=norm_weight, norm_eps=1e-5, out=torch.full_like(raw_gate, torch.nan),
+            uncommitted=left if deferred else None,
+        )  # fmt: skip
+        assert out[-1].isfinite().all()
+        for span, (n, tokens) in zip(spans, sequences.spans(), strict=False):
+            if deferred:  # what a snapshot would hold
+                assert_near(states[span.slot], exact[n], dtype)
+                assert torch.equal(unrolled(history[span.slot], span.cached), pasts[n])
+            mixed = convolve(pasts[n], qkv[tokens], weight).view(-1, 3, heads, dim)
+            inputs = *mixed.unbind(1), raw_gate[tokens], raw_beta[tokens]
+            expected = recurrence(exact[n], *inputs, decay)[0]
+            assert_near(
+                out[tokens], normed(expected, output_gate[tokens], norm_weight, silu), dtype
+            )
+            left.accepted[span.slot] = kept = step[n][deferred]
+            exact[n] = recurrence(exact[n], *(x[:kept] for x in inputs), decay)[1]
+            pasts[n] = torch.cat([pasts[n], qkv[tokens][:kept]])[-3:]
+            spans[n] = span._replace(cached=span.cached + kept)
 
-def check_decode(kernels, randn, dtype, device, bound, dim):
-    spans, _ = make_spans([(7, 1), (0, 1), (9, 4), (3, 3), (2, 2)], decoding=True)
-    kept = [1, 1, 2, 3, 0]
-    spans = [span._replace(kept=count) for span, count in zip(spans, kept, strict=True)]
-    sequences, heads = sequences_of([*spans, PADDING], device), 2
-    qkv, weight = randn(12, 3 * heads * dim), randn(4, 3 * heads * dim).float()
-    raw_gate, output_gate, raw_beta = randn(12, heads, dim), randn(12, heads, dim), randn(12, heads)
-    decay = Decay(randn(heads).float(), randn(heads, dim).float() - 3, bound)
-    norm_weight, silu = randn(dim), bound is None  # as in Gated DeltaNet
-    history, states = randn(7, 3, 3 * heads * dim), randn(7, heads, dim, dim).float()
-    old_history, old_states = history.clone(), states.clone()
-    history[spans[1].slot] = states[spans[1].slot] = torch.nan
-    old_history[spans[1].slot] = old_states[spans[1].slot] = 0
-
-    out = kernels.bind(kda_decode, dtype=dtype, head_dim=dim)(
-        qkv, raw_gate, raw_beta, decay, sequences, silu,
-        conv_weight=weight, conv_history=history, state_cache=states, output_gate=output_gate,
-        norm_weight=norm_weight, norm_eps=1e-5, out=torch.full_like(raw_gate, torch.nan),
-    )  # fmt: skip
-
-    for span, (_, tokens) in zip(spans, sequences.spans(), strict=False):
-        past, state = unrolled(old_history[span.slot], span.cached), old_states[span.slot]
-        mixed = convolve(past, qkv[tokens], weight).view(-1, 3, heads, dim)
-        inputs = *mixed.unbind(1), raw_gate[tokens], raw_beta[tokens]
-        expected = normed(
-            recurrence(state, *inputs, decay)[0], output_gate[tokens], norm_weight, silu
-        )
-        assert_near(out[tokens], expected, dtype)
-        committed = recurrence(state, *(x[: span.kept] for x in inputs), decay)[1]
-        assert_near(states[span.slot], committed, dtype)
-        latest = unrolled(history[span.slot], span.cached + span.kept)
-        assert torch.equal(latest, torch.cat([past, qkv[tokens][: span.kept]])[-3:])
-    assert out[-1].isfinite().all()
+    for span, state, past in zip(spans, exact, pasts, strict=True):
+        if deferred:
+            commit(left, states, history, span.slot, span.cached)
+        assert_near(states[span.slot], state, dtype)
+        assert torch.equal(unrolled(history[span.slot], span.cached), past)
     for unused in (0, -1):
         assert same_bits(states[unused], old_states[unused])
         assert same_bits(history[unused], old_history[unused])

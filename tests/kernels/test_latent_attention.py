@@ -49,7 +49,10 @@ PORTABLE = [
 ]
 HOPPER = [
     Layer("hopper", BF16, heads, 512, shared, packed)
-    for heads, shared, packed in [(1, 64, True), (64, 0, True), (70, 64, False), (16, 0, False)]
+    for heads, shared, packed in [
+        *[(1, 64, True), (8, 64, False), (11, 0, True), (16, 0, False)],
+        *[(17, 64, True), (64, 0, True), (70, 64, False)],
+    ]
 ]
 REAL = [layer for layer in PORTABLE + HOPPER if layer[3:5] == (512, 64)]
 
@@ -184,7 +187,7 @@ def test_a_full_gpu_gives_the_same_bits_every_time(kernels, randn, layer, device
 @on(
     *(
         Layer("hopper", BF16, *x)
-        for x in [(8, 512, 0, False), (32, 512, 64, True), (3, 512, 0, True)]
+        for x in [(8, 512, 0, False), (32, 512, 64, True), (3, 512, 0, True), (20, 512, 0, True)]
     )
 )
 def test_long_chunks_among_other_tokens(kernels, randn, layer, device, monkeypatch):

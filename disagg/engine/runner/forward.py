@@ -20,7 +20,7 @@ from disagg.engine.speculative.verifier import Verifier, with_drafts
 from disagg.kv_cache.pools import CachePools
 from disagg.models.model import Model
 from disagg.models.step import Snapshots, Step
-from disagg_kernels.batch import Batch, upload
+from disagg_kernels.batch import Batch, Sequences, upload
 from disagg_kernels.fixed_batch import FixedPageTable
 
 # Told each time that more layers have been launched.
@@ -81,7 +81,7 @@ class ForwardPass:
         )
         if model.ranks.is_driver:
             samples = self._sampler.launch(logits, self._sampler.fixed(len(ids)))
-        self._complete(speculation, slice(len(ids)), decode.slots, len(decode), samples)
+        self._complete(decode, speculation, slice(len(ids)), decode.slots, len(decode), samples)
         return ForwardOutput(logits, (), speculation, samples)
 
     def _launch_kernels(
@@ -104,7 +104,8 @@ class ForwardPass:
             hidden = self._forward(after, ids, step, wanted)
         scores = score(model, hidden[count:], plan) if scored else ()
         logits = model.logits(hidden[:count]) if count else None
-        complete = partial(self._complete, speculation, wanted[:count], slots, inputs.verified)
+        sampled = wanted[:count], slots, inputs.verified
+        complete = partial(self._complete, batch.decode, speculation, *sampled)
         return ForwardOutput(logits, scores, speculation, None, complete)
 
     def _verify(
@@ -118,6 +119,7 @@ class ForwardPass:
 
     def _complete(
         self,
+        decode: Sequences | None,
         speculation: Speculation | None,
         rows: Tensor | slice,
         slots: Tensor,
@@ -130,6 +132,8 @@ class ForwardPass:
             self._table.latest[slots] = samples.ids
         if speculation:
             self._verifier.accept(speculation.target, rows, decodes, samples)
+        if decode and self._cache.uncommitted:
+            self._cache.uncommitted.accepted[decode.slots] = decode.kept
 
     def _forward(
         self, after: AfterLayers | None, ids: Tensor, step: Step, wanted: Tensor | None = None

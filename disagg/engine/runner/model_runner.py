@@ -1,6 +1,6 @@
 """The model runner: launches a step's forward pass and its sampling on one device."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -80,11 +80,12 @@ class ModelRunner:
         """Launches the model. With `mark_layers`, a KV transfer can follow it layer by layer."""
         inputs = self._table.lay_out(plan, padding.decodes, padding.drafts)
         markers: list[tuple[int, Marker]] = []
-        saving = [work for work in plan if work.save is not None]
-        self._prepare_slots(plan, saving)
+        self._prepare_slots(plan)
         after_layers = (lambda n: markers.append((n, self.mark()))) if mark_layers else None
         output = self.forward_pass.launch(plan, inputs, padding.spare_rows, after_layers)
-        self._save_states(w for w in saving if not (w.save_offset or (w.decoding and self.drafts)))
+        # With drafts, a decoding slot's state is now that from before its step's tokens.
+        saves = [(w.slot, w.save) for w in plan if w.save is not None and not w.save_offset]
+        self.cache.copy_states([(slot, self.cache.slots + save) for slot, save in saves])
         return Forward(plan, inputs, output, markers)
 
     @torch.inference_mode()
@@ -147,23 +148,20 @@ class ModelRunner:
     def move(self, move: Move, done: Callable[[Outcome], None]) -> None:
         """Starts copies between the prefix cache's tiers, behind all that has been launched."""
         assert self.mover
+        with torch.inference_mode():
+            for slot, computed in move.commits:
+                self.cache.commit(slot, computed)
         self.mover.start(move, self.mark().synchronize, done)
 
     def mark(self) -> Marker:
         """A marker after all that has been launched so far."""
         return self._stream.record_event() if self._stream else torch.cpu.Event()
 
-    def _prepare_slots(self, plan: StepPlan, saving: StepPlan) -> None:
+    def _prepare_slots(self, plan: StepPlan) -> None:
         cache = self.cache
         restored = [(cache.slots + w.restore, w.slot) for w in plan if w.restore is not None]
         cache.copy_states(restored)
-        if self.drafts:
-            self._save_states(work for work in saving if work.decoding)
-        if cache.device_buffer:
+        for held in filter(None, (cache.device_buffer, cache.uncommitted)):
             for work in plan:
                 if work.first_decoding:
-                    cache.device_buffer.forget(work.slot)
-
-    def _save_states(self, works: Iterable[Work]) -> None:
-        cache = self.cache
-        cache.copy_states([(w.slot, cache.slots + w.save) for w in works if w.save is not None])
+                    held.forget(work.slot)

@@ -34,10 +34,7 @@ class _Attention(NamedTuple):
     out: Tensor
 
     def run(self, step: Step, tokens: int) -> None:
-        inputs = [x[:tokens] for x in self.inputs]
-        if step.commits is not None and step.batch.decode:  # they read these after later graphs
-            inputs = [x.clone() for x in inputs]
-        self.out[:tokens] = plain(self.attend(step, *inputs))
+        self.out[:tokens] = plain(self.attend(step, *(x[:tokens] for x in self.inputs)))
 
 
 class _Captured(NamedTuple):

@@ -210,7 +210,8 @@ class PrefixCache:
             self.tiers.persist(keys)
 
     def _slot_of(self, request: Request) -> StateRow | None:
-        return StateRow(self._slots, request.slot, request.slot) if self.lookup.stateful else None
+        slot, decoded_to = request.slot, request.computed * request.has_decoded
+        return StateRow(self._slots, slot, slot, decoded_to) if self.lookup.stateful else None
 
     def _hashes(self, request: Request) -> list[bytes]:
         return extend_hashes(

@@ -56,6 +56,7 @@ class StateRow(NamedTuple):
     pool: SharedAllocator
     unit: int
     row: int
+    decoded_to: int = 0  # a decoding slot's tokens, whose last may be uncommitted
 
 
 @dataclass
@@ -134,8 +135,13 @@ class Tiers:
         self._endings[outcome.number](outcome)
         del self._endings[outcome.number]  # only now, so `moving` holds if another move follows
 
-    def submit(self, copies: Iterable[Copy], then: Callable[[Outcome], object]) -> None:
-        move = Move(next(self._numbers), [c for c in copies if c.device or c.keys])
+    def submit(
+        self,
+        copies: Iterable[Copy],
+        then: Callable[[Outcome], object],
+        commits: Sequence[Sequence[int]] = (),
+    ) -> None:
+        move = Move(next(self._numbers), [c for c in copies if c.device or c.keys], commits)
         for copy in move.copies:
             if labels := _TRAFFIC.get(copy.action):
                 nbytes = len(copy.device or copy.keys) * self.unit_bytes[copy.kind]
@@ -227,7 +233,8 @@ class Tiers:
             for copy in copies:
                 self.host[copy.kind].release(copy.host)
 
-        self.submit(copies, end)
+        commits = [(state.row, state.decoded_to)] if state and state.decoded_to else []
+        self.submit(copies, end, commits)
 
     def _spill(self, kind: Kind, leaving: list[int]) -> None:
         units = leaving[::-1]  # a sequence's first page first

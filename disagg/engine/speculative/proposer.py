@@ -10,7 +10,7 @@ from torch import Tensor
 from disagg.engine.speculative.verifier import TargetOutput
 from disagg.kv_cache.pools import CachePools
 from disagg.models.layers.mtp import MtpLayer
-from disagg.models.layers.second_stream import concurrently
+from disagg.models.layers.streams import concurrently
 from disagg.models.layers.token_split import WholeRows
 from disagg.models.model import Model
 from disagg.models.step import Step
@@ -26,10 +26,11 @@ class Proposer:
         self._model, self._cache, self._drafts = model, cache, drafts
 
     def propose(self, target: TargetOutput) -> None:
-        """Commits the accepted tokens' recurrent state, and launches any MTP layer beside that."""
+        """Commits the accepted tokens to the indexers' pools, beside any MTP layer's passes."""
         # Each holds a layer's inputs, which a graph must not keep.
         commits, target.step.commits = target.step.commits or [], None
-        layer, beside = self._model.draft, partial(concurrently, device=target.ids.device)
+        # Not on the layers' own second stream, where the MTP layer's indexer would wait for these.
+        layer, beside = self._model.draft, partial(concurrently, device=target.ids.device, stream=1)
         later = (
             beside(partial(self._later_steps, layer, target))
             if layer and target.depth > 1

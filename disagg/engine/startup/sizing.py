@@ -9,6 +9,7 @@ from disagg.common.settings import EngineConfig
 from disagg.engine.plan import draft_room, most_drafts
 from disagg.kv_cache.host import DeviceBuffer
 from disagg.kv_cache.parts import CacheLayout
+from disagg.kv_cache.uncommitted import UncommittedTokens
 
 MOST_SEQS, MOST_SNAPSHOTS = 256, 4096
 # Of the budget. Slots get more when each has a device buffer, and pages are the smaller for it.
@@ -30,8 +31,11 @@ def size_cache(config: EngineConfig, layout: CacheLayout, positions: int, budget
     if context > positions:
         raise ConfigError(f"--max-model-len {context} is past the model's {positions} positions")
     slot_bytes, share, taken = layout.slot_bytes, STATE_SHARE, 0
+    one_slot = 1, 1 + drafts, torch.device("meta")
+    if drafts:
+        slot_bytes += UncommittedTokens(layout, *one_slot).nbytes
     if part := layout.on_host:
-        slot_bytes += DeviceBuffer(part, 1, 1 + drafts, torch.device("meta")).nbytes
+        slot_bytes += DeviceBuffer(part, *one_slot).nbytes
         share = HOST_CACHE_SHARE
         taken = layout.pages_for(context) * part.unit_bytes  # a chunk's context
     slots = config.max_seqs or max(1, min(MOST_SEQS, int(budget * share) // max(slot_bytes, 1)))

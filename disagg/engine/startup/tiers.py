@@ -132,7 +132,7 @@ def _open_disk(
     """Opens this rank's folder. The driver's entries are the group's, so others drop the rest."""
     unit_bytes = cache.layout.page_bytes, cache.layout.slot_bytes
     if group and not group.is_driver:
-        number, listed = Move.decode(group.links[0].recv_bytes())
+        number, listed, _ = Move.decode(group.links[0].recv_bytes())
         disk = DiskStore(root, role, fingerprint, unit_bytes, preferred=number)
         entries = [(copy.kind, key) for copy in listed for key in copy.keys]
         for entry in set(disk.scan()).difference(entries):

@@ -1,12 +1,11 @@
 """What KDA and Gated DeltaNet share: a convolution, the gated delta rule and a gated norm."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
 from disagg.distributed.tensor_parallel import Share
 from disagg.kv_cache.parts import CachePart
+from disagg.kv_cache.uncommitted import HISTORY, STATE
 from disagg.models.layers.linear import Projection
 from disagg.models.scope import Scope
 from disagg.models.step import Step
@@ -45,10 +44,8 @@ class DeltaRule:
         self._gated_norm = scope.bind(gated_norm, rounding=output.rounding, silu=silu, **traits)
         state, history = (heads.whole, dim, dim), (taps - 1, 3, heads.whole, dim)
         self.parts = [
-            CachePart("kda_state", state, torch.float32, None, split_axis=0, saved_from=1),
-            CachePart(
-                "conv_history", history, scope.dtype, None, split_axis=2, saved_from=taps - 1
-            ),
+            CachePart(STATE, state, torch.float32, None, split_axis=0, saved_from=1),
+            CachePart(HISTORY, history, scope.dtype, None, split_axis=2, saved_from=taps - 1),
         ]
 
     def __call__(
@@ -66,9 +63,8 @@ class DeltaRule:
         raw_decay, gate = raw_decay.unflatten(1, head_shape), gate.unflatten(1, head_shape)
         out = raw_decay.new_empty(raw_decay.shape)
         if decode := step.batch.decode:
-            t = decode.tokens
-            update = partial(
-                self._decode,
+            t, uncommitted = decode.tokens, step.cache.uncommitted
+            self._decode(
                 qkv[t],
                 raw_decay[t],
                 beta[t],
@@ -82,8 +78,8 @@ class DeltaRule:
                 norm_weight=self._norm,
                 norm_eps=self._eps,
                 out=out[t],
+                uncommitted=uncommitted.layers[self._layer] if uncommitted else None,
             )
-            step.advance(update)
         if prefill := step.batch.prefill:
             t, snapshots = prefill.tokens, step.snapshots
             if snapshots:

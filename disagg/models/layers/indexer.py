@@ -112,6 +112,8 @@ class Indexer:
     def write_cache(self, step: Step, keys: Tensor, logits: Tensor) -> None:
         cache, *pending = (step.cache.of(part, self._layer) for part in self.parts)
         scales = pending.pop(0) if self._scales else None
+        if pending and step.between_graphs and step.commits is not None:
+            keys, logits = keys.clone(), logits.clone()  # the commit reads them after later graphs
         for sequences in filter(None, (step.batch.decode, step.batch.prefill)):
             t = sequences.tokens
             pooling = Pooling(logits[t], self._pool_bias, *pending) if pending else None

@@ -13,7 +13,7 @@ from disagg.models.layers.host_cache import HostCacheReader
 from disagg.models.layers.indexer import Indexer
 from disagg.models.layers.linear import Projection
 from disagg.models.layers.norm import RmsNorm
-from disagg.models.layers.second_stream import concurrently
+from disagg.models.layers.streams import concurrently
 from disagg.models.scope import Scope
 from disagg.models.step import Step, join_phases
 from disagg_kernels.indexer import Selection

@@ -12,7 +12,7 @@ from disagg.models.fields import Fields
 from disagg.models.layers.experts import Experts
 from disagg.models.layers.linear import Bound, Projection
 from disagg.models.layers.norm import RmsNorm
-from disagg.models.layers.second_stream import concurrently
+from disagg.models.layers.streams import concurrently
 from disagg.models.quantization.matrices import can_merge, merged
 from disagg.models.scope import Scope
 from disagg.models.step import join_phases

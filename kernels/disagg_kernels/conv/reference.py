@@ -9,7 +9,7 @@ from disagg_kernels.batch import Sequences
 
 def conv(x: Tensor, weight: Tensor, history: Tensor, sequences: Sequences) -> Tensor:
     out = torch.zeros(x.shape, dtype=x.dtype, device=x.device)
-    slots, kept = sequences.slots.tolist(), sequences.kept.tolist()
+    slots = sequences.slots.tolist()
     for n, tokens in sequences.spans():
         if slots[n] < 0:
             continue
@@ -18,5 +18,5 @@ def conv(x: Tensor, weight: Tensor, history: Tensor, sequences: Sequences) -> Te
         inputs[: max(size - cached, 0)] = 0
         windows = inputs.float().unfold(0, len(weight), 1)  # [length, C, taps]
         out[tokens] = F.silu((windows * weight.T).sum(-1))
-        ring.copy_(inputs[kept[n] : kept[n] + size].roll(cached + kept[n], 0))
+        ring.copy_(inputs[-size:].roll(cached + len(windows), 0))
     return out

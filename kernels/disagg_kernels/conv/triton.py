@@ -41,12 +41,12 @@ def conv_at(
 
 @triton.jit
 def advance_history(
-    x_ptrs, history_ptrs, valid, kept, cached, x_stride,
+    x_ptrs, history_ptrs, valid, length, cached, x_stride,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr,
 ):  # fmt: skip
     """Updates the convolution state. Pointers and `valid` are [1, channels]."""
     rows = tl.arange(0, triton.next_power_of_2(TAPS))[:, None]
-    at = kept - 1 - rows
+    at = length - 1 - rows
     valid = valid & (rows < TAPS - 1) & (at >= 0)
     latest = tl.load(x_ptrs + at * x_stride, valid)
     tl.debug_barrier()  # every thread has read the old history
@@ -57,7 +57,7 @@ def advance_history(
 @triton.jit(do_not_specialize=["tokens"])
 def _conv(
     x_ptr, weight_ptr, history_ptr, out_ptr, starts_ptr, owners_ptr, slots_ptr, positions_ptr,
-    kept_ptr, x_stride, tokens,
+    x_stride, tokens,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     pdl_wait()
@@ -92,9 +92,8 @@ def _conv(
             CHANNELS, TAPS,
         )  # fmt: skip
         tl.store(out_ptr + (start + index) * CHANNELS + channels, tl.where(slot < 0, 0.0, y), edge)
-        kept = tl.load(kept_ptr + sequence)
         advance_history(
-            x_ptrs, history_ptrs, in_width & (slot >= 0), kept, cached, x_stride, CHANNELS, TAPS
+            x_ptrs, history_ptrs, in_width & (slot >= 0), length, cached, x_stride, CHANNELS, TAPS
         )
 
 
@@ -104,7 +103,7 @@ def conv(x: Tensor, weight: Tensor, history: Tensor, sequences: Sequences) -> Te
     tiles = triton.cdiv(tokens, BLOCK_TOKENS) + len(sequences)
     _conv[(tiles * triton.cdiv(channels, BLOCK_CHANNELS),)](
         x, weight, history, out, sequences.starts, sequences.owners, sequences.slots,
-        sequences.positions, sequences.kept, x.stride(0), tokens,
+        sequences.positions, x.stride(0), tokens,
         channels, len(weight), BLOCK_TOKENS, BLOCK_CHANNELS,
     )  # fmt: skip
     return out

@@ -41,10 +41,6 @@ union WarpMemory {
 };
 static_assert(WARPS * sizeof(WarpMemory) <= SHARED_BYTES);
 
-// Bytes FIRST and FIRST + 1 as bf16. In its places their bits read 2^120 times too small.
-template <int FIRST>
-DEVICE u32 widened(u32 e4m3) { return mul_bf16(sign_extended<FIRST>(e4m3) << 4 & 0x87f087f0, 0x7b807b80); }
-
 // The sum runs over the columns in any order, so both operands are taken as they lie in memory.
 DEVICE void multiply(Piece& piece, float (&sums)[TILES][4]) {
   int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;

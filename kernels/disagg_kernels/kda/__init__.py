@@ -46,6 +46,14 @@ class Checkpoints(NamedTuple):
     indices: Tensor  # [N] int32
 
 
+class Uncommitted(NamedTuple):
+    """Each slot's tokens of its last step, up to Q, which its state and history do not hold yet."""
+
+    accepted: Tensor  # [slots] int32: how many of them count
+    updates: Tensor  # [slots, Q, H, 3, d] fp32: the a, b and c of S <- S * a + outer(c, b)
+    inputs: Tensor  # [slots, Q, 3 * H * d] of the convolution
+
+
 @operation(hopper="hopper", aiter="aiter", triton="triton_prefill")
 def kda_prefill(
     form: Form,
@@ -113,20 +121,26 @@ def kda_decode(
     norm_weight: Tensor,
     norm_eps: float,
     out: Tensor,
+    uncommitted: Uncommitted | None = None,
 ) -> Tensor:
     """Convolution, token-by-token recurrence and gated norm of qkv [T, 3 * H * d], into `out`.
 
-    Every token gets its output; history and state advance by `sequences.kept` tokens only.
-    The output gate is a sigmoid, unless it is `silu`.
+    History and state advance by every token. With `uncommitted`, they advance by its accepted
+    tokens instead, and these take their place. The output gate is a sigmoid, unless it is `silu`.
     """
     check_conv(qkv, conv_weight, conv_history, sequences)
     _check_shared(raw_gate, raw_beta, decay, state_cache, out, len(qkv))
     require_shape("qkv", qkv, len(qkv), 3 * decay.bias.numel())
     require_packed_heads("output_gate", output_gate, *out.shape)
     require_dense("norm_weight", norm_weight, out.shape[-1])
+    if uncommitted:
+        (slots, room, *_), (heads, dim) = uncommitted.updates.shape, decay.bias.shape
+        require_dense("updates", uncommitted.updates, slots, room, heads, 3, dim)
+        require_dense("inputs", uncommitted.inputs, slots, room, qkv.shape[1])
+        require(max(sequences.lengths) <= room, f"only {room} tokens can be left uncommitted")
     form(
         qkv, raw_gate, raw_beta, decay, sequences, conv_weight, conv_history, state_cache,
-        output_gate, norm_weight, norm_eps, out, silu,
+        output_gate, norm_weight, norm_eps, out, silu, uncommitted,
     )  # fmt: skip
     return out
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from disagg_kernels.batch import Sequences
 from disagg_kernels.conv.reference import conv
-from disagg_kernels.kda import L2_EPS, Checkpoints, Decay
+from disagg_kernels.kda import L2_EPS, Checkpoints, Decay, Uncommitted
+from disagg_kernels.kda.commit import commit
 from disagg_kernels.norm.reference import gated_norm
 
 CHUNK = 16
@@ -57,11 +58,21 @@ def kda_decode(
     norm_eps: float,
     out: Tensor,
     silu: bool,
+    uncommitted: Uncommitted | None,
 ) -> None:
-    mixed = conv(qkv, conv_weight, conv_history, sequences).view(len(qkv), 3, *out.shape[1:])
-    q, k, v, g, beta = _activate(mixed[:, 0], mixed[:, 1], mixed[:, 2], raw_gate, raw_beta, decay)
     slots = sequences.slots.long()
-    states = torch.where(sequences.has_state.view(-1, 1, 1, 1) != 0, state_cache[slots], 0)
+    state_cache[slots[(sequences.has_state == 0) & (slots >= 0)]] = 0
+    if uncommitted:
+        for slot, cached in zip(slots.tolist(), sequences.cached, strict=True):
+            if slot >= 0:
+                commit(uncommitted, state_cache, conv_history, slot, cached)
+    committed = conv_history[slots]
+    mixed = conv(qkv.float(), conv_weight, conv_history, sequences)
+    if uncommitted:
+        conv_history[slots[slots >= 0]] = committed[slots >= 0]
+    q, k, v = mixed.view(len(qkv), 3, *out.shape[1:]).unbind(1)
+    q, k, v, g, beta = _activate(q, k, v, raw_gate, raw_beta, decay)
+    states = state_cache[slots]
     out.zero_()
     for step in range(max(sequences.lengths)):
         live = (sequences.starts.diff() > step) & (slots >= 0)
@@ -71,8 +82,11 @@ def kda_decode(
         state += update[..., None] * k[t, :, None]
         out[t] = (state @ q[t, :, :, None])[..., 0].to(out.dtype)
         states[live] = state
-        commit = live & (sequences.kept == step + 1)
-        state_cache[slots[commit]] = states[commit]
+        if uncommitted:
+            uncommitted.updates[slots[live], step] = torch.stack([g[t].exp(), k[t], update], 2)
+            uncommitted.inputs[slots[live], step] = qkv[t]
+        else:
+            state_cache[slots[live]] = state
     gated_norm(out, output_gate, norm_weight, norm_eps, silu)
 
 

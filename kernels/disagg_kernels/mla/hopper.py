@@ -1,4 +1,4 @@
-"""Launches the absorbed-MLA kernel of hopper_attend.cuh, for dense and for sparse attention."""
+"""Launches the absorbed-MLA kernels, for dense and for sparse attention."""
 
 import math
 from functools import cache
@@ -14,6 +14,8 @@ from disagg_kernels.operation import require
 from disagg_kernels.triton_common import multiprocessors
 
 RANK, HEAD_TILE = 512, 64
+_SOURCES = "hopper_share.cuh", "mla/hopper_arguments.cuh"
+FEW_HEADS, FEW_HEADS_BLOCKS, FEW_TILE = 16, 2, 32  # of hopper_few_heads.cuh, on each multiprocessor
 
 Arguments = struct(
     pointers="q_latent q_shared cache table owners limits pages out parts lse pieces",
@@ -48,16 +50,19 @@ def attend(
     page = 1 if owners is None and pages is None else cache.shape[1]
     require(page & (page - 1) == 0, "the page size must be a power of two")
     shift = page.bit_length() - 1
-    head_tiles = -(-heads // HEAD_TILE)
-    resident = max(1, multiprocessors(out.device) // head_tiles)
+    head_tiles, packed = -(-heads // HEAD_TILE), cache.dtype == torch.uint8
+    if heads <= FEW_HEADS and pages is None:
+        kernel, resident = few_heads_program(packed, shared, heads), FEW_HEADS_BLOCKS
+    else:
+        kernel, resident = program(packed, shared, group), 1
+    resident = max(1, resident * multiprocessors(out.device) // head_tiles)
     split = Split(out, resident)
     arguments = Arguments(
         *addresses(q_latent, q_shared, cache, table, owners, limits, pages, out, *split.workspace),
         *q_latent.stride()[:2], *q_shared.stride()[:2], table.stride(0),
         tokens, heads, 0 if owners is None else shift, shift, scale * math.log2(math.e),
     )  # fmt: skip
-    grid = head_tiles, split.blocks or resident, 1
-    program(cache.dtype == torch.uint8, shared, group).launch(out.device, grid, arguments)
+    kernel.launch(out.device, (head_tiles, split.blocks or resident, 1), arguments)
     split.merge()
 
 
@@ -67,5 +72,13 @@ dense_mla_decode = attend
 @cache
 def program(packed: bool, shared: int, group: int) -> CudaProgram:
     parts = (f"mla/hopper_{part}.cuh" for part in ("layout", "gather", "attend"))
-    constants = ("PACKED", packed), ("SHARED_KEY", shared), ("GROUP", group)
-    return CudaProgram("attend_latents", ("hopper_share.cuh", *parts), 384, 226 << 10, constants)
+    constants = ("PACKED", packed), ("SHARED_KEY", shared), ("KEY_TILE", 64), ("GROUP", group)
+    return CudaProgram("attend_latents", (*_SOURCES, *parts), 384, 226 << 10, constants)
+
+
+@cache
+def few_heads_program(packed: bool, shared: int, heads: int) -> CudaProgram:
+    constants = dict(PACKED=packed, SHARED_KEY=shared, KEY_TILE=FEW_TILE, HEAD_TILES=-(-heads // 8))
+    constants |= dict(BLOCKS=FEW_HEADS_BLOCKS)
+    sources = *_SOURCES, "mla/hopper_few_heads.cuh"
+    return CudaProgram("attend_few_heads", sources, 128, 16 << 10, tuple(constants.items()))

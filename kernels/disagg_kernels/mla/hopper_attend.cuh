@@ -4,8 +4,7 @@
 
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-constexpr float FLOOR = -1e30f;  // as in attention/triton_softmax.py
-constexpr float SLACK = 8;       // weights may reach 2^SLACK before the sums are rescaled
+constexpr float SLACK = 8;  // weights may reach 2^SLACK before the sums are rescaled
 constexpr int OWN_PANELS = RANK / 64 / 2, OWN_HEADS = HEAD_TILE / GROUP;
 
 // A thread has two rows: heads g and g + 8 of its warp's 16.
