@@ -206,8 +206,8 @@ async def compare(
     snapshots, rates = len(trace) // 2, []  # a conversation needs two
     print(f"a cache of {tokens} tokens")
     caches = {
-        "without tiers": Cache(tokens, snapshots, False),
         "with the host tier": Cache(tokens, snapshots, True),
+        "without tiers": Cache(tokens, snapshots, False),
     }
     if args.unlimited:  # nothing is evicted which a conversation would use again
         caches["unlimited"] = Cache(16 * tokens, 16 * snapshots, False)
@@ -223,16 +223,19 @@ async def compare(
         rates.append(figures["requests_per_s"])
         live = figures["live_tokens"] / sizes.tokens
         print(
-            f"  {rates[-1] / rates[0]:.2f} times the rate without; {figures['seconds']:.1f} s, and "
-            f"{cpu:.1f} s of CPU time; live prompts are {live:.1f} times the cache"
+            f"  {figures['seconds']:.1f} s, and {cpu:.1f} s of CPU time; live prompts are "
+            f"{live:.2f} times the cache"
         )
         for kind, (steps, seconds) in steps_of(engines).items():
             if steps := steps - before[kind][0]:
                 print(f"  {steps:.0f} {kind}: {seconds - before[kind][1]:.1f} s", flush=True)
+    print(f"the host tier gives {rates[0] / rates[1]:.2f} times the requests a second")
 
 
 async def tiers(args: argparse.Namespace) -> None:
-    await compare(args, int(peak_tokens(args) / args.overload), [], read_trace(args.trace), args.turns)
+    await compare(
+        args, int(peak_tokens(args) / args.overload), [], read_trace(args.trace), args.turns
+    )
 
 
 async def steady(args: argparse.Namespace) -> None:

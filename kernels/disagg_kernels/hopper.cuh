@@ -242,9 +242,6 @@ DEVICE void store_back(float4* global, float4 x) {
                :: "l"(global), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w));
 }
 DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" :: "l"(global)); }
-DEVICE void prefetch_bytes(const void* global, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(global), "r"(bytes));
-}
 // Of memory that this block will not read again. A non-coherent load could move before `pdl_wait`.
 DEVICE uint4 load_once(const uint4* global) {
   uint4 x;

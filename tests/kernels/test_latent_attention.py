@@ -187,7 +187,7 @@ def test_a_full_gpu_gives_the_same_bits_every_time(kernels, randn, layer, device
 @on(
     *(
         Layer("hopper", BF16, *x)
-        for x in [(8, 512, 0, False), (32, 512, 64, True), (3, 512, 0, True), (20, 512, 0, True)]
+        for x in [(8, 512, 0, False), (32, 512, 64, True), (3, 512, 0, True)]
     )
 )
 def test_long_chunks_among_other_tokens(kernels, randn, layer, device, monkeypatch):

@@ -10,6 +10,7 @@ from disagg_kernels.moe.reference import swiglu
 from disagg_kernels.quantized import (
     hopper_four_bit,
     hopper_fp8,
+    hopper_widening,
     quantised_experts,
     quantised_linear,
     quantised_mlp,
@@ -31,6 +32,7 @@ def dtype():
 def kernels(device, monkeypatch):
     if device.type == "cpu":  # few blocks, so that each has several tiles
         monkeypatch.setattr(hopper_fp8, "multiprocessors", lambda device: 2)
+        monkeypatch.setattr(hopper_widening, "multiprocessors", lambda device: 5)
         monkeypatch.setattr(hopper_four_bit, "multiprocessors", lambda device: 1)
     names = "quantised_linear", "quantised_mlp", "quantised_experts"
     return hopper_kernels(device, monkeypatch, *names)
@@ -54,6 +56,20 @@ def test_every_dense_tiling_gives_the_same_bits(kernels, randn, device, kind):
     assert first[1].isnan().all()
     assert all(torch.equal(out.view(torch.int16), first.view(torch.int16)) for out in others)
     assert_near(first[2:], rounded(x[2:], matrix.block[1]) @ weight.T + bias, BF16)
+
+
+@pytest.mark.parametrize("kind", ["rows", "blocks"])
+@pytest.mark.parametrize("columns", [256, 1408], ids=["whole", "split"])
+def test_few_tokens_stay_in_16_bits_whatever_their_batch(kernels, randn, device, kind, columns):
+    rows, columns = (264, columns) if device.type == "cpu" else (2632, columns * 3)
+    matrix, weight = random_matrix(kind, device, rows, columns)
+    x, bias = randn(64, columns + 32)[:, 16:-16], randn(rows)
+    x[1, 5] = torch.nan
+    linear = kernels.bind(quantised_linear, dtype=BF16, weights=(matrix,))
+    out = linear(x, matrix, bias)
+    assert out[1].isnan().all()
+    assert_near(out[2:], x[2:].double() @ weight.double().T + bias, BF16)
+    assert torch.equal(linear(x[30:47], matrix, bias), out[30:47])
 
 
 @pytest.mark.parametrize(("kind", "limit"), [("blocks", 0.8), ("rows", None)])

@@ -1,7 +1,9 @@
 """An engine of any layout with one process a rank, as a worker runs it. Every request is given
 the same tokens in every run, so that runs can be compared logit by logit."""
 
+import atexit
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -41,6 +43,7 @@ def logprobs_of(folder, prompts, layout=Layout(), turns=1, **settings):  # noqa:
 
 def _run_rank(folder, prompts, place, finished, settings, turns=1):
     if place:  # a process of its own
+        atexit.register(os._exit, 0)  # as Ray ends a rank: NCCL's destructor would wait for graphs
         token_split.LEAST_TOKENS = 10
         process_group.prefers_symmetric = lambda *_: True
         profiling.warm_up = lambda *_: None  # ranks that take turns on a GPU make it slow

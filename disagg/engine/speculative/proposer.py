@@ -31,11 +31,8 @@ class Proposer:
         commits, target.step.commits = target.step.commits or [], None
         # Not on the layers' own second stream, where the MTP layer's indexer would wait for these.
         layer, beside = self._model.draft, partial(concurrently, device=target.ids.device, stream=1)
-        later = (
-            beside(partial(self._later_steps, layer, target))
-            if layer and target.depth > 1
-            else list
-        )
+        passes = range(target.depth - 1 if layer else 0)
+        later = [beside(partial(self._later_step, target, n)) for n in passes]
         committed = commits and beside(lambda: [run() for run in commits])
         if layer:
             self._draft(layer, target, later)
@@ -46,7 +43,7 @@ class Proposer:
             self._model.ranks.pipeline.sum(target.ids[:1].clone())
 
     def _draft(
-        self, layer: MtpLayer, target: TargetOutput, later: Callable[[], list[Step]]
+        self, layer: MtpLayer, target: TargetOutput, later: list[Callable[[], Step]]
     ) -> None:
         step, depth, _, hidden, following, rules = target
         step = replace(step, rows=WholeRows(self._model.ranks))
@@ -58,7 +55,8 @@ class Proposer:
         if layer.shares_selection and step.selection:
             shared = Selection(*(column.index_select(0, last) for column in step.selection))
         drafts = [self._choose(layer, states[-1], rules.ahead(decode.kept))]
-        for step in later():
+        for join in later:
+            step = join()
             assert step.batch.decode
             step.selection, step.selection_is_shared = shared, shared is not None
             ids, own, rows = drafts[-1], states[-1], None
@@ -69,14 +67,14 @@ class Proposer:
             drafts.append(self._choose(layer, states[-1], rules.ahead(1)))
         self._drafts[decode.slots, :depth] = torch.stack(drafts, 1)
 
-    def _later_steps(self, layer: MtpLayer, target: TargetOutput) -> list[Step]:
-        """The MTP layer's passes over its own draft tokens. None may leave a trace in a slot, so a
-        layer that keeps state there runs all the drafts so far again."""
-        decode, reads = target.step.batch.decode, self._model.kernels.uses("reference")
-        assert decode
-        spans = [(n + 1, 0) if layer.keeps_state else (1, n) for n in range(target.depth - 1)]
-        batches = (decode.after_kept(length, reads, skip) for length, skip in spans)
-        return [self._model.begin(batch, self._cache) for batch in batches]
+    def _later_step(self, target: TargetOutput, number: int) -> Step:
+        """The MTP layer's pass over one of its own draft tokens. It may leave no trace in a slot,
+        so a layer that keeps state there runs all the drafts so far again."""
+        decode, model = target.step.batch.decode, self._model
+        assert decode and model.draft
+        length, skip = (number + 1, 0) if model.draft.keeps_state else (1, number)
+        batch = decode.after_kept(length, model.kernels.uses("reference"), skip)
+        return model.begin(batch, self._cache)
 
     def _choose(self, layer: MtpLayer, state: Tensor, rules: Rules) -> Tensor:
         """A draft is drawn by the rules and with the noise that will verify it. So a layer that has

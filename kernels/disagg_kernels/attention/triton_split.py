@@ -15,7 +15,6 @@ from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
 from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 
-FEW_MERGE, FEW_ROWS = (1, 64, 64, 4), 512
 MOST_TOKENS = tl.constexpr(512)  # more than this fill the GPU without being cut
 
 
@@ -90,8 +89,8 @@ class Split:
     def merge(self) -> None:
         if self.blocks:
             tokens, heads, dim = self._out.shape
-            block_h, pieces, block_d, warps = FEW_MERGE  # few tokens, in many pieces
-            if tokens * heads > FEW_ROWS:
+            block_h, pieces, block_d, warps = 1, 32, 64, 1  # few tokens, in many pieces
+            if tokens > 8:
                 block_h, pieces, block_d, warps = 8, 4, triton.next_power_of_2(dim), 8
             _merge[(triton.cdiv(dim, block_d), triton.cdiv(heads, block_h), tokens)](
                 *self.workspace, self._out, heads, dim, block_h, pieces, block_d, num_warps=warps

@@ -91,7 +91,7 @@ DEVICE void advance(State& state, Token& token, bool more_follow, float4* stored
   float q_scale = rsqrt_fast((product(q, q) + L2_EPS) * DIM), k_scale = rsqrt_fast(product(k, k) + L2_EPS);
   float beta = token.beta * k_scale;
   // The passes of a batch go through each stage together, so that their latencies overlap.
-  constexpr int BATCH = FEW ? PASSES : 2;
+  constexpr int BATCH = FEW ? PASSES : 1;
 #pragma unroll 1
   for (int first = 0; first < PASSES; first += BATCH) {
     float4 s[BATCH][2];

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from disagg_kernels.attention.triton_split import Split, row_lookup
+from disagg_kernels.attention.triton_split import MOST_TOKENS, Split, row_lookup
 from disagg_kernels.batch import Sequences
 from disagg_kernels.cuda_program import CudaProgram, addresses, aligned, refuse_if, struct
 from disagg_kernels.indexer import Selection
@@ -14,8 +14,9 @@ from disagg_kernels.operation import require
 from disagg_kernels.triton_common import multiprocessors
 
 RANK, HEAD_TILE = 512, 64
+FEW_HEADS = 16  # of hopper_few_heads.cuh
+FEW_TOKENS = 16  # which are cut into so many pieces that merging them is bound by latency
 _SOURCES = "hopper_share.cuh", "mla/hopper_arguments.cuh"
-FEW_HEADS, FEW_HEADS_BLOCKS, FEW_TILE = 16, 2, 32  # of hopper_few_heads.cuh, on each multiprocessor
 
 Arguments = struct(
     pointers="q_latent q_shared cache table owners limits pages out parts lse pieces",
@@ -23,6 +24,8 @@ Arguments = struct(
     ints="tokens heads page_shift moved_shift",
     floats="scale",
 )
+MergeArguments = struct(pointers="parts lse pieces out", ints="heads abreast")
+_MERGE = CudaProgram("merge_latents", ("mla/hopper_merge.cuh",), 128, 0)
 
 
 def obstacle(dtype: torch.dtype, rank: int, shared: int) -> str | None:
@@ -47,15 +50,18 @@ def attend(
     refuse_if(obstacle(q_latent.dtype, rank, shared))
     require(aligned(q_latent, q_shared, cache), "every head and record must start on 16 bytes")
     table, owners, limits = row_lookup(rows)
-    page = 1 if owners is None and pages is None else cache.shape[1]
+    selected = owners is None and pages is None  # the table lists the cache's own rows
+    page = 1 if selected else cache.shape[1]
     require(page & (page - 1) == 0, "the page size must be a power of two")
     shift = page.bit_length() - 1
     head_tiles, packed = -(-heads // HEAD_TILE), cache.dtype == torch.uint8
-    if heads <= FEW_HEADS and pages is None:
-        kernel, resident = few_heads_program(packed, shared, heads), FEW_HEADS_BLOCKS
+    resident = max(1, multiprocessors(out.device) // head_tiles)
+    # A long chunk finds its rows in the L2 cache, from which whole tiles of bf16 come quicker.
+    if heads <= FEW_HEADS and selected and (packed or tokens <= MOST_TOKENS.value):
+        kernel = _few_heads_program(packed, shared, heads)
+        resident *= 2 if tokens > 4 else 1  # two blocks fit, but leave more pieces to merge
     else:
-        kernel, resident = program(packed, shared, group), 1
-    resident = max(1, resident * multiprocessors(out.device) // head_tiles)
+        kernel = program(packed, shared, group)
     split = Split(out, resident)
     arguments = Arguments(
         *addresses(q_latent, q_shared, cache, table, owners, limits, pages, out, *split.workspace),
@@ -63,7 +69,18 @@ def attend(
         tokens, heads, 0 if owners is None else shift, shift, scale * math.log2(math.e),
     )  # fmt: skip
     kernel.launch(out.device, (head_tiles, split.blocks or resident, 1), arguments)
-    split.merge()
+    if split.blocks and tokens <= FEW_TOKENS:
+        _merge(split, out)
+    else:
+        split.merge()
+
+
+def _merge(split: Split, out: Tensor) -> None:
+    tokens, heads, _ = out.shape
+    abreast = min(8, 1 << (split.blocks // tokens // 8).bit_length())  # a lane takes 8 pieces
+    threads = heads * RANK // 8 * abreast
+    arguments = MergeArguments(*addresses(*split.workspace, out), heads, abreast)
+    _MERGE.launch(out.device, (-(-threads // _MERGE.threads), tokens, 1), arguments)
 
 
 dense_mla_decode = attend
@@ -77,8 +94,7 @@ def program(packed: bool, shared: int, group: int) -> CudaProgram:
 
 
 @cache
-def few_heads_program(packed: bool, shared: int, heads: int) -> CudaProgram:
-    constants = dict(PACKED=packed, SHARED_KEY=shared, KEY_TILE=FEW_TILE, HEAD_TILES=-(-heads // 8))
-    constants |= dict(BLOCKS=FEW_HEADS_BLOCKS)
+def _few_heads_program(packed: bool, shared: int, heads: int) -> CudaProgram:
+    constants = dict(PACKED=packed, SHARED_KEY=shared, KEY_TILE=32, HEAD_TILES=-(-heads // 8))
     sources = *_SOURCES, "mla/hopper_few_heads.cuh"
     return CudaProgram("attend_few_heads", sources, 128, 16 << 10, tuple(constants.items()))

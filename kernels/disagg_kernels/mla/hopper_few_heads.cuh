@@ -1,5 +1,5 @@
-// Attention of one token's few heads, as a tensor-parallel rank has. It is bound by reading the latents, which
-// go straight to registers. Keys are the rows of its products and heads the columns, so heads are padded only
+// Sparse attention of one token's few heads, as a tensor-parallel rank has. It is bound by reading the latents,
+// which go straight to registers. Keys are the rows of its products and heads the columns, so heads are padded only
 // to HEAD_TILES times 8. Each warp takes 128 channels, which share a packed record's scale, and a quarter of
 // the shared key. The warps add up their scores, and each does the whole softmax.
 //
@@ -7,7 +7,7 @@
 
 constexpr int WARPS = 4, ROW_TILES = KEY_TILE / 8, WORDS = 16;  // of a lane's part of a row, in bf16
 constexpr int UNITS = PACKED ? 2 : 4, UNIT_WORDS = WORDS / UNITS;
-static_assert(THREADS == 32 * WARPS && KEY_TILE <= 32);
+static_assert(THREADS == 32 * WARPS && KEY_TILE == 32);
 
 // Each warp's share of a tile's scores, for two tiles in turn.
 using Shares = float4[2][WARPS][ROW_TILES / 2][HEAD_TILES][32];
@@ -147,18 +147,15 @@ DEVICE void mix(const Row (&keys)[ROW_TILES], const u32 (&weights)[HEAD_TILES][R
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend_few_heads(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) attend_few_heads(const __grid_constant__ Arguments a) {
   pdl_trigger(), pdl_wait();
   Share<TilesOfToken> share({a}, a.tokens, a.parts != nullptr);
   int lane = threadIdx.x % 32, turn = 0;
   for (Piece piece; share.next(piece);) {
     int token = piece.unit, end = min(a.keys_of(token), piece.end * KEY_TILE);
-    const int* table = a.table + (a.owners ? a.owners[token] : token) * a.table_stride;
-    // Lane n looks up a tile's key n. The entry is not used before the next tile, so nothing waits for it.
-    auto key_of = [lane](int tile) { return tile * KEY_TILE + lane % KEY_TILE; };
-    auto entry_of = [&](int tile) { return key_of(tile) < end ? table[key_of(tile) >> a.page_shift] : -1; };
-    auto row_of = [&](int tile, int entry) { return entry < 0 ? -1 : (entry << a.page_shift) + (key_of(tile) & ((1 << a.page_shift) - 1)); };
-    int entry = entry_of(piece.first), next = entry_of(piece.first + 1);
+    // Lane n looks up a tile's key n, two tiles ahead, so that nothing waits for it.
+    auto row_of = [&](int tile) { return tile * KEY_TILE + lane < end ? a.table[token * a.table_stride + tile * KEY_TILE + lane] : -1; };
+    int row = row_of(piece.first), next = row_of(piece.first + 1);
     Row queries[HEAD_TILES];
     Heads heads[HEAD_TILES];
 #pragma unroll
@@ -167,11 +164,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) attend_few_heads(c
     for (int tile = piece.first; tile < piece.end; tile++, turn ^= 1) {
       Row keys[ROW_TILES];
 #pragma unroll
-      for (int r = 0; r < ROW_TILES; r++) keys[r].read_key(a, __shfl_sync(ALL_LANES, row_of(tile, entry), 8 * r + lane / 4));
-      if (next >= 0 && lane < KEY_TILE && lane % WARPS == threadIdx.x / 32) {
-        prefetch_bytes(a.cache + (i64)row_of(tile + 1, next) * RECORD_BYTES, RECORD_BYTES);
+      for (int r = 0; r < ROW_TILES; r++) keys[r].read_key(a, __shfl_sync(ALL_LANES, row, 8 * r + lane / 4));
+      const unsigned char* record = a.cache + (i64)next * RECORD_BYTES;
+#pragma unroll
+      for (int at = 0; at < RECORD_BYTES + 127; at += 128 * WARPS) {
+        if (next >= 0) prefetch(record + min(at + int(threadIdx.x / 32 * 128), RECORD_BYTES - 1));
       }
-      entry = next, next = entry_of(tile + 2);
+      row = next, next = row_of(tile + 2);
 #pragma unroll
       for (int r = 0; r < ROW_TILES; r++) keys[r].widen();
       Scores scores;

@@ -41,13 +41,12 @@ def sparse_mla(
         rows = Selection(selection.rows[t], selection.counts[t])
         return q_latent[t], q_shared[t], cache, rows, scale, out[t]
 
-    unpacks = packed and heads > hopper.FEW_HEADS  # with fewer, reading costs more than converting
-    if prefill and (unpacks or most > 1):
+    if prefill and (packed or most > 1):
         _load(out.device, q_shared.shape[2], most)
         for n, tokens in prefill.spans():
             length, context = prefill.lengths[n], prefill.cached[n] + prefill.lengths[n]
             group = most if context <= SPARSEST_UNION * most * selection.rows.shape[1] else 1
-            if length < LEAST_TOKENS or context > MOST_CONTEXT or (group == 1 and not unpacks):
+            if length < LEAST_TOKENS or context > MOST_CONTEXT or (group == 1 and not packed):
                 continue
             first = prefill.tokens.start + tokens.start
             if first > done:

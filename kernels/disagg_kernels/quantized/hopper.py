@@ -5,13 +5,14 @@ from torch import Tensor
 
 from disagg_kernels.moe import Limit
 from disagg_kernels.moe.hopper_sort import MOST_EXPERTS, sort_pairs
-from disagg_kernels.moe.triton_experts import mix_rows
-from disagg_kernels.quantized import hopper_four_bit, hopper_fp8, triton
+from disagg_kernels.moe.triton_experts import mix_rows, swiglu
+from disagg_kernels.quantized import hopper_four_bit, hopper_fp8, hopper_widening, triton
 from disagg_kernels.quantized.matrix import Quantized
 from disagg_kernels.rounding import FEW_TOKENS, Activations, Rounded, plain
 from disagg_kernels.triton_rounding import rounded
 
 FEW_PAIRS_PER_EXPERT = 16  # as FEW_TOKENS
+TRITON_TOKENS = 16  # whose tile is so narrow that Triton keeps up with memory
 
 
 def obstacle(dtype: torch.dtype, weights: tuple[Quantized, ...]) -> str | None:
@@ -34,13 +35,14 @@ def arrange(matrix: Quantized) -> Quantized:
 
 def quantised_linear(x: Activations, matrix: Quantized, bias: Tensor | None) -> Tensor:
     if len(x) <= FEW_TOKENS:
-        return triton.quantised_linear(plain(x), matrix, bias)
+        few = triton.quantised_linear if len(x) <= TRITON_TOKENS else hopper_widening.product
+        return few(plain(x), matrix, bias)
     return hopper_fp8.product(_rounded(x, matrix), matrix, bias)
 
 
 def quantised_mlp(x: Activations, gate_up: Quantized, down: Quantized, limit: Limit) -> Tensor:
     if len(x) <= FEW_TOKENS:
-        return triton.quantised_mlp(plain(x), gate_up, down, limit)
+        return quantised_linear(swiglu(quantised_linear(x, gate_up, None), limit), down, None)
     source = _rounded(x, gate_up)
     return hopper_fp8.product(hopper_fp8.gated_product(source, gate_up, limit), down)
 

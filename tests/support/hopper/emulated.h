@@ -254,7 +254,6 @@ inline void copy_bulk(void* shared, const void* global, u32 bytes, u64* barrier)
 }
 inline void store_back(float4* global, float4 x) { *global = x; }
 inline void prefetch(const void*) {}
-inline void prefetch_bytes(const void*, u32) {}
 inline void publish_to_wgmma() {}
 inline void wgmma_begin() {}
 inline void wgmma_commit() {}
