@@ -168,14 +168,15 @@ def _kda(ours: Kernels, peers: Peers | None, batch: int, heads: int = 64) -> Row
     )
     initial = randn(batch, heads, DIM, DIM).float(), randn(batch, 3, width)
     decay = kda.Decay(initial[0].new_zeros(heads), torch.rand(heads, DIM, device=CUDA), -5.0)
-    weights = dict(conv_weight=randn(4, width).float(), norm_weight=randn(DIM))
+    conv_weight, norm_weight = randn(4, width).float(), randn(DIM)
 
     def bound(kernels: Kernels) -> tuple[Callable[[], Tensor], Tensor, Tensor]:
         states, history = (x.clone() for x in initial)
         step = kernels.bind(kda.kda_decode, dtype=qkv.dtype, head_dim=DIM)
         call = partial(
-            step, qkv, gate, beta, decay, sequences, **weights, conv_history=history,
-            state_cache=states, output_gate=output_gate, norm_eps=1e-5, out=torch.empty_like(gate),
+            step, qkv, gate, beta, decay, sequences, conv_weight=conv_weight, conv_history=history,
+            state_cache=states, output_gate=output_gate, norm_weight=norm_weight, norm_eps=1e-5,
+            out=torch.empty_like(gate),
         )  # fmt: skip
         return call, states, history
 

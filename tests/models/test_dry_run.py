@@ -79,7 +79,7 @@ def test_a_draft_layer_and_a_host_cache(drafting, capsys):
     assert found.weight_bytes == loaded_bytes(folder, torch.float32, 1, drafts=True)
     cache = make_engine(folder, **settings).runner.cache
     staged = 1024 * 32 * 4  # one layer's latents, of the longest context
-    held = sum(tensor.nbytes for tensor in cache.tensors) + cache.device_buffer.nbytes + staged
+    held = staged + sum(x.nbytes for x in (*cache.tensors, cache.device_buffer, cache.uncommitted))
     assert found.cache_bytes + found.host_bytes == held
     assert dry_run(config)
     prefill, decode = capsys.readouterr().out.split("decode:")

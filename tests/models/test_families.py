@@ -82,7 +82,7 @@ def test_a_step_may_keep_only_some_of_its_tokens(checkpoint, device, family):
     """Wrong guesses and padding rows leave no trace."""
     folder, tokens = checkpoint(family), prompt(34)
     model = make_engine(folder, device=device.type).runner.model
-    cache = CachePools(model.cache_layout(16), pages=4, slots=2, device=device)
+    cache = CachePools(model.cache_layout(16), pages=4, slots=2, device=device, queries=4)
     poison(cache)
 
     def forward(new, span, *padding):
@@ -98,4 +98,6 @@ def test_a_step_may_keep_only_some_of_its_tokens(checkpoint, device, family):
         result = forward(new, Span(cached, 4, [2, 0, 1], 0, decoding=True, kept=kept), PADDING)
         assert torch.allclose(result[:kept], expected[cached : cached + kept], atol=1e-3)
         cached += kept
+        if cache.uncommitted:
+            cache.uncommitted.accepted[0] = kept
     assert all(tensor[:, -1].isnan().all() for tensor in cache.tensors)

@@ -1,6 +1,7 @@
 """The model runner: launches a step's forward pass and its sampling on one device."""
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -161,7 +162,7 @@ class ModelRunner:
         cache = self.cache
         restored = [(cache.slots + w.restore, w.slot) for w in plan if w.restore is not None]
         cache.copy_states(restored)
-        for held in filter(None, (cache.device_buffer, cache.uncommitted)):
-            for work in plan:
-                if work.first_decoding:
+        for held in (cache.device_buffer, cache.uncommitted):
+            if held:
+                for work in filter(attrgetter("first_decoding"), plan):
                     held.forget(work.slot)

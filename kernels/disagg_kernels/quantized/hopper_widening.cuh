@@ -81,7 +81,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 256 / ROWS) multiply_widen
     for (int step = 0; step < min(steps, STAGES); step++) fetch_weights(step, step);
   }
   __syncthreads();
-  pdl_wait(), pdl_trigger();
+  pdl_wait();
+  pdl_trigger();
   for (int step = 0; threadIdx.x == 0 && step < min(steps, STAGES); step++) fetch_inputs(step, step);
 
   int top = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, row = blockIdx.x * ROWS + top;
