@@ -63,6 +63,12 @@ def plain(x: Activations) -> Tensor:
     return x.plain
 
 
+def by_head(rounding: int | None) -> int | None:
+    """Attention's `rounding`. Its heads are computed apart, so no scale can span a token. A product
+    with a scale for each channel takes blocks of 128 as well."""
+    return rounding and min(rounding, 128)
+
+
 def hinted(form: Callable[..., Any], rounding: int | None, tokens: int) -> Callable[..., Any]:
     """A backend's function, given `rounding` if it has such a parameter and the batch is large."""
     wanted = rounding and tokens > FEW_TOKENS and _can_round(form)

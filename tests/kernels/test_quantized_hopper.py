@@ -15,6 +15,7 @@ from disagg_kernels.quantized import (
     quantised_linear,
     quantised_mlp,
 )
+from disagg_kernels.rounding import by_head
 from tests.support.hopper import hopper_kernels
 from tests.support.quantized import E4M3, random_matrix, rounded
 from tests.support.tensors import assert_near
@@ -56,6 +57,14 @@ def test_every_dense_tiling_gives_the_same_bits(kernels, randn, device, kind):
     assert first[1].isnan().all()
     assert all(torch.equal(out.view(torch.int16), first.view(torch.int16)) for out in others)
     assert_near(first[2:], rounded(x[2:], matrix.block[1]) @ weight.T + bias, BF16)
+
+
+def test_a_matrix_of_channels_takes_inputs_rounded_by_head(kernels, randn, device, monkeypatch):
+    monkeypatch.setattr(hopper_fp8, "DENSE_TILINGS", (hopper_fp8.LARGE,))
+    (matrix, weight), x = random_matrix("rows", device, 256, 384), randn(70, 384)
+    source = triton_rounding.rounded(x, by_head(matrix.block[1]), E4M3)
+    out = kernels.bind(quantised_linear, dtype=BF16, weights=(matrix,))(source, matrix)
+    assert_near(out, rounded(x, 128) @ weight.T, BF16)
 
 
 @pytest.mark.parametrize("kind", ["rows", "blocks"])

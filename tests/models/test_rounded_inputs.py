@@ -28,12 +28,15 @@ def hidden_states(model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["dsa-slice", "glm-slice", "kimi-slice"])
+@pytest.mark.parametrize(
+    ("name", "scales"),
+    [*((f"{model}-slice", "block") for model in ("dsa", "glm", "kimi")), ("kimi-slice", "channel")],
+)
 @torch.inference_mode()
-def test_a_mixed_step(name, tmp_path, monkeypatch):
+def test_a_mixed_step(name, scales, tmp_path, monkeypatch):
     if reason := obstacle("hopper", CUDA):
         pytest.skip(reason)
-    make_slice.make(name, tmp_path, fp8="block", moe_intermediate_size=128, **SMALL)
+    make_slice.make(name, tmp_path, fp8=scales, moe_intermediate_size=128, **SMALL)
     model = load_model(tmp_path, CUDA, torch.bfloat16, Kernels(CUDA)).model
     passes, round_apart = [], hopper.rounded
     monkeypatch.setattr(hopper, "rounded", lambda *given: passes.append(1) or round_apart(*given))

@@ -12,7 +12,7 @@ from disagg.models.layers.norm import RmsNorm
 from disagg.models.scope import Scope
 from disagg.verify.compare import largest_gap
 from disagg.verify.fleet import GPU_CHUNK, fleet_settings
-from disagg.verify.runs import TOLERANCE
+from disagg.verify.runs import NEW_TOKENS, TOLERANCE
 from disagg_kernels.quantized.matrix import Quantized
 from tests.oracle import make_slice, quantized_models, released
 from tests.support.engines import make_engine
@@ -47,7 +47,10 @@ def assert_caught(folder, where):
     ],
 )
 def test_a_right_model_passes(checkpoint, device, family, settings):
-    assert_passes(verify(checkpoint(family), device=device.type, **settings))
+    """It takes as many tokens as the command: among fewer, one router's tie decides the mean."""
+    folder, settings = checkpoint(family), settings | dict(device=device.type)
+    runs = runs_of(make_engine(folder, **CHUNKS | settings), (85, 19, 3, 1), NEW_TOKENS)
+    assert_passes(verify(folder, runs, **settings))
 
 
 def test_the_model_that_faults_are_planted_in_passes_without_them(in_fp8, device):

@@ -1,3 +1,5 @@
+import json
+import re
 import subprocess
 import sys
 
@@ -64,3 +66,16 @@ def test_the_constrained_benchmark_needs_no_tokenizer(checkpoint, pytestconfig):
 def test_the_digest_benchmark_runs_as_documented(checkpoint, pytestconfig):
     done = benchmark(pytestconfig, "benchmarks/digest.py", checkpoint("llama"), "--repeats=1")
     assert "with the digest: " in done.stdout and "without the digest: " in done.stdout
+
+
+@pytest.mark.slow
+def test_the_host_tier_spares_a_steady_load_its_history(checkpoint, pytestconfig, tmp_path):
+    turns = [{"t": n, "type": "s", "in": 64 * n, "out": 64} for n in (80, 90, 100, 110)]
+    requests = [turn | {"hash_ids": list(range(turn["t"]))} for turn in turns]
+    (tmp_path / "agent.json").write_text(json.dumps(dict(block_size=64, requests=requests)))
+    load = "steady", "--colocated", "--copies=12", "--clients=16"
+    done = benchmark(
+        pytestconfig, "benchmarks/prefix_fleet.py", checkpoint("llama"), tmp_path, *load
+    )
+    tiered, plain = map(float, re.findall(r"([\d.]+) times an unlimited", done.stdout))
+    assert tiered == 1 and plain > 2

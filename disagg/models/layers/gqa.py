@@ -13,7 +13,7 @@ from disagg.models.step import Step
 from disagg_kernels.attention import GqaCache, gqa_decode, gqa_prefill
 from disagg_kernels.packing import SHRINK
 from disagg_kernels.rope import gqa_cache_write
-from disagg_kernels.rounding import Activations, join_heads, plain
+from disagg_kernels.rounding import Activations, by_head, join_heads, plain
 
 
 def head_width(config: Fields) -> int:
@@ -63,7 +63,7 @@ class Gqa:
         self._qkv = scope.linear(hidden, bias=bias, **outputs)
         self._output = scope.linear(queries * dim, bias=bias, o_proj=hidden)
         self.rounding = self._qkv.rounding
-        self._rounding = rounding = None if gated else self._output.rounding
+        self._rounding = rounding = None if gated else by_head(self._output.rounding)
         self._prefill = scope.bind(gqa_prefill, value_dim=dim, rounding=rounding, **traits)
         self._norms = [
             RmsNorm(scope.at(name), dim, config.number("rms_norm_eps"), share.count)

@@ -20,7 +20,7 @@ from disagg_kernels.indexer import Selection
 from disagg_kernels.mla import dense_mla_decode, dense_mla_prefill, expand_latents, sparse_mla
 from disagg_kernels.packing import record_bytes
 from disagg_kernels.rope import rope_cache_write
-from disagg_kernels.rounding import Activations, join_heads, plain
+from disagg_kernels.rounding import Activations, by_head, join_heads, plain
 
 
 class Mla:
@@ -59,7 +59,7 @@ class Mla:
         elif gate:
             self._gate = scope.linear(hidden, g_proj=heads * value)
         self._output = scope.joined(heads * value, [(output, hidden)])
-        self._rounding = rounding = None if gate else self._output.rounding
+        self._rounding = rounding = None if gate else by_head(self._output.rounding)
         self._expand_latents = scope.bind(
             expand_latents, heads=heads.count, rank=rank, value_dim=value, rounding=rounding
         )

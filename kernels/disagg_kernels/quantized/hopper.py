@@ -75,6 +75,7 @@ def quantised_experts(
 
 
 def _rounded(x: Activations, matrix: Quantized) -> Rounded:
-    if isinstance(x, Rounded) and x.scales.shape[1] == matrix.scales.shape[-1]:
+    blocks = matrix.scales.shape[-1], matrix.shape[-1] // hopper_fp8.DEPTH
+    if isinstance(x, Rounded) and x.scales.shape[1] in blocks:
         return x
     return rounded(plain(x), matrix.block[1], matrix.values.dtype)
