@@ -40,7 +40,9 @@ class DeltaRule:
         traits = dict(heads=heads.count, head_dim=dim)
         self._convolve = scope.bind(conv, channels=channels, taps=taps)
         self._prefill = scope.bind(kda_prefill, lower_bound=bound, **traits)
-        self._decode = scope.bind(kda_decode, lower_bound=bound, taps=taps, silu=silu, **traits)
+        self._decode = scope.bind(
+            kda_decode, lower_bound=bound, taps=taps, silu=silu, defers=scope.drafts, **traits
+        )
         self._gated_norm = scope.bind(gated_norm, rounding=output.rounding, silu=silu, **traits)
         state, history = (heads.whole, dim, dim), (taps - 1, 3, heads.whole, dim)
         self.parts = [

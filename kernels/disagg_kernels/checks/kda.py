@@ -1,7 +1,5 @@
 """Probes of a KDA layer's operations."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -59,27 +57,27 @@ def kda_decode(
     taps: int,
     lower_bound: float | None,
     silu: bool = False,
+    defers: bool = False,
 ) -> list[Tensor]:
     paged, channels = draw.decoding(), 3 * heads * head_dim
     tokens, history = paged.tokens, draw.normal(paged.slots, taps - 1, channels)
     states = draw.fp32(paged.slots, heads, head_dim, head_dim)
     gate, beta = draw.normal(tokens, heads, head_dim), draw.columns(tokens, heads)
-    step = partial(
-        run, draw.columns(tokens, channels), gate, beta, _decay(draw, heads, head_dim, lower_bound),
-        paged.sequences, silu, conv_weight=draw.fp32(taps, channels), conv_history=history,
-        state_cache=states, output_gate=draw.columns(tokens, heads, head_dim),
-        norm_weight=draw.normal(head_dim), norm_eps=EPS,
-    )  # fmt: skip
-    earlier = Uncommitted(
+    left = Uncommitted(
         draw.integers(1, 2, paged.slots),
         draw.uniform(0, 1, paged.slots, 2, heads, 3, head_dim),
         draw.normal(paged.slots, 2, channels),
     )
-    outs = [step(out=torch.full_like(gate, torch.nan), uncommitted=x) for x in (None, earlier)]
-    # Backends scale b and c differently.
-    decays, keys, values = earlier.updates[1:, 0].unbind(2)
-    left = decays, keys[..., None] * values[..., None, :], earlier.inputs
-    return [*(out[paged.live] for out in outs), states, history, *left]
+    out = run(
+        draw.columns(tokens, channels), gate, beta, _decay(draw, heads, head_dim, lower_bound),
+        paged.sequences, silu, conv_weight=draw.fp32(taps, channels), conv_history=history,
+        state_cache=states, output_gate=draw.columns(tokens, heads, head_dim),
+        norm_weight=draw.normal(head_dim), norm_eps=EPS, out=torch.full_like(gate, torch.nan),
+        uncommitted=left if defers else None,
+    )  # fmt: skip
+    decays, keys, values = left.updates[1:, 0].unbind(2)
+    updates = keys[..., None] * values[..., None, :]  # backends scale the two differently
+    return [out[paged.live], states, history, decays, updates, left.inputs]
 
 
 def _decay(draw: Draw, heads: int, head_dim: int, lower_bound: float | None) -> Decay:

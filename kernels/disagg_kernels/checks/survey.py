@@ -55,7 +55,8 @@ def _without_pages() -> Iterator[Use]:
     heads = dict(heads=16, head_dim=128)
     for bound in (-5.0, None):
         yield kda.kda_prefill, dict(heads, lower_bound=bound)
-        yield kda.kda_decode, dict(heads, lower_bound=bound, taps=4, silu=bound is None)
+        step = dict(heads, lower_bound=bound, taps=4, silu=bound is None)
+        yield from ((kda.kda_decode, dict(step, defers=defers)) for defers in (False, True))
     yield conv.conv, dict(channels=3 * 16 * 128, taps=4)
     yield rope.rope, dict(heads=64, head_dim=128, rotated=64, pairs=False)
     yield hyper_connections.hyper_write, dict(streams=4, hidden=4096)
