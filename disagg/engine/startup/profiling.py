@@ -27,7 +27,7 @@ def measure_budget(
     if model.device.type != "cuda":
         return Budget(CPU_CACHE_BYTES)
     step_bytes = _step_bytes(model, layout, chunk, seqs, drafts)
-    # Graphs have memory of their own, which is no trifle once they hold inputs for a commit.
+    # Graphs have memory of their own, which is no trifle once they verify draft tokens.
     graph_bytes = _step_bytes(model, layout, 1, seqs, drafts) if drafts else 0
     graph_bytes += step_bytes * min(chunk, max(sizes_for(model, chunk), default=0)) // chunk
     (free, total), held = torch.cuda.mem_get_info(), torch.cuda.memory_reserved()

@@ -2,8 +2,8 @@
 // state crosses memory once in each direction. It lands in shared memory while the inputs are
 // prepared, and three blocks fit a multiprocessor, so memory is kept busy. Sixteen lanes share a row.
 // Each 128 threads prepare one token. A small batch is bound by latency: its blocks have more threads,
-// whose registers hold the state.
-// The host defines TAPS, BOUNDED_GATE, and DEFERS: whether tokens are left uncommitted.
+// whose registers hold the state. The host defines TAPS, BOUNDED_GATE, and DEFERS: whether tokens
+// are left uncommitted.
 
 constexpr int DIM = 128, PASSES = DIM / (THREADS / 16);
 constexpr int GROUPS = THREADS / DIM, RING = TAPS - 1;

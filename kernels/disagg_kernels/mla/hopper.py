@@ -56,7 +56,7 @@ def attend(
     shift = page.bit_length() - 1
     head_tiles, packed = -(-heads // HEAD_TILE), cache.dtype == torch.uint8
     resident = max(1, multiprocessors(out.device) // head_tiles)
-    # A long chunk finds its rows in the L2 cache, from which whole tiles of bf16 come quicker.
+    # A long chunk of bf16 is bound by the L2 cache, so its padded heads cost nothing.
     if heads <= FEW_HEADS and selected and (packed or tokens <= MOST_TOKENS.value):
         kernel = _few_heads_program(packed, shared, heads)
         resident *= 2 if tokens > 4 else 1  # two blocks fit, but leave more pieces to merge
