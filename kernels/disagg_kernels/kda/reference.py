@@ -66,10 +66,10 @@ def kda_decode(
         for slot, cached in zip(slots.tolist(), sequences.cached, strict=True):
             if slot >= 0:
                 commit(uncommitted, state_cache, conv_history, slot, cached)
-    committed = conv_history[slots]
+        committed = conv_history[slots[slots >= 0]]
     mixed = conv(qkv.float(), conv_weight, conv_history, sequences)
     if uncommitted:
-        conv_history[slots[slots >= 0]] = committed[slots >= 0]
+        conv_history[slots[slots >= 0]] = committed
     q, k, v = mixed.view(len(qkv), 3, *out.shape[1:]).unbind(1)
     q, k, v, g, beta = _activate(q, k, v, raw_gate, raw_beta, decay)
     states = state_cache[slots]
