@@ -68,7 +68,7 @@ class LLM:
         grammars = Grammars.load(config, folder, engine.runner.model.vocab_size)
         self._batches: Batches | None = Batches(engine, model_info, grammars)
         self._engine: Engine | None = engine
-        self._seeds = random.Random(config.seed)
+        self._seeds = None if config.seed is None else random.Random(config.seed)
 
     def generate(
         self,
@@ -161,7 +161,7 @@ class LLM:
         scores = GenerateRequest(
             logprobs=options.pop("logprobs"), prompt_logprobs=options.pop("prompt_logprobs")
         )
-        if params.seed is None:  # so that the `seed` setting repeats a run
+        if self._seeds and params.seed is None:  # so that the `seed` setting repeats a run
             options["seed"] = self._seeds.getrandbits(64)
         requests = kind.parse(json.dumps(body | options, default=_plain).encode(), ()).requests
         for request in requests:

@@ -98,7 +98,7 @@ def test_a_chat_calls_a_tool(llm):
     for output in llm.chat([HELLO, HELLO], params, tools=TOOLS, tool_choice=choice):
         (call,) = output.outputs[0].tool_calls
         assert call.name == "b" and json.loads(call.arguments)["city"] in ("Oslo", "Rome")
-    (output,) = llm.chat(HELLO, chat_template_kwargs={"enable_thinking": True})
+    (output,) = llm.chat(HELLO, GREEDY, chat_template_kwargs={"enable_thinking": True})
     assert output.outputs[0].reasoning
 
 
