@@ -143,17 +143,19 @@ def test_decode(kernels, randn, dtype, device, bound, dim, deferred):
 @BOUNDS
 @DEFERRED
 @pytest.mark.parametrize("dtype", [torch.bfloat16])
-@pytest.mark.parametrize("few_blocks", [0, 128])
 @pytest.mark.slow
-def test_decode_on_hopper(randn, dtype, device, bound, few_blocks, deferred, monkeypatch):
-    monkeypatch.setattr(hopper_decode, "FEW_BLOCKS", few_blocks)
-    kernels = hopper_kernels(device, monkeypatch, "kda_decode")
-    check_decode(kernels, randn, dtype, device, bound, 128, deferred)
+def test_decode_on_hopper_in_either_form(randn, dtype, device, bound, deferred, monkeypatch):
+    kernels, states = hopper_kernels(device, monkeypatch, "kda_decode"), []
+    for few_blocks in (0, 128):
+        torch.manual_seed(0)
+        monkeypatch.setattr(hopper_decode, "FEW_BLOCKS", few_blocks)
+        states.append(check_decode(kernels, randn, dtype, device, bound, 128, deferred))
+    assert same_bits(*states)
 
 
 def check_decode(kernels, randn, dtype, device, bound, dim, deferred):
     """Two steps. Deferred, each keeps only some of its tokens, and the second's are committed
-    without a third."""
+    without a third. Returns the pool of states."""
     spans, _ = make_spans([(7, 3), (0, 4), (9, 11), (1, 7)], decoding=True)
     steps, heads = [[(1, 1), (3, 1), (6, 5), (3, 2)], [(2, 1), (1, 1), (5, 2), (4, 4)]], 2
     weight, norm_weight = randn(4, 3 * heads * dim).float(), randn(dim)
@@ -206,3 +208,4 @@ def check_decode(kernels, randn, dtype, device, bound, dim, deferred):
     for unused in (0, -1):
         assert same_bits(states[unused], old_states[unused])
         assert same_bits(history[unused], old_history[unused])
+    return states

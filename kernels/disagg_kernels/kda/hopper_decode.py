@@ -17,7 +17,7 @@ Arguments = struct(
     pointers="qkv gate beta output_gate norm a_log bias conv starts slots has_state positions "
     "history out states accepted updates inputs",
     int64s="qkv_stride gate_stride beta_stride output_gate_stride",
-    ints="heads silu room",
+    ints="silu room",
     floats="lower_bound eps",
 )
 
@@ -55,18 +55,20 @@ def kda_decode(
     )  # fmt: skip
     strides = (x.stride(0) for x in by_token)
     room = uncommitted.inputs.shape[1] if uncommitted else 0
-    arguments = Arguments(
-        *addresses(*tensors), *strides, heads, silu, room, decay.lower_bound or 0, norm_eps
-    )
-    programs = _programs(qkv.device, len(conv_weight), decay.lower_bound is not None, bool(room))
+    bound = decay.lower_bound
+    arguments = Arguments(*addresses(*tensors), *strides, silu, room, bound or 0, norm_eps)
+    programs = _programs(qkv.device, heads, len(conv_weight), bound is not None, bool(room))
     few = heads * len(sequences) <= FEW_BLOCKS
     programs[few].launch(qkv.device, (heads, len(sequences), 1), arguments)
 
 
 @cache
-def _programs(device: torch.device, taps: int, bounded: bool, defers: bool) -> list[CudaProgram]:
+def _programs(
+    device: torch.device, heads: int, taps: int, bounded: bool, defers: bool
+) -> list[CudaProgram]:
     """For many blocks and for few. Both are compiled at once, since the batch chooses."""
-    constants, programs = (("TAPS", taps), ("BOUNDED_GATE", bounded), ("DEFERS", defers)), []
+    constants = ("HEADS", heads), ("TAPS", taps), ("BOUNDED_GATE", bounded), ("DEFERS", defers)
+    programs = []
     for threads in (THREADS, 2 * THREADS):
         sources = ("kda/hopper_decode.cuh",)
         programs.append(CudaProgram("kda_decode", sources, threads, 70 << 10, constants))
