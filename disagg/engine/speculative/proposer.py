@@ -9,7 +9,7 @@ from torch import Tensor
 
 from disagg.engine.speculative.verifier import TargetOutput
 from disagg.kv_cache.pools import CachePools
-from disagg.models.layers.mtp import MtpLayer
+from disagg.models.layers.mtp import MtpLayer, Projected
 from disagg.models.layers.streams import concurrently
 from disagg.models.layers.token_split import WholeRows
 from disagg.models.model import Model
@@ -31,11 +31,15 @@ class Proposer:
         commits, target.step.commits = target.step.commits or [], None
         # Not on the layers' own second stream, where the MTP layer's indexer would wait for these.
         layer, beside = self._model.draft, partial(concurrently, device=target.ids.device, stream=1)
-        passes = range(target.depth - 1 if layer else 0)
-        later = [beside(partial(self._later_step, target, n)) for n in passes]
+        depth = target.depth if layer and target.step.batch.decode else 0
+        rules = beside(partial(_rules_of_drafts, target)) if depth else None
+        later = [beside(partial(self._later_step, target, n)) for n in range(depth - 1)]
         committed = commits and beside(lambda: [run() for run in commits])
-        if layer:
-            self._draft(layer, target, later)
+        step = replace(target.step, rows=WholeRows(self._model.ranks))
+        if layer and rules:
+            self._draft(layer, target._replace(step=step), rules, later)
+        elif layer:
+            layer.write_cache(target.following, target.hidden, step)
         if committed:
             committed()
         if target.depth and self._model.ranks.pipeline.size > 1:
@@ -43,29 +47,34 @@ class Proposer:
             self._model.ranks.pipeline.sum(target.ids[:1].clone())
 
     def _draft(
-        self, layer: MtpLayer, target: TargetOutput, later: list[Callable[[], Step]]
+        self,
+        layer: MtpLayer,
+        target: TargetOutput,
+        rules: Callable[[], list[Rules]],
+        later: list[Callable[[], Step]],
     ) -> None:
-        step, depth, _, hidden, following, rules = target
-        step = replace(step, rows=WholeRows(self._model.ranks))
-        if not (decode := step.batch.decode) or not depth:
-            layer.write_cache(following, hidden, step)
-            return
-        last = decode.starts[:-1] + decode.kept - 1
-        states, shared = [layer(following, hidden, step, last)], None
+        step, drafts, own = target.step, list[Tensor](), list[Projected]()
+        decode = step.batch.decode
+        assert decode
+        projected, last = layer.project(target.hidden), decode.starts[:-1] + decode.kept - 1
+        state, shared = layer(target.following, projected, step, last), None
         if layer.shares_selection and step.selection:
             shared = Selection(*(column.index_select(0, last) for column in step.selection))
-        drafts = [self._choose(layer, states[-1], rules.ahead(decode.kept))]
-        for join in later:
+        *earlier_rules, last_rules = rules()
+        for join, rule in zip(later, earlier_rules, strict=True):
+            logits = layer.logits(state)
+            own.append(layer.project(state, own=True))  # now, as the draw leaves memory idle
+            drafts.append(self._choose(logits, rule))
             step = join()
             assert step.batch.decode
             step.selection, step.selection_is_shared = shared, shared is not None
-            ids, own, rows = drafts[-1], states[-1], None
             if layer.keeps_state and len(drafts) > 1:
-                ids, own = torch.stack(drafts, 1).flatten(), torch.stack(states, 1).flatten(0, 1)
-                rows = step.batch.decode.starts[1:] - 1
-            states.append(layer(ids, own, step, rows, own=True))
-            drafts.append(self._choose(layer, states[-1], rules.ahead(1)))
-        self._drafts[decode.slots, :depth] = torch.stack(drafts, 1)
+                ids, rows = _by_request(drafts), step.batch.decode.starts[1:] - 1
+                state = layer(ids, lambda: _by_request([each() for each in own]), step, rows)
+            else:
+                state = layer(drafts[-1], own[-1], step, None)
+        drafts.append(self._choose(layer.logits(state), last_rules))
+        self._drafts[decode.slots, : target.depth] = torch.stack(drafts, 1)
 
     def _later_step(self, target: TargetOutput, number: int) -> Step:
         """The MTP layer's pass over one of its own draft tokens. It may leave no trace in a slot,
@@ -76,10 +85,21 @@ class Proposer:
         batch = decode.after_kept(length, model.kernels.uses("reference"), skip)
         return model.begin(batch, self._cache)
 
-    def _choose(self, layer: MtpLayer, state: Tensor, rules: Rules) -> Tensor:
+    def _choose(self, logits: Tensor, rules: Rules) -> Tensor:
         """A draft is drawn by the rules and with the noise that will verify it. So a layer that has
         the model's distribution is always right, at any temperature."""
-        logits, ranks = layer.logits(state), self._model.ranks
+        ranks = self._model.ranks
         if not ranks.is_driver:
-            return ranks.broadcast(state.new_empty(len(state), dtype=torch.int64), 0)
+            return ranks.broadcast(logits.new_empty(len(logits), dtype=torch.int64), 0)
         return ranks.broadcast(self._model.sampling.pick_tokens(logits, rules), 0)
+
+
+def _rules_of_drafts(target: TargetOutput) -> list[Rules]:
+    decode = target.step.batch.decode
+    assert decode
+    return [target.rules.ahead(decode.kept + number) for number in range(target.depth)]
+
+
+def _by_request(passes: list[Tensor]) -> Tensor:
+    """The rows of several passes, each request's together."""
+    return torch.stack(passes, 1).flatten(0, 1)

@@ -13,6 +13,7 @@ from torch import Tensor
 from disagg.engine.plan import UNREAD, Draw, StepPlan
 from disagg.engine.request import Token
 from disagg.engine.sampling.sampler import Samples
+from disagg.models.layers.streams import concurrently
 from disagg.models.model import Model
 from disagg.models.step import Step
 from disagg_kernels.sampling import Rule, Rules
@@ -62,11 +63,12 @@ class Verifier:
         """Launches the target model on `depth` draft tokens of each decoding request. With any,
         the updates of recurrent state wait in `step.commits`."""
         step.commits = [] if depth else None
+        greedy, rows = self._greedy, len(step.batch.decode or ()) * bool(depth)
+        join = concurrently(lambda: (ids.roll(-1), greedy.records.repeat(rows, 1)), ids.device, 1)
         hidden = forward(ids, step)
         step.selection = step.placement = None  # or each graph would keep them
-        records = self._greedy.records.repeat(len(step.batch.decode or ()) * bool(depth), 1)
-        rules = self._greedy._replace(records=records)
-        return TargetOutput(step, depth, ids, hidden, ids.roll(-1), rules)
+        following, records = join()
+        return TargetOutput(step, depth, ids, hidden, following, greedy._replace(records=records))
 
     def accept(
         self, target: TargetOutput, rows: Tensor | slice, count: int, samples: Samples | None

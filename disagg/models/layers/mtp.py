@@ -1,23 +1,28 @@
 """A checkpoint's multi-token-prediction (MTP) layer.
 
 Its row at position p joins the model's hidden state there with the token at p + 1, and predicts the
-one at p + 2. Further drafts come from feeding it its own output.
+one at p + 2. Further drafts come from feeding it its own output. The joining projection is a sum of
+two products, so that the hidden state's can run while the token is still being drawn.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from disagg.models.fields import Fields
 from disagg.models.layers.block import Block
 from disagg.models.layers.embedding import EmbeddingAndHead
 from disagg.models.layers.norm import RmsNorm
-from disagg.models.layers.residual import Sum
+from disagg.models.layers.residual import SublayerInput, Sum
+from disagg.models.layers.streams import concurrently
 from disagg.models.scope import Scope
 from disagg.models.step import Step
+from disagg_kernels.rounding import plain
+
+# Waits for the projected hidden states, and gives them.
+Projected = Callable[[], Tensor]
 
 
 class MtpNames(NamedTuple):
@@ -64,7 +69,8 @@ class MtpLayer:
             RmsNorm(scope.at(name), hidden, eps)
             for name in (names.token_norm, names.hidden_norm, names.norm)
         )
-        self._join = scope.dense(scope.plain_matrix(names.join, hidden, 2 * hidden))
+        halves = scope.plain_matrix(names.join, hidden, 2 * hidden).chunk(2, 1)
+        self._of_token, self._of_hidden = (scope.dense(half.contiguous()) for half in halves)
         self.block, self._takes_normed = form.block(scope), form.takes_normed
         self._vocabulary, self._model_norm = vocabulary, norm
         # Such a model's later drafts attend to the rows that were selected for its first.
@@ -73,28 +79,32 @@ class MtpLayer:
         in_slots = scope.on_host or not all(part.paged for part in self.block.attention.parts)
         self.keeps_state = in_slots and not self.shares_selection
 
+    def project(self, hidden: Tensor, *, own: bool = False) -> Projected:
+        """Starts on the model's hidden states, or else its `own`, beside the next kernels."""
+
+        def launch() -> Tensor:
+            x = self._model_norm(hidden) if self._takes_normed and not own else hidden
+            return self._of_hidden(self._hidden_norm(x))
+
+        return concurrently(launch, hidden.device)
+
     def __call__(
-        self,
-        following: Tensor,
-        hidden: Tensor,
-        step: Step,
-        wanted: Tensor | None,
-        *,
-        own: bool = False,
+        self, following: Tensor, projected: Projected, step: Step, wanted: Tensor | None
     ) -> Tensor:
-        """Its hidden state at the `wanted` rows. `hidden` is the model's, or else its `own`."""
-        residual = self._residual(following, hidden, own)
+        """Its hidden state at the `wanted` rows, after its final norm if it takes them so."""
+        residual = self._residual(following, projected)
         self.block(residual, step, wanted)
+        if self._takes_normed:
+            return plain(residual.read(SublayerInput(self._norm)))
         return residual.result()
 
     def write_cache(self, following: Tensor, hidden: Tensor, step: Step) -> None:
-        self.block.write_cache(self._residual(following, hidden, own=False), step)
+        self.block.write_cache(self._residual(following, self.project(hidden)), step)
 
-    def _residual(self, following: Tensor, hidden: Tensor, own: bool) -> Sum:
-        if self._takes_normed:
-            hidden = (self._norm if own else self._model_norm)(hidden)
-        inputs = self._token_norm(self._vocabulary.embed(following)), self._hidden_norm(hidden)
-        return Sum(self._join(torch.cat(inputs, 1)))
+    def _residual(self, following: Tensor, projected: Projected) -> Sum:
+        residual = Sum(self._of_token(self._token_norm(self._vocabulary.embed(following))))
+        residual.write(projected())
+        return residual
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._vocabulary.logits(self._norm(hidden))
+        return self._vocabulary.logits(hidden if self._takes_normed else self._norm(hidden))

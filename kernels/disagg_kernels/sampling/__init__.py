@@ -72,10 +72,11 @@ class Rules(NamedTuple):
         """[rows, 3] temperature, log of min-p, and top-p."""
         return self.records[:, 4:7].view(torch.float32)
 
-    def ahead(self, tokens: Tensor | int) -> "Rules":
-        """Moves each row on by so many output tokens, in place."""
-        self.records[:, 2].add_(tokens)
-        return self
+    def ahead(self, tokens: Tensor) -> "Rules":
+        """Those of each row's draw so many output tokens later."""
+        records = self.records.clone()
+        records[:, 2].add_(tokens)
+        return self._replace(records=records)
 
     def copy_unmasked(self, records: Tensor) -> None:
         """Gives the first rows these records, all but their masks."""
