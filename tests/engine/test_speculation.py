@@ -13,6 +13,7 @@ import transformers
 from disagg.common.errors import ModelError
 from disagg.engine.request import LogitBias, Sampled, SamplingParams
 from disagg.engine.scheduler.forecast import OutputForecast
+from disagg_kernels.sampling import Rule, Rules, pick_tokens
 from tests.oracle import draft_layer, kimi_k3, tiny_models
 from tests.oracle.tiny_models import assert_matches, prompt
 from tests.support.engines import assert_same, count, ids, make_engine, request, run, set_overlap
@@ -83,6 +84,27 @@ def test_the_draft_layer_matches_an_uncached_forward(drafting, family, device):
     assert_drafts_match(engine, oracle_of(drafting(family)))
     steps, tokens = acceptance(engine)
     assert tokens > steps
+
+
+def test_each_draft_is_drawn_with_the_noise_that_will_verify_it(drafting):
+    engine = make_engine(drafting("deepseek_v3"), speculative_tokens=3)
+    seen, layer = [], engine.runner.model.draft
+    layer.logits = lambda x, own=layer.logits: seen.append(own(x)) or seen[-1]
+    asked, checked = request(prompt(21), 30, sampling=SamplingParams(temperature=5, seed=7)), 0
+    for reply in steps_of(engine, asked):
+        if seen and asked.slot >= 0:
+            logits, rules = (
+                torch.cat(seen),
+                [Rule(5, seed=7, number=len(reply) + n) for n in range(3)],
+            )
+            drawn = pick_tokens.on("reference")(
+                logits, Rules.send(rules, logits.shape[1], logits.device)
+            )
+            assert engine.runner._table.drafts[asked.slot].tolist() == drawn.tolist()
+            checked += 1
+        seen.clear()
+    steps, tokens = acceptance(engine)
+    assert checked >= 3 and tokens > steps
 
 
 def test_kimi_k3s_draft_layer_matches_an_uncached_forward(tmp_path):
