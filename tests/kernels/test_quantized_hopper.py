@@ -15,6 +15,7 @@ from disagg_kernels.quantized import (
     quantised_linear,
     quantised_mlp,
 )
+from disagg_kernels.quantized.hopper import FEW_PAIRS_PER_EXPERT
 from disagg_kernels.rounding import by_head
 from tests.support.hopper import hopper_kernels
 from tests.support.quantized import E4M3, random_matrix, rounded
@@ -99,6 +100,8 @@ def test_mlp(kernels, randn, device, kind, limit, monkeypatch):
     [
         ("blocks", 150, None),
         ("rows", 70, SoftLimits(0.7, 1.5)),
+        ("blocks", 19, 0.8),
+        ("rows", 38, None),
         ("mxfp4", 330, SoftLimits(0.7, None)),
         ("nvfp4", 18, 0.8),
         ("int4-128", 2, None),
@@ -111,7 +114,7 @@ def test_experts(kernels, randn, device, kind, tokens, limit):
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", [torch.device("cuda")])
 @pytest.mark.parametrize("kind", ["blocks", "rows", "mxfp4", "nvfp4", "int4"])
-@pytest.mark.parametrize("tokens", [45, 2500])
+@pytest.mark.parametrize("tokens", [20, 40, 45, 2500])
 def test_experts_of_several_tiles_and_bands(kernels, randn, device, kind, tokens):
     check_experts(kernels, randn, device, kind, tokens, 0.8)
 
@@ -127,15 +130,17 @@ def check_experts(kernels, randn, device, kind, tokens, limit):
     arranged = [quantised_experts.arranged("hopper", matrix) for matrix in (gate_up, down)]
     out = run(x, experts.int(), weights, *arranged, limit, addend)
 
+    in_16_bits = down.four_bit or 2 * tokens <= 5 * FEW_PAIRS_PER_EXPERT
+
     def given(x, block_columns):
-        return x.double() if down.four_bit else rounded(x, block_columns)
+        return x.double() if in_16_bits else rounded(x, block_columns)
 
     activations = swiglu(given(x, gate_up.block[1]) @ gate_up_weight.mT, limit)
     outputs = (given(activations, 128) @ down_weight.mT)[experts, torch.arange(tokens)[:, None]]
     expected = (outputs * weights[..., None]).sum(1) + addend
-    assert_near(out, expected, BF16) if down.four_bit else assert_near_twice_rounded(out, expected)
-    if device.type == "cuda" and tokens > 100:  # a token does not depend on the rest of its batch
-        few = 2 if down.four_bit else 50
+    assert_near(out, expected, BF16) if in_16_bits else assert_near_twice_rounded(out, expected)
+    if device.type == "cuda":  # a token does not depend on the rest of its batch
+        few = 2 if in_16_bits else 41
         alone = run(x[:few], experts[:few].int(), weights[:few], *arranged, limit, addend[:few])
         assert torch.equal(alone, out[:few])
 

@@ -60,17 +60,16 @@ def quantised_experts(
     if down.four_bit:
         tiling = hopper_four_bit.tiling_for(experts.numel(), count)
         pairs = sort_pairs(experts, count, tiling.tokens)
-        activations = hopper_four_bit.product(
-            plain(x), gate_up, pairs, tiling, gated=True, limit=limit
-        )
+        activations = hopper_four_bit.product(plain(x), gate_up, pairs, tiling, True, limit)
         outputs = hopper_four_bit.product(activations, down, pairs, tiling)
-    elif experts.numel() > FEW_PAIRS_PER_EXPERT * count:
-        pairs = sort_pairs(experts, count, hopper_fp8.LARGE.tokens)
-        source = _rounded(x, gate_up)
-        source = hopper_fp8.gated_product(source, gate_up, limit, pairs)
-        outputs = hopper_fp8.product(source, down, pairs=pairs)
+    elif experts.numel() <= FEW_PAIRS_PER_EXPERT * count:
+        pairs = sort_pairs(experts, count, hopper_widening.GROUP_TOKENS)
+        activations = hopper_widening.grouped_product(plain(x), gate_up, pairs, True, limit)
+        outputs = hopper_widening.grouped_product(activations, down, pairs)
     else:
-        return triton.quantised_experts(plain(x), experts, weights, gate_up, down, limit, addend)
+        pairs = sort_pairs(experts, count, hopper_fp8.LARGE.tokens)
+        source = hopper_fp8.gated_product(_rounded(x, gate_up), gate_up, limit, pairs)
+        outputs = hopper_fp8.product(source, down, pairs=pairs)
     return mix_rows(outputs, pairs.places, weights, addend)
 
 
