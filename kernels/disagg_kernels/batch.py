@@ -26,6 +26,7 @@ class Span(NamedTuple):
 
 # Fills a batch up to a fixed size. It reads and writes no page and no slot.
 PADDING = Span(cached=-1, length=1, pages=(), slot=-1, decoding=True)
+_NO_TOKENS = np.empty(0, np.int32)
 
 
 @dataclass(frozen=True)
@@ -98,9 +99,11 @@ class Batch:
         for span in spans:
             _check(span, page_size)
         phases = spans[:decoding], spans[decoding:]
-        arrays = [_describe(phase, page_size) for phase in phases]
-        positions = np.concatenate([a["positions"] for a in arrays])
-        cache_rows = np.concatenate([a["cache_rows"] for a in arrays])
+        arrays = [_describe(phase, page_size) if phase else {} for phase in phases]
+        positions, cache_rows = (
+            np.concatenate([a.get(name, _NO_TOKENS) for a in arrays])
+            for name in ("positions", "cache_rows")
+        )
         tensors = iter(
             upload([positions, cache_rows, *(x for a in arrays for x in a.values())], device)
         )
@@ -146,7 +149,7 @@ def _check(span: Span, page_size: int) -> None:
 
 def _describe(spans: Sequence[Span], page_size: int) -> dict[str, np.ndarray]:
     columns = [(s.cached, s.length, s.slot, s.length if s.kept is None else s.kept) for s in spans]
-    cached, lengths, slots, kept = np.array(columns, np.int32).reshape(-1, 4).T
+    cached, lengths, slots, kept = np.array(columns, np.int32).T
     starts = np.concatenate([[0], lengths.cumsum()])
     owners = np.repeat(np.arange(len(spans)), lengths)
     page_table = np.zeros((len(spans), max([1, *(len(s.pages) for s in spans)])), np.int32)

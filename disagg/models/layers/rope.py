@@ -48,7 +48,10 @@ class Rope:
 
     def __call__(self, positions: Tensor) -> Rotation:
         angles = positions[:, None] * self._frequencies
-        return Rotation(angles.cos() * self._amplitude, angles.sin() * self._amplitude, self._pairs)
+        cos, sin = angles.cos(), angles.sin()
+        if self._amplitude != 1:  # two launches that most models can do without
+            cos, sin = cos * self._amplitude, sin * self._amplitude
+        return Rotation(cos, sin, self._pairs)
 
 
 def _blend(frequencies: Tensor, rope: Fields, kept: Tensor) -> Tensor:
