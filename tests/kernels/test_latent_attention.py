@@ -133,6 +133,18 @@ def test_sparse_reads_only_valid_rows(kernels, randn, layer, device, split, monk
     check_sparse(kernels, layer, q, cache, records, rows, counts)
 
 
+@on(*[layer for layer in HOPPER if layer.heads > hopper.FEW_HEADS])
+def test_blocks_share_the_heads_of_a_few_tokens(kernels, randn, layer, device, monkeypatch):
+    if device.type == "cpu":  # enough blocks to cut a token into pieces too
+        monkeypatch.setattr(hopper, "multiprocessors", lambda device: 10)
+    tokens = hopper.FEW_TILES // -(-layer.heads // hopper.FEW_HEADS)
+    held, records = stored(randn(320, layer.rank + layer.shared), layer.rank, layer.packed)
+    rows = torch.rand(tokens, 320, device=device).argsort(1)[:, :150]
+    rows[:, ::9] = -1
+    q, counts = randn(tokens, layer.heads, records.shape[1]) * 0.15, [150, 20, 0, 99][:tokens]
+    check_sparse(kernels, layer, q, held.view(20, 16, -1), records, rows, counts)
+
+
 @on(*[layer for layer in REAL if layer.packed])
 def test_a_latent_that_was_not_finite_stays_so_when_packed(kernels, randn, layer, device):
     cache = torch.zeros(1, 16, 656, dtype=torch.uint8, device=device)

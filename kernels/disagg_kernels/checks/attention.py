@@ -84,7 +84,9 @@ def sparse_mla(
     selection = Selection(rows, draw.integers(width // 2, width, tokens))
     q = draw.normal(tokens, heads, rank + shared).split([rank, shared], 2)
     cache, scale = paged.latents(rank, shared, scales), SHARPNESS * (rank + shared) ** -0.5
-    return [run(*q, cache, selection, scale, hint) for hint in (None, paged.sequences)]
+    outs = [run(*q, cache, selection, scale, hint) for hint in (None, paged.sequences)]
+    first = Selection(selection.rows[:1], selection.counts[:1])  # alone, it may take another kernel
+    return [*outs, run(*(x[:1] for x in q), cache, first, scale, None)]
 
 
 def index_select(

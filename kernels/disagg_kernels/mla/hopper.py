@@ -14,7 +14,8 @@ from disagg_kernels.operation import require
 from disagg_kernels.triton_common import multiprocessors
 
 RANK, HEAD_TILE = 512, 64
-FEW_HEADS = 16  # of hopper_few_heads.cuh
+FEW_HEADS = 16  # of a block of hopper_few_heads.cuh
+FEW_TILES = 8  # of so many heads, in all: such a step is bound by latency, where that kernel wins
 FEW_TOKENS = 16  # which are cut into so many pieces that merging them is bound by latency
 _SOURCES = "hopper_share.cuh", "mla/hopper_arguments.cuh"
 
@@ -54,14 +55,17 @@ def attend(
     page = 1 if selected else cache.shape[1]
     require(page & (page - 1) == 0, "the page size must be a power of two")
     shift = page.bit_length() - 1
-    head_tiles, packed = -(-heads // HEAD_TILE), cache.dtype == torch.uint8
-    resident = max(1, multiprocessors(out.device) // head_tiles)
+    head_tiles, packed = -(-heads // FEW_HEADS), cache.dtype == torch.uint8
+    resident = multiprocessors(out.device)
     # A long chunk of bf16 is bound by the L2 cache, so its padded heads cost nothing.
-    if heads <= FEW_HEADS and selected and (packed or tokens <= MOST_TOKENS.value):
-        kernel = _few_heads_program(packed, shared, heads)
-        resident *= 2 if tokens > 4 else 1  # two blocks fit, but leave more pieces to merge
+    few_heads = heads <= FEW_HEADS and (packed or tokens <= MOST_TOKENS.value)
+    if selected and group == 1 and (few_heads or tokens * head_tiles <= FEW_TILES):
+        kernel = _few_heads_program(packed, shared, min(heads, FEW_HEADS))
+        if tokens * head_tiles > 4:  # two blocks fit, but leave more pieces to merge
+            resident *= 2
     else:
-        kernel = program(packed, shared, group)
+        kernel, head_tiles = program(packed, shared, group), -(-heads // HEAD_TILE)
+    resident = max(1, resident // head_tiles)
     split = Split(out, resident)
     arguments = Arguments(
         *addresses(q_latent, q_shared, cache, table, owners, limits, pages, out, *split.workspace),

@@ -1,7 +1,8 @@
 // Sparse attention of one token's few heads, as a tensor-parallel rank has. It is bound by reading the latents,
 // which go straight to registers. Keys are the rows of its products and heads the columns, so heads are padded only
 // to HEAD_TILES times 8. Each warp takes 128 channels, which share a packed record's scale, and a quarter of
-// the shared key. The warps add up their scores, and each does the whole softmax.
+// the shared key. The warps add up their scores, and each does the whole softmax. Any further heads go to the blocks
+// beside this one, which read the same latents.
 //
 // Lane 4g + t holds units t, t + 4, ... of row g's 128 channels, for keys, queries and outputs alike.
 
@@ -120,7 +121,7 @@ struct Heads {
       for (int other = 4; other < 32; other *= 2) mass[head] += __shfl_xor_sync(ALL_LANES, mass[head], other);
       mass[head] = mass[head] == 0 ? 1 : mass[head];
       factors[head] = reciprocal(mass[head]);
-      if (lse && 2 * threadIdx.x + head < min(count, 8)) lse[2 * threadIdx.x + head] = peak[head] + log2_fast(mass[head]);
+      if (lse && int(2 * threadIdx.x + head) < min(count, 8)) lse[2 * threadIdx.x + head] = peak[head] + log2_fast(mass[head]);
     }
     int head = threadIdx.x % 32 / 4;
 #pragma unroll
@@ -150,7 +151,7 @@ DEVICE void mix(const Row (&keys)[ROW_TILES], const u32 (&weights)[HEAD_TILES][R
 extern "C" __global__ void __launch_bounds__(THREADS, 2) attend_few_heads(const __grid_constant__ Arguments a) {
   pdl_trigger(), pdl_wait();
   Share<TilesOfToken> share({a}, a.tokens, a.parts != nullptr);
-  int lane = threadIdx.x % 32, turn = 0;
+  int lane = threadIdx.x % 32, first_head = 8 * HEAD_TILES * blockIdx.x, turn = 0;
   for (Piece piece; share.next(piece);) {
     int token = piece.unit, end = min(a.keys_of(token), piece.end * KEY_TILE);
     // Lane n looks up a tile's key n, two tiles ahead, so that nothing waits for it.
@@ -159,7 +160,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend_few_heads(const 
     Row queries[HEAD_TILES];
     Heads heads[HEAD_TILES];
 #pragma unroll
-    for (int tile = 0; tile < HEAD_TILES; tile++) queries[tile].read_query(a, token, 8 * tile + lane / 4);
+    for (int tile = 0; tile < HEAD_TILES; tile++) queries[tile].read_query(a, token, first_head + 8 * tile + lane / 4);
 #pragma unroll 1
     for (int tile = piece.first; tile < piece.end; tile++, turn ^= 1) {
       Row keys[ROW_TILES];
@@ -184,7 +185,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend_few_heads(const 
     u16* rows = piece.pieces > 1 ? a.parts + slot * a.heads * RANK : a.out + (i64)token * a.heads * RANK;
 #pragma unroll
     for (int n = 0; n < HEAD_TILES; n++) {
-      heads[n].store(rows + 8 * n * RANK, a.parts ? a.lse + slot * a.heads + 8 * n : nullptr, a.heads - 8 * n);
+      int head = first_head + 8 * n;
+      heads[n].store(rows + head * RANK, a.parts ? a.lse + slot * a.heads + head : nullptr, a.heads - head);
     }
     if (a.parts && threadIdx.x < 2 && piece.first == 0) a.pieces[2 * token + threadIdx.x] = threadIdx.x ? piece.pieces : slot;
   }
