@@ -3,6 +3,7 @@
 import ctypes
 from functools import cache, lru_cache
 from importlib.resources import files
+from math import gcd
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -57,9 +58,7 @@ def struct(
 def tensor_map(x: Tensor, box_rows: int) -> ctypes.Array[ctypes.c_uint64]:
     """Describes x [rows, ...] to the TMA as a matrix, each row from its first element to its last.
     A box is `box_rows` rows of 128 bytes."""
-    shape, strides = x.shape, x.stride()
-    columns = 1 + sum((n - 1) * stride for n, stride in zip(shape[1:], strides[1:], strict=True))
-    return _encoded(x.data_ptr(), x.itemsize, shape[0], columns, strides[0], box_rows)
+    return _encoded(x.data_ptr(), x.itemsize, *_as_matrix(x.shape, x.stride()), box_rows)
 
 
 def addresses(*tensors: Tensor | None) -> list[int | None]:
@@ -69,9 +68,7 @@ def addresses(*tensors: Tensor | None) -> list[int | None]:
 def aligned(*tensors: Tensor) -> bool:
     """Whether every row starts on 16 bytes."""
     return not any(
-        x.data_ptr() % 16 or any(stride * x.element_size() % 16 for stride in x.stride()[:-1])
-        for x in tensors
-        if x.numel()
+        gcd(x.data_ptr(), gcd(*x.stride()[:-1]) * x.itemsize) % 16 and x.numel() for x in tensors
     )
 
 
@@ -95,6 +92,13 @@ def _loaded(program: CudaProgram, device: torch.device) -> "CudaKernel":
 @cache
 def _resident_clusters(program: CudaProgram, device: torch.device) -> int:
     return _loaded(program, device).resident_clusters(dict(program.constants)["CLUSTER"])
+
+
+@lru_cache(4096)
+def _as_matrix(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int, int]:
+    """Rows, columns, and the rows' stride."""
+    columns = 1 + sum((n - 1) * stride for n, stride in zip(shape[1:], strides[1:], strict=True))
+    return shape[0], columns, strides[0]
 
 
 @lru_cache(4096)

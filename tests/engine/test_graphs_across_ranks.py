@@ -6,6 +6,7 @@ import pytest
 
 from disagg.engine.runner.cuda_graphs import DecodeGraphs
 from disagg.engine.runner.piecewise_graphs import PiecewiseGraphs
+from disagg.engine.runner.prompt_graphs import PromptGraphs
 from disagg.models.layers import token_split
 from tests.kv_transfer.test_layouts import D2E, D2P2, D2T2, P2, T2, T2P2, cases, check, layouts
 from tests.oracle import kimi_k3, tiny_models
@@ -19,6 +20,7 @@ CASES = [
     ("glm_moe_dsa", D2P2, T2, 2),
     ("glm5_next", T2P2, D2T2, 0),
     ("kimi_k3", P2, P2, 0),
+    ("llama", T2, T2, 0),
 ]
 
 
@@ -28,7 +30,7 @@ def replayed(monkeypatch):
     emulate_graphs(monkeypatch)
     monkeypatch.setattr(token_split, "LEAST_TOKENS", 20)
     seen = set()
-    for kind, name in ((PiecewiseGraphs, "run"), (DecodeGraphs, "fill")):
+    for kind, name in ((PiecewiseGraphs, "run"), (PromptGraphs, "run"), (DecodeGraphs, "fill")):
 
         def noted(graphs, *rest, own=getattr(kind, name)):  # noqa: B008
             seen.add(graphs)
@@ -51,6 +53,7 @@ async def test_the_output_is_transformers(
     settings = layouts(prefill, decode) | dict(chunk_size=24, max_seqs=3, speculative_tokens=drafts)
     async with local_fleet(folder, **settings) as fleet:
         await check(fleet, prompt(35), model)  # any other group is idle
+        await check(fleet, prompt(11, seed=1), model)
         prompts = [prompt(length, seed=length) for length in (19, 3, 41, 1)]
         await asyncio.gather(*(check(fleet, tokens, model, max_tokens=9) for tokens in prompts))
         passes = {
@@ -58,4 +61,5 @@ async def test_the_output_is_transformers(
             for role, worker in fleet.workers.items()
         }
     assert {each._piecewise for each in passes["prefill"]} <= replayed
+    assert family != "llama" or {each._prompts for each in passes["prefill"]} <= replayed
     assert {each._graphs[drafts] for each in passes["decode"]} <= replayed

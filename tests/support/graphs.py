@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from disagg.distributed.collectives import Axis
-from disagg.engine.runner import cuda_graphs, piecewise_graphs
+from disagg.engine.runner import cuda_graphs, piecewise_graphs, prompt_graphs
 from disagg.engine.startup import builder
 from disagg_kernels.batch import Sequences
 from disagg_kernels.operation import Operation
@@ -100,7 +100,7 @@ def emulate_graphs(monkeypatch):
     for name in COLLECTIVES:
         monkeypatch.setattr(Axis, name, _whole(getattr(Axis, name)))
     monkeypatch.setattr(Axis, "begin_all_gather", lambda axis, x: axis.all_gather(x).clone)
-    for module in (cuda_graphs, piecewise_graphs):
+    for module in (cuda_graphs, piecewise_graphs, prompt_graphs):
         monkeypatch.setattr(module, "Capture", Recording)
         monkeypatch.setattr(module, "borrowed", lambda x: x)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)

@@ -1,7 +1,7 @@
-"""The model's forward pass: a CUDA graph for a decode-only step, which samples too; piecewise
-graphs for another short one; and eager otherwise."""
+"""The model's forward pass: a CUDA graph for a decode-only step, which samples too; a prompt's
+graph or piecewise ones for another short step; and eager otherwise."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 import numpy as np
@@ -13,6 +13,7 @@ from disagg.engine.runner.cuda_graphs import DecodeGraphs
 from disagg.engine.runner.inputs import Inputs, TokenTable
 from disagg.engine.runner.outputs import ForwardOutput, Speculation
 from disagg.engine.runner.piecewise_graphs import PiecewiseGraphs, sizes_for
+from disagg.engine.runner.prompt_graphs import PromptGraphs, serves
 from disagg.engine.sampling.prompt_logprobs import score, scored_rows
 from disagg.engine.sampling.sampler import Sampler, Samples
 from disagg.engine.speculative.proposer import Proposer
@@ -35,10 +36,13 @@ class ForwardPass:
         self._verifier, self._proposer = Verifier(model), Proposer(model, cache, table.drafts)
         self._graphs: dict[int, DecodeGraphs] = {}  # by the draft tokens of each request
         self._piecewise: PiecewiseGraphs | None = None
+        self._prompts: PromptGraphs | None = None
 
-    def capture_piecewise(self, most_tokens: int) -> None:
+    def capture_short_steps(self, most_tokens: int) -> None:
         if sizes := sizes_for(self._model, most_tokens):
             self._piecewise = PiecewiseGraphs(self._model, self._cache, sizes)
+            if serves(self._model):
+                self._prompts = PromptGraphs(self._model, self._cache, sizes)
 
     @torch.inference_mode()
     def capture_graphs(self, max_model_len: int, depths: Collection[int] = (0,)) -> None:
@@ -88,20 +92,24 @@ class ForwardPass:
         self, plan: StepPlan, inputs: Inputs, spare_rows: int, after: AfterLayers | None
     ) -> ForwardOutput:
         model, count, depth = self._model, len(inputs.rows), inputs.depth
-        spans = self._table.spans(plan, inputs)
+        # First of all, so that the GPU works while the host describes the batch.
+        carried = self._prompts.run(plan) if self._prompts and self._prompts.fits(plan) else ()
+        if carried and after:
+            after(model.layers.stop - 1)
+        spans, forward = self._table.spans(plan, inputs), partial(self._forward, after, carried)
         batch = Batch.build(spans, self._cache.layout.page_size, model.device)
         scored = scored_rows(plan, inputs.ends)
         arrays = inputs.numbers, np.concatenate([inputs.rows, *scored]), inputs.slots
         numbers, wanted, slots = upload(arrays, model.device)
         step = model.begin(batch, self._cache, self._snapshots(plan, batch), spare_rows)
         ids = self._ids(numbers, batch)
-        if speculation := self._verify(ids, step, depth, partial(self._forward, after)):
+        if speculation := self._verify(ids, step, depth, forward):
             after_chunks = np.array([work.following for work in plan])
             lasts, following = upload([inputs.ends - 1, after_chunks], model.device)
             speculation.target.following[lasts] = following.long()
             hidden = speculation.target.hidden[wanted]
         else:
-            hidden = self._forward(after, ids, step, wanted)
+            hidden = forward(ids, step, wanted)
         scores = score(model, hidden[count:], plan) if scored else ()
         logits = model.logits(hidden[:count]) if count else None
         sampled = wanted[:count], slots, inputs.verified
@@ -136,10 +144,15 @@ class ForwardPass:
             self._cache.uncommitted.accepted[decode.slots] = decode.kept
 
     def _forward(
-        self, after: AfterLayers | None, ids: Tensor, step: Step, wanted: Tensor | None = None
+        self,
+        after: AfterLayers | None,
+        carried: Sequence[Tensor],
+        ids: Tensor,
+        step: Step,
+        wanted: Tensor | None = None,
     ) -> Tensor:
-        graphs = self._piecewise
-        carried = graphs.run(ids, step, after) if graphs and graphs.fits(step) else ()
+        if not carried and self._piecewise and self._piecewise.fits(step):
+            carried = self._piecewise.run(ids, step, after)
         return self._model.forward(ids, step, wanted, after, carried)
 
     def _ids(self, numbers: Tensor, batch: Batch) -> Tensor:

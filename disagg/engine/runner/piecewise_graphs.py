@@ -34,7 +34,8 @@ class _Attention(NamedTuple):
     out: Tensor
 
     def run(self, step: Step, tokens: int) -> None:
-        self.out[:tokens] = plain(self.attend(step, *(x[:tokens] for x in self.inputs)))
+        out, *inputs = (x[:tokens] if x.shape[0] > tokens else x for x in (self.out, *self.inputs))
+        out.copy_(plain(self.attend(step, *inputs)))
 
 
 class _Captured(NamedTuple):

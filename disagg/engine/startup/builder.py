@@ -132,7 +132,7 @@ def _build_engine(
         runner.mover, tiers = build_tiers(config, loaded, document, cache, role, gpu_share, group)
     graphs = _can_capture(model) and not config.enforce_eager
     if group.minimum([graphs])[0] if group else graphs:
-        runner.forward_pass.capture_piecewise(chunk_size + slots * (1 + drafts) * decodes)
+        runner.forward_pass.capture_short_steps(chunk_size + slots * (1 + drafts) * decodes)
         if decodes:
             runner.forward_pass.capture_graphs(max_model_len, AUTO_DRAFTS if auto else {0, drafts})
         torch.cuda.empty_cache()

@@ -28,6 +28,7 @@ class Block:
 
     def __init__(self, scope: Scope, config: Fields, attention: Attention, mlp: Mlp | Moe) -> None:
         self.attention, self._mlp = attention, mlp
+        self.has_experts = isinstance(mlp, Moe)
         self.roundings = attention.rounding, mlp.rounding
         hidden, eps = config.count("hidden_size"), config.number("rms_norm_eps")
         self._before_attention, self._before_mlp = (
