@@ -11,7 +11,7 @@ from disagg.planner.shapes import Layer, Matrix
 from disagg.planner.steps import Step
 
 # From the tables of docs/kernels.md.
-BANDWIDTH = 2.9e12
+BANDWIDTH = 3.0e12
 PRODUCT_FLOPS = dict(plain=740e12, channel=1250e12, block=1150e12, mxfp4=700e12)
 EXPERT_FLOPS = dict(plain=700e12, channel=1300e12, block=1200e12, mxfp4=720e12)
 ATTENTION_FLOPS = 660e12
@@ -20,11 +20,11 @@ SPARSE_ROW_SECONDS = 0.23e-9, 0.25e-9  # up to 64 heads
 INDEX_KEY_SECONDS = 15e-12, 10e-12  # 32 heads
 KDA_TOKEN_SECONDS, KDA_HEAD_SECONDS = 15e-9, 0.6e-9
 # Fitted to the whole steps of docs/planning.md.
-LAUNCH_SECONDS = 3e-6  # what a kernel takes besides its bytes and operations
-SMALL_BATCH, SMALL_LAUNCH_SECONDS = 16, 1.3e-6  # GEMVs are fewer launches, and overlap
-HOST_SECONDS = 70e-6  # to launch one from Python, outside a CUDA graph
+LAUNCH_SECONDS = 1.4e-6  # what a kernel takes besides its bytes and operations
+HOST_SECONDS = 50e-6  # to launch one from Python, outside a CUDA graph
+PROMPT_SECONDS = 1.5e-3  # of an idle worker's host, before its GPU is kept busy
 EXPERT_TILE = 128  # rows; an expert's last tile is half empty
-PAIR_VECTORS = 5  # that each (token, expert) pair moves through memory
+PAIR_VECTORS = 4  # that each (token, expert) pair moves through memory
 
 
 class Kernel(NamedTuple):
@@ -40,11 +40,10 @@ class Kernel(NamedTuple):
         """Whether a piecewise graph holds it."""
         return self.name in ("residual", "products", "experts")
 
-    def seconds(self, gpu: Gpu, tokens: int) -> float:
-        launch = SMALL_LAUNCH_SECONDS if tokens <= SMALL_BATCH else LAUNCH_SECONDS
+    def seconds(self, gpu: Gpu) -> float:
         moving = self.nbytes / BANDWIDTH * H100.bandwidth / gpu.bandwidth
         computing = self.arithmetic * H100.flops / gpu.flops
-        return self.launches * launch + max(moving, computing)
+        return self.launches * LAUNCH_SECONDS + max(moving, computing)
 
 
 def attention_kernels(step: Step, layer: Layer) -> Iterator[Kernel]:

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from disagg.engine.runner import prompt_graphs
 from disagg.engine.startup.memory_plan import MemoryPlan
 from disagg.models.fields import Fields
 from disagg.planner import kernels, steps
 from disagg.planner.hardware import Cluster, Collective
-from disagg.planner.kernels import HOST_SECONDS, Kernel
+from disagg.planner.kernels import HOST_SECONDS, PROMPT_SECONDS, Kernel
 from disagg.planner.shapes import layers_of
 from disagg.planner.steps import Step
 
@@ -46,8 +47,8 @@ class Timing:
         in_turn = sum(map(sum, alone))
         if groups > 1:  # they must launch the same step at once, so no stage runs ahead
             together = sum(map(sum, self._chunk_seconds(tokens, cached, groups)))
-            return Prefill(in_turn, in_turn, together / groups)
-        ends = [0.0] * len(self._layers)
+            return Prefill(PROMPT_SECONDS + in_turn, in_turn, together / groups)
+        ends = [PROMPT_SECONDS] * len(self._layers)
         for chunk in alone:
             for stage, seconds in enumerate(chunk):
                 ends[stage] = max(ends[max(stage - 1, 0)], ends[stage]) + seconds
@@ -89,14 +90,20 @@ class Timing:
             device, launches = 0.0, 0
             for times, each in self.work(step, stage):
                 if isinstance(each, Kernel):
-                    device += times * each.seconds(self._cluster.gpu, step.tokens)
+                    device += times * each.seconds(self._cluster.gpu)
                     launches += 0 if piecewise and each.piecewise else times * each.launches
                 else:
                     device += times * self._cluster.seconds(each, self._peers(each, stage))
                     launches += 0 if piecewise else times
-            in_a_graph = step.decoding and not self._eager
+            in_a_graph = (step.decoding or self._has_prompt_graph(step)) and not self._eager
             seconds.append(device if in_a_graph else max(device, launches * HOST_SECONDS))
         return seconds
+
+    def _has_prompt_graph(self, step: Step) -> bool:
+        """As in prompt_graphs.py."""
+        short = not step.context and step.tokens <= prompt_graphs.MOST_TOKENS
+        dense = all(x.attention == "gqa" and not x.experts for x in self._layers[0])
+        return short and dense and step.layout.data == step.layout.pipeline == 1
 
     def _peers(self, collective: Collective, stage: int) -> Sequence[str]:
         """The nodes of the ranks that take part with the stage's first."""

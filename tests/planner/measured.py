@@ -1,4 +1,4 @@
-"""Times that were measured on one H100 or H200, beside the planner's predictions of them.
+"""Times that were measured on one H100, beside the planner's predictions of them.
 
 python -m tests.planner.measured    # prints the table of docs/planning.md
 """
@@ -10,7 +10,7 @@ from disagg.common.layout import Layout
 from disagg.common.settings import EngineConfig
 from disagg.engine.startup.memory_plan import MemoryPlan
 from disagg.models.loader import read_family
-from disagg.planner.hardware import GPUS, H100, Cluster
+from disagg.planner.hardware import H100, Cluster
 from disagg.planner.timing import Timing
 from tests.oracle.make_slice import FIELDS, build_config
 
@@ -55,27 +55,25 @@ MEASURED = {
     "kimi-fp8": (
         sliced("kimi-slice", MLPS_ONLY, num_hidden_layers=27),
         {},
-        (20.17, 86.34, 2628, 2.13, 15.63, 4.81),
+        (19.71, 86.98, 2634, 2.12, 15.18, 4.77),
     ),
     "dsa-fp8": (
         sliced("dsa-slice", BLOCK, n_routed_experts=256),
         dict(kv_cache_dtype="fp8"),
-        (_, 99.3, 1991, _, 17.84, _),
+        (18.67, 101.5, 2012, 2.47, 16.74, 4.20),
     ),
     "glm-fp8": (
         sliced("glm-slice", MLPS_ONLY, n_routed_experts=288),
         {},
-        (_, _, 1081, _, 11.30, _),
+        (14.49, 72.0, 1077, 1.98, 11.28, 3.02),
     ),
-    "glm-rank, H200": (
+    "glm-rank": (
         sliced("glm-slice", MLPS_ONLY, **ONE_OF_EIGHT),
-        dict(cluster=Cluster(GPUS["H200"], 8)),
-        (22.55, 113.8, _, 2.71, _, _),
+        {},
+        (22.69, 125.6, 2409, 2.85, 14.49, 4.21),
     ),
-    "llama8b-fp8": (LLAMA, dict(quantization="fp8"), (_, _, _, _, 17.01, _)),
-    "glm-slice": (sliced("glm-slice"), {}, (_, _, _, _, 8.88, _)),
-    "kimi-slice": (sliced("kimi-slice"), {}, (_, _, _, _, 7.41, _)),
-    "qwen-27b": (QWEN_27B, {}, (_, _, _, 18.56, _, _)),
+    "llama8b-fp8": (LLAMA, dict(quantization="fp8"), (5.92, 130.4, _, 3.44, 16.88, _)),
+    "qwen-27b": (QWEN_27B, {}, (_, _, _, 18.53, _, _)),
     "glm-tp8": (glm_flash(), dict(layout=Layout(8), cluster=NO_LINKS), (_, 105.1, _, _, _, _)),
 }
 

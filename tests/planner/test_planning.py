@@ -105,7 +105,7 @@ def test_a_workers_rates():
     planner = Planner(LLAMA, ServeConfig("m"), Cluster(H100, 1), Workload(8192, 1000, 6400))
     worker = planner.worker(planner.memory_plan(Layout(), "decode", None), ["a"])
     assert worker.moved_bytes == (8192 - 6400) * 32 * 2 * 8 * 128 * 2
-    assert worker.kv_bandwidth == worker.moved_bytes / worker.prefill.first_token
+    assert worker.kv_bandwidth == worker.moved_bytes / worker.prefill.at_full_load
     assert worker.requests == worker.cache_tokens // 9192
     assert worker.step_seconds(worker.requests) < TOKEN_SECONDS  # so its cache is the limit
     full = worker.requests / (1000 * worker.step_seconds(worker.requests))

@@ -18,6 +18,7 @@ from disagg.models.layers import token_split
 from disagg.models.loader import build_model
 from disagg.models.scope import Scope
 from disagg.planner.hardware import GPUS, H100, Cluster, Collective
+from disagg.planner.kernels import PROMPT_SECONDS
 from disagg_kernels.backends import Kernels
 from tests.oracle import kimi_k3
 from tests.planner import measured
@@ -31,7 +32,7 @@ CPU = torch.device("cpu")
 def test_predictions_are_as_near_the_measured_times_as_the_docs_say(name):
     errors = measured.errors(name)
     for case, error in zip(measured.WORKLOADS, errors, strict=True):
-        assert abs(error or 0) < (0.1 if case in (8192, 115_000) else 0.3), case
+        assert abs(error or 0) < (0.1 if case in (8192, 115_000) else 0.25), case
     page = (ROOT / "docs/planning.md").read_text()
     assert measured.row(name, errors) in page, "run python -m tests.planner.measured"
 
@@ -164,7 +165,7 @@ def test_stages_overlap_only_a_lone_groups_prefill():
     assert two.prefill(8192).first_token > one.prefill(8192).first_token
     assert 1 < two.step_seconds(8, 4096) / one.step_seconds(8, 4096) < 1.02
     groups = timing_of(document, Layout(1, 2, 2, expert=True)).prefill(tokens)
-    assert groups.first_token == groups.beside_decodes > groups.at_full_load
+    assert groups.first_token == PROMPT_SECONDS + groups.beside_decodes > groups.at_full_load
 
 
 def test_cached_tokens_and_many_chunks():
