@@ -6,7 +6,6 @@ S <- S * exp(g);   S <- S + outer(beta * (v - S k), k);   o = S q / sqrt(d)
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -182,12 +181,4 @@ def _check_checkpoints(
         require(offset == 0 or 0 <= index < len(state), f"checkpoint row {index} does not exist")
     written = [index for offset, index in zip(offsets, indices, strict=True) if offset]
     require(len(set(written)) == len(written), "two checkpoints have the same row")
-    return Checkpoints(state, *_uploaded(tuple(offsets), tuple(indices), state.device))
-
-
-@lru_cache(1)
-def _uploaded(
-    offsets: tuple[int, ...], indices: tuple[int, ...], device: torch.device
-) -> list[Tensor]:
-    """Once for all the layers of a step."""
-    return upload([np.array(offsets), np.array(indices)], device)
+    return Checkpoints(state, *upload([np.array(offsets), np.array(indices)], state.device))

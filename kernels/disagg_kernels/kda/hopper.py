@@ -59,7 +59,7 @@ def kda_prefill(
     walks = -(-heads * tokens // max(lengths))
     groups, cluster = _division(longest, walks, multiprocessors(q.device))
     group_chunks = -(-longest // groups)
-    maps = new_maps(state_cache, len(lengths), groups, DIM) if groups > 1 else None
+    maps = new_maps(state_cache, len(lengths), groups, DIM)
     tensors = (
         q, k, v, raw_gate, raw_beta, decay.a_log, decay.bias, cu_seqlens, state_indices,
         has_initial_state, offsets, checkpoint_rows, state_cache, maps, checkpoint_state, out,
@@ -69,7 +69,7 @@ def kda_prefill(
         heads, groups, group_chunks, False, decay.lower_bound or 0,
     )  # fmt: skip
     programs = _programs(q.device, decay.lower_bound is not None)
-    if maps is not None:
+    if groups > 1:
         programs[1].launch(q.device, (2 * heads, groups - 1, len(lengths)), arguments)
         scan(maps, cu_seqlens, offsets, CHUNK, group_chunks)
         arguments.second_pass = True

@@ -54,9 +54,7 @@ def sparse_mla(
             done = first + length - length % group
             pages = prefill.page_table[n, : -(-context // cache.shape[1])]
             _attend_chunk(*part(slice(first, done)), pages, context, group)
-    if not done and len(out):
-        hopper.attend(q_latent, q_shared, cache, selection, scale, out)
-    elif done < len(out):
+    if done < len(out):
         hopper.attend(*part(slice(done, None)))
 
 
