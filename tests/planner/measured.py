@@ -73,6 +73,8 @@ MEASURED = {
         (22.69, 125.6, 2409, 2.85, 14.49, 4.21),
     ),
     "llama8b-fp8": (LLAMA, dict(quantization="fp8"), (5.92, 130.4, _, 3.44, 16.88, _)),
+    "glm-slice": (sliced("glm-slice"), {}, (_, _, _, _, 8.88, _)),
+    "kimi-slice": (sliced("kimi-slice"), {}, (_, _, _, _, 7.41, _)),
     "qwen-27b": (QWEN_27B, {}, (_, _, _, 18.53, _, _)),
     "glm-tp8": (glm_flash(), dict(layout=Layout(8), cluster=NO_LINKS), (_, 105.1, _, _, _, _)),
 }
