@@ -60,7 +60,12 @@ class Step:
     commits: list[Callable[[], object]] | None = None
     # While piecewise graphs are captured, it is told of each attention, its inputs and its output.
     cut: Callable[[Attend, Sequence[Tensor], Tensor], None] | None = None
-    between_graphs: bool = False  # and when they are replayed, attention runs with this set
+    # When they are replayed: where the next one reads this attention's output, [T, width].
+    graph_input: Tensor | None = None
+
+    @property
+    def between_graphs(self) -> bool:
+        return self.graph_input is not None
 
     def attend(self, attend: Attend, width: int, *inputs: Tensor) -> Activations:
         """Runs all of a layer that depends on the requests' lengths. A layer calls it once."""

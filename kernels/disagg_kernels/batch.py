@@ -26,7 +26,6 @@ class Span(NamedTuple):
 
 # Fills a batch up to a fixed size. It reads and writes no page and no slot.
 PADDING = Span(cached=-1, length=1, pages=(), slot=-1, decoding=True)
-_NO_TOKENS = np.empty(0, np.int32)
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,11 @@ class Sequences:
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    def of(self, x: Tensor) -> Tensor:
+        """Their rows of a tensor that has one for each of the step's tokens."""
+        whole = not self.tokens.start and self.tokens.stop == x.shape[0]  # a slice is not free
+        return x if whole else x[self.tokens]
 
     def spans(self) -> Iterator[tuple[int, slice]]:
         """Each sequence's number and its tokens."""
@@ -93,6 +97,15 @@ class Batch:
 
     @classmethod
     def build(cls, spans: Sequence[Span], page_size: int, device: torch.device) -> "Batch":
+        return cls.build_with(spans, page_size, device)[0]
+
+    @classmethod
+    def build_with(
+        cls, spans: Sequence[Span], page_size: int, device: torch.device, *others: np.ndarray
+    ) -> tuple["Batch", list[Tensor]]:
+        """Also uploads the `others`, in the same copy."""
+        if not spans:
+            raise ValueError("a batch needs at least one span")
         decoding = sum(span.decoding for span in spans)
         if not all(span.decoding for span in spans[:decoding]):
             raise ValueError("decoding spans must come before prefilling ones")
@@ -100,14 +113,9 @@ class Batch:
             _check(span, page_size)
         phases = spans[:decoding], spans[decoding:]
         arrays = [_describe(phase, page_size) if phase else {} for phase in phases]
-        positions, cache_rows = (
-            np.concatenate([a.get(name, _NO_TOKENS) for a in arrays])
-            for name in ("positions", "cache_rows")
-        )
-        tensors = iter(
-            upload([positions, cache_rows, *(x for a in arrays for x in a.values())], device)
-        )
-        step = next(tensors), next(tensors)
+        names = ("positions", "cache_rows") if all(phases) else ()  # else the one phase's serve
+        joined = [np.concatenate([a[name] for a in arrays]) for name in names]
+        tensors = iter(upload([*(x for a in arrays for x in a.values()), *joined, *others], device))
 
         groups, first = [], 0
         for phase, named in zip(phases, arrays, strict=True):
@@ -117,14 +125,17 @@ class Batch:
             groups.append(
                 Sequences(tokens, lengths, cached, page_size, **fields) if phase else None
             )
-        return cls(*step, decode=groups[0], prefill=groups[1])
+        first_phase = next(filter(None, groups))
+        step = [next(tensors) for _ in joined] or [first_phase.positions, first_phase.cache_rows]
+        return cls(step[0], step[1], decode=groups[0], prefill=groups[1]), list(tensors)
 
 
 def upload(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
     """Send int32 arrays in one copy that does not wait for the device."""
     packed, offsets = pack(arrays, device)
     packed = packed.to(device, non_blocking=True)
-    return [packed[o : o + a.size].view(a.shape) for a, o in zip(arrays, offsets, strict=True)]
+    runs = ((packed[o : o + a.size], a) for a, o in zip(arrays, offsets, strict=True))
+    return [run if a.ndim == 1 else run.view(a.shape) for run, a in runs]
 
 
 def pack(arrays: Sequence[np.ndarray], device: torch.device) -> tuple[Tensor, list[int]]:
@@ -150,14 +161,15 @@ def _check(span: Span, page_size: int) -> None:
 def _describe(spans: Sequence[Span], page_size: int) -> dict[str, np.ndarray]:
     columns = [(s.cached, s.length, s.slot, s.length if s.kept is None else s.kept) for s in spans]
     cached, lengths, slots, kept = np.array(columns, np.int32).T
-    starts = np.concatenate([[0], lengths.cumsum()])
-    owners = np.repeat(np.arange(len(spans)), lengths)
+    starts = np.array([0, *accumulate(s.length for s in spans)])
+    owners = np.arange(len(spans)).repeat(lengths)
     page_table = np.zeros((len(spans), max([1, *(len(s.pages) for s in spans)])), np.int32)
     for row, span in zip(page_table, spans, strict=True):
         row[: len(span.pages)] = span.pages
     before = cached[owners]
     positions = before + (np.arange(starts[-1]) - starts[owners]) * (before >= 0)
-    rows = page_table[owners, positions // page_size] * page_size + positions % page_size
+    pages, offsets = np.divmod(positions, page_size)
+    rows = page_table[owners, pages] * page_size + offsets
     return {
         "starts": starts,
         "slots": slots,

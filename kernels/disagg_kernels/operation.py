@@ -70,13 +70,13 @@ def require_shape(name: str, tensor: Tensor, *shape: int) -> None:
     """Checks the shape, and that the last axis is contiguous, as every kernel assumes."""
     if tensor.shape != shape:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, expected {shape}")
-    if shape[-1] > 1 and tensor.numel() and tensor.stride(-1) != 1:
+    if tensor.stride()[-1] != 1 and shape[-1] > 1 and tensor.numel():
         raise ValueError(f"the last axis of {name} must be contiguous")
 
 
 def require_dense(name: str, tensor: Tensor, *shape: int) -> None:
-    require_shape(name, tensor, *shape)
-    if not tensor.is_contiguous():
+    if tensor.shape != shape or not tensor.is_contiguous():
+        require_shape(name, tensor, *shape)
         raise ValueError(f"{name} must be contiguous")
 
 

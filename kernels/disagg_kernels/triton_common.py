@@ -12,9 +12,18 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 FP32_PRODUCTS = tl.constexpr("ieee" if triton.knobs.runtime.interpret else "bf16x6")
 
 
+def cdiv(count: int, size: int) -> int:
+    """For the host. Triton's own two unwrap constexprs, which takes microseconds a call."""
+    return -(-count // size)
+
+
+def next_power_of_2(count: int) -> int:
+    return count and 1 << (count - 1).bit_length()
+
+
 def dot_width(width: int) -> int:
     """The smallest tile side that `tl.dot` accepts for this width."""
-    return max(16, triton.next_power_of_2(width))
+    return max(16, next_power_of_2(width))
 
 
 @cache

@@ -8,6 +8,7 @@ from torch import Tensor
 from disagg_kernels.moe import Limit
 from disagg_kernels.moe.triton_experts import activate, limit_constants
 from disagg_kernels.rounding import Rounded
+from disagg_kernels.triton_common import cdiv, next_power_of_2
 from disagg_kernels.triton_packing import E4M3_MAX, own_scale
 from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 
@@ -79,13 +80,13 @@ def rounded(
 ) -> Rounded:
     """Of x, or of swiglu(x [T, 2 K]) if it is `gated`."""
     columns = x.shape[1] // 2 if gated else x.shape[1]
-    span = triton.next_power_of_2(min(block_columns, columns))
+    span = next_power_of_2(min(block_columns, columns))
     out, across = (
         Rounded.empty(x, columns, span, e4m3, by_block=by_block),
-        triton.cdiv(columns, span),
+        cdiv(columns, span),
     )
-    groups = min(triton.next_power_of_2(across), max(1, VALUES_A_PROGRAM // span))
-    _round[(len(x), triton.cdiv(across, groups))](
+    groups = min(next_power_of_2(across), max(1, VALUES_A_PROGRAM // span))
+    _round[(len(x), cdiv(across, groups))](
         x, out.values, out.scales, x.stride(0), *out.scales.stride(), columns, gated,
         *limit_constants(limit), groups, span, num_warps=min(16, max(4, span // 1024)),
     )  # fmt: skip

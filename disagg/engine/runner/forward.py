@@ -97,10 +97,9 @@ class ForwardPass:
         if carried and after:
             after(model.layers.stop - 1)
         spans, forward = self._table.spans(plan, inputs), partial(self._forward, after, carried)
-        batch = Batch.build(spans, self._cache.layout.page_size, model.device)
-        scored = scored_rows(plan, inputs.ends)
+        scored, page_size = scored_rows(plan, inputs.ends), self._cache.layout.page_size
         arrays = inputs.numbers, np.concatenate([inputs.rows, *scored]), inputs.slots
-        numbers, wanted, slots = upload(arrays, model.device)
+        batch, (numbers, wanted, slots) = Batch.build_with(spans, page_size, model.device, *arrays)
         step = model.begin(batch, self._cache, self._snapshots(plan, batch), spare_rows)
         ids = self._ids(numbers, batch)
         if speculation := self._verify(ids, step, depth, forward):

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -65,10 +66,11 @@ class TokenTable:
             slots = slots[rows]
         if chunks := plan[count:]:
             parts = [numbers, np.zeros(width * padding, int), *(np.array(w.tokens) for w in chunks)]
-            numbers, after = np.concatenate(parts), np.cumsum(list(map(len, parts)))[2:]
-            sampled = [bool(w.draw) for w in chunks]
-            ends, rows = np.append(ends, after), np.append(rows, after[sampled] - 1)
-            slots = np.append(slots, np.array([w.slot for w in chunks])[sampled])
+            numbers, after = np.concatenate(parts), list(accumulate(map(len, parts)))[2:]
+            drawing = [(end, w.slot) for w, end in zip(chunks, after, strict=True) if w.draw]
+            ends = np.array(ends.tolist() + after)
+            rows = np.array(rows.tolist() + [end - 1 for end, _ in drawing], int)
+            slots = np.array(slots.tolist() + [slot for _, slot in drawing], int)
         elif padding:
             numbers = np.pad(numbers, (0, width * padding))
         return Inputs(decodes, padding, depth, numbers, ends, rows, slots, drawn and not chunks)

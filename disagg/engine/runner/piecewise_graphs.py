@@ -35,7 +35,10 @@ class _Attention(NamedTuple):
 
     def run(self, step: Step, tokens: int) -> None:
         out, *inputs = (x[:tokens] if x.shape[0] > tokens else x for x in (self.out, *self.inputs))
-        out.copy_(plain(self.attend(step, *inputs)))
+        step.graph_input = out
+        if (result := plain(self.attend(step, *inputs))) is not out:
+            out.copy_(result)
+        step.graph_input = None
 
 
 class _Captured(NamedTuple):
@@ -78,23 +81,19 @@ class PiecewiseGraphs:
         """The residual before the last layer, padded, and valid until the next run."""
         tokens, inputs = len(ids), self._inputs
         inputs.copy_(self._padding)
-        for row, given in zip(
-            inputs, (ids, step.batch.positions, step.batch.cache_rows), strict=True
-        ):
-            row[:tokens] = given
+        for row, given in enumerate((ids, step.batch.positions, step.batch.cache_rows)):
+            inputs[row, :tokens] = given
         pipeline = self._model.ranks.pipeline
         for padded, tensor in zip(self._received, self._model.incoming(tokens), strict=True):
             pipeline.receive(tensor, pipeline.rank - 1)
             padded.zero_()[tuple(map(slice, tensor.shape))] = tensor
         graphs, between, carried = self._captured[bisect_left(self._sizes, _rows(step))]
-        step.between_graphs = True
         for layer, graph, attention in zip(self._model.layers, graphs, between, strict=False):
             graph.replay()
             attention.run(step, tokens)
             if after_layers:
                 after_layers(layer + 1)
         graphs[-1].replay()
-        step.between_graphs = False
         return carried
 
     def _forward(

@@ -56,8 +56,8 @@ class Proposer:
         step, drafts, own = target.step, list[Tensor](), list[Projected]()
         decode = step.batch.decode
         assert decode
-        projected, last = layer.project(target.hidden), decode.starts[:-1] + decode.kept - 1
-        state, shared = layer(target.following, projected, step, last), None
+        last = decode.starts[:-1] + decode.kept - 1  # first, or it would wait for the projection
+        state, shared = layer(target.following, layer.project(target.hidden), step, last), None
         if layer.shares_selection and step.selection:
             shared = Selection(*(column.index_select(0, last) for column in step.selection))
         *earlier_rules, last_rules = rules()

@@ -63,7 +63,9 @@ class DeltaRule:
         states, history = (step.cache.of(part, self._layer) for part in self.parts)
         history = history.flatten(2)
         raw_decay, gate = raw_decay.unflatten(1, head_shape), gate.unflatten(1, head_shape)
-        out = raw_decay.new_empty(raw_decay.shape)
+        flat = step.graph_input  # written in place, which saves a copy
+        flat = qkv.new_empty(qkv.shape[0], head_shape.numel()) if flat is None else flat
+        out = flat.view(raw_decay.shape)
         if decode := step.batch.decode:
             t, uncommitted = decode.tokens, step.cache.uncommitted
             self._decode(
@@ -83,31 +85,31 @@ class DeltaRule:
                 uncommitted=uncommitted.layers[self._layer] if uncommitted else None,
             )
         if prefill := step.batch.prefill:
-            t, snapshots = prefill.tokens, step.snapshots
-            if snapshots:
+            chunks, gate = prefill.of(out), prefill.of(gate)
+            if snapshots := step.snapshots:
                 tokens, rows = snapshots.last_inputs(len(self._conv) - 1)
                 history.flatten(0, 1)[rows] = qkv[tokens]
-            mixed = self._convolve(qkv[t], self._conv, history, prefill)
+            mixed = self._convolve(prefill.of(qkv), self._conv, history, prefill)
             q, k, v = mixed.view(-1, 3, *head_shape).unbind(1)
             self._prefill(
                 q,
                 k,
                 v,
-                raw_decay[t],
-                beta[t],
+                prefill.of(raw_decay),
+                prefill.of(beta),
                 self._decay,
                 cu_seqlens=prefill.starts,
                 lengths=prefill.lengths,
                 state_cache=states,
                 state_indices=prefill.slots,
                 has_initial_state=prefill.has_state,
-                out=out[t],
+                out=chunks,
                 checkpoint_state=states if snapshots else None,
                 checkpoint_offsets=snapshots.offsets if snapshots else None,
                 checkpoint_state_indices=snapshots.states if snapshots else None,
             )
             rounding = step.rounding(self._output.rounding)
-            normed = self._gated_norm(out[t], gate[t], self._norm, self._eps, rounding, self._silu)
+            normed = self._gated_norm(chunks, gate, self._norm, self._eps, rounding, self._silu)
             if isinstance(normed, Rounded):
-                return join_heads([out[: t.start], normed] if decode else [normed])
-        return out.flatten(1)
+                return join_heads([out[: prefill.tokens.start], normed] if decode else [normed])
+        return flat

@@ -98,8 +98,8 @@ class Gqa:
         if batch.decode:
             outputs.append(self._decode(q[batch.decode.tokens], cache, batch.decode, scale))
         if batch.prefill:
-            t = batch.prefill.tokens
-            chunks = q[t], k[t], v[t], cache, batch.prefill
+            own = batch.prefill.of
+            chunks = own(q), own(k), own(v), cache, batch.prefill
             outputs.append(self._prefill(*chunks, scale, step.rounding(self._rounding)))
         return join_heads(outputs)
 

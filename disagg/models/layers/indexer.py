@@ -115,9 +115,9 @@ class Indexer:
         if pending and step.between_graphs and step.commits is not None:
             keys, logits = keys.clone(), logits.clone()  # the commit reads them after later graphs
         for sequences in filter(None, (step.batch.decode, step.batch.prefill)):
-            t = sequences.tokens
-            pooling = Pooling(logits[t], self._pool_bias, *pending) if pending else None
-            write = partial(self._write, keys[t], pooling, cache, sequences, scales, self._scales)
+            own = sequences.of
+            pooling = Pooling(own(logits), self._pool_bias, *pending) if pending else None
+            write = partial(self._write, own(keys), pooling, cache, sequences, scales, self._scales)
             if pooling and sequences is step.batch.decode:
                 step.advance(write)
             else:
@@ -127,10 +127,12 @@ class Indexer:
         """The step's own keys must have been written."""
         cache = step.cache.of(self.parts[0], self._layer)
         scales = step.cache.of(self.parts[1], self._layer) if self._scales else None
-        phases = _selecting(step)
+        phases, rest = _selecting(step), (self._top_k, self._pool, scales)
+        if len(phases) == 1:  # without a split, as the host bounds a short step
+            return self._select(q, weights, cache, phases[0], *rest)
         counts = [len(sequences.owners) for sequences in phases]
         selections = [
-            self._select(own_q, own_weights, cache, sequences, self._top_k, self._pool, scales)
+            self._select(own_q, own_weights, cache, sequences, *rest)
             for sequences, own_q, own_weights in zip(
                 phases, q.split(counts), weights.split(counts), strict=True
             )

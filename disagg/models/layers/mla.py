@@ -150,7 +150,7 @@ class Mla:
             absorbed = self._absorb(q[batch.decode.tokens])
             values.append(self._expand(self._decode(*absorbed, cache, batch.decode, self._scale)))
         if batch.prefill:
-            chunks = q[batch.prefill.tokens], cache, self._expansion, batch.prefill
+            chunks = batch.prefill.of(q), cache, self._expansion, batch.prefill
             values.append(self._prefill(*chunks, self._scale, step.rounding(self._rounding)))
         return join_heads(values)
 

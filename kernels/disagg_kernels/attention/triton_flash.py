@@ -16,7 +16,7 @@ from disagg_kernels.attention.keys import Keys, ReadHistory
 from disagg_kernels.attention.triton_softmax import FLOOR, accumulate, finish
 from disagg_kernels.batch import Sequences
 from disagg_kernels.targets import target_of
-from disagg_kernels.triton_common import LOG2_E, dot, dot_width, load_tile, store_tile
+from disagg_kernels.triton_common import LOG2_E, cdiv, dot, dot_width, load_tile, store_tile
 
 PIECE_TOKENS = 8192
 FOLD_ROWS = 16
@@ -143,7 +143,7 @@ class Partial:
     def fold(self, tokens: slice, out: Tensor, lse: Tensor, first: bool) -> None:
         """Take in a result computed elsewhere, with its natural log-sum-exp [H, tokens]."""
         count, heads, dim = out.shape
-        _fold[(triton.cdiv(count * heads, FOLD_ROWS),)](
+        _fold[(cdiv(count * heads, FOLD_ROWS),)](
             self.out[tokens], self._lse[tokens], out, lse, count, heads, dim, first, FOLD_ROWS,
             dot_width(dim),
         )  # fmt: skip
@@ -156,7 +156,7 @@ class Partial:
         shared = shared if shared is not None and shared_dim else keys
         heads, dim, v_dim = q.shape[1], q.shape[2] - shared_dim, values.shape[2]
         block_m, block_n, warps, stages = _tiling(q.device, q.dtype, dim, shared_dim, v_dim)
-        _flash[(triton.cdiv(longest, block_m), heads, len(starts) - 1)](
+        _flash[(cdiv(longest, block_m), heads, len(starts) - 1)](
             q, keys, shared, values, self.out, self._lse, starts,
             *q.stride()[:2], *keys.stride()[:2], shared.stride(0), *values.stride()[:2],
             len(keys), skip_block, self._scale, heads, heads // keys.shape[1], dim, shared_dim,

@@ -20,6 +20,7 @@ from disagg_kernels.indexer import Selection
 from disagg_kernels.targets import target_of
 from disagg_kernels.triton_common import (
     LOG2_E,
+    cdiv,
     dot,
     dot_width,
     load_tile,
@@ -167,7 +168,7 @@ def attend_rows(
 
     group = heads // kv_heads
     block_h, block_n, stages = _tiling(q.device, q.dtype, group, dim)
-    columns = kv_heads * triton.cdiv(group, block_h)
+    columns = kv_heads * cdiv(group, block_h)
     resident = multiprocessors(q.device) * (3 if dim <= 128 else 1)
     split = Split(out, max(1, resident // columns))
     _attend_rows[(columns * (split.blocks or tokens),)](

@@ -13,6 +13,7 @@ from torch import Tensor
 from disagg_kernels.attention.triton_softmax import FLOOR
 from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
+from disagg_kernels.triton_common import cdiv, next_power_of_2
 from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 
 MOST_TOKENS = tl.constexpr(512)  # more than this fill the GPU without being cut
@@ -91,8 +92,8 @@ class Split:
             tokens, heads, dim = self._out.shape
             block_h, pieces, block_d, warps = 1, 32, 64, 1  # few tokens, in many pieces
             if tokens > 8:
-                block_h, pieces, block_d, warps = 8, 4, triton.next_power_of_2(dim), 8
-            _merge[(triton.cdiv(dim, block_d), triton.cdiv(heads, block_h), tokens)](
+                block_h, pieces, block_d, warps = 8, 4, next_power_of_2(dim), 8
+            _merge[(cdiv(dim, block_d), cdiv(heads, block_h), tokens)](
                 *self.workspace, self._out, heads, dim, block_h, pieces, block_d, num_warps=warps
             )
 

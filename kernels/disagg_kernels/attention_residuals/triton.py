@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg_kernels.rounding import Activations, Rounded
+from disagg_kernels.triton_common import next_power_of_2
 from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 from disagg_kernels.triton_rounding import store_rounded_token, targets
 
@@ -63,7 +64,7 @@ def depth_read(
     rounding: int | None = None,
 ) -> Activations:
     out, hidden = torch.empty_like(x), x.shape[1]
-    span = triton.next_power_of_2(min(rounding or hidden, hidden))
+    span = next_power_of_2(min(rounding or hidden, hidden))
     both = Rounded.empty(out, hidden, span, keep=True) if rounding else None
     _depth_read[(len(x),)](
         x, addend, bank, query, norm_weight, out, *targets(both), banked, eps, hidden, span,

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg_kernels.batch import Sequences
-from disagg_kernels.triton_common import sigmoid
+from disagg_kernels.triton_common import cdiv, sigmoid
 from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 
 BLOCK_TOKENS, BLOCK_CHANNELS = 16, 256
@@ -100,8 +100,8 @@ def _conv(
 def conv(x: Tensor, weight: Tensor, history: Tensor, sequences: Sequences) -> Tensor:
     tokens, channels = x.shape
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
-    tiles = triton.cdiv(tokens, BLOCK_TOKENS) + len(sequences)
-    _conv[(tiles * triton.cdiv(channels, BLOCK_CHANNELS),)](
+    tiles = cdiv(tokens, BLOCK_TOKENS) + len(sequences)
+    _conv[(tiles * cdiv(channels, BLOCK_CHANNELS),)](
         x, weight, history, out, sequences.starts, sequences.owners, sequences.slots,
         sequences.positions, x.stride(0), tokens,
         channels, len(weight), BLOCK_TOKENS, BLOCK_CHANNELS,

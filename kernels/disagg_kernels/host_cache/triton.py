@@ -7,6 +7,7 @@ from torch import Tensor
 from disagg_kernels.batch import Sequences
 from disagg_kernels.host_cache import OLDEST, Directory, Placement
 from disagg_kernels.indexer import Selection
+from disagg_kernels.triton_common import cdiv, next_power_of_2
 
 FETCHED_ROWS = 8  # by one program
 
@@ -87,7 +88,7 @@ def hot_place(
 ) -> None:
     width, places = selection.rows.shape[1], directory.tags.shape[1]
     victims = selection.rows.new_empty(len(sequences), width)
-    blocks = triton.next_power_of_2(width), triton.next_power_of_2(places)
+    blocks = next_power_of_2(width), next_power_of_2(places)
     _place[(len(sequences),)](
         *selection, sequences.starts, sequences.slots, sequences.cache_rows, *directory, victims,
         placement.selection.rows, placement.missing, totals, selection.rows.stride(0),
@@ -112,7 +113,7 @@ def _fetch(
 
 def hot_fetch(placement: Placement, cache: Tensor, buffer: Tensor) -> None:
     count, width = placement.missing.numel(), cache.shape[2]
-    _fetch[(triton.cdiv(count, FETCHED_ROWS),)](
+    _fetch[(cdiv(count, FETCHED_ROWS),)](
         placement.missing, placement.selection.rows, cache, buffer, count,
-        width, FETCHED_ROWS, triton.next_power_of_2(width),
+        width, FETCHED_ROWS, next_power_of_2(width),
     )  # fmt: skip

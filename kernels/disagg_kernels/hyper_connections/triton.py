@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg_kernels.hyper_connections import Connection, Mixing, Written
-from disagg_kernels.triton_common import dot, load_tile, sigmoid
+from disagg_kernels.triton_common import cdiv, dot, load_tile, sigmoid
 
 BLOCK_T, SLICE, WARPS = 16, 128, 4
 TOKEN_GROUPS = 64  # beyond these, a program reuses its slice of the projection for more tokens
@@ -109,7 +109,7 @@ def hyper_read(
     written: Written | None,
 ) -> tuple[Tensor, Mixing]:
     tokens, count, hidden = streams.shape
-    slices = triton.cdiv(hidden, SLICE)
+    slices = cdiv(hidden, SLICE)
     shares = streams.new_empty(tokens, slices, count * (count + 2), dtype=torch.float32)
     _launch_advance(streams, written, streams, connection.projection, shares)
     x = streams.new_empty(tokens, hidden)
@@ -136,7 +136,7 @@ def _launch_advance(
 ) -> None:
     tokens, count, hidden = streams.shape
     mixed = (written.output, *written.mixing) if written else (None, None, None)
-    grid = triton.cdiv(hidden, SLICE), min(triton.cdiv(tokens, BLOCK_T), TOKEN_GROUPS)
+    grid = cdiv(hidden, SLICE), min(cdiv(tokens, BLOCK_T), TOKEN_GROUPS)
     _advance[grid](
         streams, *mixed, new, projection, shares, tokens, count, hidden, BLOCK_T, SLICE,
         num_warps=WARPS, num_stages=1,

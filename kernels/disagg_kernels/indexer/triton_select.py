@@ -11,7 +11,7 @@ from disagg_kernels import indexer
 from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Selection
 from disagg_kernels.indexer.slabs import ROW_MULTIPLE, slabs
-from disagg_kernels.triton_common import dot, dot_width, load_tile, multiprocessors
+from disagg_kernels.triton_common import cdiv, dot, dot_width, load_tile, multiprocessors
 from disagg_kernels.triton_packing import e4m3, own_scale
 
 LEAST_QUERY = tl.constexpr(indexer.LEAST_QUERY)
@@ -157,8 +157,8 @@ def index_select(
     for tokens, scores, runs, shared in slabs(sequences, per_page, pool, keep):
         block_q, width = max(1, PREFILL_COLUMNS // block_h) if shared else 1, scores.shape[1]
         for run in runs:
-            blocks = triton.cdiv(len(run), block_q)
-            spans = triton.cdiv(PROGRAMS_EACH * multiprocessors(q.device), blocks)
+            blocks = cdiv(len(run), block_q)
+            spans = cdiv(PROGRAMS_EACH * multiprocessors(q.device), blocks)
             _score[(blocks, min(spans, width // LEAST_KEYS))](
                 q, head_weights, cache, key_scales, *lookup, scores, run.start, run.stop,
                 tokens.start, table.stride(0), width, heads, dim, pool, per_page, keep, block_q,

@@ -7,7 +7,7 @@ from torch import Tensor
 from disagg_kernels.batch import Sequences
 from disagg_kernels.indexer import Pooling, hadamard_gain
 from disagg_kernels.packing import ScaleFormat
-from disagg_kernels.triton_common import load_tile, store_tile
+from disagg_kernels.triton_common import load_tile, next_power_of_2, store_tile
 from disagg_kernels.triton_packing import quantized, scale_rule
 from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 
@@ -98,5 +98,5 @@ def index_cache_write(
         sequences.positions, sequences.starts, sequences.slots, sequences.kept,
         keys.stride(0), pooling.logits.stride(0) if pooling else 0, sequences.page_table.stride(0),
         dim, len(pooling.bias) if pooling else 1, cache.shape[1],
-        triton.next_power_of_2(dim), *scale_rule(scale_format), *rotation, num_warps=1,
+        next_power_of_2(dim), *scale_rule(scale_format), *rotation, num_warps=1,
     )  # fmt: skip

@@ -9,7 +9,7 @@ from disagg_kernels.conv.triton import advance_history, conv_at
 from disagg_kernels.kda import Decay, Uncommitted
 from disagg_kernels.kda.triton_inputs import log_decay, unit
 from disagg_kernels.norm.triton import opened
-from disagg_kernels.triton_common import load_tile, sigmoid, store_tile
+from disagg_kernels.triton_common import load_tile, next_power_of_2, sigmoid, store_tile
 
 
 @triton.jit
@@ -127,5 +127,5 @@ def kda_decode(
         output_gate, norm_weight, out, sequences.starts, sequences.slots, sequences.positions,
         *earlier, qkv.stride(0), raw_gate.stride(0), raw_beta.stride(0),
         output_gate.stride(0), norm_eps, int(silu),
-        heads, dim, len(conv_weight), decay.lower_bound, triton.next_power_of_2(dim),
+        heads, dim, len(conv_weight), decay.lower_bound, next_power_of_2(dim),
     )  # fmt: skip

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cache
 
 import torch
-import triton
 from torch import Tensor
 
 from disagg_kernels.kda import Checkpoints, Decay
@@ -13,7 +12,7 @@ from disagg_kernels.kda.triton_prologue import prologue
 from disagg_kernels.kda.triton_recurrence import summarise, walk
 from disagg_kernels.kda.triton_scan import new_maps, scan
 from disagg_kernels.targets import target_of
-from disagg_kernels.triton_common import dot_width, multiprocessors
+from disagg_kernels.triton_common import cdiv, dot_width, multiprocessors
 
 MIN_GROUPS = 4  # two passes do three times the work, so fewer groups gain nothing
 MIN_GROUP_CHUNKS = 4
@@ -54,14 +53,14 @@ def kda_prefill(
 
     block_v, stages = _tiling(q.device, wide)
     programs = heads * block_d // block_v
-    longest = triton.cdiv(max(lengths), chunk) + (checkpoints is not None)
+    longest = cdiv(max(lengths), chunk) + (checkpoints is not None)
     # A group should be one multiprocessor's share of all the work.
-    share = triton.cdiv(tokens * programs, chunk * multiprocessors(q.device))
+    share = cdiv(tokens * programs, chunk * multiprocessors(q.device))
     groups = longest // max(share, MIN_GROUP_CHUNKS)
     groups = groups if groups >= MIN_GROUPS else 1
     maps = new_maps(state_cache, count, groups, block_d)
     state = state_cache, state_indices, has_initial_state
-    group_chunks = triton.cdiv(longest, groups)
+    group_chunks = cdiv(longest, groups)
     shape = group_chunks, groups, heads, dim, block_v, block_d
     if groups > 1:
         summarise[(2 * programs, groups - 1, count)](

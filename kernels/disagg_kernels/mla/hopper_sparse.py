@@ -54,7 +54,9 @@ def sparse_mla(
             done = first + length - length % group
             pages = prefill.page_table[n, : -(-context // cache.shape[1])]
             _attend_chunk(*part(slice(first, done)), pages, context, group)
-    if done < len(out):
+    if not done and len(out):  # without five slices, as the host bounds a short step
+        hopper.attend(q_latent, q_shared, cache, selection, scale, out)
+    elif done < len(out):
         hopper.attend(*part(slice(done, None)))
 
 

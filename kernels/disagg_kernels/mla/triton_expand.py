@@ -6,6 +6,7 @@ from torch import Tensor
 
 from disagg_kernels.mla import reference
 from disagg_kernels.rounding import Activations, Rounded
+from disagg_kernels.triton_common import cdiv
 from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 from disagg_kernels.triton_rounding import store_rounded
 
@@ -44,7 +45,7 @@ def expand_latents(latents: Tensor, weights: Tensor, rounding: int | None = None
     if rounding != BLOCK_V or dim % BLOCK_V or rank % BLOCK_K:
         return reference.expand_latents(latents, weights)
     out = Rounded.empty(latents, heads * dim, BLOCK_V)
-    _expand[(heads * dim // BLOCK_V, triton.cdiv(tokens, BLOCK_T))](
+    _expand[(heads * dim // BLOCK_V, cdiv(tokens, BLOCK_T))](
         latents, weights, out.values, out.scales, tokens, out.scales.stride(1), weights.stride(0),
         heads, rank, dim, BLOCK_T, BLOCK_V, BLOCK_K, num_warps=8, num_stages=3,
     )  # fmt: skip

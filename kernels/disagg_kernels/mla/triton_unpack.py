@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg_kernels import packing
+from disagg_kernels.triton_common import cdiv
 
 TILE, BLOCK_ROWS = tl.constexpr(packing.TILE), 8
 
@@ -31,7 +32,7 @@ def _unpack(
 def unpack_sequence(cache: Tensor, rank: int, pages: Tensor, count: int, out: Tensor) -> None:
     """Fills the first `count` rows of out [positions, rank + r] from these pages."""
     values, scales, shared = packing.record_fields(cache, rank)
-    _unpack[(triton.cdiv(count, BLOCK_ROWS),)](
+    _unpack[(cdiv(count, BLOCK_ROWS),)](
         values, scales, shared, pages, out, count, cache.shape[2], cache.shape[1], rank,
         shared.shape[2], BLOCK_ROWS,
     )  # fmt: skip

@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from disagg_kernels.moe import Clamps, Limit, SoftLimits
 from disagg_kernels.targets import target_of
-from disagg_kernels.triton_common import dot, load_tile, sigmoid
+from disagg_kernels.triton_common import cdiv, dot, load_tile, sigmoid
 from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 
 
@@ -197,7 +197,7 @@ def _combine(
 def swiglu(gate_up: Tensor, limit: Limit) -> Tensor:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
-    _swiglu[(tokens, triton.cdiv(width, 1024))](gate_up, out, width, *limit_constants(limit), 1024)
+    _swiglu[(tokens, cdiv(width, 1024))](gate_up, out, width, *limit_constants(limit), 1024)
     return out
 
 
@@ -222,7 +222,7 @@ def moe_experts(
         (activations, down, outputs, weights),
     ):
         described = _describe(matrix, target.shape[1], tiling) if tiling.bulk else None
-        _grouped_matmul[(tiles * triton.cdiv(matrix.shape[1], tiling.n),)](
+        _grouped_matmul[(tiles * cdiv(matrix.shape[1], tiling.n),)](
             source, described or matrix, target, order, bounds, scale, count, active,
             target.shape[1], source.shape[1], *limit_constants(limit), tiling.m, tiling.n,
             tiling.k, described is not None, num_warps=tiling.warps, num_stages=tiling.stages,
@@ -258,7 +258,7 @@ def combine(
     """The sum of each token's rows of outputs [T * active, hidden], but for those of expert -1."""
     tokens, hidden = len(outputs) // active, outputs.shape[1]
     out = outputs.new_empty(tokens, hidden, dtype=dtype)
-    _combine[(tokens, triton.cdiv(hidden, 1024))](
+    _combine[(tokens, cdiv(hidden, 1024))](
         outputs, experts, None, addend, out, active, hidden, 1024
     )
     return out
@@ -268,7 +268,7 @@ def mix_rows(outputs: Tensor, places: Tensor, weights: Tensor, addend: Tensor | 
     """The weighted sum of the rows of `outputs` that places [T, active] name. -1 names none."""
     (tokens, active), hidden = places.shape, outputs.shape[1]
     out = outputs.new_empty(tokens, hidden)
-    _combine[(tokens, triton.cdiv(hidden, 1024))](
+    _combine[(tokens, cdiv(hidden, 1024))](
         outputs, places, weights, addend, out, active, hidden, 1024
     )
     return out

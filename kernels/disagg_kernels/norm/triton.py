@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg_kernels.rounding import Activations, Rounded
-from disagg_kernels.triton_common import load_tile, sigmoid, store_tile
+from disagg_kernels.triton_common import cdiv, load_tile, next_power_of_2, sigmoid, store_tile
 from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 from disagg_kernels.triton_rounding import store_rounded, store_rounded_token, targets
 
@@ -78,8 +78,8 @@ def rms_norm(
     x: Tensor, weight: Tensor, eps: float, addend: Tensor | None, rounding: int | None = None
 ) -> Activations:
     out, heads, dim = x.new_empty(x.shape), x.shape[1] if x.dim() == 3 else 1, x.shape[-1]
-    block_h, block_d = triton.next_power_of_2(heads), triton.next_power_of_2(dim)
-    span = triton.next_power_of_2(min(rounding or dim, dim))
+    block_h, block_d = next_power_of_2(heads), next_power_of_2(dim)
+    span = next_power_of_2(min(rounding or dim, dim))
     both = Rounded.empty(out, dim, span, keep=True) if rounding else None
     _rms_norm[(len(x),)](
         x, addend, weight, out, *targets(both), x.stride(0), eps, heads, dim, block_h, block_d,
@@ -95,10 +95,10 @@ def gated_norm(
     span = min(rounding, heads * dim) if rounding and dim.bit_count() == 1 else 0
     out = Rounded.empty(x, heads * dim, span) if span in (dim, heads * dim) else None
     by_token = span == heads * dim
-    rows = triton.next_power_of_2(heads) if by_token else BLOCK_ROWS
-    programs = tokens if by_token else triton.cdiv(tokens * heads, rows)
+    rows = next_power_of_2(heads) if by_token else BLOCK_ROWS
+    programs = tokens if by_token else cdiv(tokens * heads, rows)
     _gated_norm[(programs,)](
         x, gate, weight, *targets(out), gate.stride(0), tokens * heads, eps, int(silu),
-        heads, dim, rows, triton.next_power_of_2(dim), by_token, num_warps=8 if rows > 16 else 4,
+        heads, dim, rows, next_power_of_2(dim), by_token, num_warps=8 if rows > 16 else 4,
     )  # fmt: skip
     return out or x

@@ -2,7 +2,6 @@
 
 import torch
 import torch.nn.functional as F
-import triton
 from torch import Tensor
 
 from disagg_kernels.moe import Limit
@@ -11,6 +10,7 @@ from disagg_kernels.quantized.matrix import Quantized
 from disagg_kernels.quantized.tilings import Tiling, choose, tables_for
 from disagg_kernels.quantized.triton_product import dequantize, expert_product, linear_product
 from disagg_kernels.targets import Target
+from disagg_kernels.triton_common import cdiv
 from disagg_kernels.triton_rounding import rounded
 
 LEAST_SPLIT_COLUMNS = 512
@@ -28,7 +28,7 @@ def quantised_linear(
     tokens, (rows, columns) = x.shape[0], matrix.shape
     if matrix.four_bit and tokens >= DEQUANTIZED_FROM and x.itemsize == 2 and not tiling:
         weight = x.new_empty(rows, columns)
-        dequantize[(triton.cdiv(columns, 256), triton.cdiv(rows, 16))](
+        dequantize[(cdiv(columns, 256), cdiv(rows, 16))](
             *_pointers(matrix), weight, rows, columns, matrix.block[1], 16, 256
         )
         return F.linear(x, weight, bias)
@@ -68,7 +68,7 @@ def quantised_experts(
     ) -> Tensor:
         _, rows, columns = matrix.shape
         out, tiles = x.new_empty(pairs, rows), min(pairs, pairs // cut.tokens + count)
-        expert_product[(tiles * triton.cdiv(rows, cut.rows),)](
+        expert_product[(tiles * cdiv(rows, cut.rows),)](
             *source, *_pointers(matrix), out, order, bounds, scale, count, active,
             rows, columns, *matrix.block, *cut.constants,
             num_warps=cut.warps, num_stages=cut.stages,

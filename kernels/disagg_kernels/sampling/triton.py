@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg_kernels.sampling import Rules, noise
-from disagg_kernels.triton_common import ordered
+from disagg_kernels.triton_common import cdiv, next_power_of_2, ordered
 from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 
 _STEP, _FIRST, _SECOND = map(tl.constexpr, noise.SPLITMIX)
@@ -201,8 +201,8 @@ def _pick(
 
 def pick_tokens(scores: Tensor, rules: Rules) -> Tensor:
     rows, vocabulary = scores.shape
-    block = min(SLICE, triton.next_power_of_2(vocabulary))
-    slices, out = triton.cdiv(vocabulary, block), scores.new_empty(rows, dtype=torch.int64)
+    block = min(SLICE, next_power_of_2(vocabulary))
+    slices, out = cdiv(vocabulary, block), scores.new_empty(rows, dtype=torch.int64)
     tops, draws = scores.new_empty(rows, slices), scores.new_empty(rows, slices)
     masks = rules.masks if len(rules.masks) else rules.records  # an empty tensor has no address
     both = scores, rules.records, masks, tops, draws, rules.records.new_empty(rows, slices)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from disagg_kernels.triton_common import next_power_of_2
 from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 
 
@@ -21,5 +22,5 @@ def _accept(given_ptr, drawn_ptr, options_ptr, kept_ptr, width, BLOCK: tl.conste
 
 def accept_drafts(given: Tensor, drawn: Tensor, options: Tensor, kept: Tensor) -> None:
     requests, width = given.shape
-    block = max(32, triton.next_power_of_2(width))  # one variant for any usual number of drafts
+    block = max(32, next_power_of_2(width))  # one variant for any usual number of drafts
     _accept[(requests,)](given, drawn, options, kept, width, block, num_warps=1)

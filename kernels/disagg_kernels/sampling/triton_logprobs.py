@@ -12,6 +12,7 @@ from torch import Tensor
 from disagg_kernels.sampling import IN_OUTPUT
 from disagg_kernels.sampling.triton import first_of_best
 from disagg_kernels.sampling.triton_penalties import penalties_of
+from disagg_kernels.triton_common import cdiv, next_power_of_2
 from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 
 SLICE = 2048
@@ -76,8 +77,8 @@ def _record(
 
 def record_tokens(logits: Tensor, ids: Tensor, options: Tensor, marks: Tensor, most: int) -> Tensor:
     rows, vocabulary = logits.shape
-    block = min(SLICE, triton.next_power_of_2(vocabulary))
-    slices = triton.cdiv(vocabulary, block)
+    block = min(SLICE, next_power_of_2(vocabulary))
+    slices = cdiv(vocabulary, block)
     sums = logits.new_empty(rows, slices), logits.new_empty(rows, slices)
     out = logits.new_empty(1 + most, rows, 2, dtype=torch.int32)
     _sum_slices[(rows, slices)](logits, *sums, vocabulary, block, num_warps=8)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg_kernels.sampling import BARRED, IN_OUTPUT, STOPS, SlotTables
+from disagg_kernels.triton_common import cdiv, next_power_of_2
 from disagg_kernels.triton_pdl import pdl_wait, with_pdl
 
 SLICE = 2048
@@ -66,8 +67,8 @@ def _adjust(
 
 def adjust_logits(logits: Tensor, options: Tensor, tables: SlotTables) -> Tensor:
     (rows, vocabulary), out = logits.shape, torch.empty_like(logits)
-    block = min(SLICE, triton.next_power_of_2(vocabulary))
-    _adjust[(rows, triton.cdiv(vocabulary, block))](
+    block = min(SLICE, next_power_of_2(vocabulary))
+    _adjust[(rows, cdiv(vocabulary, block))](
         logits, options, *tables, out, tables.biases.shape[1], vocabulary, block, num_warps=8
     )
     return out
