@@ -23,6 +23,7 @@ import numpy as np
 sys.path[0] = str(Path(__file__).parents[1])  # as a script, it would not find its own package
 
 from benchmarks.load import Load
+from disagg.cluster.process import tune_process
 from disagg.common import hub
 from disagg.common.settings import EngineConfig
 from disagg.engine.engine import Engine
@@ -114,6 +115,7 @@ def measure(args: argparse.Namespace, folder: Path) -> None:
     )  # fmt: skip
     began = time.perf_counter()
     engine, _ = start_engine(config, hub.locate(args.model))
+    tune_process()
     layout = engine.runner.cache.layout
     nbytes = layout.pages_for(args.tokens) * layout.page_bytes + layout.slot_bytes
     print(f"started in {time.perf_counter() - began:.1f} s; {nbytes / 1e6:.1f} MB a conversation")

@@ -60,9 +60,10 @@ class Mover:
         try:
             wait()
             began = time.perf_counter()
+            # The largest units first: one thread reads a whole state, which must not start last.
             tasks = [
                 self._threads["write" if copy.action == "delete" else copy.action].submit(task)
-                for copy in move.copies
+                for copy in sorted(move.copies, key=lambda copy: -self._sizes[copy.kind])
                 for task in self._tasks(copy)
             ]
         except Exception as error:

@@ -1,6 +1,6 @@
 """Copies pages and states between the cache pools and arrays in ordinary host memory.
 
-On the host a unit is one row: each part's layers, in the layout's order. A piece of a few MiB is
+On the host a unit is one row: each part's layers, in the layout's order. A piece of a copy is
 packed on the device, crosses the bus by DMA, and is copied from a pinned buffer to its rows. So no
 multiprocessor waits for the bus, and only that buffer is pinned.
 """
@@ -16,7 +16,7 @@ from disagg.kv_cache.moves import Kind
 from disagg.kv_cache.pools import CachePools
 from disagg_kernels.copy import Runs, copy_runs
 
-PIECE_BYTES = 8 << 20
+PIECE_BYTES = 32 << 20  # each takes the GIL from the engine's thread a dozen times
 
 
 class Piece(NamedTuple):

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from disagg.engine.request import Admitted, Failed, Sampled
+from disagg.engine.scheduler import prefix_cache
 from tests.oracle.tiny_models import prompt
 from tests.support.engines import (
+    count,
     ids,
     make_engine,
     request,
@@ -71,6 +73,23 @@ def test_a_checkpoint_is_of_the_position_that_it_claims(checkpoint):
 def test_a_checkpoint_just_inside_a_chunk(checkpoint, device, chunk_size):
     pair = Pair(checkpoint("glm5_next"), chunk_size=chunk_size, device=device.type)
     assert pair.cached(prompt(45)) + pair.cached(prompt(45)) == [0, 32]
+
+
+@pytest.mark.parametrize(("length", "cached"), [(140, 80), (105, 48), (90, 0)])
+def test_a_long_prompt_whose_end_is_rewritten_resumes_a_chunk_before_it(
+    checkpoint, device, monkeypatch, length, cached
+):
+    monkeypatch.setattr(prefix_cache, "LEAST_SAVED_TOKENS", 48)
+    pair, tokens = Pair(checkpoint("glm5_next"), chunk_size=36, device=device.type), prompt(length)
+    pair.cached(tokens, new=1)
+    assert count(pair.warm, "step_seconds_count", phase="prefill") == -(-length // 36)
+    assert pair.cached(tokens[:-15] + prompt(20, seed=1)) == [cached]
+
+
+def test_the_only_checkpoint_goes_to_the_end_of_a_long_prompt(checkpoint, monkeypatch):
+    monkeypatch.setattr(prefix_cache, "LEAST_SAVED_TOKENS", 48)
+    pair = Pair(checkpoint("glm5_next"), chunk_size=36, state_checkpoints=1)
+    assert pair.cached(prompt(140), new=1) + pair.cached(prompt(140)) == [0, 128]
 
 
 @pytest.mark.parametrize("family", ["llama", "kimi_linear"])

@@ -1,8 +1,8 @@
 """Prefix cache: reuses the KV pages and state snapshots of earlier requests.
 
 A model with recurrent state can resume only from a snapshot: a copy of its slot at a page boundary.
-Snapshots are large, so they are taken only at a prompt's last boundary, where it diverges from an
-earlier prompt, and at a reply's latest boundary.
+Snapshots are large, so they are taken only at a prompt's last boundary, a chunk before that in a
+long prefill, where a prompt diverges from an earlier one, and at a reply's latest boundary.
 
 Nothing is published until a later token has been sampled from finite logits.
 """
@@ -20,6 +20,8 @@ from disagg.engine.scheduler.lookup import NO_MATCH, Lookup, Match
 from disagg.engine.scheduler.tiers import StateRow, Swap, Tier, Tiers, TierSizes
 from disagg.kv_cache.moves import Kind
 from disagg.kv_cache.shared_allocator import SharedAllocator
+
+LEAST_SAVED_TOKENS = 4096  # by a snapshot that the next turn will seldom need
 
 
 class Start(NamedTuple):
@@ -58,13 +60,14 @@ class PrefixCache:
         pages: SharedAllocator,
         slots: SharedAllocator,
         page_size: int,
+        chunk_size: int,
         snapshots: int | None,
         saved_from: int | None,
         reads_ahead: bool,
         sizes: TierSizes,
         metrics: WorkerMetrics,
     ) -> None:
-        self._saved_from, self.ahead = saved_from, int(reads_ahead)
+        self._saved_from, self._chunk_size, self.ahead = saved_from, chunk_size, int(reads_ahead)
         self._pages, self._slots, self._page_size = pages, slots, page_size
         self.snapshots = SharedAllocator(snapshots or 0)
         self.tiers = Tiers(pages, self.snapshots, slots.capacity, sizes, metrics)
@@ -120,7 +123,7 @@ class PrefixCache:
             request.restore = entry.restored_from = self.snapshots.find(match.keys[-1])
             self.snapshots.hold(self.snapshots.find_all(match.keys[-1:]))
         if self.snapshots.capacity and start.route is not Route.IMPORT:
-            boundaries = {match.found * size, (len(request.tokens) - 1) // size * size}
+            boundaries = self._snapshot_positions(match.found * size, len(request.tokens))
             entry.wanted = sorted(position for position in boundaries if position > start.computed)
 
         def loaded(whole: bool) -> None:
@@ -156,7 +159,8 @@ class PrefixCache:
     def reach(self, request: Request, count: int) -> int:
         """How many of the request's next `count` tokens one step may compute. A chunk ends at a
         snapshot, unless that is its only one and the layers can save it mid-chunk."""
-        offsets = [position - request.computed for position in self._entries[request].wanted]
+        wanted = (position - request.computed for position in self._entries[request].wanted)
+        offsets = [offset for offset in wanted if offset <= count]
         if len(offsets) == 1 and self._saved_from is not None and offsets[0] >= self._saved_from:
             return count
         return min([count, *offsets])
@@ -208,6 +212,15 @@ class PrefixCache:
         if keys := request.page_hashes[: entry.published_pages]:
             self.catalog.add_sequence(keys)
             self.tiers.persist(keys)
+
+    def _snapshot_positions(self, found: int, length: int) -> set[int]:
+        """Of a prompt whose first `found` tokens have pages. Agents often rewrite a prompt's last
+        few tokens, so a long prefill also saves a chunk before its end, which costs no step."""
+        size = self._page_size
+        last = (length - 1) // size * size
+        earlier = (last - self._chunk_size) // size * size
+        worth_it = self._saved_from is not None and earlier - found >= LEAST_SAVED_TOKENS
+        return {found, earlier, last} if worth_it and self.snapshots.free > 2 else {found, last}
 
     def _slot_of(self, request: Request) -> StateRow | None:
         slot, decoded_to = request.slot, request.computed * request.has_decoded

@@ -50,8 +50,8 @@ class Scheduler:
         tiers: TierSizes = NO_TIERS,
     ) -> None:
         self.prefixes = PrefixCache(
-            self.pages, self.slots, self._page_size, snapshots, saved_from, reads_ahead, tiers,
-            self.metrics,
+            self.pages, self.slots, self._page_size, self._chunk_size, snapshots, saved_from,
+            reads_ahead, tiers, self.metrics,
         )  # fmt: skip
 
     def add(self, request: Request) -> None:
