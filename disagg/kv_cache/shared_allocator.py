@@ -1,8 +1,8 @@
 """A reference-counted allocator with LRU eviction, for pages, slots and state snapshots."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
-from itertools import islice, takewhile
+from collections.abc import Callable, Iterable, KeysView, Mapping, Sequence
+from itertools import islice
 
 
 class SharedAllocator:
@@ -11,12 +11,14 @@ class SharedAllocator:
 
     Eviction has two stages, so that a unit can be saved first. `reclaim` shows the oldest to
     `on_leaving`, which pins those that it copies. `take` then evicts those that are not pinned.
+
+    A long conversation has thousands of pages, so no method makes a call for each unit.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.on_leaving: Callable[[list[int]], object] = lambda units: None
-        self.on_change: Callable[[bytes], object] = lambda key: None  # published or withdrawn
+        self.changed = set[bytes]()  # keys published or withdrawn, until the owner clears them
         self._touched = 0  # units from here on have never been used
         self._blank: list[int] = []  # a stack, so a CPU touches little memory
         self._holders: dict[int, int] = {}
@@ -41,8 +43,8 @@ class SharedAllocator:
         return len(self._idle) + len(self._evictable)
 
     @property
-    def published(self) -> int:
-        return len(self._key_of)
+    def published(self) -> KeysView[bytes]:
+        return self._unit_of.keys()
 
     @property
     def reclaimed(self) -> int:
@@ -55,20 +57,20 @@ class SharedAllocator:
             self.on_leaving(oldest := list(islice(self._idle, short)))
             for unit in oldest:
                 del self._idle[unit]
-                self._retire(unit)
+            self._retire(oldest)
         return count <= self.capacity - self._touched + len(self._blank) + len(self._evictable)
 
     def take(self, count: int) -> list[int]:
         if not self.reclaim(count):
             raise LookupError(f"{count} units are not ready")
-        units = []
-        for _ in range(count):
-            if not self._blank and self._touched < self.capacity:
-                self._blank.append(self._touched)
-                self._touched += 1
-            elif not self._blank:
-                self.withdraw([next(iter(self._evictable))])
-            units.append(self._blank.pop())
+        units = [self._blank.pop() for _ in range(min(count, len(self._blank)))]
+        unused = range(self._touched, self.capacity)[: count - len(units)]
+        self._touched += len(unused)
+        evicted = list(islice(self._evictable, count - len(units) - len(unused)))
+        for unit in evicted:
+            del self._evictable[unit]
+        self._unpublish(evicted)
+        units += [*unused, *evicted]
         self._holders.update(dict.fromkeys(units, 1))
         return units
 
@@ -79,66 +81,76 @@ class SharedAllocator:
         """The units of those keys that are published."""
         return [unit for unit in map(self._unit_of.get, keys) if unit is not None]
 
-    def count_run(self, keys: Iterable[bytes]) -> int:
-        """How many keys are published before the first that is not."""
-        return len(list(takewhile(self._unit_of.__contains__, keys)))
-
-    def key_of(self, unit: int) -> bytes | None:
-        return self._key_of.get(unit)
+    def keys_of(self, units: Iterable[int]) -> dict[int, bytes]:
+        """Of those that are published."""
+        return {unit: self._key_of[unit] for unit in filter(self._key_of.__contains__, units)}
 
     def count_free(self, units: Sequence[int]) -> int:
         return len(units) - sum(map(self._holders.__contains__, units))
 
     def hold(self, units: Iterable[int]) -> None:
+        holders, idle, evictable = self._holders, self._idle, self._evictable
         for unit in units:
-            self._holders[unit] = self._holders.get(unit, 0) + 1
-            self._idle.pop(unit, None)
-            self._evictable.pop(unit, None)
+            holders[unit] = holders.get(unit, 0) + 1
+            if unit in idle:
+                del idle[unit]
+            elif unit in evictable:
+                del evictable[unit]
 
     def release(self, units: Sequence[int]) -> None:
         """Drops a reference to each. A sequence's last page is evicted first."""
-        for unit in reversed(units):
-            if holders := self._holders.pop(unit) - 1:  # a release too many raises
-                self._holders[unit] = holders
-            elif unit in self._key_of:
-                self._idle[unit] = None
-            else:
-                self._retire(unit)
+        unheld, keyed = _count_down(self._holders, units), self._key_of
+        self._idle.update(dict.fromkeys(filter(keyed.__contains__, unheld)))
+        self._retire([unit for unit in unheld if unit not in keyed])
 
     def pin(self, units: Iterable[int]) -> None:
         """Keeps units from being taken while a copy uses them. They may still count as free."""
+        pins, evictable = self._pins, self._evictable
         for unit in units:
-            self._pins[unit] = self._pins.get(unit, 0) + 1
-            self._evictable.pop(unit, None)
+            pins[unit] = pins.get(unit, 0) + 1
+            if unit in evictable:
+                del evictable[unit]
 
     def unpin(self, units: Sequence[int]) -> None:
-        for unit in reversed(units):
-            if pins := self._pins.pop(unit) - 1:
-                self._pins[unit] = pins
-            elif unit not in self._holders and unit not in self._idle:
-                self._retire(unit)
+        unpinned = _count_down(self._pins, units)
+        self._retire([u for u in unpinned if u not in self._holders and u not in self._idle])
 
-    def publish(self, key: bytes, unit: int) -> None:
-        """Files a held or pinned unit under a key, replacing any other."""
-        if (other := self._unit_of.get(key)) is not None:
-            self.withdraw([other])
-        self._unit_of[key], self._key_of[unit] = unit, key
-        self.on_change(key)
+    def publish(self, units: Mapping[bytes, int]) -> None:
+        """Files held or pinned units under their keys, replacing any others."""
+        self.withdraw(self.find_all(units))
+        self._unit_of.update(units)
+        self._key_of.update(zip(units.values(), units, strict=True))
+        self.changed.update(units)
 
     def withdraw(self, units: Iterable[int]) -> None:
-        for unit in units:
-            if (key := self._key_of.pop(unit, None)) is not None:
-                del self._unit_of[key]
-                self.on_change(key)
-            for unheld in (self._idle, self._evictable):
-                if unit in unheld:
-                    del unheld[unit]
-                    self._retire(unit)
+        self._unpublish(published := list(self.keys_of(units)))
+        unheld = [unit for unit in published if unit in self._idle or unit in self._evictable]
+        for unit in unheld:
+            del (self._idle if unit in self._idle else self._evictable)[unit]
+        self._retire(unheld)
 
-    def _retire(self, unit: int) -> None:
-        if unit in self._pins:
-            return  # until `unpin`
-        if unit in self._key_of:
-            self._evictable[unit] = None
+    def _unpublish(self, units: Sequence[int]) -> None:
+        keys = list(map(self._key_of.pop, units))
+        for key in keys:
+            del self._unit_of[key]
+        self.changed.update(keys)
+
+    def _retire(self, units: Sequence[int]) -> None:
+        for unit in units:
+            if unit in self._pins:
+                continue  # until `unpin`
+            if unit in self._key_of:
+                self._evictable[unit] = None
+            else:
+                self._blank.append(unit)
+
+
+def _count_down(counts: dict[int, int], units: Sequence[int]) -> list[int]:
+    """Returns those that reach zero, the last first. One that was there already raises."""
+    ended = []
+    for unit in reversed(units):
+        if left := counts.pop(unit) - 1:
+            counts[unit] = left
         else:
-            self._blank.append(unit)
+            ended.append(unit)
+    return ended

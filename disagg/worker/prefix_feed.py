@@ -7,7 +7,7 @@ import numpy as np
 
 from disagg.common.page_hashes import page_ids
 from disagg.engine.thread import EngineThread
-from disagg.kv_cache.moves import Entry, Kind
+from disagg.kv_cache.moves import Kind
 from disagg.v1.worker_pb2 import PrefixChanges
 
 BATCH_SECONDS = 0.05  # between a watcher's messages, so that a busy worker sends few
@@ -29,7 +29,7 @@ class PrefixFeed:
         self._ids, self._watchers, self._closed = (set[int](), set[int]()), set[_Watcher](), False
         if prefixes := thread.engine.scheduler.prefixes:
             loop = asyncio.get_running_loop()
-            prefixes.catalog.listener = lambda *both: loop.call_soon_threadsafe(self._apply, *both)
+            prefixes.catalog.listener = lambda *news: loop.call_soon_threadsafe(self._apply, *news)
             thread.call(prefixes.catalog.update)  # what the disk had at start-up
 
     async def follow(
@@ -63,14 +63,13 @@ class PrefixFeed:
         for watcher in self._watchers:
             watcher.woken.set()
 
-    def _apply(self, stored: list[Entry], evicted: list[Entry]) -> None:
-        for kind, ids in zip(Kind, self._ids, strict=True):
-            new, gone = (page_ids([key for of, key in x if of is kind]) for x in (stored, evicted))
-            changed = set(new).difference(ids).union(ids.intersection(gone))
-            ids.symmetric_difference_update(changed)
-            for watcher in self._watchers if changed else ():
-                watcher.changed[kind].update(changed)
-                watcher.woken.set()
+    def _apply(self, kind: Kind, stored: list[bytes], evicted: list[bytes]) -> None:
+        ids = self._ids[kind]
+        changed = set(page_ids(stored)).difference(ids).union(ids.intersection(page_ids(evicted)))
+        ids.symmetric_difference_update(changed)
+        for watcher in self._watchers if changed else ():
+            watcher.changed[kind].update(changed)
+            watcher.woken.set()
 
 
 def _sample(ids: Collection[int], one_in: int) -> list[int]:

@@ -74,7 +74,7 @@ def test_names_and_the_order_of_a_payload_are_those_of_version_1(tmp_path):
     (page,) = pages.take(1)
     for tensor, part in zip(cache.tensors, values, strict=True):
         tensor[:, page] = part.view_as(tensor[:, page])
-    pages.publish(bytes.fromhex(file.stem), page)
+    pages.publish({bytes.fromhex(file.stem): page})
     pages.release([page])
     empty_the_device(engine)
     assert file.read_bytes()[96:] == values.numpy().astype("<f4").tobytes()

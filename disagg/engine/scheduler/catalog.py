@@ -7,36 +7,32 @@ from disagg.common.metrics import WorkerMetrics
 from disagg.engine.request import Request
 from disagg.engine.scheduler.lookup import Match
 from disagg.engine.scheduler.tiers import Tier, Tiers
-from disagg.kv_cache.moves import Entry, Kind
+from disagg.kv_cache.moves import Kind
 
 _MOST_LOST, _MOST_SEQUENCES = 100_000, 512
 
 
 class Catalog:
-    """`listener` is told, on the engine's thread, which entries are now in some tier, and which
-    are in none. `sequences` has each recent request's page hashes, joined, oldest first."""
+    """`listener` is told, on the engine's thread, which keys of a kind are now in some tier, and
+    which in none. `sequences` has each recent request's page hashes, joined, oldest first."""
 
     def __init__(self, tiers: Tiers, page_size: int, metrics: WorkerMetrics) -> None:
         self._tiers, self._page_size, self._metrics = tiers, page_size, metrics
-        self.listener: Callable[[list[Entry], list[Entry]], object] = lambda stored, evicted: None
+        self.listener: Callable[[Kind, list[bytes], list[bytes]], object] = lambda *_: None
         self.sequences: OrderedDict[bytes, bytes] = OrderedDict()  # by the last hash
         self._lost: OrderedDict[bytes, str] = OrderedDict()  # why each page is gone, oldest first
 
     def update(self) -> None:
         tiers = self._tiers
-        if not tiers.changed:
-            return
-        stored, evicted = list[Entry](), list[Entry]()
-        for entry in tiers.changed:
-            (evicted if tiers.where(*entry) is None else stored).append(entry)
-        for kind, key in evicted:
-            if kind is Kind.PAGE:
-                self._lost[key] = "damaged" if (kind, key) in tiers.damaged else "evicted"
+        for kind in Kind:
+            if changed := tiers.take_changes(kind):
+                evicted = tiers.absent(kind, changed)
+                for key in evicted if kind is Kind.PAGE else ():
+                    self._lost[key] = "damaged" if (kind, key) in tiers.damaged else "evicted"
+                self.listener(kind, list(changed - evicted), list(evicted))
         while len(self._lost) > _MOST_LOST:
             self._lost.popitem(last=False)
-        tiers.changed.clear()
         tiers.damaged.clear()
-        self.listener(stored, evicted)
 
     def add_sequence(self, keys: Sequence[bytes]) -> None:
         for key in self.sequences.keys() & keys:  # this one extends them

@@ -1,7 +1,7 @@
 """The entries that the disk tier has, in the order of their use."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from disagg.kv_cache.moves import Entry
 
@@ -10,10 +10,9 @@ class DiskIndex:
     """`file_bytes` are those of a page and of a state. An entry takes its room when its write
     starts, and can be found once that has ended."""
 
-    def __init__(
-        self, limit: int, file_bytes: Sequence[int], on_change: Callable[[Entry], object]
-    ) -> None:
-        self.limit, self.file_bytes, self.nbytes, self._on_change = limit, file_bytes, 0, on_change
+    def __init__(self, limit: int, file_bytes: Sequence[int]) -> None:
+        self.limit, self.file_bytes, self.nbytes = limit, file_bytes, 0
+        self.changed = set[bytes](), set[bytes]()  # of each kind, until the owner clears them
         self._written: OrderedDict[Entry, bool] = OrderedDict()  # oldest first
 
     def __contains__(self, entry: Entry) -> bool:
@@ -30,7 +29,7 @@ class DiskIndex:
     def confirm(self, entries: Iterable[Entry]) -> None:
         for entry in filter(self.__contains__, entries):
             self._written[entry] = True
-            self._on_change(entry)
+            self.changed[entry[0]].add(entry[1])
 
     def touch(self, entries: Sequence[Entry]) -> None:
         """Marks entries as used. A sequence's last page is evicted first."""
@@ -43,7 +42,7 @@ class DiskIndex:
         for entry in filter(self.__contains__, entries):
             del self._written[entry]
             self.nbytes -= self.file_bytes[entry[0]]
-            self._on_change(entry)
+            self.changed[entry[0]].add(entry[1])
             removed.append(entry)
         return removed
 

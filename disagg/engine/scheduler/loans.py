@@ -36,11 +36,10 @@ class Loans:
         if loan in self.waiting:
             self.waiting.remove(loan)
         if loan.filled:
-            for key, page in zip(loan.keys, loan.pages, strict=True):
-                if self._pages.find(key) is None:
-                    self._pages.publish(key, page)
+            known, filled = self._pages.published, zip(loan.keys, loan.pages, strict=True)
+            self._pages.publish({key: page for key, page in filled if key not in known})
             if loan.state:
-                self._snapshots.publish(loan.keys[-1], loan.state.unit)
+                self._snapshots.publish({loan.keys[-1]: loan.state.unit})
             self._tiers.persist(loan.keys)
         self._pages.release(loan.pages)
         if loan.state:

@@ -32,11 +32,11 @@ class Lookup:
 
     def longest(self, keys: Sequence[bytes], with_state: bool = True) -> Match:
         """All that is cached. It changes nothing, so another thread may ask, for an estimate."""
-        return self._within(keys, self._locate(keys), Tier.DISK, with_state)
+        return self._within(keys, self._tiers.locate(keys), Tier.DISK, with_state)
 
     def quickest(self, keys: Sequence[bytes], with_state: bool = True) -> Match:
         """What is cached in the tiers that are quicker to load from than computing is."""
-        tiers = self._locate(keys)
+        tiers = self._tiers.locate(keys)
         longest = self._within(keys, tiers, Tier.DISK, with_state)
         if longest.on_device:
             return longest
@@ -76,20 +76,10 @@ class Lookup:
     ) -> None:
         """Fills the claimed `pages`, and `state` unless that is None. A swap follows the match."""
         places = zip(match.keys, match.tiers, pages, strict=False)
-        wanted = [((Kind.PAGE, key), page) for key, tier, page in places if tier]
-        if state and not swap:
-            wanted.append(((Kind.STATE, match.keys[-1]), state.row))
+        states = {match.keys[-1]: state.row} if state and not swap else {}
+        wanted = {key: page for key, tier, page in places if tier}, states
         own = list(pages[len(match.keys) :][: len(swap.units[Kind.PAGE])]) if swap else []
         self._tiers.load(wanted, state, (swap, own) if swap else None, then)
-
-    def _locate(self, keys: Sequence[bytes]) -> list[Tier]:
-        """The tier of each page, up to the first that none has."""
-        tiers = [Tier.DEVICE] * self._pages.count_run(keys)
-        for key in keys[len(tiers) :]:
-            if (tier := self._tiers.where(Kind.PAGE, key)) is None:
-                break
-            tiers.append(tier)
-        return tiers
 
     def _within(
         self, keys: Sequence[bytes], tiers: list[Tier], slowest: Tier, with_state: bool

@@ -187,13 +187,13 @@ class PrefixCache:
         self._end_restoring(entry)
         if proven // size > entry.published_pages:
             page_hashes = self._hashes(request)
-            for page in range(entry.published_pages, len(page_hashes)):
-                self._pages.publish(page_hashes[page], request.pages[page])
+            new = range(entry.published_pages, len(page_hashes))
+            self._pages.publish({page_hashes[page]: request.pages[page] for page in new})
             entry.published_pages = len(page_hashes)
         while entry.taken and entry.taken[0][0] <= proven:
             position, snapshot = entry.taken.pop(0)
             key = request.page_hashes[position // size - 1]
-            self.snapshots.publish(key, snapshot)
+            self.snapshots.publish({key: snapshot})
             self.snapshots.release([snapshot])
             if position > request.prompt_length:
                 self.tiers.forget(Kind.STATE, [entry.reply_hash])

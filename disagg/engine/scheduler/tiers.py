@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
-from itertools import count
+from itertools import count, filterfalse
 from typing import NamedTuple
 
 from disagg.common.metrics import WorkerMetrics
@@ -68,8 +68,8 @@ class Swap:
 
 
 class Tiers:
-    """`slots` is the row of the first snapshot. `changed` collects the entries that any tier has
-    gained or lost, and `damaged` those that the disk failed to give back."""
+    """`slots` is the row of the first snapshot. `damaged` collects the entries that the disk
+    failed to give back."""
 
     def __init__(
         self,
@@ -81,15 +81,13 @@ class Tiers:
     ) -> None:
         self.device, self.host = (pages, snapshots), tuple(map(SharedAllocator, sizes.host_units))
         self.unit_bytes, self.speeds = sizes.unit_bytes, Speeds()
-        self.changed, self.damaged = set[Entry](), set[Entry]()
-        self.disk = DiskIndex(sizes.disk_bytes, sizes.file_bytes, self.changed.add)
+        self.disk, self.damaged = DiskIndex(sizes.disk_bytes, sizes.file_bytes), set[Entry]()
         self._first_rows, self._metrics = (0, slots), metrics
         self._numbers, self._new_moves = count(), list[Move]()
         self._endings: dict[int, Callable[[Outcome], object]] = {}
         self._offloading, self._writing = set[Entry](), set[Entry]()
         self._reserves: list[tuple[SharedAllocator, int]] = []
         for kind, device, host in zip(Kind, self.device, self.host, strict=True):
-            device.on_change = host.on_change = partial(self._note, kind)
             if host.capacity and device.capacity:
                 device.on_leaving = partial(self._spill, kind)
                 self._reserves.append((device, max(int(device.capacity * _RESERVES[kind]), 1)))
@@ -110,7 +108,7 @@ class Tiers:
         if tier is Tier.DISK:
             return self.disk.nbytes
         pools = self.host if tier is Tier.HOST else self.device
-        return sum(pools[kind].published * self.unit_bytes[kind] for kind in Kind)
+        return sum(len(pools[kind].published) * self.unit_bytes[kind] for kind in Kind)
 
     def where(self, kind: Kind, key: bytes) -> Tier | None:
         """The quickest tier that has an entry."""
@@ -119,6 +117,35 @@ class Tiers:
         if self.host[kind].find(key) is not None:
             return Tier.HOST
         return Tier.DISK if self.disk.readable((kind, key)) else None
+
+    def locate(self, keys: Iterable[bytes]) -> list[Tier]:
+        """The quickest tier of each page, up to the first that none has."""
+        device, host = self.device[Kind.PAGE].published, self.host[Kind.PAGE].published
+        tiers, (on_device, on_host, on_disk) = [], Tier
+        for key in keys:
+            if key in device:
+                tiers.append(on_device)
+            elif key in host:
+                tiers.append(on_host)
+            elif self.disk.readable((Kind.PAGE, key)):
+                tiers.append(on_disk)
+            else:
+                break
+        return tiers
+
+    def absent(self, kind: Kind, keys: Iterable[bytes]) -> set[bytes]:
+        """Those that no tier has."""
+        for pools in (self.host, self.device):
+            keys = filterfalse(pools[kind].published.__contains__, keys)
+        return {key for key in keys if not self.disk.readable((kind, key))}
+
+    def take_changes(self, kind: Kind) -> set[bytes]:
+        """The keys that any tier has gained or lost since the last call."""
+        each = self.device[kind].changed, self.host[kind].changed, self.disk.changed[kind]
+        changed = set[bytes]().union(*each)
+        for keys in each:
+            keys.clear()
+        return changed
 
     def snapshot_row(self, snapshot: int) -> StateRow:
         return StateRow(self.device[Kind.STATE], snapshot, self._first_rows[Kind.STATE] + snapshot)
@@ -181,19 +208,18 @@ class Tiers:
 
     def load(
         self,
-        wanted: Sequence[tuple[Entry, int]],
+        wanted: Sequence[dict[bytes, int]],
         state: StateRow | None,
         swapped: tuple[Swap, list[int]] | None,
         then: Callable[[bool], object],
     ) -> None:
-        """Brings each entry from the host or the disk to its page or row, and a swap to its pages.
+        """Brings each kind's keys from the host or the disk to their rows, and a swap to its pages.
         `state` is the row that is written. The pages are published, and `then` is told whether
         everything arrived."""
         copies = []
-        for kind, host in zip(Kind, self.host, strict=True):
-            rows = {key: row for (of, key), row in wanted if of is kind}
-            near = [key for key in rows if host.find(key) is not None]
-            far = [key for key in rows if host.find(key) is None]
+        for kind, host, rows in zip(Kind, self.host, wanted, strict=True):
+            near = list(filter(host.published.__contains__, rows))
+            far = list(filterfalse(host.published.__contains__, rows))
             copies.append(Copy("load", kind, [rows[key] for key in near], host.find_all(near)))
             copies.append(Copy("read", kind, [rows[key] for key in far], keys=far))
             self.disk.touch([(kind, key) for key in far])
@@ -206,12 +232,12 @@ class Tiers:
             self._record_speed(copies, outcome.seconds)
             self.damaged.update(outcome.failed)
             self._delete(self.disk.remove(outcome.failed))
-            failed = set(outcome.failed)
-            for (kind, key), page in wanted:
-                # Not if it was forgotten meanwhile, or is on the device again.
-                if kind is Kind.PAGE and (kind, key) not in failed and self.where(kind, key):
-                    self.device[kind].publish(key, page)
-            then(not failed)
+            # Not those that failed, were forgotten meanwhile, or are on the device again.
+            pages, device = wanted[Kind.PAGE], self.device[Kind.PAGE]
+            left_out = self.absent(Kind.PAGE, pages) | (device.published & pages)
+            left_out.update(key for kind, key in outcome.failed if kind is Kind.PAGE)
+            device.publish({key: page for key, page in pages.items() if key not in left_out})
+            then(not outcome.failed)
 
         self._move(copies, state, end)
 
@@ -238,17 +264,15 @@ class Tiers:
 
     def _spill(self, kind: Kind, leaving: list[int]) -> None:
         units = leaving[::-1]  # a sequence's first page first
-        keys = list(filter(None, map(self.device[kind].key_of, units)))
+        keys = list(self.device[kind].keys_of(units).values())
         self._offload(kind, units, partial(self._write, kind, keys))
 
     def _offload(self, kind: Kind, units: list[int], then: Callable[[], None]) -> None:
         """Copies published units that the host lacks: the first of them, if not all fit."""
         device, host = self.device[kind], self.host[kind]
-        keys = {unit: key for unit in units if (key := device.key_of(unit))}
+        keys, stored = device.keys_of(units), host.published
         host.hold(present := host.find_all(keys.values()))
-        new = [
-            u for u, k in keys.items() if host.find(k) is None and (kind, k) not in self._offloading
-        ]
+        new = [u for u, k in keys.items() if k not in stored and (kind, k) not in self._offloading]
         del new[host.free :]
         targets, entries = host.take(len(new)), [(kind, keys[unit]) for unit in new]
         self._offloading.update(entries)
@@ -256,9 +280,8 @@ class Tiers:
 
         def end(_: Outcome | None) -> None:
             self._offloading.difference_update(entries)
-            for unit, target in zip(new, targets, strict=True):
-                if device.key_of(unit):  # unless it was forgotten meanwhile
-                    host.publish(keys[unit], target)
+            kept = device.keys_of(new)  # some may have been forgotten meanwhile
+            host.publish({keys[u]: to for u, to in zip(new, targets, strict=True) if u in kept})
             device.unpin(new)
             then()
             host.release(present + targets)
@@ -305,6 +328,3 @@ class Tiers:
         action = "read" if any(copy.keys for copy in copies) else "load"
         moved = (len(c.device) * self.unit_bytes[c.kind] for c in copies if c.action == action)
         self.speeds.record_load(_TRAFFIC[action][0], sum(moved), seconds)
-
-    def _note(self, kind: Kind, key: bytes) -> None:
-        self.changed.add((kind, key))
