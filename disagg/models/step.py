@@ -13,6 +13,7 @@ from disagg.models.layers.token_split import PrefillSplit, WholeRows
 from disagg_kernels.batch import Batch, Sequences, upload
 from disagg_kernels.host_cache import Placement
 from disagg_kernels.indexer import Selection
+from disagg_kernels.kda import Checkpoints
 from disagg_kernels.rope import Rotation
 from disagg_kernels.rounding import Activations
 
@@ -25,21 +26,23 @@ class Snapshots:
     of its tokens, or 0 for none, and into which row of the state pools."""
 
     def __init__(self, prefill: Sequences, offsets: list[int], states: list[int]) -> None:
-        self.offsets, self.states, self._prefill = offsets, states, prefill
+        self._offsets, self._states, self._prefill = offsets, states, prefill
+        self.checkpoints = Checkpoints.of(offsets, states, prefill.lengths, prefill.starts.device)
         self._last_inputs: dict[int, list[Tensor]] = {}
 
     def last_inputs(self, count: int) -> list[Tensor]:
         """The step's `count` tokens before each snapshot, and their places in a pool of rings,
         [states * count]. A ring keeps position p in its row p % count."""
         if count not in self._last_inputs:
-            prefill, offsets = self._prefill, np.array(self.offsets)
+            prefill, offsets = self._prefill, np.array(self._offsets)
             starts = prefill.tokens.start + np.cumsum([0, *prefill.lengths[:-1]])
             within = offsets[:, None] - count + np.arange(count)
             tokens = starts[:, None] + within
             rows = (np.array(prefill.cached)[:, None] + within) % count
-            rows += count * np.array(self.states)[:, None]
+            rows += count * np.array(self._states)[:, None]
             chosen = [x[offsets > 0].ravel() for x in (tokens, rows)]
-            self._last_inputs[count] = upload(chosen, prefill.starts.device)
+            # In int64, or each layer would convert them.
+            self._last_inputs[count] = [x.long() for x in upload(chosen, prefill.starts.device)]
         return self._last_inputs[count]
 
 

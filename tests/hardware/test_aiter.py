@@ -153,13 +153,8 @@ def test_a_pool_past_its_offsets_is_read_by_triton(calls, monkeypatch):
 def test_kda_against_the_token_by_token_recurrence(offsets):
     torch.manual_seed(0)
     problem = Problem(lambda *shape: torch.randn(shape).to(BF16), [70, 1, 9], 1, 128, -5.0)
-    saves = dict(
-        checkpoint_state=problem.states,
-        checkpoint_offsets=offsets,
-        checkpoint_state_indices=[4, 5, 6],
-    )
     kernels = Kernels(CPU, "aiter")
-    problem.check(kernels, **saves if offsets else {})
+    problem.check(kernels, offsets and problem.checkpoints(offsets, [4, 5, 6]))
     assert kernels.uses("aiter")
     for n, offset in enumerate(offsets or [0] * 3):
         if offset:

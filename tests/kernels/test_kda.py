@@ -44,12 +44,7 @@ def test_repeated_keys_stay_finite_and_accurate(kernels, randn, device):
 def test_checkpoints_at_any_offset(kernels, randn, dim):
     problem = Problem(randn, [150, 40, 128, 70], 1, dim, -5.0)
     offsets, rows = [80, 0, 64, 70], [7, -1, 5, 8]
-    problem.check(
-        kernels,
-        checkpoint_state=problem.states,
-        checkpoint_offsets=offsets,
-        checkpoint_state_indices=rows,
-    )
+    problem.check(kernels, problem.checkpoints(offsets, rows))
     for n in (0, 2, 3):
         expected = problem.expected(n, offsets[n])[1]
         assert_near(problem.states[rows[n]], expected, problem.inputs[0].dtype)
@@ -59,24 +54,24 @@ def test_checkpoints_at_any_offset(kernels, randn, dim):
 @pytest.mark.parametrize(
     ("offsets", "rows", "complaint"),
     [
-        (None, [3, 4], "go together"),
-        ([8, 8], None, "go together"),
         ([8, 21], [3, 4], "offset 21 is outside 20 tokens"),
         ([8, -1], [3, 4], "offset -1"),
         ([8, 8], [3, -1], "row -1 does not exist"),
         ([8, 8], [3, 3], "same row"),
-        ([8], [3], "one entry a sequence"),
+        ([8, 8], [3, 99], "row does not exist"),
+        ([8], [3], "one checkpoint a sequence"),
     ],
 )
 def test_a_checkpoint_is_never_dropped_silently(kernels, randn, offsets, rows, complaint):
     problem = Problem(randn, [10, 20], 1, 16, -5.0)
     with pytest.raises(ValueError, match=complaint):
-        problem.run(
-            kernels,
-            checkpoint_state=problem.states,
-            checkpoint_offsets=offsets,
-            checkpoint_state_indices=rows,
-        )
+        problem.run(kernels, problem.checkpoints(offsets, rows))
+
+
+def test_the_checkpoints_of_other_sequences_are_refused(kernels, randn):
+    problem, other = (Problem(randn, lengths, 1, 16, -5.0) for lengths in ([10, 20], [20, 10]))
+    with pytest.raises(ValueError, match="other sequences"):
+        problem.run(kernels, other.checkpoints([15, 0], [3, 4]))
 
 
 def convolve(past, x, weight):

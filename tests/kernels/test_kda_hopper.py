@@ -42,12 +42,7 @@ def test_a_divided_walk_keeps_all_history_and_checkpoints_fall_anywhere(
     monkeypatch.setattr(hopper, "_division", lambda *shape: division)
     problem = Problem(randn, [400, 40, 250, 64], 1, 128, bound, (-14, -6))
     offsets, rows = [200, 0, 32, 64], [7, -1, 5, 8]
-    problem.check(
-        kernels,
-        checkpoint_state=problem.states,
-        checkpoint_offsets=offsets,
-        checkpoint_state_indices=rows,
-    )
+    problem.check(kernels, problem.checkpoints(offsets, rows))
     for n in (0, 2, 3):
         assert_near(problem.states[rows[n]], problem.expected(n, offsets[n])[1], torch.bfloat16)
     assert problem.states[6].isnan().all()

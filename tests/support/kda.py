@@ -5,7 +5,7 @@ from itertools import accumulate
 import torch
 import torch.nn.functional as F
 
-from disagg_kernels.kda import Decay, kda_prefill
+from disagg_kernels.kda import Checkpoints, Decay, kda_prefill
 from tests.support.tensors import assert_near
 
 
@@ -54,7 +54,7 @@ class Problem:
         problem.decay.a_log.zero_()
         return problem
 
-    def run(self, kernels, **checkpoints):
+    def run(self, kernels, checkpoints=None):
         def ints(values):
             return torch.tensor(values, dtype=torch.int32, device=self.states.device)
 
@@ -70,15 +70,18 @@ class Problem:
             state_indices=ints([n + 1 for n in numbers]),
             has_initial_state=ints([n % 2 == 0 for n in numbers]),
             out=torch.full_like(self.inputs[3], torch.nan),
-            **checkpoints,
+            checkpoints=checkpoints,
         )
 
     def expected(self, n, length):
         inputs = (x[self.starts[n] :][:length] for x in self.inputs)
         return recurrence(self.initial[n], *inputs, self.decay)
 
-    def check(self, kernels, **checkpoints):
-        out = self.run(kernels, **checkpoints)
+    def checkpoints(self, offsets, rows):
+        return Checkpoints.of(offsets, rows, self.lengths, self.states.device)
+
+    def check(self, kernels, checkpoints=None):
+        out = self.run(kernels, checkpoints)
         # bf16 and fp16 models get the same fp16 operands, and so the same bound.
         precision = torch.bfloat16 if out.dtype == torch.float16 else out.dtype
         for n, length in enumerate(self.lengths):

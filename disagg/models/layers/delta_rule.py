@@ -88,7 +88,7 @@ class DeltaRule:
             chunks, gate = prefill.of(out), prefill.of(gate)
             if snapshots := step.snapshots:
                 tokens, rows = snapshots.last_inputs(len(self._conv) - 1)
-                history.flatten(0, 1)[rows] = qkv[tokens]
+                history.flatten(0, 1).index_copy_(0, rows, qkv.index_select(0, tokens))
             mixed = self._convolve(prefill.of(qkv), self._conv, history, prefill)
             q, k, v = mixed.view(-1, 3, *head_shape).unbind(1)
             self._prefill(
@@ -104,9 +104,7 @@ class DeltaRule:
                 state_indices=prefill.slots,
                 has_initial_state=prefill.has_state,
                 out=chunks,
-                checkpoint_state=states if snapshots else None,
-                checkpoint_offsets=snapshots.offsets if snapshots else None,
-                checkpoint_state_indices=snapshots.states if snapshots else None,
+                checkpoints=snapshots.checkpoints if snapshots else None,
             )
             rounding = step.rounding(self._output.rounding)
             normed = self._gated_norm(chunks, gate, self._norm, self._eps, rounding, self._silu)

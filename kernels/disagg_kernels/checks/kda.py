@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from disagg_kernels.checks.draw import Draw
-from disagg_kernels.kda import Decay, Uncommitted
+from disagg_kernels.kda import Checkpoints, Decay, Uncommitted
 from disagg_kernels.operation import Form
 from disagg_kernels.rounding import Activations
 
@@ -39,12 +39,12 @@ def kda_prefill(
     gate, beta = draw.normal(tokens, heads, head_dim), draw.columns(tokens, heads)
     states = draw.fp32(paged.slots, heads, head_dim, head_dim)
     states[0] = states[2] = torch.nan  # the checkpoint's row, and the fresh prompt's
+    checkpoints = Checkpoints.of([draw.tokens * 2 // 3, 0], [0, 0], sequences.lengths, q.device)
     out = run(
         q, k, v, gate, beta, _decay(draw, heads, head_dim, lower_bound),
         cu_seqlens=sequences.starts, lengths=sequences.lengths, state_cache=states,
         state_indices=sequences.slots, has_initial_state=sequences.has_state,
-        out=torch.full_like(gate, torch.nan), checkpoint_state=states,
-        checkpoint_offsets=[draw.tokens * 2 // 3, 0], checkpoint_state_indices=[0, 0],
+        out=torch.full_like(gate, torch.nan), checkpoints=checkpoints,
     )  # fmt: skip
     return [*out.split(sequences.lengths), *states]
 

@@ -39,11 +39,29 @@ class Decay(NamedTuple):
 
 
 class Checkpoints(NamedTuple):
-    """A validated request for state snapshots, as backends receive it."""
+    """The state snapshots to take inside a step's chunks. All of its layers share them."""
 
-    state: Tensor  # [rows, H, d, d]
-    offsets: Tensor  # [N] int32, 0 for none
-    indices: Tensor  # [N] int32
+    offsets: Tensor  # [N] int32: after how many of each sequence's tokens, or 0 for none
+    indices: Tensor  # [N] int32: to which row of the state cache
+    lengths: tuple[int, ...]  # of the sequences
+    last_row: int
+
+    @classmethod
+    def of(
+        cls,
+        offsets: Sequence[int],
+        indices: Sequence[int],
+        lengths: Sequence[int],
+        device: torch.device,
+    ) -> "Checkpoints":
+        require(len(offsets) == len(indices) == len(lengths), "give one checkpoint a sequence")
+        for offset, index, length in zip(offsets, indices, lengths, strict=True):
+            require(0 <= offset <= length, f"checkpoint offset {offset} is outside {length} tokens")
+            require(offset == 0 or index >= 0, f"checkpoint row {index} does not exist")
+        written = [index for offset, index in zip(offsets, indices, strict=True) if offset]
+        require(len(set(written)) == len(written), "two checkpoints have the same row")
+        at, rows = upload([np.array(offsets), np.array(indices)], device)
+        return cls(at, rows, tuple(lengths), max(written, default=0))
 
 
 class Uncommitted(NamedTuple):
@@ -70,16 +88,12 @@ def kda_prefill(
     state_indices: Tensor,
     has_initial_state: Tensor,
     out: Tensor,
-    checkpoint_state: Tensor | None = None,
-    checkpoint_offsets: Sequence[int] | None = None,
-    checkpoint_state_indices: Sequence[int] | None = None,
+    checkpoints: Checkpoints | None = None,
 ) -> Tensor:
     """Run N packed sequences into `out`. q, k, v and raw_gate are [T, H, d], raw_beta is [T, H].
 
     `lengths` is the host's copy of the differences of cu_seqlens [N + 1]. Sequence n reads and
-    writes state_cache[state_indices[n]]. If checkpoint_offsets[n] is not 0, its state after that
-    many tokens also goes to checkpoint_state[checkpoint_state_indices[n]]. checkpoint_state may
-    be state_cache, at rows that this call does not otherwise use.
+    writes state_cache[state_indices[n]]. `checkpoints` go to rows that it does not otherwise use.
     """
     tokens, heads, dim = q.shape
     for name, tensor in (("q", q), ("k", k), ("v", v)):
@@ -93,9 +107,9 @@ def kda_prefill(
     require({x.dtype for x in (k, v, raw_gate, raw_beta, out)} == {q.dtype}, "dtypes must agree")
     integers = cu_seqlens, state_indices, has_initial_state
     require(all(x.dtype == torch.int32 for x in integers), "indices and flags must be int32")
-    checkpoints = _check_checkpoints(
-        checkpoint_state, checkpoint_offsets, checkpoint_state_indices, lengths, state_cache
-    )
+    if checkpoints:
+        require(checkpoints.lengths == tuple(lengths), "the checkpoints are other sequences'")
+        require(checkpoints.last_row < len(state_cache), "a checkpoint's row does not exist")
     form(
         q, k, v, raw_gate, raw_beta, decay, cu_seqlens, lengths,
         state_cache, state_indices, has_initial_state, out, checkpoints,
@@ -158,27 +172,3 @@ def _check_shared(
     exact = state_cache, decay.a_log, decay.bias
     require(all(x.dtype == torch.float32 for x in exact), "state and decay must be float32")
     require(decay.lower_bound is None or decay.lower_bound < 0, "lower_bound must be negative")
-
-
-def _check_checkpoints(
-    state: Tensor | None,
-    offsets: Sequence[int] | None,
-    indices: Sequence[int] | None,
-    lengths: Sequence[int],
-    state_cache: Tensor,
-) -> Checkpoints | None:
-    if state is None and offsets is None and indices is None:
-        return None
-    if state is None or offsets is None or indices is None:
-        raise ValueError(
-            "checkpoint_state, checkpoint_offsets and checkpoint_state_indices go together"
-        )
-    require_dense("checkpoint_state", state, len(state), *state_cache.shape[1:])
-    require(state.dtype == torch.float32, "checkpoint_state must be float32")
-    require(len(offsets) == len(indices) == len(lengths), "checkpoints need one entry a sequence")
-    for offset, index, length in zip(offsets, indices, lengths, strict=True):
-        require(0 <= offset <= length, f"checkpoint offset {offset} is outside {length} tokens")
-        require(offset == 0 or 0 <= index < len(state), f"checkpoint row {index} does not exist")
-    written = [index for offset, index in zip(offsets, indices, strict=True) if offset]
-    require(len(set(written)) == len(written), "two checkpoints have the same row")
-    return Checkpoints(state, *upload([np.array(offsets), np.array(indices)], state.device))

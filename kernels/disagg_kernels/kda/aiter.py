@@ -61,7 +61,7 @@ def kda_prefill(
     stops = [offset or length for offset, length in zip(offsets, lengths, strict=True)]
     advance([whole[:stop] for whole, stop in zip(wholes, stops, strict=True)])
     saved = [n for n, offset in enumerate(offsets) if offset]
-    checkpoints.state[checkpoints.indices[saved]] = states[saved]
+    state_cache[checkpoints.indices[saved]] = states[saved]
     advance([whole[stop:] for whole, stop in zip(wholes, stops, strict=True)])
     state_cache[state_indices] = states
 

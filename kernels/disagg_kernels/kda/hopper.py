@@ -54,7 +54,8 @@ def kda_prefill(
     tokens, heads, dim = q.shape
     refuse_if(obstacle(q.dtype, dim, decay.lower_bound))
     require(aligned(q, k, v, raw_gate, out), "every token must start on 16 bytes")
-    checkpoint_state, offsets, checkpoint_rows = checkpoints or (None, None, None)
+    checkpoint_state = state_cache if checkpoints else None
+    offsets, checkpoint_rows = checkpoints[:2] if checkpoints else (None, None)
     longest = -(-max(lengths) // CHUNK) + (checkpoints is not None)
     walks = -(-heads * tokens // max(lengths))
     groups, cluster = _division(longest, walks, multiprocessors(q.device))

@@ -40,7 +40,7 @@ def kda_prefill(
             output, state = _chunk(state, *(x[:, first:last] for x in inputs))
             out[first:last] = output.transpose(0, 1)
             if checkpoints and last == stop:
-                checkpoints.state[int(checkpoints.indices[n])] = state
+                state_cache[int(checkpoints.indices[n])] = state
         stored.copy_(state)
 
 

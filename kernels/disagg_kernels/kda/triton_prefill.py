@@ -38,7 +38,8 @@ def kda_prefill(
 ) -> None:
     tokens, heads, dim = q.shape
     count, chunk, block_d = len(lengths), CHUNK.value, max(LEAST_WIDTH, dot_width(dim))
-    checkpoint_state, offsets, checkpoint_rows = checkpoints or (None, None, None)
+    checkpoint_state = state_cache if checkpoints else None
+    offsets, checkpoint_rows = checkpoints[:2] if checkpoints else (None, None)
     places = workspace_chunks(tokens, count) * heads
     # fp16, not bf16: when keys repeat, a chunk's 64 updates cancel and need the three extra bits.
     wide = q.dtype == torch.float32
