@@ -1,3 +1,5 @@
+import pytest
+
 from disagg.engine.request import Request, Route
 from disagg.engine.scheduler.scheduler import Scheduler
 
@@ -88,3 +90,27 @@ def test_priority_comes_before_length_in_a_chunk():
     short, urgent = add(scheduler, 4), add(scheduler, 40, priority=-1)
     step(scheduler)
     assert (short.computed, urgent.computed) == (0, 4)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "priority", "queued", "waits"),
+    [([3, 4], 0, True, 7), ([3, 5], 0, True, 0), ([3, 4], -1, True, 0), ([3, 4], 0, False, 0)],
+)
+def test_short_prompts_wait_to_share_a_step_only_while_pages_are_short(
+    lengths, priority, queued, waits
+):
+    scheduler = Scheduler(pages=12, slots=9, page_size=4, chunk_size=32)
+    add(scheduler, 2, max_tokens=20)
+    step(scheduler)
+    for length in lengths:
+        add(scheduler, length, priority=priority)
+    if queued:
+        add(scheduler, 40)
+    assert [step(scheduler) for _ in range(waits)] == [[(1, True)]] * waits
+    assert step(scheduler) == [(1, True), *((length, False) for length in lengths)]
+
+
+def test_a_short_prompt_never_waits_with_nothing_to_decode():
+    scheduler = Scheduler(pages=10, slots=9, page_size=4, chunk_size=32)
+    add(scheduler, 2), add(scheduler, 40)
+    assert step(scheduler) == [(2, False)]

@@ -24,6 +24,7 @@ from disagg.kv_cache.moves import Outcome
 from disagg.kv_cache.shared_allocator import SharedAllocator
 
 _PRIORITY = attrgetter("priority")
+_PREFILL_INTERVAL = 8  # in steps, of short prompts while the KV cache is full
 
 
 class Scheduler:
@@ -41,6 +42,7 @@ class Scheduler:
         self.metrics, self.forecast = WorkerMetrics(), OutputForecast(recomputes=False)
         self._started: list[Request] = []  # admitted and loaded, but not yet reported
         self._blocked: Request | None = None  # it did not fit, and nothing has been freed since
+        self._steps_since_prefill = 0
 
     def cache_prefixes(
         self,
@@ -110,8 +112,11 @@ class Scheduler:
                 plan[request] = self._decode(request, drawn)
             else:
                 prompts[request] = length - request.computed
-        shares = _share_chunk(prompts, self._chunk_size)
-        for request, share in shares.items():
+        self._steps_since_prefill += 1
+        if not prompts or (plan and self._delays_prefill(prompts)):
+            return admitted, plan
+        self._steps_since_prefill = 0
+        for request, share in _share_chunk(prompts, self._chunk_size).items():
             count = self.prefixes.reach(request, share) if self.prefixes else share
             if not (
                 self.prefixes and self.prefixes.awaits_snapshot(request, request.computed + count)
@@ -139,6 +144,16 @@ class Scheduler:
         if token is not None:
             request.tokens.append(token)
             request.pending -= 1
+
+    def _delays_prefill(self, prompts: dict[Request, int]) -> bool:
+        """Any prefill makes a step read every expert and leave its graph. While requests queue for
+        pages, short prompts therefore wait to share a step, unless one outranks that queue."""
+        return (
+            self._blocked is not None
+            and self._steps_since_prefill < _PREFILL_INTERVAL
+            and sum(prompts.values()) < self._chunk_size // 4
+            and min(map(_PRIORITY, prompts)) >= self._blocked.priority
+        )
 
     def _grow(self) -> tuple[set[Request], bool]:
         """Allocates pages for the next tokens. Returns the requests that must wait for them, and
