@@ -1,9 +1,12 @@
 """A prompt's graph changes no result: on a GPU, and on a CPU with graphs that are emulated."""
 
+import json
+
 import pytest
 
 from disagg.engine.request import LayersLaunched, Route
 from tests.oracle.tiny_models import prompt
+from tests.planner.measured import timing_of
 from tests.support.engines import assert_same, make_engine, request, run
 from tests.support.graphs import emulate_graphs
 
@@ -59,6 +62,8 @@ def test_a_kv_transfer_hears_of_its_layers_at_once(engines):
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5"])
-def test_experts_and_recurrent_state_take_piecewise_graphs(engines, family):
-    assert engines(family)[1].runner.forward_pass._prompts is None
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5", "deepseek_v32"])
+def test_only_a_dense_gqa_model_has_them_and_the_planner_knows(engines, checkpoint, family):
+    timing = timing_of(json.loads((checkpoint(family) / "config.json").read_text()))
+    planned = timing._has_prompt_graph(timing.blank._replace(tokens=16))
+    assert bool(engines(family)[1].runner.forward_pass._prompts) == planned == (family == "llama")
