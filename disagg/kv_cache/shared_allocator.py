@@ -12,7 +12,7 @@ class SharedAllocator:
     Eviction has two stages, so that a unit can be saved first. `reclaim` shows the oldest to
     `on_leaving`, which pins those that it copies. `take` then evicts those that are not pinned.
 
-    A long conversation has thousands of pages, so no method makes a call for each unit.
+    A long conversation has thousands of pages, so methods take many units at once.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -146,7 +146,7 @@ class SharedAllocator:
 
 
 def _count_down(counts: dict[int, int], units: Sequence[int]) -> list[int]:
-    """Returns those that reach zero, the last first. One that was there already raises."""
+    """Returns those that reach zero, the last first. A release too many raises."""
     ended = []
     for unit in reversed(units):
         if left := counts.pop(unit) - 1:

@@ -14,12 +14,18 @@ import pytest
 from disagg.common.page_hashes import extend_hashes
 from disagg.engine.plan import PENDING, draft_room
 from disagg.engine.request import Request, Route, SamplingParams
+from disagg.engine.scheduler import prefix_cache
 from disagg.engine.scheduler.loans import Loan
 from disagg.engine.scheduler.scheduler import Scheduler
 from disagg.engine.scheduler.tiers import NO_TIERS, TierSizes
 from disagg.kv_cache.moves import Kind, Outcome
 
 PAGE = 4
+
+
+@pytest.fixture(autouse=True)
+def short_prefills_count_as_long(monkeypatch):
+    monkeypatch.setattr(prefix_cache, "LEAST_SAVED_TOKENS", PAGE)
 
 
 def next_token(history):

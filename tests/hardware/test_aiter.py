@@ -1,6 +1,7 @@
 """The adapters against AITER's source. They skip unless it is installed, or --aiter names it."""
 
 import logging
+import re
 from unittest import mock
 
 import pytest
@@ -255,7 +256,7 @@ def test_a_model_end_to_end(checkpoint, family, overrides, settings, expected, c
     assert ours < 1.5 * usual
     assert calls == expected
     assert "kernels: aiter (asked for)" in caplog.text
-    assert "kernels: triton (AITER has no adapter): conv" in caplog.text
+    assert re.search(r"kernels: triton \(AITER has no adapter\): .*rms_norm", caplog.text)
 
 
 def test_a_version_that_differs_stops_the_worker(checkpoint, monkeypatch):
