@@ -6,7 +6,6 @@ A token is one byte, or a marker. Each format runs with its markers as tokens, a
 """
 
 import argparse
-import re
 import sys
 import tempfile
 import time
@@ -23,6 +22,7 @@ from disagg.gateway.chat.reply_parser import ParserOptions, ReplyParser
 from disagg.gateway.chat.reply_text import ReplyText
 from disagg.tokenizer.tokenizer import Tokenizer
 from disagg.v1.inference_pb2 import GenerateResponse
+from tests.support.replies import tokens_of
 
 FORMATS = {name: fmt for name, fmt in vars(formats).items() if isinstance(fmt, ReplyFormat)}
 TOOLS = {"save": {"properties": {"text": {"type": "string"}}}}
@@ -58,12 +58,6 @@ def byte_tokenizer(markers: list[str]) -> Tokenizer:
         return Tokenizer(Path(file.name))
 
 
-def marker_tokens(fmt: ReplyFormat) -> list[str]:
-    """Kimi-K3 and DeepSeek-V3.2 have tokens for parts of their markers."""
-    parts = re.findall(r"<\|\w+\|>|｜DSML｜", "".join(fmt.markers))
-    return parts or [marker for marker in fmt.markers if len(marker) > 1]
-
-
 def microseconds(fmt: ReplyFormat, tokenizer: Tokenizer, tokens: list[int]) -> float:
     """The CPU time for each token, streamed one at a time."""
     parser = ReplyParser(fmt, ParserOptions(TOOLS, stream_calls=True), tokenizer.control)
@@ -84,7 +78,7 @@ def main() -> None:
     runs = defaultdict(list)
     for name in args.formats:
         fmt = FORMATS[name]
-        for tokenizer in map(byte_tokenizer, ([], marker_tokens(fmt))):
+        for tokenizer in map(byte_tokenizer, ([], tokens_of(name, fmt))):
             for kind, texts in replies(fmt).items():
                 start, unit = (tokenizer.encode(text, False).ids for text in texts)
                 _, short, long = (  # the first run compiles the patterns

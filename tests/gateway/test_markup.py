@@ -118,6 +118,26 @@ def test_any_arguments_parse_back_when_markers_are_tokens(name, fmt):
             assert parsed == Parsed(calls=calls), written
 
 
+@pytest.mark.timeout(30)  # a parser that stands still fills the memory
+@pytest.mark.parametrize("whole_markers", [False, True])
+def test_any_reply_is_parsed_to_its_end_whichever_markers_are_tokens(name, fmt, whole_markers):
+    rng = random.Random(0)
+    tokens = [m for m in fmt.markers if len(m) > 1] if whole_markers else tokens_of(name, fmt)
+    control = ControlTokens({token: n for n, token in enumerate(tokens)})
+    words = fragments(fmt) + [fmt.write_calls([ERASE])] * 20 + PLAIN
+
+    def parsed(text, split, cut):
+        parser, events = ReplyParser(fmt, ParserOptions(TOOLS, stream_calls=True), control), []
+        for n, part in enumerate(control.pattern.split(text)):
+            for chunk in split(part) if not n % 2 else [part]:
+                events += parser.push(chunk, is_token=bool(n % 2))
+        return joined(events + parser.flush(cut))
+
+    for _ in range(60):
+        text, cut = "".join(rng.choices(words, k=rng.randint(1, 8))), rng.random() < 0.3
+        assert parsed(text, lambda part: [part], cut) == parsed(text, list, cut), text
+
+
 def json_map(calls, change):
     def changed(value):
         if isinstance(value, dict):

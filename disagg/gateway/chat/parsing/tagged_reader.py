@@ -60,7 +60,7 @@ class TaggedReader:
             if (yield from scanner.match(SPACE + END, peek=True)):
                 return valid and bool(keys)
             # Stray text is read like a value, so that no call is found inside it.
-            tag = yield from scanner.match(patterns.value_open)
+            start, tag = scanner.position, (yield from scanner.match(patterns.value_open))
             key = self._fmt.read_key(tag[1]) if tag else ""
             call.add(f"{', ' if keys else ''}{json_text.dumps(key)}: ")
             valid &= bool(tag) and key not in keys
@@ -71,7 +71,7 @@ class TaggedReader:
             self._open = _ValueReader(self._fmt, scanner, patterns, value, missing)
             closed = yield from self._open.read(self._structured)
             self._open = None
-            if not closed:
+            if not closed or scanner.position == start:  # or it would read the same for ever
                 return False
             valid &= value.close()
         return valid
