@@ -21,7 +21,7 @@ CLUSTER_COST = 0.7  # of a chunk, when two blocks share a walk
 
 Arguments = struct(
     pointers="q k v gate beta a_log bias starts slots has_state checkpoint_offsets "
-    "checkpoint_rows states maps checkpoints out",
+    "checkpoint_rows states maps out",
     int64s="qkv_stride gate_stride beta_stride",
     ints="heads groups group_chunks second_pass",
     floats="lower_bound",
@@ -54,7 +54,6 @@ def kda_prefill(
     tokens, heads, dim = q.shape
     refuse_if(obstacle(q.dtype, dim, decay.lower_bound))
     require(aligned(q, k, v, raw_gate, out), "every token must start on 16 bytes")
-    checkpoint_state = state_cache if checkpoints else None
     offsets, checkpoint_rows = checkpoints[:2] if checkpoints else (None, None)
     longest = -(-max(lengths) // CHUNK) + (checkpoints is not None)
     walks = -(-heads * tokens // max(lengths))
@@ -63,7 +62,7 @@ def kda_prefill(
     maps = new_maps(state_cache, len(lengths), groups, DIM)
     tensors = (
         q, k, v, raw_gate, raw_beta, decay.a_log, decay.bias, cu_seqlens, state_indices,
-        has_initial_state, offsets, checkpoint_rows, state_cache, maps, checkpoint_state, out,
+        has_initial_state, offsets, checkpoint_rows, state_cache, maps, out,
     )  # fmt: skip
     arguments = Arguments(
         *addresses(*tensors), q.stride(0), raw_gate.stride(0), raw_beta.stride(0),

@@ -11,7 +11,7 @@ struct Arguments {
   const u16 *q, *k, *v, *gate, *beta;
   const float *a_log, *bias;
   const int *starts, *slots, *has_state, *checkpoint_offsets, *checkpoint_rows;
-  float *states, *maps, *checkpoints;
+  float *states, *maps;
   u16* out;
   i64 qkv_stride, gate_stride, beta_stride;
   int heads, groups, group_chunks, second_pass;

@@ -146,7 +146,7 @@ DEVICE void walk(const Arguments& a, const Run& run, Shared& shared, State& stat
     }
     if (first + tokens == run.offset) {
       i64 row = a.checkpoint_rows[run.sequence];
-      store_state(state, a.checkpoints + (row * a.heads + run.head) * DIM * DIM);
+      store_state(state, a.states + (row * a.heads + run.head) * DIM * DIM);
     }
   }
 }

@@ -38,7 +38,6 @@ def kda_prefill(
 ) -> None:
     tokens, heads, dim = q.shape
     count, chunk, block_d = len(lengths), CHUNK.value, max(LEAST_WIDTH, dot_width(dim))
-    checkpoint_state = state_cache if checkpoints else None
     offsets, checkpoint_rows = checkpoints[:2] if checkpoints else (None, None)
     places = workspace_chunks(tokens, count) * heads
     # fp16, not bf16: when keys repeat, a chunk's 64 updates cancel and need the three extra bits.
@@ -70,7 +69,7 @@ def kda_prefill(
         scan(maps, cu_seqlens, offsets, chunk, group_chunks, exact=wide)
     walk[(programs, groups, count)](
         qg, w, kg, ut, qk, chunk_decay, cu_seqlens, offsets, *state, maps,
-        checkpoint_state, checkpoint_rows, out, *shape, num_stages=stages,
+        checkpoint_rows, out, *shape, num_stages=stages,
     )  # fmt: skip
 
 

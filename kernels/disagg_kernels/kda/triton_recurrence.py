@@ -60,7 +60,7 @@ def summarise(
 @triton.jit(do_not_specialize=["group_chunks", "groups"])
 def walk(
     qg_ptr, w_ptr, kg_ptr, ut_ptr, qk_ptr, decay_ptr, starts_ptr, offsets_ptr, state_ptr,
-    slots_ptr, has_state_ptr, maps_ptr, checkpoint_ptr, checkpoint_rows_ptr, out_ptr,
+    slots_ptr, has_state_ptr, maps_ptr, checkpoint_rows_ptr, out_ptr,
     group_chunks, groups,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
@@ -102,6 +102,6 @@ def walk(
         if offsets_ptr is not None:
             if end == offset:
                 row = tl.load(checkpoint_rows_ptr + sequence).to(tl.int64)
-                store_tile(checkpoint_ptr + row * HEADS * DIM * DIM + in_head, state, inside, DIM)
+                store_tile(state_ptr + row * HEADS * DIM * DIM + in_head, state, inside, DIM)
     if (group + 1) * group_chunks >= chunks:
         store_tile(state_ptrs, state, inside, DIM)
