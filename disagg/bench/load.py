@@ -57,6 +57,10 @@ class Sender:
     def now(self) -> float:
         return time.perf_counter() - self._began
 
+    async def wait_until(self, due: float) -> None:
+        if due > self.now():  # or requests that are due together would go one by one
+            await asyncio.sleep(due - self.now())
+
     def open(self, turn: int, prompt_tokens: int, arrived: float | None) -> Timing:
         """Starts timing a request, from when it `arrived` if that was before now."""
         self.timings.append(Timing(turn, self.now() if arrived is None else arrived, prompt_tokens))
@@ -93,7 +97,7 @@ class Load:
         sender.start()
         async with asyncio.TaskGroup() as group:
             for _ in range(workload.conversations):
-                await asyncio.sleep(due - sender.now())
+                await sender.wait_until(due)
                 await open_slots.acquire()
                 # Time spent waiting for the concurrency limit counts toward TTFT.
                 arrived, seed = due if workload.rate else None, rng.getrandbits(64)

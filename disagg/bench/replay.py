@@ -61,8 +61,7 @@ class TraceLoad:
             for conversation in self._trace:
                 if conversation.pause is not None:
                     due = conversation.pause / replay.speedup
-                if due > sender.now():  # or those that are due together would open one by one
-                    await asyncio.sleep(due - sender.now())
+                await sender.wait_until(due)
                 await open_slots.acquire()
                 # Time spent waiting for the concurrency limit counts toward TTFT.
                 by_clock = conversation.pause is not None and replay.speedup < np.inf
