@@ -15,13 +15,13 @@ import torch
 
 from disagg.engine.startup.builder import choose_device
 from disagg.models.loader import load_model
-from disagg.models.weights_digest import WeightFile
+from disagg.models.weights_digest import WeightsDigest
 from disagg_kernels.backends import Kernels
 
 
 def load_seconds(folder: Path, device: torch.device, hashed: bool) -> float:
     gc.collect()
-    with nullcontext() if hashed else mock.patch.object(WeightFile, "hash_tensor", lambda *_: ""):
+    with nullcontext() if hashed else mock.patch.object(WeightsDigest, "add", lambda *_: None):
         began = time.perf_counter()
         load_model(folder, device, torch.bfloat16, Kernels(device))
         if device.type == "cuda":

@@ -62,7 +62,7 @@ class Checkpoint:
             raise ModelError(f"tensor {name} is {tensor.dtype}, which is not implemented")
         self._read.add(name)
         if self._digest:
-            self._digest.add(name)
+            self._digest.add(name, tensor.nbytes)
         if self._on_progress:
             self._on_progress(len(self._read) / len(self._tensors))
         return tensor.view(shape)

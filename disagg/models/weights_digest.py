@@ -7,11 +7,13 @@ same files on one host share the work. Each host hashes its own copy, and the co
 import json
 import mmap
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
 
+import numpy as np
 import xxhash
 
 from disagg.common.errors import ModelError
@@ -21,7 +23,8 @@ from disagg.common.memory_file import memory_file
 AllGather = Callable[[str], list[str]]
 
 _THREADS = 4
-_BLOCK_BYTES = 32 << 20  # mapped at once by each thread
+_BLOCK_BYTES = 4 << 20  # read at once by each thread
+_TASK_BYTES = 32 << 20  # a task for each small tensor would keep the GIL from the loader
 
 
 def one_rank(text: str) -> list[str]:
@@ -40,26 +43,24 @@ class WeightFile:
     def check_unchanged(self) -> None:
         self._reopen().close()
 
-    def hash_tensor(self, name: str) -> str:
-        """Of the tensor's dtype, shape and bytes."""
+    def hash_tensors(self, names: Iterable[str]) -> dict[str, str]:
+        """Of each tensor's dtype, shape and bytes."""
+        hashes, block = {}, np.empty(_BLOCK_BYTES, np.uint8).data
         with self._reopen() as file:
             if not self._header:
                 length = int.from_bytes(file.read(8), "little")
                 self._header = 8 + length, json.loads(file.read(length))
-            data, entry = self._header[0], self._header[1][name]
-            first, end = (data + offset for offset in entry["data_offsets"])
-            state = xxhash.xxh3_128(f"{entry['dtype']}{entry['shape']}".encode())
-            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-            for start in range(first, end, _BLOCK_BYTES):
-                skip = start % mmap.ALLOCATIONGRANULARITY
-                size = skip + min(_BLOCK_BYTES, end - start)
-                with mmap.mmap(
-                    file.fileno(), size, flags, mmap.PROT_READ, offset=start - skip
-                ) as m:
-                    state.update(memoryview(m)[skip:])  # releases the GIL
-        return state.hexdigest()
+            data, entries = self._header
+            for name in names:
+                first, end = (data + offset for offset in entries[name]["data_offsets"])
+                state = xxhash.xxh3_128("{dtype}{shape}".format_map(entries[name]).encode())
+                file.seek(first)
+                for start in range(first, end, _BLOCK_BYTES):
+                    state.update(block[: file.readinto(block[: end - start])])
+                hashes[name] = state.hexdigest()
+        return hashes
 
-    def _reopen(self) -> BinaryIO:
+    def _reopen(self) -> BufferedReader:
         """Opening also makes NFS ask its server for the file's attributes."""
         file = _open(self.path)
         if _stamp(file) != self.stamp:
@@ -77,22 +78,33 @@ class WeightsDigest:
         self._files = list(dict.fromkeys(tensors.values()))
         self._claimed = _shared_flags(len(tensors), self._files, all_gather)
         self._threads = ThreadPoolExecutor(_THREADS, "digest")
-        self._hashes: dict[str, Future[str]] = {}
+        self._tasks: list[Future[dict[str, str]]] = []
+        self._waiting, self._waiting_bytes = defaultdict[WeightFile, list[str]](list), 0
 
-    def add(self, name: str) -> None:
+    def add(self, name: str, nbytes: int) -> None:
         """Hashes a tensor that this rank reads, unless a rank beside it has begun to. If two claim
         it at once, both hash it."""
         if not self._claimed[self._numbers[name]]:
             self._claimed[self._numbers[name]] = 1
-            self._hashes[name] = self._threads.submit(self._tensors[name].hash_tensor, name)
+            self._waiting[self._tensors[name]].append(name)
+            self._waiting_bytes += nbytes
+            if self._waiting_bytes >= _TASK_BYTES:
+                self._submit()
 
     def finish(self) -> dict[str, str]:
         """The hash of each tensor that any rank has read. Call it after the last copy."""
-        own = {name: future.result() for name, future in self._hashes.items()}
+        self._submit()
+        own = merge(task.result() for task in self._tasks)
         self._threads.shutdown()
         for file in self._files:
             file.check_unchanged()
         return merge(map(json.loads, self._all_gather(json.dumps(own))))
+
+    def _submit(self) -> None:
+        for file, names in self._waiting.items():
+            self._tasks.append(self._threads.submit(file.hash_tensors, names))
+        self._waiting.clear()
+        self._waiting_bytes = 0
 
 
 def merge(parts: Iterable[Mapping[str, str]]) -> dict[str, str]:
@@ -109,14 +121,14 @@ def digest_of(hashes: Mapping[str, str]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(hashes, sort_keys=True).encode())
 
 
-def _open(path: Path) -> BinaryIO:
+def _open(path: Path) -> BufferedReader:
     try:
         return path.open("rb")
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _stamp(file: BinaryIO) -> tuple[int, ...]:
+def _stamp(file: BufferedReader) -> tuple[int, ...]:
     """Changes with any write or replacement: a program can set mtime back, but not ctime."""
     stat = os.fstat(file.fileno())
     return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

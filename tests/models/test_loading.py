@@ -164,7 +164,6 @@ def test_files_are_unmapped_as_loading_goes(checkpoint, tmp_path, monkeypatch):
     tiny_models.load(checkpoint("llama")).save_pretrained(tmp_path, max_shard_size="60KB")
     files, counts = hub.weight_files(tmp_path), []
     monkeypatch.setattr("disagg.models.checkpoint._MOST_MAPPED_BYTES", 0)
-    monkeypatch.setattr("disagg.models.weights_digest.WeightFile.hash_tensor", lambda *_: "")
     load(tmp_path, count_mapped)
     assert len(files) > 8 and max(counts) == 1
 

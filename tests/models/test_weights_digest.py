@@ -22,6 +22,7 @@ CPU, NAMES, SHAPE = torch.device("cpu"), list("abcdef"), (300, 1001)
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr("disagg.models.weights_digest._BLOCK_BYTES", 100_000)
+    monkeypatch.setattr("disagg.models.weights_digest._TASK_BYTES", 4_000_000)
     (folder := tmp_path / "model").mkdir()
     torch.manual_seed(0)
     save_file({name: torch.randn(SHAPE) for name in NAMES}, folder / "model.safetensors")
@@ -78,7 +79,7 @@ def test_the_digest_is_the_same_whatever_each_rank_reads(folder, tmp_path, reads
 
 def test_the_ranks_of_a_host_hash_each_tensor_once(folder, monkeypatch):
     hashed = []
-    monkeypatch.setattr(WeightFile, "hash_tensor", lambda _, name: hashed.append(name) or "")
+    monkeypatch.setattr(WeightFile, "hash_tensors", lambda _, names: hashed.extend(names) or {})
     on_ranks(*[(folder, NAMES)] * 4)
     assert sorted(hashed) == NAMES
 
