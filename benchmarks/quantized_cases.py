@@ -27,6 +27,7 @@ from benchmarks.timing import (
     timed,
 )
 from disagg_kernels.backends import Kernels
+from disagg_kernels.gemv import gemv_experts, most_routed_tokens
 from disagg_kernels.moe import moe_experts
 from disagg_kernels.moe.triton_experts import mix_rows
 from disagg_kernels.packing import E4M3
@@ -195,10 +196,14 @@ def _deep_gemm_experts(
 
 
 def _four_bit_experts(ours: Kernels, kind: str, tokens: int) -> Row:
-    """Against our own experts: in block fp8 for few tokens, and in bf16 for a chunk."""
+    """Against our own experts as a layer runs them: in block fp8, or for a chunk in bf16."""
     shape, decoding = SHAPES["glm"], tokens <= 128
     routed, stacks = _routed(tokens, *shape[:2]), _stacks(kind, *shape)
-    if decoding:
+    if tokens <= most_routed_tokens(shape[0], ACTIVE):
+        fp8 = _stacks("block", *shape)
+        gemv = ours.bind(gemv_experts, dtype=BF16, matrices=fp8)
+        peer = Peer("our block fp8", partial(gemv, *routed, *fp8, None))
+    elif decoding:
         peer = Peer("our block fp8", _bound(ours, routed, _stacks("block", *shape)))
     else:
         plain = partial(

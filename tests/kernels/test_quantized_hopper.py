@@ -9,6 +9,7 @@ from disagg_kernels.moe import SoftLimits, hopper_sort
 from disagg_kernels.moe.reference import swiglu
 from disagg_kernels.quantized import (
     hopper_four_bit,
+    hopper_four_bit_gemv,
     hopper_fp8,
     hopper_widening,
     quantised_experts,
@@ -139,10 +140,37 @@ def check_experts(kernels, randn, device, kind, tokens, limit):
     outputs = (given(activations, 128) @ down_weight.mT)[experts, torch.arange(tokens)[:, None]]
     expected = (outputs * weights[..., None]).sum(1) + addend
     assert_near(out, expected, BF16) if in_16_bits else assert_near_twice_rounded(out, expected)
-    if device.type == "cuda":  # a token does not depend on the rest of its batch
+    if device.type == "cuda":  # above a GEMV's batch, a token does not depend on the others
         few = 2 if in_16_bits else 41
         alone = run(x[:few], experts[:few].int(), weights[:few], *arranged, limit, addend[:few])
         assert torch.equal(alone, out[:few])
+
+
+@pytest.mark.parametrize(
+    ("kind", "limit"), [("mxfp4", SoftLimits(0.7, 1.5)), ("nvfp4", 0.8), ("int4-128", None)]
+)
+def test_4_bit_gemv(kernels, randn, device, kind, limit, monkeypatch):
+    """The rings go round more than once, and some warps have a step fewer than others."""
+    tokens, active, hidden, width = (2, 2, 768, 384) if device.type == "cpu" else (2, 3, 2304, 640)
+    count = 2 * tokens * active
+    if device.type == "cpu":
+        monkeypatch.setattr(hopper_four_bit_gemv, "STAGES", 2)
+        monkeypatch.setattr(hopper_four_bit_gemv, "GATED_WARPS", 1)
+    monkeypatch.delattr(hopper_four_bit, "product")
+    gate_up, gate_up_weight = random_matrix(kind, device, count, 2 * width, hidden)
+    down, down_weight = random_matrix(kind, device, count, hidden, width)
+    x, addend = randn(tokens, hidden), randn(tokens, hidden) / 9
+    weights, experts = torch.rand(tokens, count, device=device).topk(active)
+    experts[1, 0], weights[1, 0] = -1, torch.nan  # another rank's
+    run = kernels.bind(quantised_experts, dtype=BF16, weights=(gate_up, down))
+    arranged = [quantised_experts.arranged("hopper", matrix) for matrix in (gate_up, down)]
+    out = run(x, experts.int(), weights, *arranged, limit, addend)
+
+    outputs = swiglu(x.double() @ gate_up_weight.mT, limit) @ down_weight.mT
+    chosen = outputs[experts, torch.arange(tokens)[:, None]]
+    assert_near(out, (chosen * weights.nan_to_num()[..., None]).sum(1) + addend, BF16)
+    alone = run(x[1:2], experts[1:2].int(), weights[1:2], *arranged, limit, addend[1:2])
+    assert torch.equal(alone, out[1:2])
 
 
 def test_the_sort_gives_every_pair_a_row_in_a_tile_of_its_expert(kernels, device):

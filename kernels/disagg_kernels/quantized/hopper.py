@@ -3,10 +3,17 @@
 import torch
 from torch import Tensor
 
+from disagg_kernels.gemv import most_routed_tokens
 from disagg_kernels.moe import Limit
 from disagg_kernels.moe.hopper_sort import MOST_EXPERTS, sort_pairs
 from disagg_kernels.moe.triton_experts import mix_rows, swiglu
-from disagg_kernels.quantized import hopper_four_bit, hopper_fp8, hopper_widening, triton
+from disagg_kernels.quantized import (
+    hopper_four_bit,
+    hopper_four_bit_gemv,
+    hopper_fp8,
+    hopper_widening,
+    triton,
+)
 from disagg_kernels.quantized.matrix import Quantized
 from disagg_kernels.rounding import FEW_TOKENS, Activations, Rounded, plain
 from disagg_kernels.triton_rounding import rounded
@@ -57,6 +64,12 @@ def quantised_experts(
     addend: Tensor | None,
 ) -> Tensor:
     count = len(down.values)
+    # Unpacking an expert once for each of its tokens pays only while few share one. This is not
+    # gemv_experts, since no other backend can read the arranged weights.
+    if down.four_bit and len(x) <= most_routed_tokens(count // 2, experts.shape[1]):
+        return hopper_four_bit_gemv.mixture(
+            plain(x), experts, weights, gate_up, down, limit, addend
+        )
     if down.four_bit:
         tiling = hopper_four_bit.tiling_for(experts.numel(), count)
         pairs = sort_pairs(experts, count, tiling.tokens)

@@ -14,7 +14,8 @@ from disagg_kernels.quantized.matrix import Quantized
 from disagg_kernels.triton_common import multiprocessors
 
 DEPTH, CHUNK = 128, 64  # the columns of a pipeline stage, and of a thread's 16 bytes of codes
-_GROUPS = {"mxfp4": 32, "nvfp4": 16, "int4": 32}  # in the order of the kernel's Encoding
+_GROUPS = {"mxfp4": 32, "nvfp4": 16, "int4": 32}
+DEQUANTIZE, ENCODINGS = "quantized/hopper_dequantize.cuh", tuple(_GROUPS)  # in its Encoding's order
 # Where a code's bits go in a half of a word, lowest first, for each of the word's four pairs.
 _E2M1_BITS = (6, 7, 8, 15), (3, 4, 5, 13), (0, 1, 2, 9), (10, 11, 12, 14)
 _INT4_BITS = (0, 1, 2, 3), (4, 5, 6, 7), (8, 9, 10, 11), (12, 13, 14, 15)
@@ -115,12 +116,13 @@ def _program(
     tiling: Tiling, encoding: str, gated: bool, kinds: tuple[tuple[str, int], ...]
 ) -> CudaProgram:
     constants = dict(
-        FORMAT=list(_GROUPS).index(encoding), WARPGROUPS=tiling.warpgroups, BLOCKS=tiling.blocks,
+        FORMAT=ENCODINGS.index(encoding), WARPGROUPS=tiling.warpgroups, BLOCKS=tiling.blocks,
         TOKENS=tiling.tokens, STAGES=tiling.stages, RESIDENT=tiling.resident, GATED=gated,
     )  # fmt: skip
     sources = (
         hopper_activation.SOURCE,
         "quantized/hopper_tiles.cuh",
+        DEQUANTIZE,
         "quantized/hopper_four_bit.cuh",
     )
     threads, shared_kib = 128 * tiling.warpgroups + tiling.loaders, 228 // tiling.resident - 1
