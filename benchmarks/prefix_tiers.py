@@ -12,8 +12,6 @@ import sys
 import tempfile
 import time
 from array import array
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 from pathlib import Path
 from statistics import median
@@ -60,25 +58,28 @@ class Conversation:
             self._engine.settle()
             pool.withdraw(pool.find_all(self.keys))
         if tier == "disk":
-            self._on_each_file(_drop_from_page_cache)
+            for file in self._folder.glob("*/*"):
+                _drop_from_page_cache(file)
 
-    def disk_gb_per_s(self) -> float:
-        """How fast eight threads read the same files, with nothing else to do."""
-        self._on_each_file(_drop_from_page_cache)
+
+def disk_gb_per_s(folder: Path, nbytes: int) -> float:
+    """How fast the disk gives one file of this size, as the median of 3."""
+    (file := folder / "rate").write_bytes(np.random.default_rng(0).bytes(nbytes))
+    block, seconds = bytearray(8 << 20), []
+    for _ in range(3):
+        _drop_from_page_cache(file)
         began = time.perf_counter()
-        nbytes = sum(self._on_each_file(lambda file: len(file.read_bytes())))
-        return nbytes / (time.perf_counter() - began) / 1e9
+        with file.open("rb") as opened:
+            while opened.readinto(block):
+                pass
+        seconds.append(time.perf_counter() - began)
+    return nbytes / median(seconds) / 1e9
 
-    def _on_each_file(self, work: Callable[[Path], int]) -> list[int]:
-        with ThreadPoolExecutor(8) as threads:
-            return list(threads.map(work, self._folder.glob("*/*")))
 
-
-def _drop_from_page_cache(file: Path) -> int:
+def _drop_from_page_cache(file: Path) -> None:
     with file.open("rb") as opened:
         os.fsync(opened.fileno())
         os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    return 0
 
 
 def step_ms(
@@ -141,7 +142,7 @@ def measure(args: argparse.Namespace, folder: Path) -> None:
             f"and {hits:.0f} from there in all",
             flush=True,
         )
-    print(f"the disk reads these files at {conversation.disk_gb_per_s():.2f} GB/s", flush=True)
+    print(f"the disk reads one file at {disk_gb_per_s(folder, nbytes):.2f} GB/s", flush=True)
 
     # No worker can fill its cache faster than it prefills, so that is the rate of offloading.
     requests = Load(engine, args.steps).decoding(args.batch, args.context)

@@ -14,7 +14,7 @@ import re
 import struct
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from hashlib import sha256
 from itertools import chain, count
 from pathlib import Path
@@ -100,22 +100,24 @@ class DiskStore:
             return False
         return True
 
-    def read(self, kind: Kind, key: bytes, into: np.ndarray) -> bool:
-        """Whether `into` now holds this very entry, whole."""
-        header = bytearray(HEADER_BYTES)
-        try:
-            file = self._open(_name(kind, key), os.O_RDONLY)
-            try:
-                size = os.readv(file, [header, into.data])
-            finally:
-                os.close(file)
-        except OSError as error:
-            self._warn(f"cannot read from {self.path}: {error.strerror}")
-            return False
-        if size == HEADER_BYTES + len(into) and header == self._header(kind, key, into):
-            return True
-        self._warn(f"an entry in {self.path} is damaged")
-        return False
+    def read(self, kind: Kind, keys: Sequence[bytes], rows: np.ndarray) -> list[int]:
+        """Reads each entry into its row. Returns the rows that now hold their very entry, whole."""
+        files, sound, header = dict[int, int](), [], bytearray(HEADER_BYTES)
+        with contextlib.ExitStack() as opened:
+            # Asked for first, so that the disk has work while threads check and copy.
+            for n, key in enumerate(keys):
+                with self._reading():
+                    files[n] = self._open(_name(kind, key), os.O_RDONLY)
+                    opened.callback(os.close, files[n])
+                    os.posix_fadvise(files[n], 0, 0, os.POSIX_FADV_WILLNEED)
+            for n, file in files.items():
+                with self._reading():
+                    whole = os.readv(file, [header, rows[n].data]) == HEADER_BYTES + len(rows[n])
+                    if whole and header == self._header(kind, keys[n], rows[n]):
+                        sound.append(n)
+                    else:
+                        self._warn(f"an entry in {self.path} is damaged")
+        return sound
 
     def delete(self, kind: Kind, key: bytes) -> None:
         with contextlib.suppress(OSError):
@@ -129,6 +131,13 @@ class DiskStore:
         checksum = xxhash.xxh3_64(header)
         checksum.update(payload.data)
         return header + checksum.intdigest().to_bytes(8, "little")
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._warn(f"cannot read from {self.path}: {error.strerror}")
 
     def _warn(self, message: str) -> None:
         if (now := time.monotonic()) > self._warned_at + _WARNING_SECONDS:

@@ -20,9 +20,9 @@ from disagg.kv_cache.staging import Lane, Piece, pieces, units_a_piece
 log = logging.getLogger(__name__)
 
 # Apart, so that a slow disk delays no other copy. Writes and deletions must keep their order.
-_THREADS = dict(offload=2, load=4, read=8, write=1)
+_THREADS = dict(offload=2, load=4, read=4, write=1)
 _LANES = 6
-_FILES_A_TASK = 16  # so that many reads are in the disk's queue at once
+_FILES_A_TASK = 64  # all in the disk's queue at once; more threads would only contend for the GIL
 
 _Task = Callable[[], Sequence[Entry]]  # returns the files that failed
 
@@ -111,7 +111,7 @@ class Mover:
     def _read(self, kind: Kind, keys: Sequence[bytes], device: Sequence[int]) -> list[Entry]:
         assert self.disk
         rows = np.empty((len(keys), self._sizes[kind]), np.uint8)
-        sound = [n for n, key in enumerate(keys) if self.disk.read(kind, key, rows[n])]
+        sound = self.disk.read(kind, keys, rows)
         for piece in pieces(kind, [device[n] for n in sound], sound, rows.shape[1]):
             self._copy(Lane.load, piece, rows)
         return [(kind, key) for n, key in enumerate(keys) if n not in sound]

@@ -25,7 +25,8 @@ def test_a_file_of_version_1_is_read_and_written(tmp_path):
     (file := folder / f"{KEY.hex()}.state").write_bytes(FILE)
     store, payload = DiskStore(tmp_path, "decode", FINGERPRINT, (9, 5)), np.zeros(5, np.uint8)
     assert store.scan() == [(Kind.STATE, KEY)]
-    assert store.read(Kind.STATE, KEY, payload) and payload.tolist() == [1, 2, 3, 4, 5]
+    assert store.read(Kind.STATE, [KEY], payload[None]) == [0]
+    assert payload.tolist() == [1, 2, 3, 4, 5]
     file.unlink()
     assert store.write(Kind.STATE, KEY, payload) and file.read_bytes() == FILE
     (folder / "torn").touch()
