@@ -213,8 +213,9 @@ class Engine:
     def _collect(self, wait: bool) -> Iterator[Events]:
         """Reads the in-flight steps that have finished or, with `wait`, all of them."""
         while self._in_flight and (wait or self._in_flight[0].output.finished()):
-            step = self._in_flight.popleft()
+            step, began = self._in_flight.popleft(), time.perf_counter()
             tokens = step.output.read()
+            self.bitmasks.idle_seconds += time.perf_counter() - began
             self._steps_before_imports -= 1
             if step.plan and step.launched_at is not None:
                 only_decoded = all(work.decoding for work in step.plan.values())

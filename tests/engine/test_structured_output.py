@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from llguidance import LLMatcher
 
 from disagg.engine.request import Failed, SamplingParams
 from disagg.engine.runner import piecewise_graphs
+from disagg.engine.runner.model_runner import StepOutput
 from disagg.engine.sampling import bitmasks
 from disagg.engine.sampling.grammar import GrammarState
 from disagg.worker.grammars import Grammars
@@ -74,9 +76,36 @@ def test_output_obeys_its_grammar_however_it_is_scheduled(folder, device, share,
         assert re.fullmatch(PATTERN, bytes(text).decode()) and end == END
     (alone,) = run(make_engine(folder, device=device.type), [request(prompt(12), 30)])
     assert expected[0] == ids(alone)
-    monkeypatch.setitem(bitmasks.WAIT_SHARE, device.type, share)
+    monkeypatch.setattr(bitmasks, "WAIT_SHARE", dict(cpu=share, cuda=share))
     cramped, preemptions = outputs(folder, device, overlap=True, cache_tokens=112)
     assert cramped == expected and preemptions
+
+
+@pytest.mark.parametrize(
+    ("beside_plain", "idle", "longest"),
+    [(True, 9, 4), (True, 3.5, 2), (True, 1, 0.4), (False, 1, 4)],
+)
+def test_a_busy_host_waits_less_for_masks(folder, monkeypatch, beside_plain, idle, longest):
+    waits, masks = [], bitmasks.Bitmasks(torch.device("cuda"))
+    monkeypatch.setattr(bitmasks, "wait", lambda _, seconds: waits.append(seconds))
+    requests = [constrained(folder, 9), *[request(prompt(12), 10)] * beside_plain]
+    requests[0].pending, masks.step_seconds, masks.idle_seconds = 1, 10, idle
+    masks.draws(dict.fromkeys(requests, SimpleNamespace(draw=None)))
+    assert waits == [pytest.approx(longest)]
+
+
+def test_waiting_for_the_device_counts_as_time_to_spare(folder, monkeypatch):
+    engine, read, clock = make_engine(folder), StepOutput.read, SimpleNamespace(now=0)
+
+    def slow_read(output):
+        clock.now += 7
+        return read(output)
+
+    stopped = SimpleNamespace(perf_counter=lambda: clock.now, monotonic=lambda: clock.now)
+    monkeypatch.setattr("disagg.engine.engine.time", stopped)
+    monkeypatch.setattr(StepOutput, "read", slow_read)
+    run(engine, [request(prompt(12), 1)])
+    assert engine.bitmasks.idle_seconds == 7
 
 
 @pytest.mark.parametrize("overlap", [False, True])

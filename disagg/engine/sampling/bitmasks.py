@@ -7,8 +7,10 @@ CUDA graph, an MTP layer is fed a guess at that token, which can cost a later dr
 changes output.
 """
 
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
+from math import inf
 from typing import NamedTuple
 
 import torch
@@ -19,6 +21,9 @@ from disagg.engine.request import Request
 
 # The sampler's longest wait, as a share of a step. A GPU runs the model meanwhile; a CPU does not.
 WAIT_SHARE = {"cuda": 0.4, "cpu": 0.04}
+# Beside plain requests it is less, down to a CPU's, if the host would otherwise have under this
+# share of a step to spare when it launches the next.
+SPARE_SHARE = 0.15
 THREADS = 4
 
 
@@ -34,6 +39,7 @@ class Bitmasks:
 
     def __init__(self, device: torch.device) -> None:
         self.step_seconds = 0.0  # of the latest decode-only step
+        self.idle_seconds = 0.0  # waiting for bitmasks or the device, since the last step's draws
         # Called, on another thread, when a deferred request can be sampled.
         self.wake: Callable[[], object] = lambda: None
         self.deferred: dict[Request, Deferred] = {}
@@ -49,12 +55,15 @@ class Bitmasks:
 
     def draws(self, plan: Mapping[Request, Work]) -> list[Draw]:
         """The plan's draws, each with its bitmask, or else DEFERRED."""
+        idle, self.idle_seconds = self.idle_seconds, 0
         if not (structured := [r for r in plan if r.grammar_state and r.pending]):
             return [work.draw for work in plan.values() if work.draw]
         for request in structured:
             self.start(request)
         futures = (r.grammar_state.advancing for r in structured if r.grammar_state)
-        wait(filter(None, futures), self.step_seconds * self._share)
+        began, beside_plain = time.perf_counter(), not all(r.grammar_state for r in plan)
+        wait(filter(None, futures), self._longest_wait(idle if beside_plain else inf))
+        self.idle_seconds = time.perf_counter() - began
         return [_with_bitmask(request, work.draw) for request, work in plan.items() if work.draw]
 
     def defer(self, plan: Mapping[Request, Work], logits: Mapping[int, Tensor]) -> list[Request]:
@@ -77,6 +86,10 @@ class Bitmasks:
                 del self.deferred[request]
                 ready[request] = Deferred(work._replace(draw=draw), logits)
         return ready
+
+    def _longest_wait(self, idle: float) -> float:
+        step = self.step_seconds
+        return min(step * self._share, max(step * WAIT_SHARE["cpu"], idle - step * SPARE_SHARE))
 
 
 def _with_bitmask(request: Request, draw: Draw) -> Draw:
