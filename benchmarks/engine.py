@@ -1,4 +1,4 @@
-"""Times one colocated engine, with no gateway, on the workloads that vLLM was timed on.
+"""Times one colocated engine, with no gateway, at any prompt length, batch and context.
 
 python benchmarks/engine.py MODEL [--json FILE] [--only WORKLOAD ...] [--profile]
 """
@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=WORKLOADS, metavar="WORKLOAD", help=NAMES)
     parser.add_argument("--repeats", type=int, default=3, help="throughput is run once")
     parser.add_argument("--profile", action="store_true", help="also list each one's kernels")
-    parser.add_argument("--prefix-cache", action="store_true", help="vLLM's was off")
+    parser.add_argument("--prefix-cache", action="store_true", help="it is off otherwise")
     parser.add_argument("--quantization")
     parser.add_argument("--kv-cache-dtype", default="auto")
     parser.add_argument("--speculative-tokens", type=int, default=0)

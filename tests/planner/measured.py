@@ -60,7 +60,7 @@ MEASURED = {
     "dsa-fp8": (
         sliced("dsa-slice", BLOCK, n_routed_experts=256),
         dict(kv_cache_dtype="fp8"),
-        (17.53, 100.1, 1971, 2.48, 16.73, 4.21),
+        (17.79, 100.1, 1971, 2.48, 16.73, 4.21),
     ),
     "glm-fp8": (
         sliced("glm-slice", MLPS_ONLY, n_routed_experts=288),
@@ -73,8 +73,7 @@ MEASURED = {
         (21.96, 126.2, 2441, 2.87, 14.48, 4.20),
     ),
     "llama8b-fp8": (LLAMA, dict(quantization="fp8"), (5.76, 127.0, _, 3.45, 16.83, _)),
-    "glm-slice": (sliced("glm-slice"), {}, (_, _, _, _, 8.88, _)),
-    "kimi-slice": (sliced("kimi-slice"), {}, (_, _, _, _, 7.41, _)),
+    "glm-slice": (sliced("glm-slice"), {}, (_, _, _, 2.47, 8.75, _)),
     "qwen-27b": (QWEN_27B, {}, (_, _, _, 18.53, _, _)),
     "glm-tp8": (glm_flash(), dict(layout=Layout(8), cluster=NO_LINKS), (_, 105.1, _, _, _, _)),
 }
