@@ -86,7 +86,10 @@ def test_two_services_do_not_meet_and_a_killed_one_leaves_nothing(checkpoint):
         assert first.workers() == before
 
 
-def test_a_signal_whose_exception_is_dropped_still_stops_the_start_up():
+def test_a_signal_whose_exception_is_dropped_still_stops_the_start_up(request):
+    # A shell's background job inherits SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     with no_signal_lost():
         pass
     with pytest.raises(KeyboardInterrupt), no_signal_lost(), contextlib.suppress(KeyboardInterrupt):
