@@ -52,6 +52,7 @@ class WorkerSupervisor:
         self._spec, self._state, self._channels = spec, state, channels
         self._timeout = spec.config.step_timeout_seconds
         self._serving: asyncio.Task[None] | None = None
+        self._killed: tuple[Any, int] | None = None  # the actor, and which of its processes
 
     @property
     def may_be_busy(self) -> bool:
@@ -100,11 +101,15 @@ class WorkerSupervisor:
     async def _load(self, actor: Any) -> bool:
         try:
             endpoint, member = await self._start(actor), self.member
+            # A partition holds a kill back, and Ray may deliver it well after calls get through.
+            if self._killed == (actor, restarts_of(actor)):
+                self._kill(actor)
+                return False
             if refusal := admit_worker(self._state.fleet, member.id, endpoint, member.generation):
                 raise _CannotServe(refusal)
         except _CannotServe as error:
             reason = str(error)
-            ray.kill(actor, no_restart=False)
+            self._kill(actor)
         except ray.exceptions.RayError as error:
             reason = f"{self.member.id} died while starting: {one_line(error)}"
         else:
@@ -164,17 +169,21 @@ class WorkerSupervisor:
             cause = _DIED if death.done() else unresponsive.result()
             log.warning("%s %s", member.id, cause)
             if cause != _DIED:
-                ray.kill(actor, no_restart=False)
+                self._kill(actor)
             member.restarts += 1
             self._state.set_state(member, pb.WORKER_STATE_STARTING)
             # Ray may take a second to see a death, and a kill then would hit the next process.
             if not (await asyncio.wait([death], timeout=KILL_SECONDS))[0] and cause == _DIED:
-                ray.kill(actor, no_restart=False)
+                self._kill(actor)
         finally:
             death.cancel()
             unresponsive.cancel()
             naming.cancel()
             self.status = WorkerStatus()
+
+    def _kill(self, actor: Any) -> None:
+        self._killed = actor, restarts_of(actor)
+        ray.kill(actor, no_restart=False)
 
     async def _name_heirs(self, actor: Any) -> None:
         """Keeps the worker told of its peers, since a signal may drain it without us."""
