@@ -17,6 +17,7 @@ from ray._raylet import GcsClient
 from ray.core.generated.gcs_pb2 import GcsNodeInfo
 from service import stop_service
 
+from disagg.common.descriptors import raise_descriptor_limit
 from disagg.common.errors import DisaggError
 
 LABEL, RAY_PORT = "disagg-stamp", 6379
@@ -48,6 +49,7 @@ def start_node(command: list[str]) -> None:
         return
     stop_service()
     subprocess.run(["ray", "stop"], check=True)
+    raise_descriptor_limit()
     subprocess.run([*command, f"--labels={LABEL}={mark}"], check=True, start_new_session=True)
 
 

@@ -1,4 +1,4 @@
-"""Process-wide set-up of a rank: its environment, malloc, the GIL and garbage collection."""
+"""Process-wide set-up of a rank: variables, open files, malloc, the GIL and garbage collection."""
 
 import ctypes
 import gc
@@ -6,6 +6,8 @@ import importlib
 import os
 import sys
 from collections.abc import Mapping
+
+from disagg.common.descriptors import raise_descriptor_limit
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
@@ -29,6 +31,7 @@ def forwarded_variables(environment: Mapping[str, str]) -> dict[str, str]:
 def prepare_process(variables: Mapping[str, str]) -> None:
     """Sets what must be set before torch is imported."""
     os.environ.update(variables)
+    raise_descriptor_limit()  # the disk tier reads hundreds of files at once
     # Idle OpenMP threads spin for milliseconds by default, on cores that the other role needs.
     os.environ.setdefault("GOMP_SPINCOUNT", "500")
 

@@ -12,6 +12,8 @@ import resource
 import sys
 import time
 
+from disagg.common.descriptors import raise_descriptor_limit
+
 log = logging.getLogger(__name__)
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
@@ -22,8 +24,7 @@ _CHECK_SECONDS, _REMINDER_SECONDS = 1, 60
 
 
 def tune_process() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_DESCRIPTORS)), hard))
+    raise_descriptor_limit(_MOST_DESCRIPTORS)
     # By default glibc keeps freed blocks of up to 32 MiB, and keeps them for each thread.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 1 << 20)

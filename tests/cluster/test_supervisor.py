@@ -17,7 +17,7 @@ actor = SimpleNamespace(progress=SimpleNamespace(remote=answers.__next__))
 print(asyncio.run(asyncio.wait_for(supervisor._progress_of(actor, "decode-0"), 30)))
 """
 
-# A partition cuts the worker off. It heals, and the old process answers twice before the kill lands.
+# After a partition has healed, the old process answers twice before its kill lands.
 LATE_KILL = """
 import asyncio, sys
 from unittest import mock

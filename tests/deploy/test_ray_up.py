@@ -4,6 +4,7 @@ import json
 import re
 import urllib.request
 
+import psutil
 import pytest
 
 from disagg.client import Client, RequestError
@@ -57,6 +58,9 @@ def test_up_again_changed_down_and_up(checkpoint, tmp_path):
         assert code == 0 and "disagg answers" in output
         key = (rig.home(HEAD) / ".disagg/api-key").read_text().strip()
         assert key not in output
+        for host in rig.hosts.values():
+            (raylet,) = named(host, "raylet")
+            assert raylet.rlimit(psutil.RLIMIT_NOFILE)[0] > 1024
         with Client(f"{HEAD}:50051") as stranger, pytest.raises(RequestError, match="API key"):
             stranger.generate(PROMPT, **GREEDY)
         with Client(f"{HEAD}:50051", api_key=key) as client:

@@ -46,7 +46,8 @@ class SshHosts:
             "SetEnv=" + " ".join(f"{name}={value}" for name, value in variables.items()),
         ]
         sshd = [shutil.which("sshd"), "-De", "-f", "/dev/null", "-h", self.folder / "host-key"]
-        command = self._on(address, [*sshd, *(f"-o{option}" for option in options)])
+        login_limit = ["prlimit", "--nofile=1024:"]
+        command = self._on(address, [*login_limit, *sshd, *(f"-o{option}" for option in options)])
         return running(command, self.folder / f"{address}.log")
 
     def ray(self, *arguments):
