@@ -12,6 +12,7 @@ from disagg_kernels.moe.hopper_activation import SOURCE, activation
 from disagg_kernels.operation import require
 from disagg_kernels.quantized.matrix import Quantized
 
+RING = "gemv/hopper_ring.cuh"
 PIECE_BYTES, STAGES, PIECES_A_WARP = 128, 4, 4
 BRIEF_BYTES = 4 << 20
 FEW_BLOCKS = 64  # so few cannot keep memory busy, unless they have more warps
@@ -126,6 +127,6 @@ def _program(
     constants = dict(FP8=fp8, GATED=gated, ROUTED=routed, TOKENS=tokens, STAGES=stages)
     piece_bytes = (17 + tokens * (1 + fp8)) * PIECE_BYTES
     return CudaProgram(
-        "gemv", (SOURCE, "gemv/hopper_gemv.cuh"), 32 * warps, warps * stages * piece_bytes,
+        "gemv", (SOURCE, RING, "gemv/hopper_gemv.cuh"), 32 * warps, warps * stages * piece_bytes,
         (*constants.items(), *kinds),
     )  # fmt: skip

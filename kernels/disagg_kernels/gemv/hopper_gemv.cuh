@@ -142,23 +142,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemv(const __grid_constant
   }
   pdl_wait();
   pdl_trigger();
-#pragma unroll
-  for (int stage = 0; stage < STAGES; stage++) {
-    if (first + stage * STEP < end) fetch_inputs(own.pieces[stage], first + stage * STEP);
-    commit_copies();
-  }
   float sums[TILES][4] = {};
-  Ring<STAGES> at;
-#pragma unroll 1
-  for (int number = first; number < end; number += STEP, at.advance()) {
-    Piece& piece = own.pieces[at.stage];
-    wait_for_commits<STAGES - 1>();
-    __syncwarp();
-    multiply(piece, sums);
-    __syncwarp();
-    if (int next = number + STAGES * STEP; next < end) fetch_weights(piece, next), fetch_inputs(piece, next);
-    commit_copies();
-  }
+  multiply_ring<STEP>(own.pieces, first, end, fetch_weights, fetch_inputs, sums);
 #pragma unroll
   for (int n = 0; n < 4 * TILES; n++) {
     own.sums[n % 4 / 2 * 8 + lane / 4][n / 4 * 8 + lane % 4 * 2 + n % 2] = matrix < 0 ? 0 : sums[n / 4][n % 4] * weight;

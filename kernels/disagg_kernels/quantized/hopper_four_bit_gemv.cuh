@@ -97,23 +97,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) four_bit_gemv(const __grid
   for (int h = 0; h < 2; h++) factors[h] = FORMAT == NVFP4 && end ? a.row_scales[expert * a.rows + row_of(a, h, lane / 4)] : 1;
   pdl_wait();
   pdl_trigger();
-#pragma unroll
-  for (int stage = 0; stage < STAGES; stage++) {
-    if (first + stage * STRIDE < end) fetch_inputs(own.steps[stage], first + stage * STRIDE);
-    commit_copies();
-  }
   float sums[2][4] = {};
-  Ring<STAGES> at;
-#pragma unroll 1
-  for (int number = first; number < end; number += STRIDE, at.advance()) {
-    Step& step = own.steps[at.stage];
-    wait_for_commits<STAGES - 1>();
-    __syncwarp();
-    multiply(step, sums);
-    __syncwarp();
-    if (int next = number + STAGES * STRIDE; next < end) fetch_weights(step, next), fetch_inputs(step, next);
-    commit_copies();
-  }
+  multiply_ring<STRIDE>(own.steps, first, end, fetch_weights, fetch_inputs, sums);
 #pragma unroll
   for (int h = 0; h < 2; h++) {
     float sum = (sums[0][2 * h] + sums[1][2 * h]) * SUM_FACTOR * factors[h];

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from disagg_kernels.cuda_program import CudaProgram, addresses, aligned, struct
+from disagg_kernels.gemv.hopper import RING
 from disagg_kernels.moe import Limit
 from disagg_kernels.moe.hopper_activation import SOURCE, activation
 from disagg_kernels.operation import require
@@ -70,7 +71,7 @@ def _program(
     encoding: str, gated: bool, warps: int, stages: int, kinds: tuple[tuple[str, int], ...]
 ) -> CudaProgram:
     constants = dict(FORMAT=ENCODINGS.index(encoding), GATED=gated, STAGES=stages)
-    sources = SOURCE, DEQUANTIZE, "quantized/hopper_four_bit_gemv.cuh"
+    sources = SOURCE, DEQUANTIZE, RING, "quantized/hopper_four_bit_gemv.cuh"
     return CudaProgram(
         "four_bit_gemv", sources, 32 * warps, warps * stages * STEP_BYTES,
         (*constants.items(), *kinds),
