@@ -139,7 +139,7 @@ class Faults:
 
     def __init__(self, service: Service, rng: random.Random) -> None:
         self.noticed: dict[str, list[float]] = {"kill": [], "freeze": []}
-        self.controller_kills = 0
+        self.controller_kills, self.longest_recovery = 0, 0.0
         self._service, self._rng = service, rng
         self._struck: set[int] = set()
         self._timers: list[asyncio.Task[None]] = []
@@ -169,11 +169,13 @@ class Faults:
     async def settle(self) -> None:
         """After a partition, waits until every worker answers. The controller may have given one
         up that has yet to end."""
+        healed = time.monotonic()
         await self._service.until(
             lambda s: all(
                 w["state"] == "ready" and w["requests_open"] is not None for w in s["workers"]
             )
         )
+        self.longest_recovery = max(self.longest_recovery, time.monotonic() - healed)
 
     def _healthy(self, status: Status) -> list[Status]:
         workers = status["workers"]
@@ -310,6 +312,7 @@ async def run(service: Service, args: argparse.Namespace, switch: Switch | None)
             if times
         },
         "longest_pause_s": round(stormy.longest_pause, 1),
+        "longest_recovery_s": round(faults.longest_recovery, 1),
         "pages_and_slots_held": left,
         "stray_workers": await stray_workers(service),
         "slowest_cancel_s": round(max(freed, default=0), 2),

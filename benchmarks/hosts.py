@@ -35,6 +35,7 @@ _ENVIRONMENT = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_enable_metrics_collection": "0",
     "RAY_AUTH_MODE": "token",
+    "RAY_grpc_client_keepalive_time_ms": "20000",  # as in the chart, and under `ray up`
     "UCX_TLS": "tcp",  # or NIXL would find that the hosts share their memory
 }
 # `ray start`, with no API server, which queries cloud metadata addresses. The first switch above

@@ -50,6 +50,8 @@ def start_node(command: list[str]) -> None:
     stop_service()
     subprocess.run(["ray", "stop"], check=True)
     raise_descriptor_limit()
+    # Or Ray waits five minutes for a reply that a partition has swallowed.
+    os.environ.setdefault("RAY_grpc_client_keepalive_time_ms", "20000")
     subprocess.run([*command, f"--labels={LABEL}={mark}"], check=True, start_new_session=True)
 
 

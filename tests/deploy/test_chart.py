@@ -266,6 +266,13 @@ def test_rays_store_is_kept_exactly_as_long_as_the_pods_are():
     assert not store("head.storage.enabled=false")
 
 
+def test_ray_soon_notices_a_dead_connection_on_every_pod():
+    pods = pod_templates(rendered("model=m")["RayCluster", "disagg"])
+    keepalive = {"name": "RAY_grpc_client_keepalive_time_ms", "value": "20000"}
+    found = {role for role, pod in pods.items() if keepalive in pod["spec"]["containers"][0]["env"]}
+    assert found == {"head", "prefill", "decode"}
+
+
 def test_gateways_go_where_the_head_does_unless_told_otherwise():
     for own, pool in (((), "system"), (("gateway.nodeSelector.pool=edge",), "edge")):
         objects = rendered("model=m", "head.nodeSelector.pool=system", *own)

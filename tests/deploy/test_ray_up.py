@@ -61,6 +61,7 @@ def test_up_again_changed_down_and_up(checkpoint, tmp_path):
         for host in rig.hosts.values():
             (raylet,) = named(host, "raylet")
             assert raylet.rlimit(psutil.RLIMIT_NOFILE)[0] > 1024
+            assert raylet.environ()["RAY_grpc_client_keepalive_time_ms"] == "20000"
         with Client(f"{HEAD}:50051") as stranger, pytest.raises(RequestError, match="API key"):
             stranger.generate(PROMPT, **GREEDY)
         with Client(f"{HEAD}:50051", api_key=key) as client:

@@ -41,6 +41,8 @@ annotations:
   valueFrom: {resourceFieldRef: {containerName: ray, resource: requests.cpu}}
 - {name: HOME, value: /tmp}
 - {name: HF_HOME, value: /mnt/models/huggingface}
+# Or Ray waits five minutes for a reply that a partition has swallowed.
+- {name: RAY_grpc_client_keepalive_time_ms, value: "20000"}
 {{- if or .Values.secrets.hubToken.value .Values.secrets.hubToken.existingSecret }}
 - name: HF_TOKEN
   valueFrom:
