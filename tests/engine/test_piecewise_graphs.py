@@ -1,8 +1,11 @@
 """Piecewise graphs change no result: on a GPU, and on a CPU with graphs that are emulated."""
 
 import pytest
+import torch
 
+from disagg.common.errors import ConfigError
 from disagg.engine.request import LayersLaunched, Route
+from disagg.models.layers.indexer import Indexer
 from tests.oracle import kimi_k3
 from tests.oracle.tiny_models import prompt
 from tests.support.engines import assert_same, make_engine, request, run
@@ -39,6 +42,18 @@ def check_mixed_load(eager, engine, sizes):
 @pytest.mark.parametrize("family", ["glm5_next", "kimi_linear", "glm_moe_dsa", "qwen3_next"])
 def test_a_mixed_load_gets_the_same_tokens(engines, checkpoint, family):
     check_mixed_load(*engines(checkpoint(family)))
+
+
+@pytest.mark.gpu
+def test_running_out_of_memory_on_a_second_stream_is_named(checkpoint, monkeypatch):
+    def queries(*args, own=Indexer.queries):
+        if torch.cuda.is_current_stream_capturing():
+            raise torch.OutOfMemoryError("1 MiB is free")
+        return own(*args)
+
+    monkeypatch.setattr(Indexer, "queries", queries)
+    with pytest.raises(ConfigError, match="do not fit in GPU memory"):
+        make_engine(checkpoint("glm_moe_dsa"), device="cuda")
 
 
 def test_with_attention_residuals(engines, tmp_path):

@@ -11,6 +11,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from disagg.models.layers.streams import join_all
+
 
 class Capture(ExitStack):
     """Unlike `torch.cuda.graph`, it does not collect garbage and free memory before each graph,
@@ -28,6 +30,8 @@ class Capture(ExitStack):
         self.enter_context(torch.cuda.stream(_stream()))
         self._begin()
         self.callback(self._end)
+        # Or an unjoined stream's error would hide the first, such as running out of memory.
+        self.push(lambda failure, *_: join_all() if failure else None)
         return self
 
     @contextmanager

@@ -1,12 +1,12 @@
 """Further CUDA streams, on which a graph runs what does not depend on the kernels beside it."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import TypeVar
 
 import torch
 
 R = TypeVar("R")
+_streams: dict[tuple[torch.device, int], torch.cuda.Stream] = {}
 
 
 def concurrently(launch: Callable[[], R], device: torch.device, stream: int = 0) -> Callable[[], R]:
@@ -19,7 +19,9 @@ def concurrently(launch: Callable[[], R], device: torch.device, stream: int = 0)
     if device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
         result = launch()
         return lambda: result
-    main, second = torch.cuda.current_stream(), _stream(device, stream)
+    if (device, stream) not in _streams:
+        _streams[device, stream] = torch.cuda.Stream(device)
+    main, second = torch.cuda.current_stream(), _streams[device, stream]
     second.wait_stream(main)
     with torch.cuda.stream(second):
         result = launch()
@@ -32,6 +34,10 @@ def concurrently(launch: Callable[[], R], device: torch.device, stream: int = 0)
     return join
 
 
-@cache
-def _stream(device: torch.device, number: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def join_all() -> None:
+    """Joins the streams that are part of the current capture, which cannot end until they are."""
+    main = torch.cuda.current_stream()
+    for second in _streams.values():
+        with torch.cuda.stream(second):
+            if torch.cuda.is_current_stream_capturing():
+                main.wait_stream(second)
