@@ -55,27 +55,28 @@ MEASURED = {
     "kimi-fp8": (
         sliced("kimi-slice", MLPS_ONLY, num_hidden_layers=27),
         {},
-        (18.97, 85.68, 2615, 2.10, 15.09, 4.77),
+        (18.33, 86.31, 2643, 2.08, 14.87, 4.67),
     ),
     "dsa-fp8": (
         sliced("dsa-slice", BLOCK, n_routed_experts=256),
         dict(kv_cache_dtype="fp8"),
-        (17.79, 100.1, 1971, 2.48, 16.73, 4.21),
+        (16.68, 100.6, 2013, 2.42, 16.44, 4.09),
     ),
     "glm-fp8": (
         sliced("glm-slice", MLPS_ONLY, n_routed_experts=288),
         {},
-        (13.44, 73.05, 1094, 1.98, 11.30, 3.01),
+        (12.52, 71.30, 1079, 1.94, 11.05, 2.96),
     ),
     "glm-rank": (
         sliced("glm-slice", MLPS_ONLY, **ONE_OF_EIGHT),
         {},
-        (21.96, 126.2, 2441, 2.87, 14.48, 4.20),
+        (20.94, 123.1, 2393, 2.83, 14.32, 4.16),
     ),
-    "llama8b-fp8": (LLAMA, dict(quantization="fp8"), (5.76, 127.0, _, 3.45, 16.83, _)),
-    "glm-slice": (sliced("glm-slice"), {}, (_, _, _, 2.47, 8.75, _)),
-    "qwen-27b": (QWEN_27B, {}, (_, _, _, 18.53, _, _)),
-    "glm-tp8": (glm_flash(), dict(layout=Layout(8), cluster=NO_LINKS), (_, 105.1, _, _, _, _)),
+    "llama8b-fp8": (LLAMA, dict(quantization="fp8"), (5.44, 128.2, _, 3.39, 16.49, _)),
+    "glm-slice": (sliced("glm-slice"), {}, (_, _, _, 2.41, 8.53, _)),
+    "kimi-slice": (sliced("kimi-slice"), {}, (_, _, _, 0.97, 7.14, _)),
+    "qwen-27b": (QWEN_27B, {}, (_, _, _, 18.11, _, _)),
+    "glm-tp8": (glm_flash(), dict(layout=Layout(8), cluster=NO_LINKS), (_, 92.18, _, _, _, _)),
 }
 
 
